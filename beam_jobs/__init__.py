@@ -1,0 +1,69 @@
+"""shardmill's jobs, the pipeline that they share, and what a job of one's own builds on."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from beam_jobs import own_packages
+
+own_packages.protect()
+
+if TYPE_CHECKING:
+    from beam_jobs.audio import Audio
+    from beam_jobs.file_job import FileJob
+    from beam_jobs.har import Har
+    from beam_jobs.job import Job, Plan
+    from beam_jobs.options import option
+    from beam_jobs.registry import run
+    from beam_jobs.sentinel2 import Sentinel2
+    from beam_jobs.serving import load_transform
+    from beam_jobs.summary import Summary
+    from beam_jobs.yt8m import Yt8m
+    from schemas.dataset import Schema
+    from schemas.errors import BadRecord, JobError, UsageError
+    from shardmill.features import Feature
+    from transforms.batches import Batch, Ledger, Origin
+    from transforms.sources import Source
+
+__all__ = [
+    "Audio",
+    "BadRecord",
+    "Batch",
+    "Feature",
+    "FileJob",
+    "Har",
+    "Job",
+    "JobError",
+    "Ledger",
+    "Origin",
+    "Plan",
+    "Schema",
+    "Sentinel2",
+    "Source",
+    "Summary",
+    "UsageError",
+    "Yt8m",
+    "load_transform",
+    "option",
+    "run",
+]
+
+# Imported on first use, so that the commands start quickly. `beam_jobs.job` has the rest.
+_MODULES = {
+    "Audio": "audio",
+    "BadRecord": "file_job",
+    "Feature": "file_job",
+    "FileJob": "file_job",
+    "Har": "har",
+    "Origin": "file_job",
+    "Sentinel2": "sentinel2",
+    "Summary": "summary",
+    "Yt8m": "yt8m",
+    "load_transform": "serving",
+    "run": "registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'beam_jobs' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"beam_jobs.{_MODULES.get(name, 'job')}"), name)

@@ -1,0 +1,3 @@
+from beam_jobs.cli import console
+
+console()

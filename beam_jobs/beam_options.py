@@ -1,0 +1,92 @@
+"""Beam's own options: parsed strictly, and checked against the job before anything starts."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+
+from apache_beam.options import pipeline_options as beam_options
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from beam_jobs.job import Job
+from beam_jobs.options import flag
+from schemas.errors import UsageError
+from shardmill.locations import is_url
+
+_DIRECT = ("direct", "fnapi", "switchingdirect")
+
+
+class _Parser(beam_options._BeamArgumentParser):
+    def error(self, message: str) -> None:
+        raise UsageError(message)
+
+
+def beam_parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = _Parser(allow_abbrev=False, add_help=False)
+    for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
+        group._add_argparse_args(parser)
+    return parser
+
+
+def parse(arguments: Sequence[str], job: Job) -> PipelineOptions:
+    """Beam itself would drop an unknown option with a warning."""
+    if arguments:
+        parser = beam_parser()
+        if unknown := parser.parse_known_args(list(arguments))[1]:
+            known = [*map(flag, vars(job)), "--json", "--config", *parser._option_string_actions]
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See --help."
+            raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
+    passed = [f"--{setting}" for setting in job.runner_option]
+    options = PipelineOptions([*arguments, *passed])
+    if not is_direct(options):
+        _check_remote(options, job)
+    return options
+
+
+def runner_name(options: PipelineOptions) -> str:
+    name: str = options.view_as(beam_options.StandardOptions).runner or "direct"
+    return name.rpartition(".")[2].lower().removesuffix("runner")
+
+
+def is_direct(options: PipelineOptions) -> bool:
+    return runner_name(options) in _DIRECT
+
+
+def is_template(options: PipelineOptions) -> bool:
+    """Whether the pipeline is only described now, and Dataflow starts it after we have exited."""
+    return bool(options.view_as(beam_options.GoogleCloudOptions).template_location)
+
+
+def environment(options: PipelineOptions) -> str:
+    """Where a remote runner's Python workers live: DOCKER, PROCESS, EXTERNAL or LOOPBACK."""
+    chosen: str | None = options.view_as(beam_options.PortableOptions).environment_type
+    return chosen or ("LOOPBACK" if runner_name(options) == "prism" else "DOCKER")
+
+
+def _check_remote(options: PipelineOptions, job: Job) -> None:
+    from apache_beam.runners.runner import create_runner
+
+    name = options.view_as(beam_options.StandardOptions).runner
+    try:
+        create_runner(name)
+    except (ValueError, ImportError, AttributeError):
+        raise UsageError(
+            f"--runner {name}: Beam has no such runner. Try DirectRunner, FlinkRunner, "
+            "DataflowRunner or PrismRunner."
+        ) from None
+    cloud = options.view_as(beam_options.GoogleCloudOptions)
+    on_dataflow = runner_name(options) == "dataflow"
+    if on_dataflow:
+        required = ("project", "region", "temp_location")
+        if missing := [f"--{key}" for key in required if not getattr(cloud, key)]:
+            raise UsageError(f"DataflowRunner needs {', '.join(missing)}")
+        if not cloud.temp_location.startswith("gs://"):
+            raise UsageError(f"--temp_location must start with gs://, not be {cloud.temp_location}")
+    if environment(options) == "DOCKER":
+        for path in (*job.input, job.output):
+            if not is_url(path):
+                other = "" if on_dataflow else ", or --environment_type LOOPBACK on one machine"
+                raise UsageError(
+                    f"{path} is a local path, which the workers of {name} cannot see. "
+                    f"Use an object store (gs:// or s3://){other}."
+                )

@@ -1,0 +1,148 @@
+"""An option is declared once, as a field of a job. The flag, the TOML key, the Python argument and
+the manifest's entry all follow from it, and all are checked here.
+"""
+
+import dataclasses
+import functools
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from schemas.errors import UsageError
+from transforms import storage
+
+# What must be done again when an option changes: decoding and all after it; the transform and the
+# shards; only the shards; or nothing, because the option says how to run and not what to write.
+Effect = Literal["records", "transform", "shards", "none"]
+
+_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    help: str
+    metavar: str | tuple[str, ...] | None
+    choices: Sequence[str] | None
+    minimum: float | None
+    path: bool
+    convert: Callable[[Any], Any] | None
+    effect: Effect
+
+
+def option(
+    default: Any = dataclasses.MISSING,
+    help: str = "",
+    *,
+    metavar: str | tuple[str, ...] | None = None,
+    choices: Sequence[str] | None = None,
+    minimum: float | None = None,
+    path: bool = False,
+    convert: Callable[[Any], Any] | None = None,
+    effect: Effect = "records",
+) -> Any:
+    """Declares an option. Its annotation is `bool`, `int`, `float`, `str`, a tuple of one of them,
+    or any of those `| None`.
+
+    Args:
+        default: Leave it out for an option that must be given.
+        path: It names files, so it is made absolute and never split at commas.
+        convert: Replaces the annotation's conversion. A `ValueError` becomes a usage error.
+    """
+    declared = Option(help, metavar, choices, minimum, path, convert, effect)
+    return dataclasses.field(default=default, metadata={"option": declared})
+
+
+def declared(field: "dataclasses.Field[Any]") -> Option:
+    spec: Option = (field.metadata or option().metadata)["option"]
+    return spec
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@functools.cache
+def kind_of(job: type, name: str) -> tuple[type, int | None]:
+    """The type of an option's items, and their count: 0 for a single value, None for any."""
+    hint = typing.get_type_hints(job)[name]
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        hint = typing.get_args(hint)[0]
+    if typing.get_origin(hint) is not tuple:
+        return hint, 0
+    items = typing.get_args(hint)
+    return items[0], None if items[-1] is Ellipsis else len(items)
+
+
+def checked(job: type, field: "dataclasses.Field[Any]", value: Any) -> Any:
+    """The value in its declared type, from a flag's text, from TOML or from Python."""
+    if value is None and field.default is None:
+        return None
+    spec = declared(field)
+    kind, count = kind_of(job, field.name)
+    try:
+        if spec.convert:
+            return spec.convert(value)
+        if count == 0:
+            return _item(kind, value, spec)
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if not spec.path:
+            items = [p for i in items for p in (i.split(",") if isinstance(i, str) else [i])]
+            items = [item.strip() if isinstance(item, str) else item for item in items if item != ""]
+        if count and len(items) != count:
+            raise ValueError(f"it takes {count} values, not {len(items)}")
+        converted = tuple(_item(kind, item, spec) for item in items)
+        if kind is str and not spec.path and len(set(converted)) < len(converted):
+            raise ValueError("a name is given twice")
+        return converted
+    except ValueError as error:
+        raise UsageError(f"{flag(field.name)}: {error}") from None
+
+
+def _item(kind: type, value: Any, spec: Option) -> Any:
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError(f"{value!r} is not true or false")
+        return value
+    if kind is str:
+        if not isinstance(value, str | os.PathLike | int) or isinstance(value, bool) or value == "":
+            raise ValueError(f"{value!r} is not a name")
+        text = str(value) if isinstance(value, int) else os.fspath(value)
+        if spec.choices and text not in spec.choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(spec.choices)}")
+        return storage.absolute(text.removeprefix("file://")) if spec.path else text
+    try:
+        number = kind(value)
+        valid = math.isfinite(number) and (isinstance(value, str) or number == value)
+    except (TypeError, ValueError, OverflowError):
+        valid = False
+    if not valid or isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a {'whole' if kind is int else 'finite'} number")
+    if spec.minimum is not None and number < spec.minimum:
+        raise ValueError(f"{value} is below the minimum of {spec.minimum:g}")
+    return number
+
+
+def byte_size(value: Any) -> int:
+    """`128MiB` and `128M` count in 1,024s, `128MB` in 1,000s."""
+    found = _SIZE.fullmatch(str(value).strip())
+    if found:
+        number, prefix, binary, byte = found.groups()
+        base = 1000 if byte and not binary else 1024
+        size = int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+        if size:
+            return size
+    raise ValueError(f"{value!r} is not a size, such as 128MiB or 500kB")
+
+
+def count_or_share(value: Any) -> int | str:
+    """A whole number, or a percentage such as `0.5%`, which stays text."""
+    text = str(value).strip()
+    if text.isdecimal():
+        return int(text)
+    if re.fullmatch(r"\d*\.?\d+ ?%", text) and float(text[:-1]) <= 100:
+        return f"{float(text[:-1]):g}%"
+    raise ValueError(f"{value!r} is neither a count nor a percentage, such as 10 or 0.5%")

@@ -1,0 +1,28 @@
+"""The built-in jobs by name, without importing any."""
+
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from beam_jobs.job import Job
+    from beam_jobs.summary import Summary
+
+JOBS = {
+    "yt8m": "frame-level YouTube-8M or AudioSet to video-level records",
+    "har": "the HAR tarball to accelerometer and gyroscope records",
+    "audio": "folders of clips to STFT records",
+    "sentinel2": "MTLCC tiles or GeoTIFF scenes to time-series tiles",
+}
+
+
+def job_class(name: str) -> "type[Job]":
+    if name not in JOBS:
+        raise ValueError(f"there is no job {name!r}. The jobs: {', '.join(JOBS)}")
+    found: type[Job] = getattr(importlib.import_module(f"beam_jobs.{name}"), name.capitalize())
+    return found
+
+
+def run(job: str, *, beam_args: Sequence[str] = (), quiet: bool = False, **options: Any) -> "Summary":
+    """Runs a built-in job: `run("har", input="har.tar.gz", output="out/har")`."""
+    return job_class(job)(**options).run(beam_args, quiet=quiet)

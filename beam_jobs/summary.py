@@ -1,0 +1,83 @@
+"""What a run did, for people and for a scheduler."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from schemas.errors import counted
+from shardmill.commands.display import printable, size_text, table
+from shardmill.manifest import Manifest
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """
+    Attributes:
+        status: `written`, `appended`, `unchanged`, `dry_run`, or `submitted` for a template.
+        splits: `num_records`, `num_shards` and `num_bytes` of each split of the whole data set.
+            A dry run estimates them.
+        read, written, skipped, rejected: This run's input records; the first is the others' sum.
+        notes: Other counts, such as short videos and unused files.
+        outside_range: With statistics from an earlier run: for each feature, the share of the new
+            values that lies outside the analyzed range.
+        resumed_units: Units that an interrupted run had finished.
+        metrics: The job's Beam counters, if the runner reports them.
+    """
+
+    status: str
+    job: str
+    output: str
+    splits: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+    read: int = 0
+    written: int = 0
+    skipped: int = 0
+    rejected: int = 0
+    notes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    outside_range: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    resumed_units: int = 0
+    metrics: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        output = printable(self.output)
+        lines = [
+            {
+                "written": f"Wrote {output} in {self.seconds:.1f} s.",
+                "appended": f"Appended to {output} in {self.seconds:.1f} s. It now holds:",
+                "unchanged": f"{output} is up to date: inputs and options are unchanged.",
+                "dry_run": f"Dry run: nothing was written. Estimated for {output}:",
+                "submitted": f"The job for {output} is described. It publishes when it has run.",
+            }[self.status]
+        ]
+        rows = [
+            (name, f"{s['num_records']:,}", s["num_shards"], size_text(s["num_bytes"]))
+            for name, s in self.splits.items()
+        ]
+        if rows:
+            lines.append(table(["split", ">records", ">shards", ">size"], rows))
+        if self.read:
+            lines.append(
+                f"{'Sampled' if self.status == 'dry_run' else 'Read'} {counted(self.read, 'input record')}: "
+                f"{self.written:,} {'sound' if self.status == 'dry_run' else 'written'}, "
+                f"{self.skipped:,} skipped, {self.rejected:,} rejected."
+            )
+        lines += [printable(f"  {what}: {count:,}") for what, count in self.notes.items()]
+        if self.outside_range:
+            shares = (f"{name} {100 * share:.3g}%" for name, share in self.outside_range.items())
+            lines.append(printable(f"New values outside the analyzed range: {', '.join(shares)}"))
+        return "\n".join(lines)
+
+
+def split_sizes(manifest: Manifest) -> dict[str, dict[str, int]]:
+    return {
+        name: {
+            "num_records": split.num_records,
+            "num_shards": len(split.shards),
+            "num_bytes": sum(shard.num_bytes for shard in split.shards),
+        }
+        for name, split in manifest.splits.items()
+    }

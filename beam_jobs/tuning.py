@@ -1,0 +1,58 @@
+"""Settings for a process that only runs a job: the command's, or a worker's.
+
+A program that calls a job from Python keeps its own settings.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+
+_ENVIRONMENT = {
+    # Each worker keeps one core busy, so the libraries' own threads would only compete.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "TF_NUM_INTEROP_THREADS": "-1",  # in the calling thread
+    # The graphs are a few elementwise steps, for which a GPU or oneDNN costs more than it gives.
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def own_the_process() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # glibc hands large freed blocks back to the kernel, and faulting them in again for the next
+    # batch costs more than the work on it.
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def move_stderr() -> None:
+    """Gives `sys.stderr` a descriptor of its own, so that native code's can be muted apart."""
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def native_noise_muted() -> Iterator[None]:
+    """While TensorFlow loads, it logs to descriptor 2 before it has read its own log level.
+
+    Does nothing unless `move_stderr` has been called.
+    """
+    if sys.stderr is sys.__stderr__ or os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
+        yield
+        return
+    original, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+        os.close(nowhere)

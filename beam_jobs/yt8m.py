@@ -1,0 +1,125 @@
+"""`shardmill yt8m`"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from beam_jobs.job import Job, Plan
+from beam_jobs.options import option
+from schemas import splits, yt8m
+from schemas.dataset import Schema
+from schemas.errors import JobError, UsageError, some
+from shardmill.records import framed
+from transforms import listing, tfrecord_input
+from transforms.batches import Batch, Ledger
+from transforms.sources import Source
+from transforms.videos import Layout, learn_layout
+from transforms.views import ViewMaker
+from transforms.vocabulary import read_vocabulary
+
+
+class Yt8m(Job):
+    """Frame-level YouTube-8M or AudioSet to video-level records: whole, first half, second half."""
+
+    name = "yt8m"
+    default_normalize = "none"
+
+    split: str | None = option(
+        None, "the split of all input (default: from file or folder names)", metavar="NAME"
+    )
+    features: tuple[str, ...] = option((), "the feature lists to keep (default: all)", metavar="NAME")
+    views: tuple[str, ...] = option(
+        (),
+        f"among {', '.join(yt8m.VIEWS)} (default: the first three)",
+        metavar="VIEW",
+        choices=yt8m.VIEWS,
+    )
+    stats: tuple[str, ...] = option(
+        ("mean", "std"), "among mean, std, min, max, x3, std_all and topK (top5)", metavar="STAT"
+    )
+    quantized_range: tuple[float, float] = option(
+        (-2.0, 2.0), "what the bytes 0 to 255 stand for", metavar=("LO", "HI")
+    )
+    short_videos: str = option(
+        "whole", "what the halves hold of a video of 10 frames or fewer", choices=("whole", "skip")
+    )
+    vocabulary: str | None = option(None, "a CSV file of class names", metavar="FILE", path=True)
+
+    def check(self) -> None:
+        yt8m.check_statistics(self.stats)
+        if not self.stats:
+            raise ValueError("--stats names nothing")
+        if not self.quantized_range[0] < self.quantized_range[1]:
+            raise ValueError("--quantized-range: LO must be below HI")
+        if self.split:
+            splits.checked(self.split)
+
+    def plan(self) -> Plan:
+        named, found = listing.list_inputs(self.input, self.output)
+        files = listing.in_order([*named, *filter(self.takes, found)])
+        if not files:
+            names = some(source.name for source in found)
+            raise JobError(f"{some(self.input)}: no file is named *.tfrecord*. There are: {names}")
+        for source in files:
+            try:
+                splits.checked(self._split_of(source))
+            except ValueError as error:
+                raise UsageError(f"{source}: {error}. Name the split with --split.") from None
+
+        layout = learn_layout(files, self.features)
+        if layout.frame_level:
+            groups = yt8m.frame_level_groups(
+                layout.sizes, layout.clip_times, self._views, self.stats, self.quantized_range
+            )
+            lists = list(layout.sizes)
+        else:
+            self._check_video_level(files[0])
+            groups = yt8m.video_level_groups(layout.sizes, layout.clip_times)
+            lists = [yt8m.pooled_list(name) or name for name in layout.sizes]
+        side_files = [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
+        schema = Schema(
+            groups,
+            classes=read_vocabulary(side_files[0]) if side_files else None,
+            num_classes=yt8m.known_class_count(layout.id_key, lists),
+            details=dataclasses.asdict(layout),
+        )
+        unused = [source for source in found if not self.takes(source)]
+        return Plan(list(tfrecord_input.divided(files)), schema, side_files, unused)
+
+    def takes(self, source: Source) -> bool:
+        return tfrecord_input.has_tfrecord_name(source)
+
+    def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        maker = ViewMaker(
+            Layout(**schema.details),
+            self._views,
+            self.stats,
+            yt8m.dequantization(*self.quantized_range),
+            self.short_videos == "skip",
+            ledger,
+        )
+        for split in dict.fromkeys(map(self._split_of, sources)):
+            own = (source for source in sources if self._split_of(source) == split)
+            records = (r for source in own for r in tfrecord_input.read_source(source, ledger))
+            yield from maker.batches(split, records)
+
+    def source_of(self, raw: bytes) -> Source:
+        return super().source_of(b"".join(framed(raw)))
+
+    @property
+    def _views(self) -> Sequence[str]:
+        return self.views or yt8m.POOLED_VIEWS
+
+    def _split_of(self, source: Source) -> str:
+        return self.split or splits.from_file_name(source.file_name) or source.folders[-1]
+
+    def _check_video_level(self, source: Source) -> None:
+        needs_frames = {
+            "--views": set(self.views) - {"all"},
+            "--stats": self.stats != Yt8m.stats,
+            "--quantized-range": self.quantized_range != Yt8m.quantized_range,
+        }
+        if flags := [flag for flag, given in needs_frames.items() if given]:
+            raise UsageError(
+                f"{source} is video-level, so it gives only the view all with the features that "
+                f"it has. {flags[0]} needs frame-level input."
+            )

@@ -1,0 +1,1 @@
+"""What each source and each output looks like: declarations and checks, no I/O."""

@@ -1,0 +1,90 @@
+"""What a job will write: the features of each split, and the classes."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardmill.features import Feature, features_from_json, features_to_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """
+    Attributes:
+        groups: A pattern of split names to those splits' features. The first match counts.
+        classes: Class names in label order.
+        labels_are_names: Labels are handed over as class names. Without `classes`, the classes
+            are then the names that occur, sorted.
+        class_ids: The source's own id for each class.
+        num_classes: How many classes there are at least, where their names are unknown.
+        details: What planning learned and decoding needs. It must survive JSON.
+    """
+
+    groups: Mapping[str, Mapping[str, Feature]]
+    classes: Sequence[str] | None = None
+    labels_are_names: bool = False
+    class_ids: Sequence[int] | None = None
+    num_classes: int = 0
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
+        """A schema whose splits all have the same features."""
+        return cls({"*": by_name(features)}, **rest)
+
+    def __post_init__(self) -> None:
+        analyzed = self.analyzed
+        for group in self.groups.values():
+            if sum(feature.label for feature in group.values()) > 1:
+                raise ValueError("a split has at most one label feature")
+            for name, feature in group.items():
+                if absent := [other for other in feature.companions if other not in group]:
+                    raise ValueError(f"feature {name!r} refers to {absent[0]!r}, which is absent")
+                if analyzed.get(name, feature) != feature:
+                    raise ValueError(f"the analyzed feature {name!r} differs between splits")
+
+    def features(self, split: str) -> dict[str, Feature]:
+        return next(dict(g) for key, g in self.groups.items() if fnmatch.fnmatchcase(split, key))
+
+    def staged_features(self, split: str) -> dict[str, Feature]:
+        """As `features`, but labels are strings while the classes are still to be found."""
+        features = self.features(split)
+        if self.labels_are_names and self.classes is None:
+            for name, feature in features.items():
+                if feature.label:
+                    features[name] = Feature(name, "string", feature.shape, feature.axes)
+        return features
+
+    def label(self, split: str) -> Feature | None:
+        return next((f for f in self.features(split).values() if f.label), None)
+
+    @property
+    def analyzed(self) -> dict[str, Feature]:
+        return {n: f for group in self.groups.values() for n, f in group.items() if f.analyzed}
+
+    @property
+    def transform_inputs(self) -> dict[str, Feature]:
+        """The analyzed features, and those that their values depend on."""
+        inputs = self.analyzed
+        for group in self.groups.values():
+            for feature in group.values():
+                if feature.analyzed:
+                    inputs.update({name: group[name] for name in feature.companions})
+        return inputs
+
+    def to_json(self) -> dict[str, Any]:
+        groups = [[pattern, features_to_json(group)] for pattern, group in self.groups.items()]
+        return vars(self) | {"groups": groups}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Schema":
+        groups = {pattern: features_from_json(group) for pattern, group in entry["groups"]}
+        return cls(**{**entry, "groups": groups})
+
+
+def by_name(features: Sequence[Feature]) -> dict[str, Feature]:
+    named = {feature.name: feature for feature in features}
+    if len(named) < len(features):
+        raise ValueError(f"two features share a name: {[feature.name for feature in features]}")
+    return named

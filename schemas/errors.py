@@ -1,0 +1,54 @@
+"""The failures that a job expects. The command prints them without a traceback."""
+
+from collections.abc import Iterable
+
+
+class JobError(Exception):
+    """Bad data or a failed run."""
+
+    exit_status = 1
+
+
+class UsageError(JobError):
+    """The options are wrong, or do not fit the input or the output folder."""
+
+    exit_status = 2
+
+
+class BadRecord(Exception):  # noqa: N818 - jobs yield it as a value too
+    """One record cannot be used, and the others can.
+
+    Args:
+        reason: The kind of fault in a few words. Rejects are counted by it.
+        detail: What exactly was found.
+        place: Where in the file, such as `line 3, column 17`.
+    """
+
+    def __init__(self, reason: str, detail: str = "", place: str = "") -> None:
+        super().__init__(reason, detail, place)
+        self.reason = reason
+        self.detail = detail
+        self.place = place
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.place, self.reason, self.detail)))
+
+
+def hidden_rest(damage: object) -> JobError:
+    """The error for damage that an unknown number of records lies behind."""
+    return JobError(
+        f"{damage}\nThis hides the rest of the file, so the loss cannot be counted and "
+        "--max-bad-records does not cover it. Replace the file, or take it out of the input."
+    )
+
+
+def some(names: Iterable[object], total: int | None = None, limit: int = 5) -> str:
+    """A list for a message: `a, b, c and 12 more`."""
+    listed = [str(name) for name in names]
+    shown = listed[:limit]
+    more = (len(listed) if total is None else total) - len(shown)
+    return (", ".join(shown) or "none") + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

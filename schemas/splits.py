@@ -1,0 +1,73 @@
+"""Names of splits: which folders are splits, and holding records out."""
+
+import fnmatch
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+
+TRAINING = "*train*"
+
+_FOLDERS = frozenset(
+    {"train", "training", "eval", "evaluation", "test", "testing", "val", "valid", "validation"}
+)
+_IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)")
+# The output folder has entries of its own beside the splits.
+_RESERVED = re.compile(r"manifest\.json|transform_fn|transformed_metadata|transform-[0-9a-f]{8}")
+
+
+def from_folder(name: str) -> str | None:
+    return name.lower() if name.lower() in _FOLDERS else None
+
+
+def from_file_name(name: str) -> str | None:
+    found = _IN_FILE_NAME.search(name.lower())
+    return found[1] if found else None
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The splits that a pattern matches, in any letter case. `train` matches `train/all` too."""
+    patterns = (pattern.lower(), f"{pattern.lower()}/*")
+    return [n for n in names if any(fnmatch.fnmatchcase(n.lower(), p) for p in patterns)]
+
+
+def checked(name: str) -> str:
+    """Returns `name` if it is safe as a path below the output folder."""
+    parts = name.split("/")
+    if any(not part or part.startswith(".") or re.search(r"[\\\x00-\x1f]", part) for part in parts):
+        raise ValueError(f"{name!r} cannot name a split: its parts must be plain folder names")
+    if _RESERVED.fullmatch(parts[0]):
+        raise ValueError(f"{name!r} cannot name a split: the output has its own {parts[0]}")
+    return name
+
+
+def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
+    """`["eval=0.1", "test=10%"]` as a share for each split."""
+    parsed: dict[str, float] = {}
+    for text in shares:
+        name, _, number = (part.strip() for part in text.partition("="))
+        try:
+            share = float(number[:-1]) / 100 if number.endswith("%") else float(number)
+        except ValueError:
+            raise ValueError(f"{text!r} is not NAME=SHARE, such as eval=0.1") from None
+        if name in parsed or matching(TRAINING, [name]):
+            raise ValueError(f"{name!r} is named twice, or would count as a training split")
+        if not 0 < share < 1:
+            raise ValueError(f"the share of {name!r} must lie between 0 and 1")
+        parsed[checked(name)] = share
+    if sum(parsed.values()) >= 1:
+        raise ValueError("the shares must leave something to train on")
+    return parsed
+
+
+def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
+    """Where a training record with this key goes. It depends on nothing else, not on the seed."""
+    if not holdout or not matching(TRAINING, [split]):
+        return split
+    digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
+    point = int.from_bytes(digest, "little") / 2**64
+    parent = split.rpartition("/")[0]
+    for name, share in sorted(parse_holdout(holdout).items()):
+        if point < share:
+            return f"{parent}/{name}" if parent else name
+        point -= share
+    return split

@@ -1,0 +1,55 @@
+"""Packaging. `requirements.txt` pins a set of versions that is known to work together."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "shardmill" / "__init__.py").read_text())[0]
+
+setup(
+    name="shardmill",
+    version=VERSION,
+    description="Raw data sets to sharded TFRecords with Apache Beam and tf.Transform",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["beam_jobs*", "transforms*", "schemas*", "shardmill*"]),
+    package_data={"": ["py.typed"]},
+    install_requires=[
+        # beam_jobs.local_runner builds on the direct runner's internals, so Beam is held to the
+        # release that it was tested with.
+        "apache-beam[gcp]~=2.78.0",
+        "tensorflow~=2.21.0",
+        "tensorflow-transform~=1.21.0",
+        "tfx-bsl~=1.21.0",
+        "numpy>=2.0",
+        "pyarrow>=19",
+        "protobuf>=6",
+        "isal>=1.7",
+        "google-crc32c>=1.6",
+        "fsspec>=2024.2",
+        "rich>=13",
+        "soundfile>=0.13",
+        "soxr>=0.5",
+    ],
+    extras_require={
+        "geotiff": ["rasterio>=1.4"],
+        "gcs": ["gcsfs"],
+        "s3": ["apache-beam[aws]", "s3fs"],
+        "dev": [
+            "build",
+            "gcp-storage-emulator",
+            "import-linter",
+            "moto[s3,server]",
+            "mypy",
+            "psutil",
+            "py-spy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+        ],
+    },
+    entry_points={"console_scripts": ["shardmill = beam_jobs.cli:console"]},
+)

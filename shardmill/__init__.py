@@ -1,0 +1,54 @@
+"""Read the data sets that shardmill writes, and any other TFRecord file.
+
+Nothing here imports Beam or tf.Transform, and only `load` imports TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import DataLossError, ManifestError
+
+if TYPE_CHECKING:
+    from shardmill.examples import iter_examples
+    from shardmill.follower import Follower
+    from shardmill.inverse import original_class_ids, unscale
+    from shardmill.manifest import read_manifest
+    from shardmill.reader import load
+    from shardmill.records import Record, iter_records
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DataLossError",
+    "Follower",
+    "ManifestError",
+    "Record",
+    "iter_examples",
+    "iter_records",
+    "load",
+    "original_class_ids",
+    "read_manifest",
+    "unscale",
+]
+
+# Imported on first use, so that the commands start quickly.
+_MODULES = {
+    "Follower": "follower",
+    "Record": "records",
+    "iter_examples": "examples",
+    "iter_records": "records",
+    "load": "reader",
+    "original_class_ids": "inverse",
+    "read_manifest": "manifest",
+    "unscale": "inverse",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""`info`, `verify`, `head` and `report`: commands that look into data, without Beam."""

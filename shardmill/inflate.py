@@ -1,0 +1,69 @@
+"""GZIP and ZLIB streams that raise when they are cut or damaged."""
+
+import io
+from typing import IO, Any
+
+from isal import isal_zlib
+
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_READ_SIZE = 1 << 17
+
+
+class StreamError(Exception):
+    """Compressed data that does not inflate."""
+
+
+class StreamCutError(StreamError):
+    """Compressed data that ends before its end marker."""
+
+
+def compression_of(head: bytes) -> str | None:
+    """`gzip` or `zlib`, if a stream that starts with `head` has that header."""
+    if head[:2] == b"\x1f\x8b":
+        return "gzip"
+    is_deflate = len(head) >= 2 and head[0] & 0x8F == 0x08
+    return "zlib" if is_deflate and (head[0] << 8 | head[1]) % 31 == 0 else None
+
+
+def inflated(source: IO[bytes], compression: str, head: bytes = b"") -> IO[bytes]:
+    """The uncompressed bytes of `source`, from which `head` has been read already."""
+    return io.BufferedReader(_Inflater(source, compression, head), 1 << 18)
+
+
+class _Inflater(io.RawIOBase):
+    def __init__(self, source: IO[bytes], compression: str, head: bytes) -> None:
+        self._source = source
+        self._compression = compression
+        self._pending = head
+        self._member = isal_zlib.decompressobj(_WINDOW_BITS[compression])
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        name = self._compression.upper()
+        while not self._member.eof or self._start_next_member():
+            given = self._pending or self._source.read(_READ_SIZE)
+            try:
+                data = self._member.decompress(given, len(buffer))
+            except isal_zlib.error as error:
+                raise StreamError(f"the {name} stream is damaged ({error})") from None
+            ended = self._member.eof
+            self._pending = self._member.unused_data if ended else self._member.unconsumed_tail
+            if data:
+                buffer[: len(data)] = data
+                return len(data)
+            if not given and not ended:
+                raise StreamCutError(f"the {name} stream is cut short")
+        return 0
+
+    def _start_next_member(self) -> bool:
+        # Tape archivers and some stores pad a file with zeros, which gzip itself accepts.
+        self._pending = self._pending.lstrip(b"\0")
+        while not self._pending:
+            more = self._source.read(_READ_SIZE)
+            if not more:
+                return False
+            self._pending = more.lstrip(b"\0")
+        self._member = isal_zlib.decompressobj(_WINDOW_BITS[self._compression])
+        return True

@@ -1,0 +1,129 @@
+"""`tf.train.Example` and `SequenceExample`, parsed without TensorFlow.
+
+One message reads both, because an Example is a SequenceExample with no feature lists.
+"""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+# Message -> its fields, numbered from 1, as (name, type, repeated). Feature lists stay bytes, so
+# that frames can be viewed in place.
+_MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
+    "BytesList": [("value", _Field.TYPE_BYTES, True)],
+    "FloatList": [("value", _Field.TYPE_FLOAT, True)],
+    "Int64List": [("value", _Field.TYPE_INT64, True)],
+    "Feature": [
+        ("bytes_list", "BytesList", False),
+        ("float_list", "FloatList", False),
+        ("int64_list", "Int64List", False),
+    ],
+    "NamedFeature": [("name", _Field.TYPE_STRING, False), ("feature", "Feature", False)],
+    "Features": [("entries", "NamedFeature", True)],
+    "FeatureList": [("steps", "Feature", True)],
+    "NamedList": [("name", _Field.TYPE_STRING, False), ("encoded", _Field.TYPE_BYTES, False)],
+    "FeatureLists": [("entries", "NamedList", True)],
+    "Record": [("features", "Features", False), ("lists", "FeatureLists", False)],
+    "Dim": [("size", _Field.TYPE_INT64, False)],
+    "Shape": [("unused", _Field.TYPE_BYTES, False), ("dims", "Dim", True)],
+    "Tensor": [
+        ("dtype", _Field.TYPE_INT32, False),
+        ("shape", "Shape", False),
+        ("version", _Field.TYPE_INT32, False),
+        ("content", _Field.TYPE_BYTES, False),
+        ("floats", _Field.TYPE_FLOAT, True),
+    ],
+}
+_DT_FLOAT = 1
+
+
+def _message_classes() -> dict[str, Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="shardmill.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, (field_name, kind, repeated) in enumerate(fields, start=1):
+            label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
+            field = message.field.add(name=field_name, number=number, label=label)
+            if isinstance(kind, str):
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = kind
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        for name in _MESSAGES
+    }
+
+
+_CLASSES = _message_classes()
+
+# float32 or int64 values as an array, byte strings as a list; None if the feature has no kind.
+Values = np.ndarray | list[bytes] | None
+
+
+def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
+    """An Example's features, or a SequenceExample's context and its still encoded lists."""
+    record = _parse("Record", data, "an Example or SequenceExample")
+    features = {entry.name: _values(entry.feature) for entry in record.features.entries}
+    return features, {entry.name: entry.encoded for entry in record.lists.entries}
+
+
+def parse_feature_list(encoded: bytes) -> list[Values]:
+    return [_values(step) for step in _parse("FeatureList", encoded, "a feature list").steps]
+
+
+def encode_frame(frame: bytes) -> bytes:
+    """A feature list with this one byte string for its only step."""
+    encoded = _CLASSES["FeatureList"](steps=[{"bytes_list": {"value": [frame]}}])
+    return bytes(encoded.SerializeToString())
+
+
+def kind_of(values: Values) -> str | None:
+    """`float32`, `int64` or `string`."""
+    if values is None:
+        return None
+    return "string" if isinstance(values, list) else values.dtype.name
+
+
+def parse_tensor(data: bytes) -> np.ndarray:
+    """A float32 tensor that `tf.io.serialize_tensor` wrote."""
+    tensor = _parse("Tensor", data, "a serialized tensor")
+    if tensor.dtype != _DT_FLOAT:
+        raise ValueError(f"not a float32 tensor (its TensorFlow type number is {tensor.dtype})")
+    shape = [dim.size for dim in tensor.shape.dims]
+    values = np.frombuffer(tensor.content, "<f4") if tensor.content else np.array(tensor.floats)
+    if values.size != np.prod(shape):
+        raise ValueError(f"a tensor of shape {shape} with {values.size} values")
+    return values.astype(np.float32, copy=False).reshape(shape)
+
+
+def tensor_header(shape: tuple[int, ...]) -> bytes:
+    """What precedes the little-endian values in a serialized float32 tensor of this shape."""
+    size = 4 * int(np.prod(shape))
+    tensor = _CLASSES["Tensor"](dtype=_DT_FLOAT, content=bytes(size))
+    tensor.shape.SetInParent()
+    for length in shape:
+        tensor.shape.dims.add(size=length)
+    return bytes(tensor.SerializeToString()[:-size])
+
+
+def _parse(message: str, data: bytes, what: str) -> Any:
+    try:
+        return _CLASSES[message].FromString(data)
+    except DecodeError:
+        raise ValueError(f"not {what}") from None
+
+
+def _values(feature: Any) -> Values:
+    if feature.HasField("float_list"):
+        count = len(feature.float_list.value)
+        packed = feature.float_list.SerializeToString()
+        return np.frombuffer(packed, "<f4", count, len(packed) - 4 * count)
+    if feature.HasField("int64_list"):
+        return np.array(feature.int64_list.value[:], np.int64)
+    return feature.bytes_list.value[:] if feature.HasField("bytes_list") else None

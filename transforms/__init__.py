@@ -1,0 +1,1 @@
+"""Decoding, pooling, analysis and shard writing: plain functions under thin PTransforms."""

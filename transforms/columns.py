@@ -1,0 +1,121 @@
+"""Records in memory, as a NumPy array for each feature, and their form in Arrow.
+
+A feature of fixed shape is an array [records, *shape]. Strings, and features whose length varies,
+are object arrays with an item for each record.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.features import Feature
+
+Columns = dict[str, np.ndarray]
+
+
+def as_column(feature: Feature, values: Any) -> np.ndarray:
+    """Converts what a job handed over. Raises `ValueError` if it does not fit the feature."""
+    if feature.dtype == "string":
+        if feature.varies:
+            return _objects([[_bytes(item) for item in row] for row in values])
+        return _objects([_bytes(item) for item in values])
+    if feature.varies:
+        return _objects([_numbers(feature, row, feature.fixed_shape) for row in values])
+    return _numbers(feature, values, feature.fixed_shape)
+
+
+def empty_lists(feature: Feature, count: int) -> np.ndarray:
+    return as_column(feature, [[]] * count)
+
+
+def flat_values(column: np.ndarray) -> np.ndarray:
+    return np.concatenate(list(column)) if column.dtype == object else column
+
+
+def size_of(columns: Columns) -> int:
+    """Roughly the bytes that the records take."""
+    return sum(
+        sum(getattr(row, "nbytes", None) or len(row) + 8 for row in column)
+        if column.dtype == object
+        else column.nbytes
+        for column in columns.values()
+    )
+
+
+def take(columns: Columns, rows: Any) -> Columns:
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def to_arrow(feature: Feature, column: np.ndarray) -> pa.Array:
+    if feature.dtype == "string":
+        kind = pa.large_list(pa.large_binary()) if feature.varies else pa.large_binary()
+        return pa.array(column.tolist(), kind)
+    if feature.varies:
+        offsets = np.cumsum([0, *(row.size for row in column)])
+        return pa.LargeListArray.from_arrays(offsets, flat_values(column).ravel())
+    return pa.FixedSizeListArray.from_arrays(column.ravel(), feature.fixed_size)
+
+
+def from_arrow(features: Mapping[str, Feature], batch: pa.RecordBatch) -> Columns:
+    """Without copying. A list that the batch lacks is empty in each of its records."""
+    columns = {}
+    names = set(batch.schema.names)
+    for name, feature in features.items():
+        if name not in names:
+            columns[name] = empty_lists(feature, batch.num_rows)
+            continue
+        array = batch.column(name)
+        if feature.dtype == "string":
+            columns[name] = _objects(array.to_pylist())
+        elif feature.varies:
+            values = array.values.to_numpy().reshape(-1, *feature.fixed_shape)
+            bounds = (array.offsets.to_numpy() // feature.fixed_size).tolist()
+            columns[name] = _objects([values[a:b] for a, b in zip(bounds, bounds[1:])])
+        else:
+            columns[name] = array.flatten().to_numpy().reshape(-1, *feature.fixed_shape)
+    return columns
+
+
+def gather(features: Mapping[str, Feature], parts: Sequence[Columns], order: np.ndarray) -> Columns:
+    """The parts' records, joined and then taken in `order`, with a single copy."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    counts = [len(next(iter(part.values()))) for part in parts]
+    targets = np.split(places, np.cumsum(counts)[:-1])
+    joined = {}
+    for name, feature in features.items():
+        pieces = [
+            part[name] if name in part else empty_lists(feature, count)
+            for part, count in zip(parts, counts, strict=True)
+        ]
+        joined[name] = np.empty((len(order), *pieces[0].shape[1:]), pieces[0].dtype)
+        for piece, target in zip(pieces, targets, strict=True):
+            joined[name][target] = piece
+    return joined
+
+
+def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    given = np.asarray(values)
+    if not given.size and given.ndim == 1:
+        return np.zeros((0, *shape), feature.staged_dtype)
+    if given.ndim == 0 or given.shape[1:] != shape:
+        raise ValueError(f"{feature.name} has the shape {list(given.shape[1:])}, not {list(shape)}")
+    if given.dtype == feature.staged_dtype:
+        return given
+    if given.dtype.kind not in "biuf":
+        raise ValueError(f"{feature.name} holds {given.dtype} values, not numbers")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = given.astype(feature.staged_dtype)
+    if converted.dtype.kind != "f" and not np.array_equal(converted, given):
+        raise ValueError(f"{feature.name} has values that {converted.dtype} cannot hold")
+    return converted
+
+
+def _bytes(item: Any) -> bytes:
+    return item if isinstance(item, bytes) else str(item).encode(errors="surrogateescape")
+
+
+def _objects(items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))
