@@ -36,7 +36,9 @@ def read_config(path: str, job_class: type[Job]) -> tuple[dict[str, Any], list[s
             configured[name] = value
             continue
         if name not in fields or name in configured:
-            raise UsageError(f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}")
+            raise UsageError(
+                f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}"
+            )
         if options.declared(fields[name]).path:
             value = _beside(path, value)
         try:

@@ -41,7 +41,9 @@ def dry_run(units: Sequence[Unit], schema: Schema, work: Work, summary: Summary)
                 weight += part.weight
     except TooManyBadRecordsError:
         lines = [describe_reject(reject) for reject in ledger.rejects[:20]]
-        raise JobError("\n".join([*lines, "The sample is already past --max-bad-records."])) from None
+        raise JobError(
+            "\n".join([*lines, "The sample is already past --max-bad-records."])
+        ) from None
 
     factor = sum(unit.weight for unit in units) / max(weight, 1)
     splits = {}
@@ -79,4 +81,6 @@ def _sample(unit: Unit, work: Work, admission: Admission, sampled: dict[str, _Es
         features = admission.schema.staged_features(batch.split) | dict(batch.extra)
         data = b"".join(encode_examples({n: f for n, f in features.items() if f.stored}, columns))
         sampled[batch.split].records += len(origins)
-        sampled[batch.split].size += len(isal_zlib.compress(data, 1) if work.compression == "gzip" else data)
+        sampled[batch.split].size += len(
+            isal_zlib.compress(data, 1) if work.compression == "gzip" else data
+        )

@@ -26,7 +26,9 @@ def job_command(job_class: type[Job], argv: Sequence[str], prog: str | None = No
             given = _overridden(configured, given)
             beam_args = [*beam_config, *beam_args]
         as_json = given.pop("json", False)
-        required = (f.name for f in dataclasses.fields(job_class) if f.default is dataclasses.MISSING)
+        required = (
+            f.name for f in dataclasses.fields(job_class) if f.default is dataclasses.MISSING
+        )
         if missing := [options.flag(name) for name in required if name not in given]:
             raise UsageError(f"{' and '.join(missing)} must be given")
         summary = job_class(**given).run(beam_args)
@@ -66,7 +68,9 @@ def job_parser(job_class: type[Job], prog: str | None = None) -> argparse.Argume
         group = shared if field.name in shared_names else own
         group.add_argument(options.flag(field.name), **_argument(job_class, field))
     shared.add_argument("--json", action="store_true", help="print the summary as one JSON object")
-    shared.add_argument("--config", metavar="FILE", help="a TOML file of options; flags override it")
+    shared.add_argument(
+        "--config", metavar="FILE", help="a TOML file of options; flags override it"
+    )
     return parser
 
 

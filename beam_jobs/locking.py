@@ -100,7 +100,9 @@ def _file_lock(output: str) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _leased(output: str, detached: bool) -> Iterator[Lease]:
-    lease = Lease(output, f"{uuid.uuid4().hex}_{DETACHED_LEASE_SECONDS if detached else LEASE_SECONDS}")
+    lease = Lease(
+        output, f"{uuid.uuid4().hex}_{DETACHED_LEASE_SECONDS if detached else LEASE_SECONDS}"
+    )
     ended = threading.Event()
 
     def renew() -> None:

@@ -91,7 +91,9 @@ def checked(job: type, field: "dataclasses.Field[Any]", value: Any) -> Any:
         items = list(value) if isinstance(value, list | tuple) else [value]
         if not spec.path:
             items = [p for i in items for p in (i.split(",") if isinstance(i, str) else [i])]
-            items = [item.strip() if isinstance(item, str) else item for item in items if item != ""]
+            items = [
+                item.strip() if isinstance(item, str) else item for item in items if item != ""
+            ]
         if count and len(items) != count:
             raise ValueError(f"it takes {count} values, not {len(items)}")
         converted = tuple(_item(kind, item, spec) for item in items)

@@ -71,7 +71,9 @@ class OutputFolder:
         manifest = parse_manifest(self.path, data)
         previous = self.manifest()
         journal = [*staged, *(_owned(previous) if previous else ())]
-        storage.write(join(self.staging, "journal.json"), json.dumps(journal).encode(), durable=True)
+        storage.write(
+            join(self.staging, "journal.json"), json.dumps(journal).encode(), durable=True
+        )
 
         def place(name: str) -> None:
             storage.flush(staged[name])

@@ -34,7 +34,9 @@ def _is_ours(name: str) -> bool:
     return origin == os.path.realpath(os.path.join(ROOT, name, "__init__.py"))
 
 
-def _import(name: str, globals_: Any = None, locals_: Any = None, names: Any = (), level: int = 0) -> Any:
+def _import(
+    name: str, globals_: Any = None, locals_: Any = None, names: Any = (), level: int = 0
+) -> Any:
     if not level and name.partition(".")[0] in _NAMES:
         name = _PREFIX + name
     return builtins.__import__(name, globals_, locals_, names, level)
@@ -57,14 +59,20 @@ class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, shadowed: bool) -> None:
         self._shadowed = shadowed
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: Any = None
+    ) -> ModuleSpec | None:
         plain = name.removeprefix(_PREFIX)
         if not self._shadowed:
             is_private = plain != name and plain.partition(".")[0] in _NAMES
             return ModuleSpec(name, _Alias()) if is_private else None
         if not name.startswith("beam_jobs."):
             return None
-        found = PathFinder.find_spec(plain, [ROOT]) if plain in _NAMES else PathFinder.find_spec(name, path)
+        found = (
+            PathFinder.find_spec(plain, [ROOT])
+            if plain in _NAMES
+            else PathFinder.find_spec(name, path)
+        )
         if not found or not found.origin:
             return None
         loader = _Redirecting(name, found.origin)

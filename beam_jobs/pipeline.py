@@ -86,7 +86,9 @@ class JobPipeline:
             from transforms.analysis import Analyze
             from transforms.graph import Preprocessing
 
-            steps = Preprocessing(work.schema, work.scaling, work.preprocessing_fn, self.given_figures)
+            steps = Preprocessing(
+                work.schema, work.scaling, work.preprocessing_fn, self.given_figures
+            )
             analyzed = decoded | Analyze(work, steps, temp_dir)
             ready = ready | "AfterAnalysis" >> beam.Map(_first, beam.pvalue.AsList(analyzed))
         return ready | WriteShards(work)
@@ -150,7 +152,9 @@ class JobPipeline:
 
 def usable_cores() -> int:
     """The cores that this process may use, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())
         cores = min(cores, -(-quota // period))

@@ -32,7 +32,9 @@ class Progress:
 
         It also stops the workers once all their rejects together are past the limit.
         """
-        display: _Log | _Bars = _Bars() if not self.quiet and sys.stderr.isatty() else _Log(self.quiet)
+        display: _Log | _Bars = (
+            _Bars() if not self.quiet and sys.stderr.isatty() else _Log(self.quiet)
+        )
         waiting = list(stages)
         ended = threading.Event()
 

@@ -36,7 +36,9 @@ class Publisher:
         staged = {receipt["path"]: work.path(receipt["staged"]) for receipt in receipts}
         splits = self._splits(receipts, figures["normalization"], earlier)
         labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
-        num_classes = max(work.schema.num_classes, earlier["num_classes"] or 0 if earlier else 0, *labels)
+        num_classes = max(
+            work.schema.num_classes, earlier["num_classes"] or 0 if earlier else 0, *labels
+        )
         content = {
             "format_version": FORMAT_VERSION,
             **origin,
@@ -47,7 +49,9 @@ class Publisher:
             "num_classes": len(work.classes) if work.classes else num_classes or None,
             "counts": self._counts(earlier),
             "rejected": self._rejected(f"rejected-{digest}.jsonl", staged, earlier),
-            "transform": earlier["transform"] if earlier else self._transform(digest, figures, staged),
+            "transform": earlier["transform"]
+            if earlier
+            else self._transform(digest, figures, staged),
             "schema": dataclasses.replace(work.schema, classes=None, class_ids=None).to_json(),
         }
         content["inputs"] = content.pop("inputs")  # the longest goes last
@@ -79,7 +83,10 @@ class Publisher:
             )
 
     def _splits(
-        self, receipts: list[dict[str, Any]], normalization: dict[str, Any], earlier: Manifest | None
+        self,
+        receipts: list[dict[str, Any]],
+        normalization: dict[str, Any],
+        earlier: Manifest | None,
     ) -> dict[str, Any]:
         work = self.work
         splits = dict(earlier["splits"]) if earlier else {}
@@ -97,7 +104,9 @@ class Publisher:
                 labels = Counter({str(work.classes.index(n)): c for n, c in labels.items()})
             labels = labels + Counter(before["label_counts"])
             keys = ("path", "num_records", "num_bytes", "sha256")
-            shards = before["shards"] + [{k: r[k] for k in keys} for r in receipts if r["split"] == name]
+            shards = before["shards"] + [
+                {k: r[k] for k in keys} for r in receipts if r["split"] == name
+            ]
             splits[name] = {
                 "num_records": sum(shard["num_records"] for shard in shards),
                 "features": features,
@@ -116,7 +125,9 @@ class Publisher:
         }
         return {key: n + (earlier["counts"][key] if earlier else 0) for key, n in counts.items()}
 
-    def _rejected(self, name: str, staged: dict[str, str], earlier: Manifest | None) -> dict[str, Any]:
+    def _rejected(
+        self, name: str, staged: dict[str, str], earlier: Manifest | None
+    ) -> dict[str, Any]:
         tally = self.work.decoded
         before = earlier["rejected"] if earlier else {"count": 0, "reasons": {}, "path": None}
         if not tally.rejected:
@@ -130,7 +141,9 @@ class Publisher:
         reasons = dict(sorted((tally.rejected + Counter(before["reasons"])).items()))
         return {"count": sum(reasons.values()), "reasons": reasons, "path": name, "num_bytes": size}
 
-    def _transform(self, digest: str, figures: dict[str, Any], staged: dict[str, str]) -> dict[str, Any]:
+    def _transform(
+        self, digest: str, figures: dict[str, Any], staged: dict[str, str]
+    ) -> dict[str, Any]:
         source, target = self.work.path("transform"), f"transform-{digest}"
         files = {}
         for found in storage.walk(source):

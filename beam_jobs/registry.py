@@ -23,6 +23,8 @@ def job_class(name: str) -> "type[Job]":
     return found
 
 
-def run(job: str, *, beam_args: Sequence[str] = (), quiet: bool = False, **options: Any) -> "Summary":
+def run(
+    job: str, *, beam_args: Sequence[str] = (), quiet: bool = False, **options: Any
+) -> "Summary":
     """Runs a built-in job: `run("har", input="har.tar.gz", output="out/har")`."""
     return job_class(job)(**options).run(beam_args, quiet=quiet)

@@ -29,13 +29,25 @@ def lender(job: Job, previous: Manifest | None) -> Manifest | None:
 
 def with_scaling_settled(job: Job, lent: Manifest | None) -> Job:
     """Fills in the scaling options that were not given, from the lender or else the defaults."""
-    settled: dict[str, Any] = {"normalize": job.default_normalize, "range": (-1, 1), "per_channel": False}
+    settled: dict[str, Any] = {
+        "normalize": job.default_normalize,
+        "range": (-1, 1),
+        "per_channel": False,
+    }
     if lent:
-        names = (*_SCALING, "analyze", "transform_from") if lent.folder == job.output and job.append else _SCALING
+        names = (
+            (*_SCALING, "analyze", "transform_from")
+            if lent.folder == job.output and job.append
+            else _SCALING
+        )
         settled = {name: lent["options"][name] for name in names}
-    result = dataclasses.replace(job, **{n: v for n, v in settled.items() if getattr(job, n) is None})
+    result = dataclasses.replace(
+        job, **{n: v for n, v in settled.items() if getattr(job, n) is None}
+    )
     if job.range and result.normalize != "minmax" and job.range != (-1, 1):
-        raise UsageError(f"--range is the target of --normalize minmax, and here it is {result.normalize}.")
+        raise UsageError(
+            f"--range is the target of --normalize minmax, and here it is {result.normalize}."
+        )
     return result
 
 
@@ -62,7 +74,9 @@ def fits_as_it_is(job: Job, schema: Schema, lent: Manifest) -> bool:
             known = ", ".join(theirs.analyzed) or "none"
             raise UsageError(f"{lent.folder} has no statistics of {name}. It has: {known}")
         if (count := theirs.analyzed[name].num_channels) != feature.num_channels:
-            raise UsageError(f"{name} has {feature.num_channels} channels, and {count} in {lent.folder}.")
+            raise UsageError(
+                f"{name} has {feature.num_channels} channels, and {count} in {lent.folder}."
+            )
     options = job.options_with_effect("transform")
     fits = (
         job.name == lent["job"]
@@ -98,5 +112,6 @@ def stage_transform(lent: Manifest, work: Work) -> None:
         storage.write(work.path(f"transform/{name}"), data)
     normalization = lent["transform"]["normalization"]
     storage.write_json(
-        work.path("figures.json"), {"statistics": lent["statistics"], "normalization": normalization}
+        work.path("figures.json"),
+        {"statistics": lent["statistics"], "normalization": normalization},
     )

@@ -87,7 +87,9 @@ class _Run:
         self._reuses_transform()
         size = size_text(sum(unit.weight for unit in units))
         files = counted(len({source.path for source in self._sources}), "input")
-        self._progress.notice(f"the plan: {files}, {size}, in {counted(len(units), 'unit')} of work")
+        self._progress.notice(
+            f"the plan: {files}, {size}, in {counted(len(units), 'unit')} of work"
+        )
         summary = dataclasses.replace(self._summary, status="dry_run")
         return dry_run(units, self._plan.schema, self._work(""), summary)
 
@@ -128,14 +130,18 @@ class _Run:
     def _planned(self) -> Plan:
         plan = self._job.plan()
         if self._appended:
-            plan = dataclasses.replace(plan, schema=reuse.appended_schema(plan.schema, self._appended))
+            plan = dataclasses.replace(
+                plan, schema=reuse.appended_schema(plan.schema, self._appended)
+            )
         elif self._lender:
             side_files = [*plan.side_files, reuse.transform_file(self._lender)]
             plan = dataclasses.replace(plan, side_files=side_files)
         for notice in plan.notices:
             self._progress.notice(notice)
         if plan.unused:
-            self._progress.notice(f"{counted(len(plan.unused), 'file')} not used: {some(plan.unused)}")
+            self._progress.notice(
+                f"{counted(len(plan.unused), 'file')} not used: {some(plan.unused)}"
+            )
         if not plan.sources:
             raise JobError(f"{some(self._job.input)}: there is no input that this job can use.")
         return plan
@@ -160,7 +166,9 @@ class _Run:
         return self._plan.sources if changes else ()
 
     def _reuses_transform(self) -> bool:
-        return bool(self._lender and reuse.fits_as_it_is(self._job, self._plan.schema, self._lender))
+        return bool(
+            self._lender and reuse.fits_as_it_is(self._job, self._plan.schema, self._lender)
+        )
 
     def _units(self) -> list[Unit]:
         decoding = digest(
@@ -223,12 +231,18 @@ class _Run:
     ) -> Summary:
         tally, notice = work.decoded, self._progress.notice
         analyzed = work.analyzed_splits(tally.splits)
-        if analyzed and work.analyze in (None, splits.TRAINING) and not splits.matching(splits.TRAINING, analyzed):
+        if (
+            analyzed
+            and work.analyze in (None, splits.TRAINING)
+            and not splits.matching(splits.TRAINING, analyzed)
+        ):
             notice(f"there is no training split, so the statistics come from all: {some(analyzed)}")
         if tally.resumed_units:
             notice(f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished")
         if tally.unused:
-            notice(f"{counted(tally.num_unused, 'member')} not used: {some(tally.unused, tally.num_unused)}")
+            notice(
+                f"{counted(tally.num_unused, 'member')} not used: {some(tally.unused, tally.num_unused)}"
+            )
         for reject in tally.first_rejects:
             notice(f"rejected {describe_reject(reject)}")
         if tally.rejected:
@@ -238,7 +252,10 @@ class _Run:
         for receipt in receipts:
             for name, counts in receipt["ranges"].items():
                 ranges.setdefault(name, Counter()).update(counts)
-        unused = {"unused files": len(self._plan.unused), "unused archive members": tally.num_unused}
+        unused = {
+            "unused files": len(self._plan.unused),
+            "unused archive members": tally.num_unused,
+        }
         skipped = {f"skipped, {reason}": count for reason, count in tally.skipped.items()}
         return dataclasses.replace(
             self._summary,
@@ -248,7 +265,9 @@ class _Run:
             written=tally.accepted,
             skipped=tally.skipped.total(),
             rejected=tally.rejected.total(),
-            notes={what: n for what, n in sorted({**tally.notes, **skipped, **unused}.items()) if n},
+            notes={
+                what: n for what, n in sorted({**tally.notes, **skipped, **unused}.items()) if n
+            },
             outside_range={n: c["outside"] / c["values"] for n, c in ranges.items() if c["values"]},
             resumed_units=tally.resumed_units,
             metrics=metrics,

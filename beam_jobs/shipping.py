@@ -49,13 +49,17 @@ def build_wheel(folder: str) -> str:
     }
     stem = f"shardmill-{shardmill.__version__}"
     metadata = ["Metadata-Version: 2.1", "Name: shardmill", f"Version: {shardmill.__version__}"]
-    metadata += [f"Requires-Dist: {n}=={v}" for n, v in library_versions().items() if n != "shardmill"]
+    metadata += [
+        f"Requires-Dist: {n}=={v}" for n, v in library_versions().items() if n != "shardmill"
+    ]
     files[f"{stem}.dist-info/METADATA"] = "\n".join([*metadata, ""]).encode()
     files[f"{stem}.dist-info/WHEEL"] = (
         b"Wheel-Version: 1.0\nGenerator: shardmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     )
     record = [f"{name},sha256={_hash(data)},{len(data)}" for name, data in files.items()]
-    files[f"{stem}.dist-info/RECORD"] = "\n".join([*record, f"{stem}.dist-info/RECORD,,", ""]).encode()
+    files[f"{stem}.dist-info/RECORD"] = "\n".join(
+        [*record, f"{stem}.dist-info/RECORD,,", ""]
+    ).encode()
     path = os.path.join(folder, f"{stem}-py3-none-any.whl")
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, data in files.items():

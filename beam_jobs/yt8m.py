@@ -26,7 +26,9 @@ class Yt8m(Job):
     split: str | None = option(
         None, "the split of all input (default: from file or folder names)", metavar="NAME"
     )
-    features: tuple[str, ...] = option((), "the feature lists to keep (default: all)", metavar="NAME")
+    features: tuple[str, ...] = option(
+        (), "the feature lists to keep (default: all)", metavar="NAME"
+    )
     views: tuple[str, ...] = option(
         (),
         f"among {', '.join(yt8m.VIEWS)} (default: the first three)",
@@ -75,7 +77,9 @@ class Yt8m(Job):
             self._check_video_level(files[0])
             groups = yt8m.video_level_groups(layout.sizes, layout.clip_times)
             lists = [yt8m.pooled_list(name) or name for name in layout.sizes]
-        side_files = [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
+        side_files = (
+            [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
+        )
         schema = Schema(
             groups,
             classes=read_vocabulary(side_files[0]) if side_files else None,

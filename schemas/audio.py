@@ -13,12 +13,13 @@ CLIP_ENDINGS = (
 DB_FLOOR = -100.0
 
 
-def features(shape: tuple[int, ...]) -> list[Feature]:
+def features(shape: tuple[int, ...], windows: bool) -> list[Feature]:
     axes = ("time", "frequency", "channel")[: len(shape)] if len(shape) in (2, 3) else ()
     return [
         Feature("stft", shape=shape, axes=axes, encoding="tensor"),
         Feature("label", "int64", label=True),
         Feature("id", "string"),
+        *([Feature("window", "int64")] if windows else []),
     ]
 
 

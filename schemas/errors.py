@@ -15,7 +15,7 @@ class UsageError(JobError):
     exit_status = 2
 
 
-class BadRecord(Exception):  # noqa: N818 - jobs yield it as a value too
+class BadRecord(Exception):
     """One record cannot be used, and the others can.
 
     Args:

@@ -100,8 +100,6 @@ def features(
         *declared,
         Feature("num_observations", "int64"),
         Feature("tile_id", "int64"),
-        Feature(
-            "geotransform", "float64", (6,), ("term",), encoding="raw", stored_dtype="float64"
-        ),
+        Feature("geotransform", "float64", (6,), ("term",), encoding="raw", stored_dtype="float64"),
         Feature("srid", "int64"),
     ]

@@ -14,7 +14,9 @@ def sample_time(
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
     """Draws `count` real steps without replacement, in order; padding fills up behind them."""
     timed = {name: f for name, f in features.items() if f.axes[:1] == ("time",)}
-    dense = {name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()}
+    dense = {
+        name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()
+    }
     real = tf.reduce_any([_real_steps(f, batch, dense[name]) for name, f in timed.items()], axis=0)
     # Extra padding steps serve a count above the stored length.
     real = tf.pad(real, [[0, 0], [0, count]])

@@ -30,7 +30,9 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
         added_axis = feature.num_channels > 1 and dense.shape[-1] == 1
         if added_axis:
             scale, offset = scale[..., None], offset[..., None]
-        restored = scaling.cast((scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp)
+        restored = scaling.cast(
+            (scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp
+        )
         if feature.length in values and not feature.mask and not ragged:
             trailing = [None] * (len(feature.shape) - 1 + added_axis)
             steps = np.arange(dense.shape[-len(trailing) - 1], dtype=np.int64)

@@ -3,6 +3,8 @@
 One message reads both, because an Example is a SequenceExample with no feature lists.
 """
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -77,10 +79,21 @@ def parse_feature_list(encoded: bytes) -> list[Values]:
     return [_values(step) for step in _parse("FeatureList", encoded, "a feature list").steps]
 
 
-def encode_frame(frame: bytes) -> bytes:
-    """A feature list with this one byte string for its only step."""
-    encoded = _CLASSES["FeatureList"](steps=[{"bytes_list": {"value": [frame]}}])
-    return bytes(encoded.SerializeToString())
+@functools.cache
+def frame_head(size: int) -> bytes:
+    """What precedes each step in a feature list of byte strings of this size."""
+    step = {"bytes_list": {"value": [bytes(size)]}}
+    encoded: bytes = _CLASSES["FeatureList"](steps=[step]).SerializeToString()
+    return encoded[: len(encoded) - size]
+
+
+def encode_feature_lists(lists: Mapping[str, np.ndarray]) -> bytes:
+    """uint8 [frames, size] arrays as the bytes that turn an Example into a SequenceExample."""
+    record = _CLASSES["Record"]()
+    for name, frames in lists.items():
+        head = np.tile(np.frombuffer(frame_head(frames.shape[1]), np.uint8), (len(frames), 1))
+        record.lists.entries.add(name=name, encoded=np.hstack([head, frames]).tobytes())
+    return bytes(record.SerializeToString())
 
 
 def kind_of(values: Values) -> str | None:

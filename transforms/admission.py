@@ -65,10 +65,12 @@ class Admission:
     def _label_indices(self, names: object, row: int, faults: dict[int, BadRecord]) -> object:
         if isinstance(names, list | tuple):
             return [self._label_indices(name, row, faults) for name in names]
-        if str(names) not in self._indices:
+        if not isinstance(names, str):
+            return names
+        if names not in self._indices:
             known = some(self._indices, limit=12)
             faults.setdefault(row, BadRecord("unknown class", f"{names!r} is not among {known}"))
-        return self._indices.get(str(names), 0)
+        return self._indices.get(names, 0)
 
     def _check_labels(
         self, feature: Feature, column: np.ndarray, faults: dict[int, BadRecord]

@@ -98,7 +98,9 @@ def _record_batches(task: tuple[str, int], work: Work) -> Iterator[pa.RecordBatc
 
 def _list_array(feature: Feature, column: np.ndarray | None, count: int) -> pa.Array:
     if feature.varies:
-        return cols.to_arrow(feature, cols.empty_lists(feature, count) if column is None else column)
+        return cols.to_arrow(
+            feature, cols.empty_lists(feature, count) if column is None else column
+        )
     if column is None:
         column = np.zeros((count, feature.fixed_size), feature.staged_dtype)
     return pa.LargeListArray.from_arrays(np.arange(count + 1) * feature.fixed_size, column.ravel())
@@ -108,7 +110,9 @@ def _save(saved_model: str, metadata: Any, work: Work) -> None:
     """Copies the transform into staging through Beam, which reaches more stores than TensorFlow."""
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
     request = tf.zeros([1, *_inputs(work.schema)[PRESENT].fixed_shape], tf.int64)
-    table = tf.io.parse_tensor(loader.apply_transform_model({PRESENT: request})[TABLE][0], tf.float64)
+    table = tf.io.parse_tensor(
+        loader.apply_transform_model({PRESENT: request})[TABLE][0], tf.float64
+    )
     described = figures.describe(table.numpy(), work.schema.analyzed, work.scaling.per_channel)
     specs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
     schema = tft.tf_metadata.schema_utils.schema_from_feature_spec(

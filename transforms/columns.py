@@ -19,8 +19,8 @@ def as_column(feature: Feature, values: Any) -> np.ndarray:
     """Converts what a job handed over. Raises `ValueError` if it does not fit the feature."""
     if feature.dtype == "string":
         if feature.varies:
-            return _objects([[_bytes(item) for item in row] for row in values])
-        return _objects([_bytes(item) for item in values])
+            return _objects([[_bytes(feature, item) for item in row] for row in values])
+        return _objects([_bytes(feature, item) for item in values])
     if feature.varies:
         return _objects([_numbers(feature, row, feature.fixed_shape) for row in values])
     return _numbers(feature, values, feature.fixed_shape)
@@ -113,8 +113,10 @@ def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarra
     return converted
 
 
-def _bytes(item: Any) -> bytes:
-    return item if isinstance(item, bytes) else str(item).encode(errors="surrogateescape")
+def _bytes(feature: Feature, item: Any) -> bytes:
+    if not isinstance(item, bytes | str):
+        raise ValueError(f"{feature.name} must be text here, and it is {item!r}")
+    return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
 
 
 def _objects(items: Sequence[Any]) -> np.ndarray:

@@ -11,7 +11,9 @@ _NAMES = ("count", "min", "max", "mean", "std")
 _OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
-def describe(table: np.ndarray, features: Mapping[str, Feature], per_channel: bool) -> dict[str, Any]:
+def describe(
+    table: np.ndarray, features: Mapping[str, Feature], per_channel: bool
+) -> dict[str, Any]:
     """`statistics` and `normalization` by feature, from the table that the graph gives."""
     statistics, normalization = {}, {}
     start = 0

@@ -56,7 +56,9 @@ class Preprocessing:
 
         owners = np.repeat(np.arange(len(features)), [f.num_channels for f in features.values()])
         scale, offset = (
-            np.concatenate([np.broadcast_to(getattr(f, key), f.num_channels) for f in features.values()])
+            np.concatenate(
+                [np.broadcast_to(getattr(f, key), f.num_channels) for f in features.values()]
+            )
             for key in ("scale", "offset")
         )
         if self.given is None:
@@ -64,7 +66,9 @@ class Preprocessing:
         else:
             channels = tf.unstack(tf.constant(self.given))
         overall = _overall(channels, owners)
-        factor, shift = _normalization(channels if self.settings.per_channel else overall, self.settings)
+        factor, shift = _normalization(
+            channels if self.settings.per_channel else overall, self.settings
+        )
         table = tf.stack([*channels, *overall, factor, shift])
 
         sizes = np.bincount(owners)
@@ -130,7 +134,9 @@ def _reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None)
         if feature.nodata is not None:
             real = rows != feature.nodata
     else:
-        rows = scaling.shifted(feature, batch, "float32", tf) if feature.shift else batch[feature.name]
+        rows = (
+            scaling.shifted(feature, batch, "float32", tf) if feature.shift else batch[feature.name]
+        )
         steps = scaling.real_steps(feature, batch, tf)
         if feature.nodata is not None or (steps is not None and len(feature.shape) == 1):
             real = tf.broadcast_to(scaling.real_values(feature, batch, tf), tf.shape(rows))

@@ -66,7 +66,9 @@ def write_run(
 ) -> Run:
     """Writes sorted records at byte `start` of an open file."""
     keys = columns[KEY]
-    table = pa.record_batch({n: cols.to_arrow(f, columns[n]) for n, f in _with_key(features).items()})
+    table = pa.record_batch(
+        {n: cols.to_arrow(f, columns[n]) for n, f in _with_key(features).items()}
+    )
     size = cols.size_of(columns)
     page_rows = max(1, _PAGE_BYTES * len(keys) // size)
     entries = []
@@ -117,7 +119,9 @@ class RunReader:
         spans = self._spans[first:last].tolist()
         start = spans[0][0]
         data = pa.py_buffer(storage.read_range(self._path, start, spans[-1][1] - start))
-        pages = [pa.ipc.read_record_batch(data[a - start : b - start], self._schema) for a, b in spans]
+        pages = [
+            pa.ipc.read_record_batch(data[a - start : b - start], self._schema) for a, b in spans
+        ]
         return cols.from_arrow(self._features, pa.concat_batches(pages) if pages[1:] else pages[0])
 
 

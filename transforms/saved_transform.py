@@ -18,7 +18,7 @@ _LOADING = threading.Lock()
 
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     """A local folder that TensorFlow can use: it takes a SavedModel's path for a pattern."""
-    parent = "/tmp" if glob.has_magic(tempfile.gettempdir()) else None  # noqa: S108
+    parent = "/tmp" if glob.has_magic(tempfile.gettempdir()) else None
     return tempfile.TemporaryDirectory(prefix="shardmill-", dir=parent)
 
 
@@ -42,11 +42,15 @@ class SavedTransform:
 
     def __call__(self, columns: cols.Columns) -> cols.Columns:
         """The analyzed features among `columns`, dequantized and normalized."""
-        given = {name: self._tensor(name, columns[name]) for name in self._inputs if name in columns}
+        given = {
+            name: self._tensor(name, columns[name]) for name in self._inputs if name in columns
+        }
         result = {}
         for name, tensor in self._apply(given).items():
             if self._inputs[name].varies:
-                rows = np.split(tensor.flat_values.numpy(), np.cumsum([len(r) for r in columns[name]])[:-1])
+                rows = np.split(
+                    tensor.flat_values.numpy(), np.cumsum([len(r) for r in columns[name]])[:-1]
+                )
                 result[name] = np.fromiter(rows, object, len(rows))
             else:
                 result[name] = np.asarray(memoryview(tensor))

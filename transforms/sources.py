@@ -66,7 +66,9 @@ class Source:
         if self.data is not None:
             return self.data
         if self.size > limits.MEMBER:
-            raise JobError(f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}")
+            raise JobError(
+                f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}"
+            )
         return storage.read(self.path)
 
     def to_json(self) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,7 +118,9 @@ def _layout_of(data: bytes) -> Layout:
             steps = _steps(name, lists[name])
             if not steps:
                 raise BadRecord("no frames", f"{name}: empty")
-            lengths = collections.Counter(len(s[0]) if isinstance(s, list) and s else 0 for s in steps)
+            lengths = collections.Counter(
+                len(s[0]) if isinstance(s, list) and s else 0 for s in steps
+            )
             sizes[name] = lengths.most_common(1)[0][0]
     else:
         sizes = {n: len(context[n]) for n in sorted(context) if _is_pooled(n, context[n])}
@@ -163,7 +164,7 @@ def _take(context: dict[str, Any], name: str, dtype: str, count: int | None = No
 def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
     # Frames of one size lie at a fixed stride, each behind the same few bytes. Checking those and
     # viewing the rest in place saves making a bytes object for each frame.
-    head = _frame_head(size)
+    head = protos.frame_head(size)
     if size and len(encoded) % (len(head) + size) == 0:
         rows = np.frombuffer(encoded, np.uint8).reshape(-1, len(head) + size)
         if rows[:, : len(head)].tobytes() == head * len(rows):
@@ -178,12 +179,6 @@ def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
             raise BadRecord("wrong frame size", detail)
         frames.append(step[0])
     return np.frombuffer(b"".join(frames), np.uint8).reshape(len(frames), size)
-
-
-@functools.cache
-def _frame_head(size: int) -> bytes:
-    encoded = protos.encode_frame(bytes(size))
-    return encoded[: len(encoded) - size]
 
 
 def _steps(name: str, encoded: bytes) -> list[protos.Values]:

@@ -37,7 +37,9 @@ class ViewMaker:
             except BadRecord as fault:
                 self.ledger.reject(origin, fault)
                 continue
-            if rows and (size > 2 * BATCH_BYTES or _context_kinds(video) != _context_kinds(rows[0][1])):
+            if rows and (
+                size > 2 * BATCH_BYTES or _context_kinds(video) != _context_kinds(rows[0][1])
+            ):
                 yield from self._all_views(split, rows)
                 rows, size = [], 0
             rows.append((origin, video))
@@ -60,7 +62,9 @@ class ViewMaker:
         return False
 
     def _is_in(self, video: Video, view: str) -> bool:
-        return not (self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO)
+        return not (
+            self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
+        )
 
     def _all_views(self, split: str, rows: _Rows) -> Iterator[Batch]:
         videos = [video for _, video in rows]
@@ -98,7 +102,9 @@ class ViewMaker:
         for origin, video in rows:
             context = {n: v for n, v in video.context.items() if n not in yt8m.SEGMENT_LISTS}
             for index, (label, start, end, score) in enumerate(_segments(video)):
-                frames = {n: v[start : start + yt8m.SEGMENT_FRAMES] for n, v in video.values.items()}
+                frames = {
+                    n: v[start : start + yt8m.SEGMENT_FRAMES] for n, v in video.values.items()
+                }
                 # A rater who gave 0 saw that the class is absent, so it is no label to train on.
                 labels = np.array([label] if score >= 0.5 else [], np.int64)
                 segment = Video(video.id, labels, video.clip_times, frames, context)
@@ -115,7 +121,10 @@ class ViewMaker:
         columns = own | {
             "id": [video.id for video in videos],
             "labels": [video.labels for video in videos],
-            **{name: [video.clip_times[name] for video in videos] for name in self.layout.clip_times},
+            **{
+                name: [video.clip_times[name] for video in videos]
+                for name in self.layout.clip_times
+            },
         }
         extra = {}
         for name, dtype in _context_kinds(videos[0]).items():

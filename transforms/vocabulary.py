@@ -10,7 +10,7 @@ from transforms.text import read_rows, whole_number
 
 def read_vocabulary(source: Source) -> list[str]:
     """The names by index. An index that the file gives no name has an empty one."""
-    rows = read_rows(source, "\t;,|")
+    rows = read_rows(source, long_cells=True)
     for _, cells in rows:
         titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
         if "index" in titles and {"name", "displayname"} & set(titles):
@@ -34,6 +34,8 @@ def read_vocabulary(source: Source) -> list[str]:
         index = whole_number(cells[index_at])
         if index is None or not 0 <= index < limits.LABEL:
             raise JobError(f"{source}: line {line}: {cells[index_at]!r} is not a class index.")
+        if "\n" in cells[name_at]:
+            raise JobError(f"{source}: line {line}: a quote in the name of {index} is not closed.")
         if names.setdefault(index, cells[name_at]) != cells[name_at]:
             raise JobError(f"{source}: line {line}: the index {index} has two names.")
     if not names:

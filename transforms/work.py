@@ -28,7 +28,9 @@ class Decoder(Protocol):
 
     def takes(self, source: Source) -> bool: ...
 
-    def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]: ...
+    def decode(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,9 @@ class Work:
 
     def progress(self, stage: str) -> tuple[int, int]:
         """The weight and the rejects of a stage's finished tasks."""
-        marks = [found.path.rsplit("_", 2) for found in storage.walk(self.path(f"progress/{stage}"))]
+        marks = [
+            found.path.rsplit("_", 2) for found in storage.walk(self.path(f"progress/{stage}"))
+        ]
         return sum(int(mark[1]) for mark in marks), sum(int(mark[2]) for mark in marks)
 
     def stop(self) -> None:

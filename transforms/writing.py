@@ -106,7 +106,9 @@ class ShardWriter:
             for columns in self._batches(task):
                 shard.write(encode_examples(stored, self._finished(features, columns, ranges)))
             sha256 = shard.finish()
-        work.mark("write", f"{task.split.encode(errors='replace').hex()[:160]}-{task.start}", task.weight)
+        work.mark(
+            "write", f"{task.split.encode(errors='replace').hex()[:160]}-{task.start}", task.weight
+        )
         return {
             "split": task.split,
             "path": task.path,
@@ -155,7 +157,9 @@ class ShardWriter:
         for name, feature in features.items():
             if feature.label and self._class_indices:
                 indices = self._class_indices
-                rows = [[indices[n] for n in r] if feature.varies else indices[r] for r in columns[name]]
+                rows = [
+                    [indices[n] for n in r] if feature.varies else indices[r] for r in columns[name]
+                ]
                 columns = columns | {name: cols.as_column(feature, rows)}
         return columns
 
@@ -168,7 +172,8 @@ class ShardWriter:
             statistics = statistics["per_channel"]
         line = self._figures["normalization"][feature.name]
         low, high = (
-            np.array(statistics[key], float) * line["scale"] + line["offset"] for key in ("min", "max")
+            np.array(statistics[key], float) * line["scale"] + line["offset"]
+            for key in ("min", "max")
         )
         slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # float32 rounding
         values = cols.flat_values(transformed)
@@ -176,7 +181,10 @@ class ShardWriter:
         flat = columns | {feature.name: cols.flat_values(columns[feature.name])}
         real = scaling.real_values(feature, flat, np)
         real = np.broadcast_to(True if real is None else real, values.shape)
-        return {"values": int(np.count_nonzero(real)), "outside": int(np.count_nonzero(outside & real))}
+        return {
+            "values": int(np.count_nonzero(real)),
+            "outside": int(np.count_nonzero(outside & real)),
+        }
 
     @functools.cached_property
     def _runs(self) -> dict[str, list[runs.Run]]:

@@ -29,7 +29,10 @@ def shape_text(shape: Sequence[int | None], axes: Sequence[str] = ()) -> str:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns. A title that starts with `>` aligns its column to the right."""
-    cells = [[title.lstrip(">") for title in titles], *([printable(c) for c in row] for row in rows)]
+    cells = [
+        [title.lstrip(">") for title in titles],
+        *([printable(c) for c in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [">" if title.startswith(">") else "<" for title in titles]
     lines = (

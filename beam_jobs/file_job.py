@@ -1,0 +1,130 @@
+"""The base of jobs whose input is files in folders or archives. A job of one's own starts here."""
+
+import fnmatch
+import itertools
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from beam_jobs.job import Job, Plan
+from beam_jobs.options import option
+from schemas import splits
+from schemas.dataset import Schema
+from schemas.errors import BadRecord, JobError, hidden_rest, some
+from shardmill.features import Feature
+from transforms import archives, listing
+from transforms.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.sources import Source
+
+__all__ = ["BadRecord", "Feature", "FileJob", "Origin"]
+
+
+class FileJob(Job):
+    """A subclass sets `name` and `patterns`, and supplies `schema` and `records`."""
+
+    patterns: ClassVar[Sequence[str]] = ("*",)  # the file names that are input, in any letter case
+
+    holdout: tuple[str, ...] = option(
+        (),
+        "move shares of the training files to other splits: eval=0.1,test=0.1",
+        metavar="NAME=SHARE",
+    )
+
+    def schema(self) -> Schema:
+        """The features and classes, usually as `Schema.of([Feature(...), ...])`."""
+        raise NotImplementedError
+
+    def records(self, source: Source) -> Iterable[Mapping[str, Any] | BadRecord]:
+        """Yields each record of one file as a value for each feature, or a `BadRecord` in its place.
+
+        Raising `BadRecord` before the first record rejects the file as one record.
+        """
+        raise NotImplementedError
+
+    def split_of(self, source: Source) -> str:
+        """The nearest folder above the file that has a split's name, or else `train`."""
+        return next(filter(None, map(splits.from_folder, reversed(source.folders))), "train")
+
+    def check(self) -> None:
+        try:
+            splits.parse_holdout(self.holdout)
+        except ValueError as error:
+            raise ValueError(f"--holdout: {error}") from None
+
+    def takes(self, source: Source) -> bool:
+        name = source.file_name.lower()
+        return any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in self.patterns)
+
+    def what_is_taken(self) -> str:
+        return f"files named {some(self.patterns, limit=20)}, in a folder or an archive"
+
+    def plan(self) -> Plan:
+        sources, unused = self.list_sources()
+        return Plan(sources, self.schema(), unused=unused)
+
+    def list_sources(self) -> tuple[list[Source], list[Source]]:
+        """The files and archives to read, and the files that are of no use."""
+        named, found = listing.list_inputs(self.input, self.output)
+        packed = [
+            s
+            for s in named
+            if archives.has_archive_name(s.name) or (not self.takes(s) and archives.is_archive(s))
+        ]
+        loose = [s for s in found if not archives.has_archive_name(s.name) and self.takes(s)]
+        if not loose:  # beside loose files, an archive is most likely what they were unpacked from
+            packed += [source for source in found if archives.has_archive_name(source.name)]
+        for source in packed:
+            source.is_archive = True
+        used = {*packed, *loose, *filter(self.takes, named)}
+        unused = [source for source in (*named, *found) if source not in used]
+        if not used:
+            raise JobError(
+                f"{some(self.input)}: nothing here is input for this job, which reads "
+                f"{self.what_is_taken()}. There are: {some(source.name for source in unused)}"
+            )
+        return listing.in_order(used), unused
+
+    def held_out(self, split: str, source: Source) -> str:
+        """Goes by the file's name and its folder's, which packing or moving the input keeps."""
+        return splits.held_out(split, f"{source.folders[-1]}/{source.file_name}", self.holdout)
+
+    def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        def final_split(source: Source) -> str:
+            return self.held_out(self.split_of(source), source)
+
+        for split, own in itertools.groupby(sorted(sources, key=final_split), final_split):
+            fixed_bytes = sum(4 * feature.fixed_size for feature in schema.features(split).values())
+            count = min(max(BATCH_BYTES // fixed_bytes, 1), 256)
+            rows = (row for source in own for row in self._sound_records(source, ledger))
+            while batch := list(itertools.islice(rows, count)):
+                yield Batch.of_records(split, *zip(*batch, strict=True))
+
+    def _sound_records(self, source: Source, ledger: Ledger) -> Iterator[tuple[Origin, Any]]:
+        number = 0
+        try:
+            for record in self.records(source):
+                origin = Origin(source, number, place=f"record {number}")
+                number += 1
+                ledger.read()
+                if isinstance(record, BadRecord):
+                    ledger.reject(origin, record)
+                else:
+                    yield origin, record
+        except BadRecord as fault:
+            if number:
+                raise hidden_rest(f"{source}: after record {number - 1}: {fault}") from None
+            ledger.read()
+            ledger.reject(Origin(source), fault)
+            return
+        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+            raise JobError(
+                f"{source}: record {number}: {type(self).__name__}.records raised {error!r}"
+                f"{_raised_at(error)}. Yield a BadRecord where input cannot be used."
+            ) from error
+        if not number:
+            ledger.note("input files without any record")
+
+
+def _raised_at(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    return f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""

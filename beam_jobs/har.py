@@ -1,0 +1,79 @@
+"""`shardmill har`"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from beam_jobs.file_job import FileJob
+from beam_jobs.options import option
+from schemas import har, splits
+from schemas.dataset import Schema
+from transforms import columns as cols
+from transforms.batches import Batch, Ledger
+from transforms.number_lines import read_numbers, split_cells
+from transforms.sensors import cut_sensors, find_faults
+from transforms.sources import Source
+from transforms.text import decode_text
+
+
+class Har(FileJob):
+    """The DeepSense HHAR tarball, or any data set of its form, to accelerometer and gyroscope records."""
+
+    name = "har"
+    patterns = ("*.csv", "*.tsv")
+
+    layout: str = option(
+        "steps",
+        "steps parts each step into its two sensors; blocks halves the line, as a converter in "
+        "circulation does",
+        choices=("steps", "blocks"),
+    )
+    steps: int = option(20, "time steps in a sample", metavar="N", minimum=1)
+    step_size: int = option(
+        120, "values in a step, half of them each sensor's", metavar="N", minimum=2
+    )
+    classes: tuple[str, ...] = option(har.CLASSES, "names in the label's order", metavar="NAME")
+
+    def check(self) -> None:
+        super().check()
+        if self.step_size % 2:
+            raise ValueError("--step-size must be even: each of the two sensors has half a step")
+        if not self.classes:
+            raise ValueError("--classes names nothing")
+
+    def schema(self) -> Schema:
+        return Schema.of(
+            har.features(self.steps, self.step_size, self.layout), classes=self.classes
+        )
+
+    def takes(self, source: Source) -> bool:
+        return super().takes(source) and splits.from_folder(source.folders[-1]) is not None
+
+    def what_is_taken(self) -> str:
+        return ".csv files in folders named train, eval, test, val or validation, packed or not"
+
+    def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        width = self.steps * self.step_size + len(self.classes)
+        for origins, numbers in read_numbers(sources, width, ledger):
+            with np.errstate(over="ignore"):
+                values = numbers.astype(np.float32)
+            faults = find_faults(values, len(self.classes), origins)
+            rows: dict[str, list[int]] = {}
+            for row, origin in enumerate(origins):
+                if row in faults:
+                    ledger.reject(origin, faults[row])
+                else:
+                    split = self.held_out(self.split_of(origin.source), origin.source)
+                    rows.setdefault(split, []).append(row)
+            columns = cut_sensors(values, self.steps, self.step_size, self.layout)
+            for split, own in rows.items():
+                ids = {"id": [origins[row].source.name for row in own]}
+                chosen = columns if len(own) == len(origins) else cols.take(columns, own)
+                yield Batch(split, [origins[row] for row in own], {**chosen, **ids})
+
+    def source_of(self, raw: bytes) -> Source:
+        """A line to be classified has no label, so it is lent one."""
+        cells = split_cells(decode_text(raw).strip())
+        if len(cells) == self.steps * self.step_size:
+            raw = ",".join([*cells, "1", *["0"] * (len(self.classes) - 1)]).encode()
+        return super().source_of(raw)

@@ -1,0 +1,103 @@
+"""Give a model in service what it saw in training: raw input through a data set's saved transform."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from beam_jobs import registry, reuse
+from beam_jobs.job import Job
+from beam_jobs.output_folder import OutputFolder
+from schemas.dataset import Schema
+from schemas.errors import JobError
+from shardmill import scaling
+from shardmill.locations import PathLike
+from transforms import columns as cols
+from transforms import storage
+from transforms.admission import Admission
+from transforms.batches import Ledger
+from transforms.saved_transform import SavedTransform
+
+
+def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
+    """Loads a data set's transform once. `job` is needed for a job of one's own."""
+    return Transform(storage.absolute(os.fspath(path)), job)
+
+
+class Transform:
+    def __init__(self, folder: str, job_class: type[Job] | None) -> None:
+        manifest = OutputFolder(folder).manifest()
+        if not manifest:
+            raise FileNotFoundError(f"{folder} has no manifest.json")
+        if job_class is None and manifest["job"] not in registry.JOBS:
+            raise ValueError(
+                f"{folder} was made by a job of one's own, {manifest['job']}: pass its class as job="
+            )
+        job_class = job_class or registry.job_class(manifest["job"])
+        known = {field.name for field in dataclasses.fields(job_class)} - {"holdout"}
+        options = {name: value for name, value in manifest["options"].items() if name in known}
+        self._job = job_class(input=(folder,), output=folder, **options)
+        self._schema = Schema.from_json(manifest["schema"])
+        self._saved = SavedTransform(reuse.transform_files(manifest), self._schema)
+
+    def __call__(
+        self, raw: bytes | str | Mapping[str, Any], view: str | None = None
+    ) -> dict[str, Any]:
+        """Returns the features that a model takes, as NumPy arrays with a batch axis.
+
+        Args:
+            raw: One raw input, which may give several records: a HAR line with or without its
+                label, a serialized frame-level record, an audio file's bytes, a serialized MTLCC
+                tile. Or batched arrays by feature, as the job stages them.
+            view: For `yt8m`: `first_half`, `frames`, ...; by default the data set's first.
+
+        Raises:
+            ValueError: The input is a bad record.
+        """
+        if isinstance(raw, Mapping):
+            inputs = self._schema.transform_inputs
+            if unknown := [name for name in raw if name not in inputs]:
+                raise ValueError(f"the transform takes {', '.join(inputs)}, not {unknown[0]}")
+            return self._saved({name: cols.as_column(inputs[name], raw[name]) for name in raw})
+        split, columns = self._decoded(raw.encode() if isinstance(raw, str) else raw, view)
+        features = self._schema.features(split)
+        transformed = self._saved(columns)
+        result = {}
+        for name, feature in features.items():
+            if feature.stored and not feature.label:
+                values = (
+                    transformed[name]
+                    if feature.analyzed
+                    else scaling.read_back(feature, columns, np)
+                )
+                result[name] = (
+                    np.stack(list(values)) if feature.varies and len(values) == 1 else values
+                )
+        return result
+
+    def _decoded(self, raw: bytes, view: str | None) -> tuple[str, cols.Columns]:
+        ledger = Ledger()
+        admission = Admission(self._schema, ledger)
+        parts: dict[str, list[cols.Columns]] = {}
+        try:
+            for batch in self._job.decode([self._job.source_of(raw)], self._schema, ledger):
+                parts.setdefault(batch.split, []).append(admission.admit(batch)[1])
+        except JobError as error:
+            raise ValueError(str(error)) from None
+        for reject in ledger.rejects[:1]:
+            raise ValueError(
+                ": ".join(filter(None, (reject[k] for k in ("position", "reason", "detail"))))
+            )
+        views = {split.rpartition("/")[2]: split for split in parts}
+        first = next(iter(self._schema.groups)).rpartition("/")[2]
+        split = views.get(view or first) if view or first != "*" else next(iter(parts), None)
+        if split is None:
+            raise ValueError(
+                f"the input gives no record in {view or first!r}; it does in: {', '.join(views) or 'none'}"
+            )
+        names = self._schema.features(split)
+        return split, {
+            name: np.concatenate([part[name] for part in parts[split]]) for name in names
+        }
