@@ -24,6 +24,7 @@ setup(
         "tensorflow~=2.21.0",
         "tensorflow-transform~=1.21.0",
         "tfx-bsl~=1.21.0",
+        "ml-dtypes<0.6",  # later releases add a second to every start
         "numpy>=2.0",
         "pyarrow>=19",
         "protobuf>=6",

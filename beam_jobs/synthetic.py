@@ -21,21 +21,27 @@ from transforms import columns as cols
 from transforms.encoding import encode_examples
 
 
-def write_videos(folder: Path, files: int, videos_per_file: int, split: str = "train") -> None:
-    """Frame-level YouTube-8M, 120 to 300 frames a video."""
+def write_videos(
+    folder: Path,
+    files: int,
+    videos_per_file: int,
+    split: str = "train",
+    frames: tuple[int, int] = (120, 301),
+) -> None:
+    """Frame-level YouTube-8M. A video's length is drawn from the range `frames`."""
     folder.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(0).normal(0, 28, (4096, 1152)).clip(-63, 63).astype(np.int16)
     for number in range(files):
         random = np.random.default_rng([number, *split.encode()])
         with (folder / f"{split}{number:04d}.tfrecord").open("wb") as file:
             for video in range(videos_per_file):
-                start, count = random.integers(3700), random.integers(120, 301)
-                frames = (
+                start, count = random.integers(3700), random.integers(*frames)
+                values = (
                     noise[start : start + count] + random.integers(64, 192, 1152, np.int16)
                 ).astype(np.uint8)
                 labels = np.unique(random.zipf(1.4, random.integers(1, 5)) % 3862)
                 context = _example({"id": f"{split[0]}{number}-{video}", "labels": labels})
-                lists = encode_feature_lists({"rgb": frames[:, :1024], "audio": frames[:, 1024:]})
+                lists = encode_feature_lists({"rgb": values[:, :1024], "audio": values[:, 1024:]})
                 file.writelines(framed(context + lists))
 
 

@@ -1,0 +1,1 @@
+"""`make bench`: shardmill beside what people use instead."""
