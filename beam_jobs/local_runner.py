@@ -6,6 +6,7 @@ or, for larger inputs, pass their bundles to processes that are forked with the 
 """
 
 import contextlib
+import dataclasses
 import os
 import queue
 import signal
@@ -50,9 +51,9 @@ class LocalRunner(fn_runner.FnApiRunner):
         return super().run_stages(stage_context, stages)
 
     def _get_bundle_manager(self, bundles: Any) -> Any:
-        if self._idle:
-            for handler in bundles.worker_handlers:
-                handler.worker = _Dispatcher(handler, bundles.process_bundle_descriptor, self._idle)
+        for handler in bundles.worker_handlers:
+            own = getattr(handler.worker, "own", handler.worker)
+            handler.worker = _Dispatcher(handler, own, bundles.process_bundle_descriptor, self._idle)
         return super()._get_bundle_manager(bundles)
 
 
@@ -104,18 +105,25 @@ class _Worker:
             os.waitpid(self.pid, 0)
 
 
+@dataclasses.dataclass
 class _Dispatcher:
-    """Stands in for an in-memory worker, and has an idle process run each bundle."""
+    """Stands in for a handler's `own` in-memory worker. It drops the empty bundles, of which Beam
+    makes one for each worker in most stages, and has an idle process, if any, run the others.
+    """
 
-    def __init__(self, handler: Any, descriptor: Any, idle: "queue.SimpleQueue[_Worker]") -> None:
-        self._handler = handler
-        self._descriptor = descriptor
-        self._idle = idle
+    _handler: Any
+    own: Any
+    _descriptor: Any
+    _idle: "queue.SimpleQueue[_Worker] | None"
 
     def do_instruction(self, request: Any) -> Any:
         channel = self._handler.data_conn
-        inputs, channel.inverse()._inputs = fn_api.Elements(data=channel.inverse()._inputs), []
-        if not any(element.data for element in inputs.data):
+        inputs = fn_api.Elements(data=channel.inverse()._inputs)
+        is_empty = not any(element.data for element in inputs.data)
+        if not is_empty and not self._idle:
+            return self.own.do_instruction(request)
+        channel.inverse()._inputs = []
+        if is_empty or not self._idle:
             return fn_api.InstructionResponse(instruction_id=request.instruction_id)
         worker = self._idle.get()
         try:

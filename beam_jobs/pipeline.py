@@ -12,9 +12,10 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
-from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
+from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, TypeOptions
 
 from beam_jobs import beam_options, shipping, tuning
+from beam_jobs.beam_shortcuts import beam_shortcuts
 from beam_jobs.local_runner import local_runner
 from beam_jobs.progress import Progress
 from schemas.errors import JobError, UsageError
@@ -51,13 +52,15 @@ class JobPipeline:
 
         Decoding needs no TensorFlow, so it runs as a pipeline of its own while that is imported.
         """
-        workers = workers or self._default_workers()
+        asked = self.options.get_all_options(drop_default=True).get("direct_num_workers")
+        workers = workers or asked or usable_cores()
+        self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
         start = "fork" if fork else "spawn"
         if workers == 1 or self.input_bytes < _PROCESSES_FROM[start]:
             start, workers = "threads", min(workers, _MAX_THREADS)
         runner = functools.partial(local_runner, workers, start, self.options)
         decode = Decode(self.work, archive_threads=min(workers, _MAX_THREADS))
-        with _quiet_libraries():
+        with _quiet_libraries(), beam_shortcuts():
             with runner() as decoder, ThreadPoolExecutor(1) as background:
                 imported = background.submit(_import_analysis)
                 metrics = self._run(decoder, lambda signal: signal | decode, ["decode"])
@@ -118,11 +121,6 @@ class JobPipeline:
                 raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
             raise
         return _metrics(result)
-
-    def _default_workers(self) -> int:
-        asked = self.options.get_all_options(drop_default=True).get("direct_num_workers")
-        self.options.view_as(DirectOptions).direct_num_workers = 1  # or Beam warns of its own modes
-        return asked or usable_cores()
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:

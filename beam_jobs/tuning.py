@@ -18,6 +18,7 @@ _ENVIRONMENT = {
     # The graphs are a few elementwise steps, for which a GPU or oneDNN costs more than it gives.
     "CUDA_VISIBLE_DEVICES": "-1",
     "TF_ENABLE_ONEDNN_OPTS": "0",
+    "TF_USE_LEGACY_KERAS": "1",  # tf.Transform needs Keras 2, and then Keras 3 is not imported
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

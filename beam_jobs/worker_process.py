@@ -17,6 +17,7 @@ from apache_beam.runners.portability.fn_api_runner.worker_handlers import Embedd
 from apache_beam.utils import thread_pool_executor
 
 from beam_jobs import tuning
+from beam_jobs.beam_shortcuts import beam_shortcuts
 from transforms import storage
 
 
@@ -30,7 +31,8 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
         shared_pool: Any = thread_pool_executor.shared_unbounded_instance()
         shared_pool.__init__()
         tuning.own_the_process()
-        _serve(Connection(pipe))
+        with beam_shortcuts():
+            _serve(Connection(pipe))
     except (EOFError, ConnectionError):
         pass
     except BaseException:
