@@ -53,7 +53,9 @@ class LocalRunner(fn_runner.FnApiRunner):
     def _get_bundle_manager(self, bundles: Any) -> Any:
         for handler in bundles.worker_handlers:
             own = getattr(handler.worker, "own", handler.worker)
-            handler.worker = _Dispatcher(handler, own, bundles.process_bundle_descriptor, self._idle)
+            handler.worker = _Dispatcher(
+                handler, own, bundles.process_bundle_descriptor, self._idle
+            )
         return super()._get_bundle_manager(bundles)
 
 

@@ -27,6 +27,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def own_the_process() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # A thread that comes back from native code waits this long for one that is running Python.
+    sys.setswitchinterval(0.0005)
     # glibc hands large freed blocks back to the kernel, and faulting them in again for the next
     # batch costs more than the work on it.
     with contextlib.suppress(OSError, AttributeError):

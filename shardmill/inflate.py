@@ -6,7 +6,7 @@ from typing import IO, Any
 from isal import isal_zlib
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
-_READ_SIZE = 1 << 17
+_READ_SIZE = 1 << 18
 
 
 class StreamError(Exception):
@@ -27,7 +27,7 @@ def compression_of(head: bytes) -> str | None:
 
 def inflated(source: IO[bytes], compression: str, head: bytes = b"") -> IO[bytes]:
     """The uncompressed bytes of `source`, from which `head` has been read already."""
-    return io.BufferedReader(_Inflater(source, compression, head), 1 << 18)
+    return io.BufferedReader(_Inflater(source, compression, head), 1 << 20)
 
 
 class _Inflater(io.RawIOBase):

@@ -9,6 +9,7 @@ from schemas.yt8m import SHORT_VIDEO
 
 # Up to this many frames, a float32 holds the sum of squared bytes exactly.
 _EXACT_FRAMES = 256
+_ONES = np.ones(_EXACT_FRAMES, np.float32)
 
 
 def view_of(frames: np.ndarray, view: str) -> np.ndarray:
@@ -29,7 +30,7 @@ def pool_frames(
     The results are in the bytes' own units, for the transform to dequantize. Only `x3`, which is
     not linear, is dequantized here. One pass of exact sums over the halves serves all views.
     """
-    counts = np.array([len(frames) for frames in videos])[:, None]
+    counts = np.array([len(frames) for frames in videos], np.float64)[:, None]
     sums = np.zeros((2, 2, len(videos), videos[0].shape[1]))  # half, power, video, dimension
     if {"mean", "std", "std_all"} & set(statistics):
         for index, frames in enumerate(videos):
@@ -57,20 +58,25 @@ def pool_frames(
         else:
             parts = (view_of(frames, view) for frames in videos)
             values = np.stack([_from_frames(part, statistic, dequantization) for part in parts])
-        pooled[view][statistic] = values.astype(np.float32)
+        pooled[view][statistic] = values.astype(np.float32, copy=False)
     return pooled
 
 
 def _add_sums(frames: np.ndarray, sums: np.ndarray) -> None:
     for start in range(0, len(frames), _EXACT_FRAMES):
         block = frames[start : start + _EXACT_FRAMES].astype(np.float32)
-        sums[0] += block.sum(axis=0)
-        sums[1] += np.einsum("ij,ij->j", block, block)
+        ones = _ONES[: len(block)]  # BLAS adds up columns faster than `sum`
+        sums[0] += ones @ block
+        block *= block
+        sums[1] += ones @ block
 
 
 def _std(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
     # Both products are the same whole number for a constant, so its spread is exactly 0.
-    return np.asarray(np.sqrt(np.maximum(count * squares - total * total, 0)) / count)
+    spread = count * squares
+    spread -= total * total
+    std: np.ndarray = np.sqrt(np.maximum(spread.astype(np.float32), 0))
+    return std / count.astype(np.float32)
 
 
 def _from_frames(

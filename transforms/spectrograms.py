@@ -31,13 +31,15 @@ class Stft:
         window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.frame_length) / period)
         frames = np.lib.stride_tricks.sliding_window_view(waveforms, self.frame_length, axis=1)
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows is rejected later
-            windowed = frames[:, :: self.frame_step] * window.astype(np.float32)
-            values: np.ndarray = np.abs(np.fft.rfft(windowed, self.fft_length))
+            # Without a `norm`, NumPy takes a detour through float64 that is ten times as slow.
+            # The window makes up for the division.
+            windowed = frames[:, :: self.frame_step] * np.float32(window * self.fft_length)
+            values: np.ndarray = np.abs(np.fft.rfft(windowed, self.fft_length, norm="forward"))
             if self.scale == "power":
                 values *= values
             elif self.scale == "db":
-                np.log10(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
-                values *= 20
+                np.log(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
+                values *= np.float32(20 / np.log(10))  # `log10` has no vectorized kernel
         return values
 
 
