@@ -40,7 +40,6 @@ setup(
         "gcs": ["gcsfs"],
         "s3": ["apache-beam[aws]", "s3fs"],
         "dev": [
-            "build",
             "gcp-storage-emulator",
             "import-linter",
             "moto[s3,server]",
@@ -50,6 +49,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "uv",
         ],
     },
     entry_points={"console_scripts": ["shardmill = beam_jobs.cli:console"]},

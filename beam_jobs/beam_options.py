@@ -60,7 +60,12 @@ def is_template(options: PipelineOptions) -> bool:
 def environment(options: PipelineOptions) -> str:
     """Where a remote runner's Python workers live: DOCKER, PROCESS, EXTERNAL or LOOPBACK."""
     chosen: str | None = options.view_as(beam_options.PortableOptions).environment_type
-    return chosen or ("LOOPBACK" if runner_name(options) == "prism" else "DOCKER")
+    name, master = (
+        runner_name(options),
+        options.view_as(beam_options.FlinkRunnerOptions).flink_master,
+    )
+    is_embedded = name == "prism" or (name == "flink" and master in ("[auto]", "[local]"))
+    return chosen or ("LOOPBACK" if is_embedded else "DOCKER")
 
 
 def _check_remote(options: PipelineOptions, job: Job) -> None:

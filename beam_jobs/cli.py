@@ -1,6 +1,7 @@
 """The `shardmill` command."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -81,6 +82,7 @@ def as_process(command: Callable[[], int]) -> NoReturn:
         status = 128 + stop.args[0]
     except BrokenPipeError:  # as in `shardmill head PATH | head -1`
         status = 128 + signal.SIGPIPE
+    atexit._run_exitfuncs()  # Beam stops a job server that it started in one of these
     with contextlib.suppress(OSError):
         sys.stderr.flush()
     # Taking TensorFlow apart in good order costs a second, and leaves nothing to gain.

@@ -17,7 +17,7 @@ def read_config(path: str, job_class: type[Job]) -> tuple[dict[str, Any], list[s
     """The job's options, and the table `[beam]` as flags. Paths are relative to the file."""
     try:
         with open_binary(path) as file:
-            content = tomllib.loads(decode_text(file.read()))
+            content = tomllib.loads(decode_text(file.read(), path))
     except OSError as error:
         raise UsageError(f"--config {path}: {error.strerror or 'it cannot be read'}") from None
     except tomllib.TOMLDecodeError as error:

@@ -73,7 +73,7 @@ class Har(FileJob):
 
     def source_of(self, raw: bytes) -> Source:
         """A line to be classified has no label, so it is lent one."""
-        cells = split_cells(decode_text(raw).strip())
+        cells = split_cells(decode_text(raw, "the line").strip())
         if len(cells) == self.steps * self.step_size:
             raw = ",".join([*cells, "1", *["0"] * (len(self.classes) - 1)]).encode()
         return super().source_of(raw)

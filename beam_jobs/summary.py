@@ -77,7 +77,7 @@ def split_sizes(manifest: Manifest) -> dict[str, dict[str, int]]:
         name: {
             "num_records": split.num_records,
             "num_shards": len(split.shards),
-            "num_bytes": sum(shard.num_bytes for shard in split.shards),
+            "num_bytes": split.num_bytes,
         }
         for name, split in manifest.splits.items()
     }

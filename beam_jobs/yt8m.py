@@ -95,6 +95,7 @@ class Yt8m(Job):
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         maker = ViewMaker(
             Layout(**schema.details),
+            schema.analyzed.keys(),
             self._views,
             self.stats,
             yt8m.dequantization(*self.quantized_range),

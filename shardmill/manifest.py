@@ -31,6 +31,10 @@ class Split:
     features: dict[str, Feature]
     shards: tuple[Shard, ...]
 
+    @property
+    def num_bytes(self) -> int:
+        return sum(shard.num_bytes for shard in self.shards)
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:

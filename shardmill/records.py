@@ -16,6 +16,7 @@ from shardmill.errors import DataLossError, TruncatedError
 from shardmill.inflate import StreamCutError, StreamError, compression_of, inflated
 
 MAX_RECORD_SIZE = 128 << 20
+PROTOBUF_LIMIT = (1 << 31) - 1  # for the shards of a data set, which a job has written
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")

@@ -11,12 +11,11 @@ from shardmill import locations
 from shardmill.errors import DataLossError, TruncatedError
 from shardmill.features import Feature
 from shardmill.manifest import Manifest, Split, read_manifest
-from shardmill.records import iter_records
+from shardmill.records import PROTOBUF_LIMIT, iter_records
 
 # Both readers take a record in turn from this many shards. It is fixed, and not the number of
 # cores, so that the order is the same on every machine.
 CYCLE_LENGTH = 8
-PROTOBUF_LIMIT = (1 << 31) - 1
 
 
 class Slice(NamedTuple):
@@ -92,12 +91,9 @@ def read_slice(part: Slice) -> Iterator[bytes]:
     except FileNotFoundError:
         raise _missing(part) from None
     for count, record in enumerate(records, start=1):
-        if count > part.total:
+        # The consumer may never ask for more, so the stream's end is read before the last record.
+        if count == part.total and next(records, None):
             raise DataLossError(part.path, f"more than the manifest's {part.total} records")
-        if count == part.total:
-            # The consumer may never ask for more, so read the stream's end before the last record.
-            if next(records, None):
-                raise DataLossError(part.path, f"more than the manifest's {part.total} records")
         offset = record.next_offset
         if count > part.start:
             yield record.data

@@ -14,6 +14,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 
 from schemas.dataset import Schema
+from schemas.errors import JobError
 from shardmill.features import Feature
 from transforms import columns as cols
 from transforms import figures, runs, storage
@@ -113,7 +114,10 @@ def _save(saved_model: str, metadata: Any, work: Work) -> None:
     table = tf.io.parse_tensor(
         loader.apply_transform_model({PRESENT: request})[TABLE][0], tf.float64
     )
-    described = figures.describe(table.numpy(), work.schema.analyzed, work.scaling.per_channel)
+    try:
+        described = figures.describe(table.numpy(), work.schema.analyzed, work.scaling.per_channel)
+    except JobError as error:
+        work.fail(error)
     specs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
     schema = tft.tf_metadata.schema_utils.schema_from_feature_spec(
         {name: spec for name, spec in specs.items() if name != TABLE}

@@ -4,6 +4,7 @@ A feature of fixed shape is an array [records, *shape]. Strings, and features wh
 are object arrays with an item for each record.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ def from_arrow(features: Mapping[str, Feature], batch: pa.RecordBatch) -> Column
         elif feature.varies:
             values = array.values.to_numpy().reshape(-1, *feature.fixed_shape)
             bounds = (array.offsets.to_numpy() // feature.fixed_size).tolist()
-            columns[name] = _objects([values[a:b] for a, b in zip(bounds, bounds[1:])])
+            columns[name] = _objects([values[a:b] for a, b in itertools.pairwise(bounds)])
         else:
             columns[name] = array.flatten().to_numpy().reshape(-1, *feature.fixed_shape)
     return columns

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from schemas.errors import JobError
 from shardmill.features import Feature
 
 _NAMES = ("count", "min", "max", "mean", "std")
@@ -20,6 +21,8 @@ def describe(
     for name, feature in features.items():
         part = table[:, start : start + feature.num_channels]
         start += feature.num_channels
+        if not np.isfinite(part[:, part[0] > 0]).all():  # the input was checked when it was decoded
+            raise JobError(f"the job's preprocessing_fn gives NaN or infinity for {name}.")
         overall = {key: values[0] for key, values in _listed(part[5:10, :1]).items()}
         statistics[name] = overall | {"per_channel": _listed(part[:5])}
         scale, offset = (part[10:] if per_channel else part[10:, 0]).tolist()

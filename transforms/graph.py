@@ -96,10 +96,7 @@ def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[s
             raise ValueError(f"preprocessing_fn gives {name!r}, which is no analyzed float feature")
         if tensor.dtype != tf.float32 or not tensor.shape[1:].is_compatible_with(feature.shape):
             raise ValueError(f"preprocessing_fn must keep {name!r} float32 {list(feature.shape)}")
-    return {
-        name: tf.debugging.check_numerics(tensor, f"preprocessing_fn's {name} is not finite")
-        for name, tensor in outputs.items()
-    }
+    return outputs
 
 
 def _analyzed(

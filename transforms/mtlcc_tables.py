@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from schemas.errors import JobError, some
 from schemas.sentinel2 import TileShape
 from transforms.sources import Source
-from transforms.text import decode_text, read_rows, whole_number
+from transforms.tables import read_rows, whole_number
 
 _MAX_CLASSES = 1 << 15  # labels are stored as int16
 
 
 def read_sections(source: Source) -> dict[str, dict[str, str]]:
-    lines = [line.strip() for line in decode_text(source.read()).split("\n")]
+    lines = [line.strip() for _, line in source.lines()]
     first = next((i for i, line in enumerate(lines) if line.startswith("[")), len(lines))
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:

@@ -12,7 +12,7 @@ from schemas import limits
 from schemas.errors import BadRecord
 from transforms.batches import BATCH_BYTES, Ledger, Origin
 from transforms.sources import Source
-from transforms.text import is_remark, stream_lines
+from transforms.tables import is_remark
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _PLAIN = b"0123456789.,eE+-"
@@ -109,7 +109,7 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
     headers: list[list[str]] = []
     has_row_names = False
     count = 0
-    for number, text in stream_lines(source):
+    for number, text in source.lines():
         origin = Origin(source, count, place=f"line {number}")
         data = text.encode()
         cells = None

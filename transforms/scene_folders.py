@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from schemas import sentinel2
 from schemas.errors import JobError, UsageError, some
 from transforms.sources import Source
-from transforms.text import decode_text
 
 _BAND = re.compile(r"(?!MSK_)(?:.*[_.-])?B0?(8A|1[0-2]|[1-9])(?:_(\d0)m)?\.(?:tiff?|jp2)", re.I)
 _DATE = re.compile(r"(?<!\d)(20\d\d)([-_.]?)(\d\d)\2(\d\d)(?:\d{6})?(?!\d)")
@@ -110,7 +109,7 @@ def scene_offsets(scenes: Sequence[Scene], given: dict[str, int]) -> tuple[list[
 
 
 def _stated_offset(scene: Scene) -> int | None:
-    text = "\n".join(decode_text(source.read()) for source in scene.metadata)
+    text = "\n".join(source.text() for source in scene.metadata)
     if _TAKEN_OFF.search(text):
         return 0
     if stated := {int(number) for number in _STATED_OFFSET.findall(text)}:

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from schemas import limits
 from schemas.errors import JobError
-from transforms import storage
+from transforms import storage, text
 
 UNIT_BYTES = 32 << 20
 UNIT_FILES = 1000
@@ -70,6 +70,14 @@ class Source:
                 f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}"
             )
         return storage.read(self.path)
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Its lines, numbered from 1, whatever the encoding and the line endings."""
+        with self.open() as file:
+            yield from text.read_lines(file, str(self))
+
+    def text(self) -> str:
+        return text.decode_text(self.read(), str(self))
 
     def to_json(self) -> list[Any]:
         return [getattr(self, name) for name in _LISTED_FIELDS]

@@ -1,7 +1,7 @@
 """From parsed videos to the batches of each view."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _Rows = Sequence[tuple[Origin, Video]]
 @dataclasses.dataclass(frozen=True)
 class ViewMaker:
     layout: Layout
+    analyzed: Collection[str]  # the names of all views' analyzed features
     views: Sequence[str]
     statistics: Sequence[str]
     dequantization: tuple[float, float]
@@ -129,7 +130,7 @@ class ViewMaker:
         extra = {}
         for name, dtype in _context_kinds(videos[0]).items():
             # The official extractor puts a `mean_rgb` of its own into the context.
-            stored = f"source_{name}" if name in columns else name
+            stored = f"source_{name}" if name in columns or name in self.analyzed else name
             extra[stored] = yt8m.carried_feature(stored, dtype)
             columns[stored] = [video.context[name] for video in videos]
         return Batch(split, [origin for origin, _ in rows], columns, extra)

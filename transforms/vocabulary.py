@@ -5,7 +5,7 @@ import re
 from schemas import limits
 from schemas.errors import JobError
 from transforms.sources import Source
-from transforms.text import read_rows, whole_number
+from transforms.tables import read_rows, whole_number
 
 
 def read_vocabulary(source: Source) -> list[str]:

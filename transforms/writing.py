@@ -11,6 +11,7 @@ import apache_beam as beam
 import numpy as np
 from apache_beam.metrics import Metrics
 
+from schemas.errors import JobError
 from shardmill import scaling
 from shardmill.features import Feature
 from transforms import columns as cols
@@ -20,6 +21,7 @@ from transforms.encoding import encode_examples
 from transforms.merging import runs_to_write
 from transforms.saved_transform import SavedTransform
 from transforms.shard_file import ShardFile
+from transforms.sources import digest
 from transforms.spreading import SpreadTasks
 from transforms.tally import SplitTally
 from transforms.work import Work
@@ -106,9 +108,7 @@ class ShardWriter:
             for columns in self._batches(task):
                 shard.write(encode_examples(stored, self._finished(features, columns, ranges)))
             sha256 = shard.finish()
-        work.mark(
-            "write", f"{task.split.encode(errors='replace').hex()[:160]}-{task.start}", task.weight
-        )
+        work.mark("write", digest(task.path)[:20], task.weight)
         return {
             "split": task.split,
             "path": task.path,
@@ -153,6 +153,12 @@ class ShardWriter:
             if self._work.frozen:
                 for name, feature in analyzed.items():
                     ranges[name].update(self._range_counts(feature, columns, values[name]))
+            for name in floats:
+                if not np.isfinite(cols.flat_values(values[name])).all():
+                    cause = "the job's preprocessing_fn, or a value far outside the analyzed range"
+                    self._work.fail(
+                        JobError(f"{name} is NaN or infinite after the transform: {cause}.")
+                    )
             columns = columns | {name: values[name] for name in floats}
         for name, feature in features.items():
             if feature.label and self._class_indices:

@@ -1,0 +1,116 @@
+"""`shardmill head`: Print the first records. A data set's come out as the reader gives them."""
+
+import argparse
+import base64
+import contextlib
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardmill import protos
+from shardmill.commands import running
+from shardmill.commands.display import number_text, printable, shape_text, table
+from shardmill.examples import iter_examples
+from shardmill.manifest import Manifest
+from shardmill.records import iter_records
+
+_VALUES_SHOWN = 6
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = running.parser_for("head", __doc__)
+    parser.add_argument("-n", "--records", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--split", help="of a data set; by default the first training split")
+    return running.run(parser, argv, _head)
+
+
+def _head(arguments: argparse.Namespace) -> int:
+    if arguments.records < 0:
+        raise running.WrongUsageError("-n must be 0 or more")
+    found = running.resolve(arguments.paths)
+    records = _examples(found, arguments.split) if isinstance(found, Manifest) else _bare(found)
+    shown = list(itertools.islice(records, arguments.records))
+    if arguments.json:
+        print(json.dumps([_plain(record) for _, record in shown], allow_nan=False))
+        return 0
+    for title, record in shown:
+        flat = (
+            {**record["context"], **record["feature_lists"]}
+            if "feature_lists" in record
+            else record
+        )
+        rows = [(name, *_described(values)) for name, values in flat.items()]
+        print(printable(title), table(["feature", "dtype", "shape", "values"], rows), "", sep="\n")
+    return 0
+
+
+def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    split = split or min(manifest.splits, key=lambda name: "train" not in name.lower())
+    try:
+        examples = iter_examples(manifest.folder, split)
+    except ValueError as error:
+        raise running.WrongUsageError(str(error)) from None
+    return ((f"{split}, record {number}", example) for number, example in enumerate(examples))
+
+
+def _bare(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path in files:
+        for number, record in enumerate(iter_records(path)):
+            parsed: dict[str, Any] = {}
+            with contextlib.suppress(ValueError):
+                context, lists = protos.parse_record(record.data)
+                parsed = dict(sorted(context.items()))
+                if lists:
+                    steps = {name: protos.parse_feature_list(lists[name]) for name in sorted(lists)}
+                    parsed = {"context": parsed, "feature_lists": steps}
+            yield (
+                f"{path}, record {number} at offset {record.offset}",
+                parsed or {"data": record.data},
+            )
+
+
+def _described(values: Any) -> tuple[str, str, str]:
+    if values is None:
+        return "empty", "[0]", ""
+    if isinstance(values, list) and values and not isinstance(values[0], bytes):  # a feature list
+        dtype, _, first = _described(values[0])
+        return dtype, f"{len(values)} steps", f"first: {first}"
+    array = np.array(values, object) if isinstance(values, bytes | list) else np.asarray(values)
+    items = [_item_text(item) for item in array.ravel()[:_VALUES_SHOWN].tolist()]
+    text = ", ".join(items + ["..."] * (array.size > _VALUES_SHOWN))
+    return "string" if array.dtype == object else array.dtype.name, shape_text(array.shape), text
+
+
+def _item_text(item: Any) -> str:
+    if not isinstance(item, bytes):
+        return number_text(item) if isinstance(item, float) else str(item)
+    text = _as_text(item)
+    if text is None:
+        return f"<{len(item):,} bytes: {item[:8].hex(' ')}{' ...' * (len(item) > 8)}>"
+    return repr(text if len(text) <= 80 else f"{text[:77]}...")
+
+
+def _as_text(data: bytes) -> str | None:
+    with contextlib.suppress(UnicodeDecodeError):
+        if (text := data.decode()).replace("\n", "").replace("\t", "").isprintable():
+            return text
+    return None
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON: bytes that are no text in base 64, and NaN and the infinities as strings."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        is_plain = value.dtype != object and np.isfinite(value).all()
+        return value.tolist() if is_plain else _plain(value.tolist())
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        text = _as_text(value)
+        return {"base64": base64.b64encode(value).decode()} if text is None else text
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,119 @@
+"""`shardmill verify`: Check each shard's size, hash, checksums and count, and look for strays."""
+
+import argparse
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from shardmill import locations
+from shardmill.commands import running
+from shardmill.commands.display import printable
+from shardmill.errors import DataLossError
+from shardmill.manifest import Manifest, Shard
+from shardmill.records import PROTOBUF_LIMIT, Record, read_records
+
+_Result = tuple[int, list[str]]  # records read, and faults
+
+
+def main(argv: Sequence[str]) -> int:
+    return running.run(running.parser_for("verify", __doc__), argv, _verify)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    found = running.resolve(arguments.paths)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        if isinstance(found, Manifest):
+            shards = [shard for split in found.splits.values() for shard in split.shards]
+            results = list(pool.map(lambda shard: _check_shard(found, shard), shards))
+            others = list(_check_the_rest(found))
+        else:
+            results, others = list(pool.map(_check_records, found)), []
+    faults = [fault for _, own in results for fault in own] + others
+    records = sum(count for count, _ in results)
+    if arguments.json:
+        print(
+            json.dumps(
+                {
+                    "ok": not faults,
+                    "num_files": len(results),
+                    "num_records": records,
+                    "faults": faults,
+                }
+            )
+        )
+    else:
+        verdict = f"FAILED, faults: {len(faults):,}" if faults else "OK"
+        print(
+            *map(printable, faults),
+            f"{verdict}. Files: {len(results):,}. Records: {records:,}.",
+            sep="\n",
+        )
+    return 1 if faults else 0
+
+
+def _check_records(path: str) -> _Result:
+    faults = []
+    count = 0
+
+    def note(record: Record) -> None:
+        nonlocal count
+        faults.append(
+            str(DataLossError(path, "the data's checksum is wrong", count, record.offset))
+        )
+        count += 1
+
+    try:
+        with locations.open_binary(path) as file:
+            for _ in read_records(file, path, max_record_size=PROTOBUF_LIMIT, on_bad_checksum=note):
+                count += 1
+    except DataLossError as error:
+        faults.append(str(error))
+    return count, faults
+
+
+def _check_shard(manifest: Manifest, shard: Shard) -> _Result:
+    path = manifest.locate(shard.path)
+    faults = list(_check_file(path, shard.num_bytes, shard.sha256))
+    if not locations.is_file(path):
+        return 0, faults
+    count, damage = _check_records(path)
+    if count != shard.num_records:
+        damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
+    return count, faults + damage
+
+
+def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
+    digest = hashlib.sha256()
+    size = 0
+    try:
+        with locations.open_binary(path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+                size += len(block)
+    except FileNotFoundError:
+        yield f"{path}: missing"
+        return
+    if size != num_bytes:
+        yield f"{path}: {size:,} bytes, and the manifest says {num_bytes:,}"
+    elif sha256 and digest.hexdigest() != sha256:
+        yield f"{path}: its SHA-256 is not the manifest's"
+
+
+def _check_the_rest(manifest: Manifest) -> Iterator[str]:
+    for name, split in manifest.splits.items():
+        if split.num_records != sum(shard.num_records for shard in split.shards):
+            yield f"{manifest.locate('manifest.json')}: the shards of {name} do not add up to its count"
+    transform, rejected = manifest["transform"], manifest["rejected"]
+    for name, entry in transform["files"].items():
+        path = manifest.locate(f"{transform['path']}/{name}")
+        yield from _check_file(path, entry["num_bytes"], entry["sha256"])
+        for fault in _check_file(manifest.locate(name), entry["num_bytes"], entry["sha256"]):
+            yield f"{fault} (it is a copy, which any rerun of the job repairs)"
+    if rejected["path"]:
+        yield from _check_file(manifest.locate(rejected["path"]), rejected["num_bytes"], None)
+    listed = manifest.files()
+    for name in locations.files_under(manifest.folder):
+        if running.is_shard_name(name) and name not in listed:
+            yield f"{manifest.locate(name)}: a stray shard, which the manifest does not list"

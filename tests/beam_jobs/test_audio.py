@@ -1,0 +1,194 @@
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import tensorflow as tf
+
+import shardmill
+from beam_jobs import Audio, JobError, UsageError, load_transform
+from tests import inputs
+from tests.inputs import clip, tone, write_files
+from tests.outputs import by_id, decoded, manifest, stored
+from tests.training import accuracy_after_training
+
+
+def test_the_real_clips(real_data, tmp_path):
+    clips = real_data / "audio/clips"
+    Audio(input=clips, output=tmp_path, compression="none").run()
+    content = manifest(tmp_path)
+    assert (content["classes"], content["splits"]["train"]["label_counts"]) == (
+        ["fake", "real"],
+        {"0": 6, "1": 5},
+    )
+    assert content["splits"]["train"]["features"]["stft"]["shape"] == [124, 257]
+    expected = {}
+    for path in clips.glob("*/*.wav"):
+        sound, rate = soundfile.read(path, dtype="float32")
+        expected[f"{path.parent.name}/{path.name}"] = np.abs(
+            tf.signal.stft(soxr.resample(sound, rate, 16000)[:32000], 512, 256)
+        )
+    records = by_id(tmp_path, "train")
+    scaled = np.array(
+        [tf.io.parse_tensor(records[name]["stft"][0], tf.float32) for name in expected]
+    )
+    assert (scaled.min(), scaled.max()) == (-1, 1)
+    low, high = content["statistics"]["stft"]["min"], content["statistics"]["stft"]["max"]
+    magnitudes = 10 ** (((scaled + 1) / 2 * (high - low) + low) / 20)
+    np.testing.assert_allclose(magnitudes, list(expected.values()), rtol=1e-4, atol=1e-4)
+    served = load_transform(tmp_path)((clips / next(iter(expected))).read_bytes())
+    np.testing.assert_array_equal(served["stft"], scaled[:1])
+
+
+def test_the_real_wav_encodings(real_data):
+    result = decoded(Audio, real_data / "audio/wav-formats")
+    assert result.counts == {"train": 14}
+    assert [reject.split("5S-")[1][:21] for reject in result.rejects] == [
+        f"{n}bit.wav: unreadable" for n in (36, 45, 53, 64)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("length", "step", "fft"), [(512, 256, None), (400, 160, None), (255, 100, 300)]
+)
+@pytest.mark.parametrize("scale", ["magnitude", "power", "db"])
+def test_the_stft_is_tensorflows(tmp_path, length, step, fft, scale):
+    sound = np.random.default_rng(0).normal(0, 0.2, 12_000).astype(np.float32)
+    write_files(tmp_path, {"a/x.wav": clip(sound)})
+    options = {"frame_length": length, "frame_step": step, "fft_length": fft, "duration": 1}
+    [record] = decoded(Audio, tmp_path, scale=scale, **options).splits["train"]
+    magnitude = np.abs(tf.signal.stft(np.pad(sound, (0, 4000)).astype(float), length, step, fft))
+    found = {
+        "magnitude": record["stft"],
+        "power": abs(record["stft"]) ** 0.5,
+        "db": 10 ** (record["stft"] / 20),
+    }
+    np.testing.assert_allclose(found[scale], magnitude, atol=2e-5)
+    assert record["stft"][-1] == pytest.approx(-100 if scale == "db" else 0)  # silence stays finite
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "MP3"])
+def test_formats_are_mixed_down_and_resampled_without_aliasing(tmp_path, format):
+    stereo = np.stack([tone(1000, rate=44100), tone(11_000, rate=44100)], axis=1)
+    write_files(tmp_path, {f"a/x.{format}": clip(stereo, 44100, format)})
+    [record] = decoded(Audio, tmp_path, scale="magnitude").splits["train"]
+    spectrum = record["stft"][60]
+    assert spectrum.argmax() == 32 and spectrum[32] == pytest.approx(0.25 * 128, rel=0.1)
+    assert spectrum[150:170].max() < 0.1  # where 11 kHz would fold to
+
+
+def test_windows_cover_a_long_clip_and_never_part(tmp_path):
+    sound = np.concatenate([tone(1000, 1), tone(2000, 1), tone(3000, 0.5)])
+    files = {f"a/{n}.wav": clip(sound) for n in range(30)}
+    options = {"duration": 1, "windows": True, "holdout": "eval=0.3,test=0.3"}
+    result = decoded(Audio, write_files(tmp_path / "in", files), **options)
+    assert len(result.splits) == 3
+    for records in result.splits.values():
+        for name in {record["id"] for record in records}:
+            own = [(r["window"], r["stft"][5].argmax()) for r in records if r["id"] == name]
+            assert own == [(0, 32), (1, 64), (2, 96)]
+    packed = decoded(
+        Audio,
+        inputs.write_tar(tmp_path / "in.tgz", {f"top/{n}": c for n, c in files.items()}),
+        seed=9,
+        **options,
+    )
+    for split, records in result.splits.items():
+        assert {b"top/" + r["id"] for r in records} == {r["id"] for r in packed.splits[split]}
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "empty clip"),
+        (clip(np.zeros(0)), "empty clip"),
+        (b"RIFF and then no sound", "unreadable clip"),
+        (clip(tone(440))[:-5000], "cut clip"),
+        (clip(tone(440), format="FLAC")[:-5000], "clip"),
+        (clip(np.array([0, np.nan])), "not finite"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_clip_is_named(tmp_path, content, reason):
+    result = decoded(
+        Audio, write_files(tmp_path, {"a/bad.wav": content, "a/good.wav": clip(tone(440))})
+    )
+    assert result.counts == {"train": 1}
+    assert (
+        result.rejects[0].startswith(f"{tmp_path}/a/bad.wav: ")
+        and reason in result.ledger.rejects[0]["reason"]
+    )
+
+
+def test_classes_can_be_ordered_and_others_are_refused(tmp_path):
+    write_files(
+        tmp_path, {f"Training/{name}/x.wav": clip(tone(440)) for name in ("fake", "odd", "real")}
+    )
+    result = decoded(Audio, tmp_path, classes="real,fake")
+    assert [(r["id"], r["label"]) for r in result.splits["training"]] == [
+        (b"Training/fake/x.wav", 1),
+        (b"Training/real/x.wav", 0),
+    ]
+    assert "'odd' is not among real, fake" in result.rejects[0]
+
+
+def test_a_model_learns_from_an_archive_whose_classes_are_found_while_reading(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.05, (90, 4000))
+    files = {
+        f"c/{'zma'[n // 30]}/{n}.wav": clip(tone(500 + 2000 * (n // 30), 0.25) + noise[n])
+        for n in range(90)
+    }
+    Audio(
+        input=inputs.write_tar(tmp_path / "c.tgz", files),
+        output=tmp_path / "out",
+        duration=0.25,
+        holdout="eval=0.25",
+    ).run()
+    assert manifest(tmp_path / "out")["classes"] == ["a", "m", "z"]
+    for example in shardmill.iter_examples(tmp_path / "out", "*"):
+        assert "amz"[example["label"]] == example["id"].decode()[2]
+    assert accuracy_after_training(tmp_path / "out") > 0.9
+
+
+def write_stfts(path, tensors, label):
+    records = [
+        inputs.example({"stft": tf.io.serialize_tensor(t).numpy(), "label": label}) for t in tensors
+    ]
+    return inputs.write_records(path, records)
+
+
+def test_existing_stft_records_are_scaled_and_mixed(tmp_path):
+    tensors = np.random.default_rng(0).uniform(0, 9, (2, 30, 4, 6)).astype(np.float32)
+    for label in (0, 1):
+        write_stfts(
+            tmp_path / "in" / f"class{label}.tfrecord", tensors[label].reshape(30, -1), label
+        )
+    with pytest.raises(UsageError, match="stored flat, with 24 values.*--shape"):
+        decoded(Audio, tmp_path / "in")
+    Audio(input=tmp_path / "in", output=tmp_path / "out", shape="4x6").run()
+    labels = [record["label"][0] for record in stored(tmp_path / "out", "train")]
+    assert set(labels[:10]) == set(labels[-10:]) == {0, 1}
+    expected = 2 * (tensors - tensors.min()) / np.ptp(tensors) - 1
+    for example in shardmill.load(tmp_path / "out", "train").as_numpy_iterator():
+        np.testing.assert_allclose(
+            example["stft"],
+            expected[example["label"], int(example["id"].split(b"#")[1])],
+            atol=1e-6,
+        )
+
+
+def test_stft_records_that_do_not_fit(tmp_path):
+    ones = np.ones((4, 6), np.float32)
+    result = decoded(
+        Audio,
+        write_stfts(
+            tmp_path / "a.tfrecord", [ones.T, ones, ones, ones * np.inf, ones.astype(float)], 0
+        ),
+    )
+    assert result.counts == {"train": 2}
+    assert sorted(r["reason"] for r in result.ledger.rejects) == [
+        "not an STFT record",
+        "not finite",
+        "wrong shape",
+    ]
+    with pytest.raises(JobError, match="record 0 at offset 0: not an STFT record"):
+        decoded(Audio, inputs.write_videos(tmp_path / "b.tfrecord", 1))

@@ -1,0 +1,40 @@
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+OFFLINE = ROOT / "tests" / "offline"
+
+# No cloud client may look for credentials, so none probes a metadata address.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    GOOGLE_AUTH_DISABLE_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    PYTHONPATH=str(OFFLINE),
+)
+runpy.run_path(str(OFFLINE / "sitecustomize.py"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
+    parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
+
+
+def pytest_generate_tests(metafunc):
+    if "kill" in metafunc.fixturenames:
+        metafunc.parametrize("kill", range(metafunc.config.getoption("kills")))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        reason = "the real sample files are not in ../shared/data"
+        pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
+    return folder

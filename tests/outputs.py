@@ -1,0 +1,109 @@
+"""Run jobs and commands, and read what they wrote with stock TensorFlow."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from transforms.admission import Admission
+from transforms.archives import archive_units
+from transforms.batches import Ledger, describe_reject
+from transforms.sources import into_units
+
+SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
+
+
+def command(*arguments, program=(SHARDMILL,), status=0, **options):
+    """Runs a real process, and checks its exit status and that it printed no traceback."""
+    done = subprocess.run(
+        [*program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def python(code, *arguments, **options):
+    return command(*arguments, program=(sys.executable, "-c", code), **options).stdout
+
+
+def manifest(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return json.loads((folder / "manifest.json").read_text(), parse_constant=refuse)
+
+
+def shards(folder, split):
+    return [folder / shard["path"] for shard in manifest(folder)["splits"][split]["shards"]]
+
+
+def serialized(paths):
+    compression = "GZIP" if str(paths[0]).endswith(".gz") else ""
+    return list(tf.data.TFRecordDataset(list(map(str, paths)), compression).as_numpy_iterator())
+
+
+def values_of(features):
+    lists = {name: getattr(f, f.WhichOneof("kind")).value for name, f in features.feature.items()}
+    return {n: list(v) if v and isinstance(v[0], bytes) else np.array(v) for n, v in lists.items()}
+
+
+def stored(folder, split):
+    records = serialized(shards(folder, split))
+    return [values_of(tf.train.Example.FromString(record).features) for record in records]
+
+
+def by_id(folder, split):
+    records = stored(folder, split)
+    named = {record["id"][0].decode(): record for record in records}
+    assert len(named) == len(records)
+    return named
+
+
+def shard_hashes(folder):
+    return {
+        n: [s["sha256"] for s in split["shards"]] for n, split in manifest(folder)["splits"].items()
+    }
+
+
+def tree(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@dataclasses.dataclass
+class Decoded:
+    plan: object
+    splits: dict
+    ledger: Ledger
+    unused: list
+
+    @property
+    def rejects(self):
+        return [describe_reject(reject) for reject in self.ledger.rejects]
+
+    @property
+    def counts(self):
+        return {name: len(records) for name, records in self.splits.items()}
+
+
+def decoded(job_class, source, **options):
+    """Plans and decodes without a pipeline. The records are as they would be staged."""
+    job = job_class(input=source, output="/nowhere", **options)
+    plan = job.plan()
+    result = Decoded(plan, {}, Ledger(), [])
+    admission = Admission(plan.schema, result.ledger)
+    for unit in into_units(plan.sources, ""):
+        for part in archive_units(unit, job.takes) if unit.sources[0].is_archive else [unit]:
+            result.unused += part.unused
+            for batch in job.decode(part.sources, plan.schema, result.ledger):
+                origins, columns = admission.admit(batch)
+                records = [{n: c[row] for n, c in columns.items()} for row in range(len(origins))]
+                if records:
+                    result.splits.setdefault(batch.split, []).extend(records)
+    ledger = result.ledger
+    assert ledger.num_read == len(admission.accepted) + ledger.skipped.total() + len(ledger.rejects)
+    return result
