@@ -32,7 +32,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 class Audio(FileJob):
-    """Folders of clips, a folder a class, to STFT records. Also reshards existing STFT TFRecords."""
+    """Clips in a folder for each class, or existing STFT TFRecords, to STFT records."""
 
     name = "audio"
     patterns = tuple(f"*{ending}" for ending in audio.CLIP_ENDINGS)

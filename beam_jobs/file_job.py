@@ -35,7 +35,7 @@ class FileJob(Job):
         raise NotImplementedError
 
     def records(self, source: Source) -> Iterable[Mapping[str, Any] | BadRecord]:
-        """Yields each record of one file as a value for each feature, or a `BadRecord` in its place.
+        """Yields each record of one file as a dict by feature, or a `BadRecord` in its place.
 
         Raising `BadRecord` before the first record rejects the file as one record.
         """

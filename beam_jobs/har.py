@@ -17,7 +17,7 @@ from transforms.text import decode_text
 
 
 class Har(FileJob):
-    """The DeepSense HHAR tarball, or any data set of its form, to accelerometer and gyroscope records."""
+    """The DeepSense HHAR tarball, or data of its form, to accelerometer and gyroscope records."""
 
     name = "har"
     patterns = ("*.csv", "*.tsv")

@@ -63,7 +63,7 @@ class Lease:
 
 @contextlib.contextmanager
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
-    """Holds the output, and yields the lease if one is used. A `detached` one outlasts the block."""
+    """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
     with contextlib.ExitStack() as stack:
         if not is_url(output) and not detached and stack.enter_context(_file_lock(output)):
             yield None

@@ -19,6 +19,7 @@ from transforms import storage
 # shards; only the shards; or nothing, because the option says how to run and not what to write.
 Effect = Literal["records", "transform", "shards", "none"]
 
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 
 
@@ -65,10 +66,9 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@functools.cache
 def kind_of(job: type, name: str) -> tuple[type, int | None]:
     """The type of an option's items, and their count: 0 for a single value, None for any."""
-    hint = typing.get_type_hints(job)[name]
+    hint = _hints(job)[name]
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is not tuple:

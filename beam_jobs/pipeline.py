@@ -47,6 +47,10 @@ class JobPipeline:
     transform_is_staged: bool
     given_figures: Any
 
+    def __post_init__(self) -> None:
+        if not beam_options.is_direct(self.options):
+            self._shared_temp_dir()  # refuses before anything is staged
+
     def run_here(self, workers: int | None, fork: bool) -> dict[str, int]:
         """Runs on this machine and returns the job's Beam metrics.
 
@@ -79,7 +83,7 @@ class JobPipeline:
             if last_step:
                 _ = done | "Publish" >> beam.Map(last_step)
 
-        with shipping.shipped(self.options, type(self.work.decoder)):
+        with _quiet_libraries(), shipping.shipped(self.options, type(self.work.decoder)):
             return self._run(None, build, ["decode", "analyze", "write"])
 
     def _analyze_and_write(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
@@ -105,6 +109,8 @@ class JobPipeline:
                 result = pipeline.run()
                 if beam_options.is_template(self.options):
                     return {}
+                if hasattr(result, "job_id"):
+                    self.progress.notice(f"the runner's job is {result.job_id()}")
                 state = result.wait_until_finish()
                 if state != "DONE":
                     raise JobError(f"the runner's job ended in the state {state}")
@@ -142,7 +148,7 @@ class JobPipeline:
         if self.transform_is_staged:
             return ""
         raise UsageError(
-            "tf.Transform's workers need a folder that TensorFlow can open, and the output is none: "
+            "tf.Transform's workers need a folder that TensorFlow can open, unlike the output: "
             "TensorFlow has no S3 support, and takes * ? [ for a pattern. Pass --temp_location "
             "with a gs:// folder, or a path that every worker has mounted."
         )

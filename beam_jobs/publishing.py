@@ -129,7 +129,7 @@ class Publisher:
         self, name: str, staged: dict[str, str], earlier: Manifest | None
     ) -> dict[str, Any]:
         tally = self.work.decoded
-        before = earlier["rejected"] if earlier else {"count": 0, "reasons": {}, "path": None}
+        before: Any = earlier["rejected"] if earlier else {"count": 0, "reasons": {}, "path": None}
         if not tally.rejected:
             return dict(before)
         parts = [join(self.work.staging, path) for _, path in sorted(tally.reject_files)]

@@ -46,14 +46,14 @@ def run_job(job: Job, beam_args: Sequence[str], quiet: bool) -> Summary:
             with locking.locked(job.output, beam_options.is_template(options)) as lease:
                 summary = _Run(job, options, folder, progress).execute(lease)
     except Exception as error:
-        if storage.is_io_error(error):
-            raise JobError(_explained(error, job.output)) from error
+        if not isinstance(error, JobError) and (cause := storage.io_error_behind(error)):
+            raise JobError(_explained(cause, job.output)) from error
         raise
     seconds = round(time.monotonic() - began, 2)
     return dataclasses.replace(summary, notices=tuple(progress.notices), seconds=seconds)
 
 
-def _explained(error: Exception, output: str) -> str:
+def _explained(error: BaseException, output: str) -> str:
     code = getattr(error, "errno", None)
     if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
@@ -62,7 +62,7 @@ def _explained(error: Exception, output: str) -> str:
         )
     if code and getattr(error, "filename", None):
         return f"{getattr(error, 'filename', '')}: {getattr(error, 'strerror', '')}"
-    return str(error)
+    return str(getattr(error, "message", error))
 
 
 class _Run:
@@ -241,7 +241,8 @@ class _Run:
             notice(f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished")
         if tally.unused:
             notice(
-                f"{counted(tally.num_unused, 'member')} not used: {some(tally.unused, tally.num_unused)}"
+                f"{counted(tally.num_unused, 'member')} not used: "
+                f"{some(tally.unused, tally.num_unused)}"
             )
         for reject in tally.first_rejects:
             notice(f"rejected {describe_reject(reject)}")

@@ -73,8 +73,8 @@ class Sentinel2(Job):
         except rasters.RasterError as error:
             raise JobError(str(error)) from None
         raise JobError(
-            f"{some(self.input)} has no dataset.ini, no tile folders of GeoTIFFs and no scenes with "
-            f"band files such as B02.tif. There are: {some(source.name for source in files)}"
+            f"{some(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no "
+            f"scenes with band files such as B02.tif. There are: {some(source.name for source in files)}"
         )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:

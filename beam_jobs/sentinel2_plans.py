@@ -79,7 +79,8 @@ def plan_scenes(
     right, bottom = grid.width - columns * job.tile_size, grid.height - rows * job.tile_size
     if right or bottom:
         notices.append(
-            f"edge pixels that fill no tile are left out: {right} columns on the right and {bottom} rows at the bottom"
+            f"edge pixels that fill no tile are left out: {right} columns on the right "
+            f"and {bottom} rows at the bottom"
         )
     if lacking := [scene.name for scene in scenes if sentinel2.OPTIONAL_BAND not in scene.bands]:
         notices.append(f"B10 is no-data where a scene lacks it, as Level-2A does: {some(lacking)}")

@@ -1,4 +1,4 @@
-"""Give a model in service what it saw in training: raw input through a data set's saved transform."""
+"""Give a model in service what it saw in training: raw input through the saved transform."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from beam_jobs import registry, reuse
 from beam_jobs.job import Job
 from beam_jobs.output_folder import OutputFolder
 from schemas.dataset import Schema
-from schemas.errors import JobError
+from schemas.errors import JobError, some
 from shardmill import scaling
 from shardmill.locations import PathLike
 from transforms import columns as cols
@@ -33,7 +33,7 @@ class Transform:
             raise FileNotFoundError(f"{folder} has no manifest.json")
         if job_class is None and manifest["job"] not in registry.JOBS:
             raise ValueError(
-                f"{folder} was made by a job of one's own, {manifest['job']}: pass its class as job="
+                f"{folder} was made by the job {manifest['job']}: pass its class as job="
             )
         job_class = job_class or registry.job_class(manifest["job"])
         known = {field.name for field in dataclasses.fields(job_class)} - {"holdout"}
@@ -95,7 +95,7 @@ class Transform:
         split = views.get(view or first) if view or first != "*" else next(iter(parts), None)
         if split is None:
             raise ValueError(
-                f"the input gives no record in {view or first!r}; it does in: {', '.join(views) or 'none'}"
+                f"the input gives no record in {view or first!r}; it does in: {some(views)}"
             )
         names = self._schema.features(split)
         return split, {

@@ -60,9 +60,9 @@ class Summary:
         if rows:
             lines.append(table(["split", ">records", ">shards", ">size"], rows))
         if self.read:
+            verb, fate = ("Sampled", "sound") if self.status == "dry_run" else ("Read", "written")
             lines.append(
-                f"{'Sampled' if self.status == 'dry_run' else 'Read'} {counted(self.read, 'input record')}: "
-                f"{self.written:,} {'sound' if self.status == 'dry_run' else 'written'}, "
+                f"{verb} {counted(self.read, 'input record')}: {self.written:,} {fate}, "
                 f"{self.skipped:,} skipped, {self.rejected:,} rejected."
             )
         lines += [printable(f"  {what}: {count:,}") for what, count in self.notes.items()]

@@ -66,10 +66,10 @@ def _serve(launcher: Connection) -> None:
         channel._inputs = []
 
 
-def _portable(error: Exception) -> Exception:
+def _portable(error: BaseException) -> BaseException:
     trace = "In a worker process:\n" + "".join(traceback.format_exception(error))
     try:
-        error = pickle.loads(pickle.dumps(error))
+        error = pickle.loads(pickle.dumps(storage.io_error_behind(error) or error))
     except Exception:
         error = RuntimeError(str(error))
     error.add_note(trace)

@@ -1,4 +1,4 @@
-"""One input record to its output values, as a user's own script would do it. Both baselines use it."""
+"""One input record to its output values, as a user's script would do it, for both baselines."""
 
 import tarfile
 from collections.abc import Iterator

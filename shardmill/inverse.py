@@ -33,7 +33,7 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
         restored = scaling.cast(
             (scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp
         )
-        if feature.length in values and not feature.mask and not ragged:
+        if feature.length and feature.length in values and not feature.mask and not ragged:
             trailing = [None] * (len(feature.shape) - 1 + added_axis)
             steps = np.arange(dense.shape[-len(trailing) - 1], dtype=np.int64)
             length = values[feature.length] if xp is not np else np.asarray(values[feature.length])

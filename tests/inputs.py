@@ -1,4 +1,4 @@
-"""Inputs written with stock TensorFlow, NumPy and rasterio, so that they owe nothing to our code."""
+"""Inputs written with stock TensorFlow, NumPy and rasterio, which owe nothing to our code."""
 
 import io
 import tarfile

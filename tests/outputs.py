@@ -23,7 +23,7 @@ def command(*arguments, program=(SHARDMILL,), status=0, **options):
         [*program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
     assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done
 
 

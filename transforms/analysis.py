@@ -1,10 +1,12 @@
 """The analyze stage: tf.Transform reads the staged training records and saves the transform."""
 
+import contextlib
 import functools
 import importlib
 import tempfile
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import apache_beam as beam
 import numpy as np
@@ -16,6 +18,7 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.features import Feature
+from shardmill.locations import is_url
 from transforms import columns as cols
 from transforms import figures, runs, storage
 from transforms.graph import PRESENT, TABLE, Preprocessing, tft
@@ -48,12 +51,24 @@ class Analyze(beam.PTransform):
             | "Read" >> beam.FlatMap(_record_batches, work).with_output_types(pa.RecordBatch)
         )
         preprocessing = self._preprocessing
-        with tft_beam.Context(temp_dir=self._temp_dir):
+        with _context(self._temp_dir):
             saved_model, metadata = (batches, _adapter_config(preprocessing.schema)) | (
                 "Analyzers" >> tft_beam.AnalyzeDataset(preprocessing.__call__)
             )
         output_metadata = beam.pvalue.AsSingleton(metadata.deferred_metadata)
         return saved_model | "Save" >> beam.Map(_save, output_metadata, work)
+
+
+@contextlib.contextmanager
+def _context(temp_dir: str) -> Iterator[None]:
+    """An object store has no folders, so the launcher need not have TensorFlow's client make any.
+
+    That client ignores Beam's credentials and any emulator.
+    """
+    with tft_beam.Context(temp_dir=temp_dir), contextlib.ExitStack() as stack:
+        if is_url(temp_dir):
+            stack.enter_context(mock.patch.object(tf.io.gfile, "makedirs"))
+        yield
 
 
 def _inputs(schema: Schema) -> dict[str, Feature]:

@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
@@ -59,8 +60,11 @@ def _planned_units(work: Work) -> list[Unit]:
     return sorted(units, key=lambda unit: -unit.weight)
 
 
-def _divided(unit: Unit, work: Work) -> Iterator[Unit | Tally]:
-    """The unit, or an archive's units. A tally among them tells why the archive ended early."""
+def _divided(unit: Unit, work: Work) -> Iterator[object]:
+    """The unit, or an archive's units. A tally among them tells why the archive ended early.
+
+    Beam cannot build a type hint from a union of dataclasses, hence `object`.
+    """
     if not unit.sources[0].is_archive:
         yield unit
         return
@@ -75,8 +79,8 @@ def _divided(unit: Unit, work: Work) -> Iterator[Unit | Tally]:
         yield Tally(failures=[[unit.order, str(error)]], stopped=True)
 
 
-def _staged(item: Unit | Tally, work: Work) -> Tally:
-    return stage_unit(item, work) if isinstance(item, Unit) else item
+def _staged(item: Any, work: Work) -> Tally:
+    return item if isinstance(item, Tally) else stage_unit(item, work)
 
 
 def _stage_with_threads(unit: Unit, work: Work, threads: int) -> Iterator[Tally]:

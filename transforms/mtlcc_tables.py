@@ -63,7 +63,7 @@ def read_classes(source: Source) -> dict[int, str]:
 
 
 def read_tile_ids(source: Source) -> list[int]:
-    ids = {}
+    ids: dict[int, None] = {}
     # A comma is no separator here: `10,0` is a number.
     rows = ((n, _trimmed([c.strip(",") for c in cells])) for n, cells in read_rows(source, "\t;"))
     for line, number, rest in _numbered(source, rows, "a tile id"):
@@ -112,7 +112,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _numbered(
     source: Source, rows: Iterator[tuple[int, list[str]]], what: str
 ) -> Iterator[tuple[int, int, list[str]]]:
-    """Each row's line, the number that it starts with, and its other cells. Headers are left out."""
+    """Each row's line, the number that it starts with, and its other cells, without headers."""
     headers: list[list[str]] = []
     started = False
     for line, cells in rows:

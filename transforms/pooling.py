@@ -75,8 +75,7 @@ def _std(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarra
     # Both products are the same whole number for a constant, so its spread is exactly 0.
     spread = count * squares
     spread -= total * total
-    std: np.ndarray = np.sqrt(np.maximum(spread.astype(np.float32), 0))
-    return std / count.astype(np.float32)
+    return np.asarray(np.sqrt(np.maximum(spread.astype(np.float32), 0)) / np.float32(count))
 
 
 def _from_frames(

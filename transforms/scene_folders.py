@@ -55,7 +55,7 @@ def find_scenes(files: Sequence[Source]) -> list[Scene]:
             scene.metadata.append(source)
         elif scene.bands.setdefault(band, source) is not source:
             raise JobError(
-                f"{scene.folder} has two files for {band}: {scene.bands[band].name} and {source.name}"
+                f"{scene.folder} has {band} twice: {scene.bands[band].name} and {source.name}"
             )
     whole = sorted(
         (s for s in scenes.values() if s.bands), key=lambda s: (s.date, s.name, s.folder)
@@ -63,7 +63,7 @@ def find_scenes(files: Sequence[Source]) -> list[Scene]:
     for scene in whole:
         if missing := [b for b in _METERS if b not in scene.bands and b != sentinel2.OPTIONAL_BAND]:
             raise JobError(
-                f"{scene.folder} lacks {some(missing, limit=13)}. It has {some(scene.bands, limit=13)}."
+                f"{scene.folder} lacks {', '.join(missing)}. It has {', '.join(scene.bands)}."
             )
     return whole
 
@@ -81,12 +81,14 @@ def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
 
 def scene_offsets(scenes: Sequence[Scene], given: dict[str, int]) -> tuple[list[int], list[str]]:
     """What to add to each scene's values before they are scaled, and notices about it."""
-    for part in given:
-        if not any(part in scene.name for scene in scenes):
+    for text in given:
+        if not any(text in scene.name for scene in scenes):
             raise UsageError(
-                f"--offset: no scene has {part!r} in its name: {some(s.name for s in scenes)}"
+                f"--offset: no scene has {text!r} in its name: {some(s.name for s in scenes)}"
             )
-    offsets, assumed, overruled = [], [], []
+    offsets: list[int] = []
+    assumed: list[str] = []
+    overruled: list[str] = []
     for scene in scenes:
         stated = _stated_offset(scene)
         part = max((part for part in given if part in scene.name), key=len, default=None)
@@ -97,13 +99,14 @@ def scene_offsets(scenes: Sequence[Scene], given: dict[str, int]) -> tuple[list[
                 raise JobError(
                     f"{scene.folder} has no metadata that says whether its values carry the +1000 "
                     "of processing baseline 04.00, which shifts reflectance by 0.1. Pass --offset "
-                    f"-1000 if they do, or --offset 0; --offset {scene.name}=N is for this scene alone."
+                    f"-1000 if they do, or --offset 0; --offset {scene.name}=N is for it alone."
                 )
             assumed.append(scene.name)
         offsets.append(given[part] if part is not None else stated or 0)
     notices = [f"--offset overrules the metadata of {some(overruled)}"] * bool(overruled)
     notices += [
-        f"no metadata, so no offset is assumed for {some(assumed)}; reprocessed products need --offset -1000"
+        f"no metadata, so no offset is assumed for {some(assumed)}; "
+        "reprocessed products need --offset -1000"
     ] * bool(assumed)
     return offsets, notices
 

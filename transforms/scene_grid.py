@@ -1,4 +1,4 @@
-"""The grid that scenes share: checking it, dividing it into blocks of work, and holding parts out."""
+"""The grid that scenes share: checking it, dividing it into blocks, and holding parts out."""
 
 import dataclasses
 import hashlib
@@ -28,7 +28,8 @@ class Grid:
 
     def __str__(self) -> str:
         x, size, _, y, _, _ = self.terms
-        return f"{self.width} x {self.height} px of {size:.6g} from ({x:.10g}, {y:.10g}) in EPSG:{self.srid}"
+        corner = f"({x:.10g}, {y:.10g}) in EPSG:{self.srid}"
+        return f"{self.width} x {self.height} px of {size:.6g} from {corner}"
 
     def is_like(self, other: "Grid", factor: int = 1) -> bool:
         """Whether `other` is this grid with pixels `factor` times as large.
@@ -67,8 +68,9 @@ def shared_grid(scenes: Sequence[Scene]) -> tuple[Grid, int, int]:
                 if not (first.is_like(own[band]) and fine.is_like(own[band], factor)):
                     reference = "B2" if first.is_like(own[band]) else bands[0]
                     raise JobError(
-                        f"{scene.bands[band]} is on another grid than {scenes[model].bands[reference]}: "
-                        f"{own[band]}, against {grids[model][reference]}. Convert those scenes apart, "
+                        f"{scene.bands[band]} is on another grid than "
+                        f"{scenes[model].bands[reference]}: {own[band]}, against "
+                        f"{grids[model][reference]}. Convert those scenes apart, "
                         "or warp them onto one grid."
                     )
             height, width = min(height, first.height * factor), min(width, first.width * factor)

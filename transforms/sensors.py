@@ -15,7 +15,7 @@ def find_faults(
 ) -> dict[int, BadRecord]:
     """By row of float32 [samples, values + classes]: not finite, or a label that is not one-hot."""
     hot = values[:, -num_classes:]
-    finite = np.isfinite(values).all(axis=1)
+    finite = np.asarray(np.isfinite(values).all(axis=1))
     one_hot = ((hot == 0) | (hot == 1)).all(axis=1) & ((hot == 1).sum(axis=1) == 1)
     faults = {}
     for row in np.flatnonzero(~(finite & one_hot)).tolist():

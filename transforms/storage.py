@@ -35,10 +35,18 @@ def configure(pipeline_options: Any) -> None:
     _filesystem_for.cache_clear()
 
 
-def is_io_error(error: Exception) -> bool:
-    """Whether a disk or a store raised it. The stores' clients have exceptions of their own."""
+def io_error_behind(error: BaseException) -> BaseException | None:
+    """The error of a disk or a store that led to `error`, if any. Beam wraps what a step raises."""
     clients = ("google.api_core", "google.auth", "google.cloud", "botocore", "apache_beam.io")
-    return isinstance(error, OSError) or type(error).__module__.startswith(clients)
+    found = None
+    cause: BaseException | None = error
+    while cause:
+        kind = type(cause)
+        from_tensorflow = kind.__name__ in ("ResourceExhaustedError", "PermissionDeniedError")
+        if isinstance(cause, OSError) or kind.__module__.startswith(clients) or from_tensorflow:
+            found = cause
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+    return found
 
 
 def absolute(path: str) -> str:
@@ -90,6 +98,12 @@ def write(path: str, data: bytes, *, durable: bool = False) -> None:
     move(partial, path)
 
 
+def touch(path: str) -> None:
+    """Makes a file whose name is all that matters."""
+    with create(path) as file:
+        file.write(b"\n" * is_url(path))  # Beam cannot write an empty object to S3
+
+
 def read_json(path: str) -> Any:
     return json.loads(read(path))
 
@@ -134,13 +148,15 @@ def delete(path: str) -> None:
     if not is_url(path):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.remove(path)
+    elif path.startswith("gs://"):
+        _filesystem(path)._gcsIO().delete(path)  # `delete` would take the path for a pattern
     elif exists(path):
         _filesystem(path).delete([path])
 
 
 def delete_tree(folder: str) -> None:
     if is_url(folder):
-        each(lambda found: _filesystem(folder).delete([found.path]), list(walk(folder)), folder)
+        each(lambda found: delete(found.path), list(walk(folder)), folder)
     elif os.path.isdir(folder):
         shutil.rmtree(folder)
 
@@ -170,12 +186,15 @@ def _filesystem(path: str) -> Any:
 @functools.cache
 def _filesystem_for(scheme: str, process: int) -> Any:
     from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
 
     if scheme == "gs://" and os.environ.get("STORAGE_EMULATOR_HOST"):
         from apache_beam.internal.gcp import auth
 
         # An emulator needs no credentials, and Beam would look for them for half a minute.
         auth._Credentials._credentials_init = True
+    if scheme and FileSystems._pipeline_options is None:  # the S3 client needs some
+        FileSystems.set_options(PipelineOptions([]))
     try:
         return FileSystems.get_filesystem(scheme)
     except ValueError:

@@ -36,7 +36,7 @@ def divided(sources: Sequence[Source]) -> Iterator[Source]:
 
 
 def read_source(source: Source, ledger: Ledger) -> Iterator[tuple[Origin, bytes]]:
-    """Yields the sound records. A wrong data checksum is a bad record; other damage ends the job."""
+    """Yields the sound records. A wrong data checksum is a bad record; other damage is fatal."""
     start, stop = source.span or (0, float("inf"))
     with source.open() as file:
         # Damage in front of a span is reported by the span that holds it.

@@ -59,7 +59,8 @@ def read_tile(source: Source, shape: TileShape) -> RawTile:
             raise BadRecord("wrong shape", detail)
         if len(data[0]) != 8 * math.prod(expected):
             needed = f"its shape {list(expected)} calls for [{math.prod(expected)}]"
-            detail = f"{group}/{key} has the bytes of [{len(data[0]) / 8:.10g}] int64 values, and {needed}"
+            found = f"the bytes of [{len(data[0]) / 8:.10g}] int64 values"
+            detail = f"{group}/{key} has {found}, and {needed}"
             raise BadRecord("wrong shape", detail)
         return np.frombuffer(data[0], "<i8").reshape(expected)
 

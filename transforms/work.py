@@ -109,7 +109,7 @@ class Work:
 
     def mark(self, stage: str, task: str, weight: int, rejects: int = 0) -> None:
         """Records a finished task. All is in the name, so that one listing shows the progress."""
-        storage.create(self.path(f"progress/{stage}/{task}_{weight}_{rejects}")).close()
+        storage.touch(self.path(f"progress/{stage}/{task}_{weight}_{rejects}"))
 
     def progress(self, stage: str) -> tuple[int, int]:
         """The weight and the rejects of a stage's finished tasks."""
@@ -120,7 +120,7 @@ class Work:
 
     def stop(self) -> None:
         """Tells every worker to leave the remaining units alone."""
-        storage.create(self.path("stop")).close()
+        storage.touch(self.path("stop"))
 
     def is_stopped(self) -> bool:
         return storage.exists(self.path("stop"))

@@ -97,7 +97,7 @@ class ShardWriter:
         self._work = work
 
     def write(self, task: ShardTask) -> dict[str, Any]:
-        """Writes one shard into staging, under a name of this try's own, and returns its receipt."""
+        """Writes one shard into staging, under this try's own name, and returns its receipt."""
         work = self._work
         features = work.schema.features(task.split) | work.decoded.splits[task.split].extra
         stored = {name: feature for name, feature in features.items() if feature.stored}

@@ -59,7 +59,8 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         scaling += " to [{:g}, {:g}]".format(*options["range"])
     scaling += " per channel" * (options["per_channel"] and scaling != "none")
     yield printable(
-        f"{manifest.folder}: job {manifest['job']}, normalize {scaling}, compression {options['compression']}"
+        f"{manifest.folder}: job {manifest['job']}, normalize {scaling}, "
+        f"compression {options['compression']}"
     )
     rows = [
         (n, f"{s.num_records:,}", len(s.shards), size_text(s.num_bytes)) for n, s in splits.items()

@@ -30,12 +30,14 @@ h3 { margin: 1em 0 .2em; font-size: 1em; font-weight: 500; overflow-wrap: anywhe
 p, figcaption, th { color: var(--soft) } p { margin: .3em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .15em 1.4em .15em 0; border-bottom: 1px solid var(--line) }
-.scroll { overflow-x: auto } .row { display: flex; flex-wrap: wrap; gap: .8em 2em; align-items: start }
+.scroll { overflow-x: auto }
+.row { display: flex; flex-wrap: wrap; gap: .8em 2em; align-items: start }
 figure { margin: 0 } figcaption { font-size: .85em } svg, .wide { width: 340px; height: 150px }
 .square { width: 170px; height: 170px; image-rendering: pixelated } img, svg { display: block }
 polyline { fill: none; stroke-width: 1.4 } .axis { fill: none; stroke: var(--soft) }
 svg text { font-size: 11px; fill: var(--soft) } .key span { display: block }
-.legend span { margin-right: 1.2em } i { display: inline-block; height: .7em; width: .7em; margin-right: .4em }
+.legend span { margin-right: 1.2em }
+i { display: inline-block; height: .7em; width: .7em; margin-right: .4em }
 """
 
 _Samples = dict[str, list[dict[str, Any]]]
@@ -111,7 +113,8 @@ def _features(manifest: Manifest) -> dict[str, Feature]:
 
 def _overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {what}" for what, count in manifest["counts"].items())
-    about = f"Job {manifest['job']}, normalize {manifest['options']['normalize']}. Input records: {counts}."
+    normalize = manifest["options"]["normalize"]
+    about = f"Job {manifest['job']}, normalize {normalize}. Input records: {counts}."
     yield f"<h1>{text(manifest.folder)}</h1><p>{text(about)}</p>"
     splits = [(name, manifest.splits[name]) for name in names]
     sizes = [
@@ -165,7 +168,8 @@ def _real_values(feature: Feature, examples: Sequence[dict[str, Any]]) -> np.nda
 def _histograms(manifest: Manifest, samples: _Samples) -> Iterator[str]:
     colours = {name: charts.colour(index) for index, name in enumerate(samples)}
     yield "<h2>Values by split</h2><p>As the reader gives them, without padding, from a sample of "
-    yield f'each split. The outer 0.1% are in the end bins.</p>{charts.legend(colours)}<div class="row">'
+    yield f"each split. The outer 0.1% are in the end bins.</p>{charts.legend(colours)}"
+    yield '<div class="row">'
     for name, feature in _features(manifest).items():
         having = [split for split in samples if feature.analyzed and name in samples[split][0]]
         values = {s: v for s in having if (v := _real_values(feature, samples[s])).size}
@@ -185,7 +189,7 @@ def _histograms(manifest: Manifest, samples: _Samples) -> Iterator[str]:
 
 
 def _ranges(manifest: Manifest) -> Iterator[str]:
-    yield "<h2>Ranges by channel</h2><p>Of the analyzed splits, before normalization: the mean, one "
+    yield "<h2>Ranges by channel</h2><p>Of the analyzed splits, before normalization: the mean, a "
     yield 'standard deviation around it, and the extremes.</p><div class="row">'
     features, blue = _features(manifest), charts.colour(0)
     for name, statistics in manifest["statistics"].items():

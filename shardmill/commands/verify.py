@@ -104,7 +104,7 @@ def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
 def _check_the_rest(manifest: Manifest) -> Iterator[str]:
     for name, split in manifest.splits.items():
         if split.num_records != sum(shard.num_records for shard in split.shards):
-            yield f"{manifest.locate('manifest.json')}: the shards of {name} do not add up to its count"
+            yield f"{manifest.folder}: in the manifest, the shards of {name} do not add up"
     transform, rejected = manifest["transform"], manifest["rejected"]
     for name, entry in transform["files"].items():
         path = manifest.locate(f"{transform['path']}/{name}")

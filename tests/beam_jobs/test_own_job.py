@@ -67,7 +67,8 @@ def test_the_example_in_a_folder_with_modules_named_like_ours(tmp_path):
     code = """
 import transforms, beam_jobs, shardmill
 from accelerometer_job import Accelerometer
-print(beam_jobs.load_transform("out", Accelerometer)("8,Jogging,6,8,4,3")["xyz"][0, 0], len(shardmill.load("out", "train")))
+served = beam_jobs.load_transform("out", Accelerometer)("8,Jogging,6,8,4,3")
+print(served["xyz"][0, 0], len(shardmill.load("out", "train")))
 import transforms as again
 print(again.MINE, sorted(name for name in vars(again) if not name.startswith("_")))
 """

@@ -61,8 +61,8 @@ def test_offsets_no_data_and_level_2a(tmp_path):
     )
     summary = Sentinel2(input=source, output=tmp_path / "out").run()
     assert (
-        "edge pixels that fill no tile are left out: 6 columns on the right and 6 rows at the bottom"
-        in summary.notices
+        "edge pixels that fill no tile are left out: 6 columns on the right "
+        "and 6 rows at the bottom" in summary.notices
     )
     [corner] = (
         e

@@ -50,7 +50,8 @@ def worker_pool(wheel, folder):
     python, port = environment_with(wheel, folder / "workers"), free_port()
     code = (
         "import runpy, sys, threading; runpy.run_path(sys.argv[2])['keep_grpc_on_loopback'](); "
-        "from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer as Pool; "
+        "from apache_beam.runners.worker.worker_pool_main import "
+        "BeamFnExternalWorkerPoolServicer as Pool; "
         "pool = Pool.start(port=int(sys.argv[1])); threading.Event().wait()"
     )
     with server(

@@ -1,12 +1,22 @@
+import inspect
 import os
 import sys
 
 import boto3
 import pytest
 from google.cloud import storage
+from tensorflow.python.lib.io import _pywrap_file_io
 
 from beam_jobs import registry, synthetic
 from tests.runners.servers import free_port, server
+
+
+def refusing_urls(function):
+    def guarded(*arguments):
+        assert "gs://" not in repr(arguments[:2]), "TensorFlow was about to go to Google"
+        return function(*arguments)
+
+    return guarded
 
 
 @pytest.fixture(scope="package")
@@ -25,6 +35,10 @@ def gcs(tmp_path_factory):
     ]
     with server(arguments, port, folder / "log", cwd=folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+        # TensorFlow's own client knows no emulator, and no guard in Python sees its sockets.
+        for name, function in vars(_pywrap_file_io).items():
+            if inspect.isbuiltin(function):
+                patch.setattr(_pywrap_file_io, name, refusing_urls(function))
         yield storage.Client.create_anonymous_client().create_bucket("bucket", project="test")
 
 

@@ -52,7 +52,7 @@ def fetch():
         ]
         if subprocess.run(copy, cwd=CACHE).returncode:
             sys.exit(
-                f"Maven could not fetch {artifact}. If you have that jar, put it at {JOB_SERVER_JAR}."
+                f"Maven could not fetch {artifact}. If you have it, put it at {JOB_SERVER_JAR}."
             )
 
 

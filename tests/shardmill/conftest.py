@@ -8,7 +8,7 @@ from tests.inputs import write_videos
 
 @pytest.fixture(scope="package")
 def videos(tmp_path_factory):
-    """101 training videos in 11 shards a view, which is more than are read at once, and 5 others."""
+    """101 training videos in 11 shards a view, more than are read at once, and 5 others."""
     folder = tmp_path_factory.mktemp("videos")
     write_videos(folder / "in" / "train0.tfrecord", 101)
     write_videos(folder / "in" / "validate0.tfrecord", 5, first=200)

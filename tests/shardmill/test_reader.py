@@ -175,7 +175,9 @@ def load(**options):
     return shardmill.load(sys.argv[1], "train/all", batch_size=8, features=["id"], **options)
 for dataset in (
     strategy.experimental_distribute_dataset(load()),
-    strategy.distribute_datasets_from_function(lambda c: load(shard=(c.input_pipeline_id, c.num_input_pipelines))),
+    strategy.distribute_datasets_from_function(
+        lambda c: load(shard=(c.input_pipeline_id, c.num_input_pipelines))
+    ),
 ):
     parts = [part for batch in dataset for part in strategy.experimental_local_results(batch["id"])]
     print(*sorted(name.decode() for part in parts for name in part.numpy()))

@@ -38,9 +38,9 @@ def test_however_they_were_saved(saved, header):
     def read(reader, title, text):
         return reader(source(saved(title * header + text)))
 
-    assert read(mtlcc_tables.read_classes, "id|name\n", "0|Rübe\nno bar\n10|blé d’hiver\n") == {
+    assert read(mtlcc_tables.read_classes, "id|name\n", "0|Rübe\nno bar\n10|blé €\n") == {
         0: "Rübe",
-        10: "blé d’hiver",
+        10: "blé €",
     }
     assert read(mtlcc_tables.read_tile_ids, "tile\n", "10\n7\n10\n") == [10, 7]
     assert read(
