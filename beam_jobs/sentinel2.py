@@ -74,7 +74,7 @@ class Sentinel2(Job):
             raise JobError(str(error)) from None
         raise JobError(
             f"{some(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no "
-            f"scenes with band files such as B02.tif. There are: {some(source.name for source in files)}"
+            f"scenes with band files such as B02.tif. There are: {some(s.name for s in files)}"
         )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:

@@ -21,7 +21,7 @@ from shardmill.features import Feature
 from shardmill.locations import is_url
 from transforms import columns as cols
 from transforms import figures, runs, storage
-from transforms.graph import PRESENT, TABLE, Preprocessing, tft
+from transforms.graph import PRESENT, REQUEST, TABLE, Preprocessing, tft
 from transforms.spreading import SpreadTasks
 from transforms.work import Work
 
@@ -125,7 +125,7 @@ def _list_array(feature: Feature, column: np.ndarray | None, count: int) -> pa.A
 def _save(saved_model: str, metadata: Any, work: Work) -> None:
     """Copies the transform into staging through Beam, which reaches more stores than TensorFlow."""
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
-    request = tf.zeros([1, *_inputs(work.schema)[PRESENT].fixed_shape], tf.int64)
+    request = tf.constant(REQUEST, tf.int64, [1, *_inputs(work.schema)[PRESENT].fixed_shape])
     table = tf.io.parse_tensor(
         loader.apply_transform_model({PRESENT: request})[TABLE][0], tf.float64
     )

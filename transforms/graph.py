@@ -25,9 +25,10 @@ tft = import_tft()
 FIGURES = ("count", "min", "max", "mean", "std")
 # Only the analysis gives this input: [records, analyzed features], 0 where a split lacks one.
 PRESENT = "present_features"
-# This output is the table of all figures, serialized. tf.Transform computes only the outputs
-# whose inputs it is given, so nobody who leaves PRESENT out gets to see it.
+# This output is the table of all figures, serialized, for a row of PRESENT that holds REQUEST.
+# tf.Transform returns only the outputs whose inputs it is given, so users never see it.
 TABLE = "figures"
+REQUEST = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,9 +48,8 @@ class Preprocessing:
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         features = self.schema.analyzed
-        records = tf.shape(inputs[PRESENT])[:1]
         if not features:
-            return {TABLE: tf.fill(records, tf.io.serialize_tensor(tf.zeros([12, 0], tf.float64)))}
+            return _on_request(tf.zeros([12, 0], tf.float64), inputs)
         batch = dict(inputs)
         if self.own_fn:
             batch |= _checked(self.own_fn({name: batch[name] for name in features}), features)
@@ -73,7 +73,7 @@ class Preprocessing:
 
         sizes = np.bincount(owners)
         scales, offsets = tf.split(factor * scale, sizes), tf.split(factor * offset + shift, sizes)
-        return {TABLE: tf.fill(records, tf.io.serialize_tensor(table))} | {
+        return _on_request(table, inputs) | {
             name: self._transformed(feature, batch, scales[index], offsets[index])
             for index, (name, feature) in enumerate(features.items())
         }
@@ -87,6 +87,11 @@ class Preprocessing:
             return scaling.scaled(feature, batch, scale, offset, tf)
         flat = {feature.name: values.flat_values}
         return values.with_flat_values(scaling.scaled(feature, flat, scale, offset, tf))
+
+
+def _on_request(table: tf.Tensor, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    asked = tf.cast(inputs[PRESENT][:, 0] == REQUEST, tf.int32)
+    return {TABLE: tf.gather(tf.stack(["", tf.io.serialize_tensor(table)]), asked)}
 
 
 def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[str, Any]:

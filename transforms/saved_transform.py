@@ -38,7 +38,8 @@ class SavedTransform:
                 with open(os.path.join(folder, name), "wb") as file:
                     file.write(data)
             loader = tft.saved.saved_transform_io_v2.SavedModelLoader(f"{folder}/transform_fn")
-        self._apply: Callable[[dict[str, Any]], dict[str, Any]] = loader.apply_transform_model
+        self._loader = loader
+        self._traced: dict[tuple[str, ...], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
     def __call__(self, columns: cols.Columns) -> cols.Columns:
         """The analyzed features among `columns`, dequantized and normalized."""
@@ -55,6 +56,26 @@ class SavedTransform:
             else:
                 result[name] = np.asarray(memoryview(tensor))
         return result
+
+    def _apply(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Traced once for each set of features: a plain call costs more than a batch's work."""
+        import tensorflow as tf
+
+        with _LOADING:
+            if tuple(given) not in self._traced:
+                specs = {name: self._spec(name) for name in given}
+                function = tf.function(self._loader.apply_transform_model, autograph=False)
+                self._traced[tuple(given)] = function.get_concrete_function(specs)
+        return self._traced[tuple(given)](given)
+
+    def _spec(self, name: str) -> Any:
+        import tensorflow as tf
+
+        feature = self._inputs[name]
+        shape = [None, *feature.shape]
+        if feature.varies:
+            return tf.RaggedTensorSpec(shape, feature.staged_dtype, ragged_rank=1)
+        return tf.TensorSpec(shape, feature.staged_dtype)
 
     def _tensor(self, name: str, column: np.ndarray) -> Any:
         import tensorflow as tf

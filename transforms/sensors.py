@@ -38,7 +38,7 @@ def find_faults(
 def cut_sensors(values: np.ndarray, steps: int, step_size: int, layout: str) -> Columns:
     """Cuts float32 [samples, steps * step_size + classes] into the features of `schemas.har`."""
     readings = values[:, : steps * step_size].reshape(-1, steps, 2, step_size // 2)
-    real = readings.any(axis=(2, 3))
+    real = np.asarray(readings.any(axis=(2, 3)))
     masks = np.repeat(real[:, :, None], 2, axis=2).astype(np.int64)
     if layout == "blocks":  # the first half of the line, then the second
         readings = readings.reshape(-1, 2, steps, step_size // 2).swapaxes(1, 2)

@@ -81,7 +81,7 @@ class Tally:
 
     def to_json(self) -> dict[str, Any]:
         splits = {
-            name: [s.runs, list(s.buckets.items()), s.labels, features_to_json(s.extra)]
+            name: [s.runs, [[*s.buckets], [*s.buckets.values()]], s.labels, features_to_json(s.extra)]
             for name, s in sorted(self.splits.items())
         }
         return vars(self) | {"splits": splits}
@@ -91,7 +91,7 @@ class Tally:
         splits = {
             name: SplitTally(
                 sorted(Run(*run) for run in runs),
-                Counter(dict(buckets)),
+                Counter(dict(zip(*buckets))),
                 Counter(labels),
                 features_from_json(dict(sorted(extra.items()))),
             )

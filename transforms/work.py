@@ -87,7 +87,7 @@ class Work:
     @functools.cached_property
     def decoded(self) -> Tally:
         """The sum over all units, once decoding is done."""
-        return Tally.from_json(storage.read_json(self.path("decoded.json")))
+        return _read_tally(self.path("decoded.json"))
 
     @functools.cached_property
     def classes(self) -> Sequence[str] | None:
@@ -135,3 +135,8 @@ class Work:
             return None
         status, message = storage.read_json(self.path("failure.json"))
         return UsageError(message) if status == UsageError.exit_status else JobError(message)
+
+
+@functools.lru_cache(1)  # each step has its own copy of `Work`, and the path names the attempt
+def _read_tally(path: str) -> Tally:
+    return Tally.from_json(storage.read_json(path))
