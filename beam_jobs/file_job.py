@@ -51,6 +51,9 @@ class FileJob(Job):
         except ValueError as error:
             raise ValueError(f"--holdout: {error}") from None
 
+    def expected_splits(self) -> Sequence[str]:
+        return list(splits.parse_holdout(self.holdout))
+
     def takes(self, source: Source) -> bool:
         name = source.file_name.lower()
         return any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in self.patterns)

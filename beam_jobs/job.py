@@ -126,6 +126,10 @@ class Job(_Declared):
         """For serving: one raw input, dressed as a source that `decode` accepts."""
         return Source("input", "input", len(raw), root="train", data=raw)
 
+    def expected_splits(self) -> Sequence[str]:
+        """Patterns of the splits that the options ask for. One that stays empty gets a notice."""
+        return ()
+
     def check(self) -> None:
         """Raises `ValueError` where options are wrong together."""
 

@@ -21,10 +21,10 @@ from beam_jobs.progress import Progress
 from schemas.errors import JobError, UsageError
 from shardmill.locations import is_url
 from transforms.decoding import METRICS_NAMESPACE, Decode
-from transforms.merging import MergeRuns
+from transforms.merging import merge_runs
 from transforms.saved_transform import scratch_folder
 from transforms.work import Work
-from transforms.writing import WriteShards
+from transforms.writing import write_shards
 
 # Below this much input, threads finish before processes would have paid for their start.
 _PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
@@ -88,7 +88,7 @@ class JobPipeline:
 
     def _analyze_and_write(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
         work = self.work
-        ready = decoded | MergeRuns(work)
+        ready = decoded | merge_runs(work)
         if not self.transform_is_staged:
             from transforms.analysis import Analyze
             from transforms.graph import Preprocessing
@@ -98,7 +98,7 @@ class JobPipeline:
             )
             analyzed = decoded | Analyze(work, steps, temp_dir)
             ready = ready | "AfterAnalysis" >> beam.Map(_first, beam.pvalue.AsList(analyzed))
-        return ready | WriteShards(work)
+        return ready | write_shards(work)
 
     def _run(self, runner: Any, build: Callable[[Any], Any], stages: list[str]) -> dict[str, int]:
         result = None

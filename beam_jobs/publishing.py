@@ -29,7 +29,7 @@ class Publisher:
         origin = storage.read_json(work.path("origin.json"))
         digest = origin.pop("digest")
         earlier = self.folder.manifest() if work.appends else None
-        receipts = storage.read_json(work.path("written.json"))
+        receipts = sorted(storage.read_json(work.path("written.json")), key=lambda r: r["path"])
         figures = storage.read_json(work.path("figures.json"))
         self._check_counts(receipts)
 

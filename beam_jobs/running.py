@@ -237,6 +237,9 @@ class _Run:
             and not splits.matching(splits.TRAINING, analyzed)
         ):
             notice(f"there is no training split, so the statistics come from all: {some(analyzed)}")
+        for pattern in self._job.expected_splits():
+            if not splits.matching(pattern, manifest.splits):
+                notice(f"no record went to {pattern}, so the data set has no such split")
         if tally.resumed_units:
             notice(f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished")
         if tally.unused:

@@ -87,7 +87,14 @@ class Yt8m(Job):
             details=dataclasses.asdict(layout),
         )
         unused = [source for source in found if not self.takes(source)]
-        return Plan(list(tfrecord_input.divided(files)), schema, side_files, unused)
+        paths = {source.path for source in files}
+        twins = [source for source in files if f"{source.path}.gz" in paths]
+        notices = [f"both the plain file and its .gz are read: {some(twins)}"] * bool(twins)
+        return Plan(list(tfrecord_input.divided(files)), schema, side_files, unused, notices)
+
+    def expected_splits(self) -> Sequence[str]:
+        halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
+        return [f"*/{view}" for view in self.views or halved]
 
     def takes(self, source: Source) -> bool:
         return tfrecord_input.has_tfrecord_name(source)

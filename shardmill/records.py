@@ -20,6 +20,7 @@ PROTOBUF_LIMIT = (1 << 31) - 1  # for the shards of a data set, which a job has 
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
+_EMPTY_ZLIB_END = b"\0\0\0\1"  # the checksum of nothing
 FRAMING_SIZE = _HEADER.size + _CHECKSUM.size
 
 
@@ -114,6 +115,8 @@ def read_records(
 
 def compression_of_records(head: bytes) -> str | None:
     """How a TFRecord file that starts with these 12 bytes is compressed; None if it is plain."""
+    if len(head) < _HEADER.size and not head.endswith(_EMPTY_ZLIB_END):
+        return None  # too little to tell, and cut in either case
     # The checksum decides first: a length of 35,615 starts with the very bytes of a GZIP header.
     return None if _is_header(head) else compression_of(head)
 

@@ -26,6 +26,11 @@ def pytest_addoption(parser):
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Serialized records differ from process to process, and whole files make poor names.
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 80) else None
+
+
 def pytest_generate_tests(metafunc):
     if "kill" in metafunc.fixturenames:
         metafunc.parametrize("kill", range(metafunc.config.getoption("kills")))

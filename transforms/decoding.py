@@ -9,6 +9,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
+from schemas import limits
 from schemas.errors import JobError, counted, some
 from transforms import storage
 from transforms.archives import archive_units
@@ -87,13 +88,14 @@ def _stage_with_threads(unit: Unit, work: Work, threads: int) -> Iterator[Tally]
     if not unit.sources[0].is_archive:
         yield stage_unit(unit, work)
         return
-    pending: collections.deque[Future[Tally]] = collections.deque()
+    pending: collections.deque[tuple[Future[Tally], int]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for part in _divided(unit, work):
-            pending.append(pool.submit(_staged, part, work))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+            size = sum(source.size for source in part.sources) if isinstance(part, Unit) else 0
+            pending.append((pool.submit(_staged, part, work), size))
+            while len(pending) > threads or sum(size for _, size in pending) > limits.MEMBER:
+                yield pending.popleft()[0].result()
+        yield from (future.result() for future, _ in pending)
 
 
 def _count(tally: Tally) -> Tally:

@@ -14,7 +14,7 @@ import apache_beam as beam
 
 from shardmill.locations import join
 from transforms import runs, storage
-from transforms.spreading import SpreadTasks
+from transforms.spreading import RunTasks
 from transforms.work import Work
 
 
@@ -26,21 +26,10 @@ class MergeTask(NamedTuple):
     stop: int
 
 
-class MergeRuns(beam.PTransform):
+def merge_runs(work: Work) -> beam.PTransform:
     """Signal in, signal out; the result is what `runs_to_write` reads."""
-
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self._work = work
-
-    def expand(self, signal: beam.PCollection) -> beam.PCollection:
-        return (
-            signal
-            | "Tasks" >> SpreadTasks(functools.partial(merge_tasks, self._work))
-            | "Merge" >> beam.FlatMap(merge, self._work)
-            | "Collect" >> beam.combiners.ToList()
-            | "Save" >> beam.Map(_save, self._work)
-        )
+    tasks = functools.partial(merge_tasks, work)
+    return "Merge" >> RunTasks(tasks, beam.FlatMap(merge, work), work.path("merged.json"))
 
 
 def merge_tasks(work: Work) -> Iterator[MergeTask]:
@@ -71,7 +60,3 @@ def runs_to_write(work: Work) -> dict[str, list[runs.Run]]:
     for split, run in storage.read_json(work.path("merged.json")):
         merged.setdefault(split, []).append(runs.Run(*run))
     return {name: merged.get(name, split.runs) for name, split in work.decoded.splits.items()}
-
-
-def _save(merged: list[tuple[str, runs.Run]], work: Work) -> None:
-    storage.write_json(work.path("merged.json"), merged)

@@ -2,6 +2,7 @@
 
 import configparser
 import math
+import re
 from collections.abc import Iterator, Mapping
 
 from schemas.errors import JobError, some
@@ -9,6 +10,7 @@ from schemas.sentinel2 import TileShape
 from transforms.sources import Source
 from transforms.tables import read_rows, whole_number
 
+_ID_TITLE = re.compile(r"\D*(id|class|klasse|code|tile|index|label|value|number|nr)\D*", re.I)
 _MAX_CLASSES = 1 << 15  # labels are stored as int16
 
 
@@ -49,7 +51,8 @@ def section_layout(source: Source, name: str, section: Mapping[str, str]) -> tup
 
 def read_classes(source: Source) -> dict[int, str]:
     """Each class's id and name, in the file's order. Lines without `|` are skipped."""
-    rows = ((line, _trimmed(cells)) for line, cells in read_rows(source, "|") if len(cells) > 1)
+    table = read_rows(source, "|") if "|" in source.text() else read_rows(source)
+    rows = ((line, _trimmed(cells)) for line, cells in table if len(cells) > 1)
     classes: dict[int, str] = {}
     for line, number, cells in _numbered(source, rows, "a class id"):
         if number in classes:
@@ -106,7 +109,8 @@ def _term(cell: str, decimal_comma: bool) -> float:
 def _trimmed(cells: list[str]) -> list[str]:
     """Without the empty columns that spreadsheets leave on either side."""
     filled = [index for index, cell in enumerate(cells) if cell]
-    return cells[filled[0] : filled[-1] + 1] if filled else []
+    # Before a lone cell, an empty one is a missing id.
+    return cells[filled[0] if filled[1:] else 0 : filled[-1] + 1] if filled else []
 
 
 def _numbered(
@@ -122,7 +126,13 @@ def _numbered(
         if number is not None:
             started = True
             yield line, number, cells[1:]
-        elif started or cells[0][0].isdigit():
+        elif started or not _is_header(cells):
             raise JobError(f"{source}: line {line}: {cells[0][:40]!r} is not {what}.")
         else:
             headers.append(cells)
+
+
+def _is_header(cells: list[str]) -> bool:
+    """A first row with a damaged id must not pass for one, or every later class would move up."""
+    is_title = len(cells) == 1 and len(re.findall(r"[^\W\d]{2,}", cells[0])) > 1
+    return is_title or bool(_ID_TITLE.fullmatch(cells[0]))

@@ -15,6 +15,7 @@ from transforms.sources import Source
 from transforms.tables import is_remark
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
+_DIGITS = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
 _PLAIN = b"0123456789.,eE+-"
 _MINUS_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-"})
 
@@ -168,7 +169,7 @@ def split_cells(line: str) -> list[str]:
 def _is_header(cells: list[str], width: int) -> bool:
     titles = cells[-width:]
     numbered = titles in ([str(i) for i in range(width)], [str(i + 1) for i in range(width)])
-    return numbered or not any(_NUMBER.fullmatch(cell) for cell in cells)
+    return numbered or not any(_NUMBER.fullmatch(c) or _DIGITS.fullmatch(c) for c in cells)
 
 
 def _fault(cells: list[str], width: int, origin: Origin) -> BadRecord:

@@ -5,6 +5,8 @@ from typing import Any
 
 import apache_beam as beam
 
+from transforms import storage
+
 
 class SpreadTasks(beam.PTransform):
     """Calls `list_tasks` once its input, a single signal, arrives, and spreads what it returns.
@@ -33,3 +35,26 @@ def _numbered(_: Any, list_tasks: Callable[[], Iterable[Any]]) -> Iterator[tuple
 
 def _tasks(group: tuple[int, Iterable[Any]]) -> Iterable[Any]:
     return group[1]
+
+
+class RunTasks(beam.PTransform):
+    """Signal in, signal out: spreads the tasks over `step`, and saves all its results as JSON."""
+
+    def __init__(self, list_tasks: Callable[[], Iterable[Any]], step: Any, results: str) -> None:
+        super().__init__()
+        self._spread = SpreadTasks(list_tasks)
+        self._step = step
+        self._results = results
+
+    def expand(self, signal: beam.PCollection) -> beam.PCollection:
+        return (
+            signal
+            | "Tasks" >> self._spread
+            | "Run" >> self._step
+            | "Collect" >> beam.combiners.ToList()
+            | "Save" >> beam.Map(_save, self._results)
+        )
+
+
+def _save(results: list[Any], path: str) -> None:
+    storage.write_json(path, results)

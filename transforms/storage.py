@@ -5,7 +5,6 @@ escape them, and would find nothing in a folder named `out [1]`.
 """
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -16,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
 from shardmill.locations import is_url
+from transforms.store_clients import filesystem_for
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -32,7 +32,7 @@ def configure(pipeline_options: Any) -> None:
     from apache_beam.io.filesystems import FileSystems
 
     FileSystems.set_options(pipeline_options)
-    _filesystem_for.cache_clear()
+    filesystem_for.cache_clear()
 
 
 def io_error_behind(error: BaseException) -> BaseException | None:
@@ -180,25 +180,7 @@ def each(function: Callable[[_In], _Out], items: Iterable[_In], place: str) -> l
 
 
 def _filesystem(path: str) -> Any:
-    return _filesystem_for(path.partition("://")[0] + "://" if is_url(path) else "", os.getpid())
-
-
-@functools.cache
-def _filesystem_for(scheme: str, process: int) -> Any:
-    from apache_beam.io.filesystems import FileSystems
-    from apache_beam.options.pipeline_options import PipelineOptions
-
-    if scheme == "gs://" and os.environ.get("STORAGE_EMULATOR_HOST"):
-        from apache_beam.internal.gcp import auth
-
-        # An emulator needs no credentials, and Beam would look for them for half a minute.
-        auth._Credentials._credentials_init = True
-    if scheme and FileSystems._pipeline_options is None:  # the S3 client needs some
-        FileSystems.set_options(PipelineOptions([]))
-    try:
-        return FileSystems.get_filesystem(scheme)
-    except ValueError:
-        raise OSError(f"Beam has no file system for {scheme}") from None
+    return filesystem_for(path.partition("://")[0] + "://" if is_url(path) else "", os.getpid())
 
 
 def _objects(prefix: str) -> Iterator[Entry]:

@@ -10,12 +10,14 @@ from schemas.errors import JobError
 from transforms.sources import Source
 
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,19}([.,]\d*)?([eE][+-]?\d{1,2})?")
+# A row that starts with a spreadsheet's error, such as #DIV/0! or #N/A, is data gone wrong.
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/?[AV]\b|#+[,;\t|])")
 _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?')
 
 
 def is_remark(line: str) -> bool:
     """A comment, or the line with which Excel announces the separator."""
-    return line.lstrip().startswith("#") or bool(_EXCEL_SEPARATOR.fullmatch(line.strip()))
+    return bool(_COMMENT.match(line) or _EXCEL_SEPARATOR.fullmatch(line.strip()))
 
 
 def whole_number(cell: str) -> int | None:

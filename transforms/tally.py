@@ -81,7 +81,12 @@ class Tally:
 
     def to_json(self) -> dict[str, Any]:
         splits = {
-            name: [s.runs, [[*s.buckets], [*s.buckets.values()]], s.labels, features_to_json(s.extra)]
+            name: [
+                s.runs,
+                [[*s.buckets], [*s.buckets.values()]],
+                s.labels,
+                features_to_json(s.extra),
+            ]
             for name, s in sorted(self.splits.items())
         }
         return vars(self) | {"splits": splits}

@@ -22,7 +22,7 @@ from transforms.merging import runs_to_write
 from transforms.saved_transform import SavedTransform
 from transforms.shard_file import ShardFile
 from transforms.sources import digest
-from transforms.spreading import SpreadTasks
+from transforms.spreading import RunTasks
 from transforms.tally import SplitTally
 from transforms.work import Work
 
@@ -39,21 +39,10 @@ class ShardTask(NamedTuple):
     weight: int
 
 
-class WriteShards(beam.PTransform):
+def write_shards(work: Work) -> beam.PTransform:
     """Signal in, signal out; the result is `written.json`, with a receipt for each shard."""
-
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self._work = work
-
-    def expand(self, signal: beam.PCollection) -> beam.PCollection:
-        return (
-            signal
-            | "Shards" >> SpreadTasks(functools.partial(shard_tasks, self._work))
-            | "Write" >> beam.ParDo(_WriteShard(self._work))
-            | "Collect" >> beam.combiners.ToList()
-            | "Save" >> beam.Map(_save, self._work)
-        )
+    tasks = functools.partial(shard_tasks, work)
+    return "Write" >> RunTasks(tasks, beam.ParDo(_WriteShard(work)), work.path("written.json"))
 
 
 def shard_count(split: SplitTally, work: Work) -> int:
@@ -86,10 +75,6 @@ class _WriteShard(beam.DoFn):
         Metrics.counter(METRICS_NAMESPACE, "records_written").inc(receipt["num_records"])
         Metrics.counter(METRICS_NAMESPACE, "bytes_written").inc(receipt["num_bytes"])
         yield receipt
-
-
-def _save(receipts: list[dict[str, Any]], work: Work) -> None:
-    storage.write_json(work.path("written.json"), sorted(receipts, key=lambda r: r["path"]))
 
 
 class ShardWriter:

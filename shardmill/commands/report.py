@@ -207,7 +207,7 @@ def _ranges(manifest: Manifest) -> Iterator[str]:
 
 
 def _records(manifest: Manifest, samples: _Samples) -> Iterator[str]:
-    yield "<h2>Samples</h2>"
+    yield '<h2>Samples</h2><div class="row">'
     seen = []
     for split, examples in samples.items():
         features = manifest.splits[split].features
@@ -229,7 +229,8 @@ def _records(manifest: Manifest, samples: _Samples) -> Iterator[str]:
                         else f"{name} {value}"
                     )
             content = "".join(pictures(manifest, features, example))
-            yield f'<h3>{text(" · ".join(about))}</h3><div class="row">{content}</div>'
+            yield f'<div><h3>{text(" · ".join(about))}</h3><div class="row">{content}</div></div>'
+    yield "</div>"
 
 
 def _rejects(manifest: Manifest) -> Iterator[str]:

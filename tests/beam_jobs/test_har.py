@@ -22,7 +22,8 @@ def test_the_real_sample(real_data, tmp_path):
     line = np.array([float(cell) for cell in text.split(",")], np.float32)
     tarball = inputs.write_tar(tmp_path / "har.tar.gz", {name: text})
 
-    Har(input=tarball, output=tmp_path / "steps").run()
+    summary = Har(input=tarball, output=tmp_path / "steps", holdout="test=0.9").run()
+    assert "no record went to test" in summary.notices[1]
     [example] = shardmill.iter_examples(tmp_path / "steps", "eval")
     assert (example["length"], example["label"], example["id"]) == (10, 4, name.encode())
     assert manifest(tmp_path / "steps")["classes"][4] == "stairsup"
@@ -146,6 +147,8 @@ def with_cell(column, text):
         (with_cell(17, "1.2.3"), "column 17: not a number: '1.2.3'"),
         (with_cell(17, "1_0"), "column 17: not a number: '1_0'"),
         (with_cell(17, '"1,234"'), "column 17: not a number: '1,234'"),
+        (with_cell(1, "#DIV/0!"), "column 1: not a number: '#DIV/0!'"),
+        ("1.234,5;" + ";".join(["0,5"] * 2405) + "\n", "column 1: not a number: '1.234,5'"),
         (with_cell(17, "NaN"), "column 17: not finite: NaN"),
         (with_cell(17, "-inf"), "column 17: not finite: infinity"),
         (with_cell(17, "1e60"), "column 17: not finite: infinity, or too large for float32"),

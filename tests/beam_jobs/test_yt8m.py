@@ -196,6 +196,11 @@ def test_releases_compressions_and_split_names(tmp_path):
     write_records(tmp_path / "train0.tfrecord.gz", [video("plain")])
     write_records(tmp_path / "mine" / "x.tfrecords", [video("zlib")], "ZLIB")
     (tmp_path / "notes.txt").write_text("")
+    twin = write_records(tmp_path / "train0.tfrecord", [video("plain")])
+    assert decoded(Yt8m, tmp_path).plan.notices == [
+        f"both the plain file and its .gz are read: {twin}"
+    ]
+    twin.unlink()
     result = decoded(Yt8m, tmp_path, views="all", features="rgb")
     assert result.counts == {"mine/all": 1, "test/all": 1, "train/all": 1}
     [record] = result.splits["test/all"]

@@ -76,7 +76,7 @@ def test_each_jobs_description(gcs, job_inputs, name):
         "Decode/Units/Spread",
         "Decode/FanOut",
         "Analyze/Analyzers",
-        "WriteShards/Shards/Spread",
+        "Write/Tasks/Spread",
         "Publish",
     } < steps
 

@@ -24,6 +24,13 @@ def test_a_file_that_grows_byte_by_byte_gives_each_record_once(tmp_path, compres
     assert seen == RECORDS
 
 
+def test_half_a_header_that_looks_compressed_is_waited_out(tmp_path):
+    whole = write_records(tmp_path / "whole", [bytes(0x9C78)]).read_bytes()
+    for size in range(13):
+        (tmp_path / "log").write_bytes(whole[:size])
+        assert new_data(shardmill.Follower(), tmp_path / "log") == []
+
+
 def test_files_are_followed_apart_and_an_unfinished_call_loses_nothing(tmp_path):
     one, other = (write_records(tmp_path / name, RECORDS) for name in "ab")
     follower = shardmill.Follower()

@@ -157,7 +157,8 @@ def test_missing_empty_and_remote_files(tmp_path):
     for missing in (tmp_path / "absent", "memory://absent"):
         with pytest.raises(FileNotFoundError):
             shardmill.iter_records(missing)
-    assert list(shardmill.iter_records(write_records(tmp_path / "empty", []))) == []
+    for compression in COMPRESSIONS:
+        assert list(shardmill.iter_records(write_records(tmp_path / "e", [], compression))) == []
     with fsspec.open("memory://folder/file", "wb") as file:
         file.write(write_records(tmp_path / "file", [b"a", b"b"], "GZIP").read_bytes())
     assert list(shardmill.iter_records("memory://folder/file", 17)) == [(b"b", 17, 34)]

@@ -57,7 +57,8 @@ def test_however_they_were_saved(saved, header):
     assert (datadir, shape.images()["x60"]) == ("données", (10, 4, 4, 3))
 
 
-def test_semicolons_with_decimal_commas():
+def test_other_separators():
+    assert mtlcc_tables.read_classes(source("1;oat\n5;hop\n")) == {1: "oat", 5: "hop"}
     assert mtlcc_tables.read_geotransforms(source("3;0,5;10;0;7,25;0;-10;32632\n"))[3][0] == [
         0.5,
         10,
@@ -74,7 +75,11 @@ def test_semicolons_with_decimal_commas():
         (mtlcc_tables.read_tile_ids, "1\n2.5\n", "line 2: '2.5' is not a tile id"),
         (mtlcc_tables.read_tile_ids, "12a\n2\n", "line 1: '12a' is not a tile id"),
         (mtlcc_tables.read_classes, "1|a\n\n1|b\n", "line 3: the class id 1 is listed twice"),
-        (mtlcc_tables.read_classes, "1,a\n", "0 lines have the form"),
+        (mtlcc_tables.read_classes, "only a title\n", "0 lines have the form"),
+        (mtlcc_tables.read_classes, "n/a|oat\n1|hop\n", "line 1: 'n/a' is not a class id"),
+        (mtlcc_tables.read_classes, "|oat\n1|hop\n", "line 1: '' is not a class id"),
+        (mtlcc_tables.read_classes, "0|oat\n#REF!|hop\n", "line 2: '#REF!' is not a class id"),
+        (mtlcc_tables.read_tile_ids, "#N/A\n1\n", "line 1: '#N/A' is not a tile id"),
         (mtlcc_tables.read_geotransforms, "1,2,3\n", "line 1: 3 values instead of 8"),
         (mtlcc_tables.read_geotransforms, "1,2,nan,0,5,0,-1,4326\n", "line 1, column 3: 'nan'"),
         (mtlcc_tables.read_sections, "[a]\nx=1\nx=2\n", r"line 3\]: option 'x'"),
