@@ -134,14 +134,17 @@ def check_gone(workers):
 
 def test_kill_9_at_a_random_moment(scenario, tmp_path, kill):
     kind, (landmark, spread) = KINDS[kill % 3], LANDMARKS[kill % 5]
-    out = scenario.start(kind, tmp_path / "out")
-    process = started(scenario.arguments(kind, out), out, landmark)
-    workers = workers_of(process)
-    time.sleep(random.Random(kill).uniform(0, spread))
-    process.kill()
-    process.communicate()
-    check_gone(workers)
-    print("killed" if process.returncode == -signal.SIGKILL else "finished first", kind, landmark)
+    for attempt in range(6):  # a run that ends before its moment does not count
+        out = scenario.start(kind, tmp_path / f"out{attempt}")
+        process = started(scenario.arguments(kind, out), out, landmark)
+        workers = workers_of(process)
+        time.sleep(random.Random(kill).uniform(0, spread) / 3**attempt)
+        process.kill()
+        process.communicate()
+        check_gone(workers)
+        if process.returncode:
+            break
+    assert process.returncode == -signal.SIGKILL
     scenario.check_whole(kind, out)
     finished_units = len(list(out.glob(".shardmill-staging/units/*.json")))
     summary = scenario.job(kind, out).run()
