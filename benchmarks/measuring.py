@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import os
+import re
 import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
@@ -23,13 +25,14 @@ class Cost:
 
 def measure(command: Sequence[object]) -> Cost:
     ended = threading.Event()
-    peak = [0]
+    peak = {"largest": 0, "total": 0}
 
     def sample(root: psutil.Process) -> None:
         while not ended.wait(0.5):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 family = [root, *root.children(recursive=True)]
-                peak[0] = max(peak[0], sum(member.memory_full_info().pss for member in family))
+                peak["largest"] = max(peak["largest"], *map(_high_water_mark, family))
+                peak["total"] = max(peak["total"], sum(p.memory_full_info().pss for p in family))
 
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
@@ -43,4 +46,10 @@ def measure(command: Sequence[object]) -> Cost:
         if process.returncode:
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{errors.read()[-3000:]}")
         cpu = usage.ru_utime + usage.ru_stime
-        return Cost(wall, cpu, usage.ru_maxrss * 1024, peak[0], out.read())
+        return Cost(wall, cpu, peak["largest"], peak["total"], out.read())
+
+
+def _high_water_mark(process: psutil.Process) -> int:
+    """`ru_maxrss` would not do: a child starts with the mark of the process that forked it."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
