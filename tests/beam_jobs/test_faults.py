@@ -182,7 +182,7 @@ def test_a_crash_after_each_step_of_publishing(scenario, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize(
     ("number", "landmark"),
-    [(signal.SIGINT, LANDMARKS[0][0]), (signal.SIGTERM, ".shardmill-staging/*/merged.json")],
+    [(signal.SIGINT, LANDMARKS[0][0]), (signal.SIGTERM, ".shardmill-staging/*/tft")],
 )
 def test_an_interrupt_leaves_the_old_data_set_and_no_worker(scenario, tmp_path, number, landmark):
     out = scenario.start("overwrite", tmp_path / "out")
@@ -203,9 +203,7 @@ def test_an_interrupt_leaves_the_old_data_set_and_no_worker(scenario, tmp_path, 
 
 
 def test_a_worker_that_dies_fails_the_run(scenario, tmp_path):
-    process = started(
-        scenario.arguments("first", tmp_path), tmp_path, ".shardmill-staging/*/merged.json"
-    )
+    process = started(scenario.arguments("first", tmp_path), tmp_path, ".shardmill-staging/*/tft")
     for worker in workers_of(process):
         worker.kill()
     assert "ended unexpectedly" in process.communicate()[1]
