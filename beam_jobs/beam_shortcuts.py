@@ -1,6 +1,6 @@
 """Skip work that Beam repeats for each step of a local pipeline.
 
-tf.Transform's analysis has some eighty steps. For each, several times over, Beam inspects every
+tf.Transform's analysis has dozens of steps. For each, several times over, Beam inspects every
 method that a DoFn inherits, builds an argument parser to look up one option, and runs bzip2 over
 a pickle that never leaves the machine. That is a third of a small job's time. The shortcuts change
 no result, and Beam is as it was once the block ends.

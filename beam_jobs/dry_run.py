@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 
 from isal import isal_zlib
@@ -49,7 +48,7 @@ def dry_run(units: Sequence[Unit], schema: Schema, work: Work, summary: Summary)
     splits = {}
     for name, estimate in sorted(sampled.items()):
         records, size = round(estimate.records * factor), round(estimate.size * factor)
-        shards = min(work.num_shards or math.ceil(size / work.shard_size), records)
+        shards = work.shard_count(records, size)
         splits[name] = {"num_records": records, "num_shards": shards, "num_bytes": size}
     return dataclasses.replace(
         summary,

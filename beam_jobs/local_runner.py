@@ -121,12 +121,12 @@ class _Dispatcher:
     def do_instruction(self, request: Any) -> Any:
         channel = self._handler.data_conn
         inputs = fn_api.Elements(data=channel.inverse()._inputs)
-        is_empty = not any(element.data for element in inputs.data)
-        if not is_empty and not self._idle:
+        if not any(element.data for element in inputs.data):
+            channel.inverse()._inputs = []
+            return fn_api.InstructionResponse(instruction_id=request.instruction_id)
+        if not self._idle:
             return self.own.do_instruction(request)
         channel.inverse()._inputs = []
-        if is_empty or not self._idle:
-            return fn_api.InstructionResponse(instruction_id=request.instruction_id)
         worker = self._idle.get()
         try:
             worker.pipe.send([m.SerializeToString() for m in (request, self._descriptor, inputs)])

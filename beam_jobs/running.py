@@ -19,7 +19,7 @@ from beam_jobs.pipeline import JobPipeline
 from beam_jobs.progress import Progress
 from beam_jobs.provenance import Provenance, library_versions
 from beam_jobs.publishing import Publisher
-from beam_jobs.summary import Summary, split_sizes
+from beam_jobs.summary import Summary
 from schemas import splits
 from schemas.errors import JobError, UsageError, counted, some
 from shardmill.commands.display import size_text
@@ -224,7 +224,7 @@ class _Run:
 
     def _unchanged(self) -> Summary:
         assert self._previous
-        return dataclasses.replace(self._summary, splits=split_sizes(self._previous))
+        return dataclasses.replace(self._summary, splits=self._previous.split_sizes())
 
     def _summarized(
         self, work: Work, manifest: Manifest, receipts: list[Any], metrics: dict[str, int]
@@ -264,7 +264,7 @@ class _Run:
         return dataclasses.replace(
             self._summary,
             status="appended" if work.appends else "written",
-            splits=split_sizes(manifest),
+            splits=manifest.split_sizes(),
             read=tally.read,
             written=tally.accepted,
             skipped=tally.skipped.total(),

@@ -86,7 +86,8 @@ class Transform:
                 parts.setdefault(batch.split, []).append(admission.admit(batch)[1])
         except JobError as error:
             raise ValueError(str(error)) from None
-        for reject in ledger.rejects[:1]:
+        if ledger.rejects:
+            reject = ledger.rejects[0]
             raise ValueError(
                 ": ".join(filter(None, (reject[k] for k in ("position", "reason", "detail"))))
             )

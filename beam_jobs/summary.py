@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from schemas.errors import counted
-from shardmill.commands.display import printable, size_text, table
-from shardmill.manifest import Manifest
+from shardmill.commands.display import printable, splits_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +52,8 @@ class Summary:
                 "submitted": f"The job for {output} is described. It publishes when it has run.",
             }[self.status]
         ]
-        rows = [
-            (name, f"{s['num_records']:,}", s["num_shards"], size_text(s["num_bytes"]))
-            for name, s in self.splits.items()
-        ]
-        if rows:
-            lines.append(table(["split", ">records", ">shards", ">size"], rows))
+        if self.splits:
+            lines.append(splits_table(self.splits))
         if self.read:
             verb, fate = ("Sampled", "sound") if self.status == "dry_run" else ("Read", "written")
             lines.append(
@@ -70,14 +65,3 @@ class Summary:
             shares = (f"{name} {100 * share:.3g}%" for name, share in self.outside_range.items())
             lines.append(printable(f"New values outside the analyzed range: {', '.join(shares)}"))
         return "\n".join(lines)
-
-
-def split_sizes(manifest: Manifest) -> dict[str, dict[str, int]]:
-    return {
-        name: {
-            "num_records": split.num_records,
-            "num_shards": len(split.shards),
-            "num_bytes": split.num_bytes,
-        }
-        for name, split in manifest.splits.items()
-    }

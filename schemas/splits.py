@@ -1,6 +1,7 @@
 """Names of splits: which folders are splits, and holding records out."""
 
 import fnmatch
+import functools
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
@@ -66,8 +67,13 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
     point = int.from_bytes(digest, "little") / 2**64
     parent = split.rpartition("/")[0]
-    for name, share in sorted(parse_holdout(holdout).items()):
+    for name, share in _sorted_shares(tuple(holdout)):
         if point < share:
             return f"{parent}/{name}" if parent else name
         point -= share
     return split
+
+
+@functools.cache  # `held_out` is called for each record
+def _sorted_shares(holdout: tuple[str, ...]) -> list[tuple[str, float]]:
+    return sorted(parse_holdout(holdout).items())

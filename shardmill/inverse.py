@@ -19,7 +19,7 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
     """
     manifest = read_manifest(path)
     normalization = manifest["transform"]["normalization"]
-    features = {n: f for split in manifest.splits.values() for n, f in split.features.items()}
+    features = manifest.features
     result = dict(values)
     for name in values.keys() & normalization.keys() & features.keys():
         feature, given = features[name], values[name]

@@ -50,6 +50,21 @@ class Manifest:
     def locate(self, relative: str) -> str:
         return locations.join(self.folder, relative)
 
+    @property
+    def features(self) -> dict[str, Feature]:
+        """Of all splits together."""
+        return {n: f for split in self.splits.values() for n, f in split.features.items()}
+
+    def split_sizes(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {
+                "num_records": s.num_records,
+                "num_shards": len(s.shards),
+                "num_bytes": s.num_bytes,
+            }
+            for name, s in self.splits.items()
+        }
+
     def files(self) -> dict[str, int]:
         """The relative path and size of every file that the manifest names."""
         sizes = {s.path: s.num_bytes for split in self.splits.values() for s in split.shards}

@@ -8,7 +8,8 @@ import numpy as np
 from schemas.errors import JobError
 from shardmill.features import Feature
 
-_NAMES = ("count", "min", "max", "mean", "std")
+# A figure is a float64 vector with an entry for each channel of each analyzed feature.
+FIGURES = ("count", "min", "max", "mean", "std")
 _OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
@@ -39,7 +40,7 @@ def channel_table(statistics: Mapping[str, Any], features: Mapping[str, Feature]
                 for name in features
                 for value in statistics[name]["per_channel"][key]
             ]
-            for key, nothing in zip(_NAMES, _OF_NOTHING, strict=True)
+            for key, nothing in zip(FIGURES, _OF_NOTHING, strict=True)
         ],
         np.float64,
     )
@@ -49,5 +50,5 @@ def _listed(figures: np.ndarray) -> dict[str, list[Any]]:
     counts = [int(count) for count in figures[0]]
     return {"count": counts} | {
         key: [value if count else None for value, count in zip(row.tolist(), counts, strict=True)]
-        for key, row in zip(_NAMES[1:], figures[1:], strict=True)
+        for key, row in zip(FIGURES[1:], figures[1:], strict=True)
     }

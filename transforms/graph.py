@@ -21,8 +21,6 @@ from transforms.work import Scaling
 
 tft = import_tft()
 
-# A figure is a float64 vector with an entry for each channel of each analyzed feature.
-FIGURES = ("count", "min", "max", "mean", "std")
 # Only the analysis gives this input: [records, analyzed features], 0 where a split lacks one.
 PRESENT = "present_features"
 # This output is the table of all figures, serialized, for a row of PRESENT that holds REQUEST.
@@ -37,7 +35,7 @@ class Preprocessing:
 
     Attributes:
         own_fn: The job's step, which comes first.
-        given: [len(FIGURES), channels] from another run, to use in place of the analyzers.
+        given: [len(figures.FIGURES), channels] from another run, to use in place of the analyzers.
     """
 
     schema: Schema
@@ -107,7 +105,7 @@ def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[s
 def _analyzed(
     schema: Schema, batch: dict[str, Any], scale: np.ndarray, offset: np.ndarray
 ) -> list[tf.Tensor]:
-    """FIGURES for each channel, dequantized."""
+    """`figures.FIGURES` for each channel, dequantized."""
     per_feature = []
     for index, (name, feature) in enumerate(schema.analyzed.items()):
         everywhere = all(name in group for group in schema.groups.values())
@@ -174,7 +172,7 @@ def _reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None)
 
 
 def _overall(channels: list[tf.Tensor], owners: np.ndarray) -> list[tf.Tensor]:
-    """FIGURES over whole features, repeated for each of a feature's channels."""
+    """The same figures over whole features, repeated for each of a feature's channels."""
     count, low, high, mean, std = channels
 
     def over(operation: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:

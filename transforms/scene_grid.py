@@ -109,16 +109,16 @@ def block_splits(
     squares.sort(key=lambda square: hashlib.sha256(repr(square).encode()).digest())
     table = [["train"] * math.ceil(columns / side) for _ in range(0, rows, side)]
     for name, share in sorted(shares.items()):
-        missing = share * rows * columns
+        given = 0  # tiles
         while len(squares) > 1:
             row, column = squares[-1]
             size = min(side, rows - row) * min(side, columns - column)
-            if missing < size / 2 and missing != share * rows * columns:
+            if given and share * rows * columns - given < size / 2:
                 break
             table[row // side][column // side] = name
-            missing -= size
+            given += size
             squares.pop()
-        if missing == share * rows * columns:
+        if not given:
             raise UsageError(
                 f"--holdout: {rows} x {columns} tiles make too few blocks of {side} x {side} for "
                 f"{name} to get one. Lower --holdout-block."

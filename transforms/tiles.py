@@ -82,7 +82,7 @@ def tile_record(
     count = len(real)
     chosen = slice(count) if np.array_equal(real, np.arange(count)) else real  # a view if it can be
 
-    def padded(name: str, values: np.ndarray, dtype: str, limit: int, fill: int = 0) -> np.ndarray:
+    def padded(name: str, values: np.ndarray, dtype: str, limit: int) -> np.ndarray:
         values = values[chosen]
         # As unsigned numbers, negative values are huge, so one pass checks both ends.
         if count and values.astype(np.int64, copy=False).view(np.uint64).max() > limit:
@@ -90,7 +90,7 @@ def tile_record(
             detail = f"{name} has {values[tuple(wrong)]}, which is not from 0 to {limit}"
             raise BadRecord("value out of range", detail, f"observation {real[wrong[0]]}")
         result = np.empty((observations, *values.shape[1:]), dtype)
-        result[:count], result[count:] = values, fill
+        result[:count], result[count:] = values, 0
         return result
 
     record: dict[str, Any] = {

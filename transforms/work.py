@@ -9,6 +9,7 @@ stays the same size for any input:
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -106,6 +107,10 @@ class Work:
             names = some(sorted(available), limit=20)
             raise UsageError(f"--analyze {self.analyze} matches none of the splits: {names}")
         return sorted(matched or available)
+
+    def shard_count(self, num_records: int, num_bytes: int) -> int:
+        """For a split of this size on disk. No shard is empty."""
+        return min(self.num_shards or math.ceil(num_bytes / self.shard_size), num_records)
 
     def mark(self, stage: str, task: str, weight: int, rejects: int = 0) -> None:
         """Records a finished task. All is in the name, so that one listing shows the progress."""

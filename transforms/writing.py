@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ from transforms.saved_transform import SavedTransform
 from transforms.shard_file import ShardFile
 from transforms.sources import digest
 from transforms.spreading import RunTasks
-from transforms.tally import SplitTally
 from transforms.work import Work
 
 _BATCH_BYTES = 2 << 20
@@ -45,17 +43,13 @@ def write_shards(work: Work) -> beam.PTransform:
     return "Write" >> RunTasks(tasks, beam.ParDo(_WriteShard(work)), work.path("written.json"))
 
 
-def shard_count(split: SplitTally, work: Work) -> int:
-    compressed = sum(run.compressed_bytes for run in split.runs)
-    size = compressed if work.compression == "gzip" else split.num_bytes
-    return min(work.num_shards or math.ceil(size / work.shard_size), split.num_records)
-
-
 def shard_tasks(work: Work) -> list[ShardTask]:
     ending = ".tfrecord.gz" if work.compression == "gzip" else ".tfrecord"
     tasks = []
     for name, split in work.decoded.splits.items():
-        count, records, size = shard_count(split, work), split.num_records, split.num_bytes
+        records, size = split.num_records, split.num_bytes
+        compressed = sum(run.compressed_bytes for run in split.runs)
+        count = work.shard_count(records, compressed if work.compression == "gzip" else size)
         for index in range(count):
             path = f"{name}/{work.shard_name}-{index:05d}-of-{count:05d}{ending}"
             start, stop = index * records // count, (index + 1) * records // count

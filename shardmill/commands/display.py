@@ -1,6 +1,6 @@
 """Numbers, names and tables as text for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: object) -> str:
@@ -40,3 +40,12 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         for row in cells
     )
     return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def splits_table(sizes: Mapping[str, Mapping[str, int]]) -> str:
+    """`sizes` is as `Manifest.split_sizes` gives it."""
+    rows = (
+        (name, f"{s['num_records']:,}", s["num_shards"], size_text(s["num_bytes"]))
+        for name, s in sizes.items()
+    )
+    return table(["split", ">records", ">shards", ">size"], rows)

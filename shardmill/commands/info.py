@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmill.commands import running
-from shardmill.commands.display import number_text, printable, shape_text, size_text, table
+from shardmill.commands.display import number_text, printable, shape_text, splits_table, table
 from shardmill.manifest import Manifest
 
 _CLASSES_SHOWN = 12
@@ -47,8 +47,8 @@ def commonest_labels(manifest: Manifest) -> list[str]:
 def _splits(manifest: Manifest) -> dict[str, Any]:
     return {
         name: {key: value for key, value in manifest["splits"][name].items() if key != "shards"}
-        | {"num_shards": len(split.shards), "num_bytes": split.num_bytes}
-        for name, split in manifest.splits.items()
+        | sizes
+        for name, sizes in manifest.split_sizes().items()
     }
 
 
@@ -62,10 +62,7 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         f"{manifest.folder}: job {manifest['job']}, normalize {scaling}, "
         f"compression {options['compression']}"
     )
-    rows = [
-        (n, f"{s.num_records:,}", len(s.shards), size_text(s.num_bytes)) for n, s in splits.items()
-    ]
-    yield table(["split", ">records", ">shards", ">size"], rows)
+    yield splits_table(manifest.split_sizes())
 
     features: dict[tuple[str, ...], list[str]] = {}
     for name, split in splits.items():

@@ -107,10 +107,6 @@ def _table(titles: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _features(manifest: Manifest) -> dict[str, Feature]:
-    return {n: f for split in manifest.splits.values() for n, f in split.features.items()}
-
-
 def _overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {what}" for what, count in manifest["counts"].items())
     normalize = manifest["options"]["normalize"]
@@ -122,7 +118,7 @@ def _overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
         for n, s in splits
     ]
     shapes = [
-        map(text, (n, f.dtype, shape_text(f.shape, f.axes))) for n, f in _features(manifest).items()
+        map(text, (n, f.dtype, shape_text(f.shape, f.axes))) for n, f in manifest.features.items()
     ]
     yield f'<div class="row">{_table(["split", "records", "shards", "size"], sizes)}'
     yield f"{_table(['feature', 'dtype', 'shape'], shapes)}</div>"
@@ -170,7 +166,7 @@ def _histograms(manifest: Manifest, samples: _Samples) -> Iterator[str]:
     yield "<h2>Values by split</h2><p>As the reader gives them, without padding, from a sample of "
     yield f"each split. The outer 0.1% are in the end bins.</p>{charts.legend(colours)}"
     yield '<div class="row">'
-    for name, feature in _features(manifest).items():
+    for name, feature in manifest.features.items():
         having = [split for split in samples if feature.analyzed and name in samples[split][0]]
         values = {s: v for s in having if (v := _real_values(feature, samples[s])).size}
         if not values:
@@ -191,7 +187,7 @@ def _histograms(manifest: Manifest, samples: _Samples) -> Iterator[str]:
 def _ranges(manifest: Manifest) -> Iterator[str]:
     yield "<h2>Ranges by channel</h2><p>Of the analyzed splits, before normalization: the mean, a "
     yield 'standard deviation around it, and the extremes.</p><div class="row">'
-    features, blue = _features(manifest), charts.colour(0)
+    features, blue = manifest.features, charts.colour(0)
     for name, statistics in manifest["statistics"].items():
         low, high, mean, std = (
             np.array(statistics["per_channel"][key], float).repeat(2)
