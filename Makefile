@@ -14,11 +14,11 @@ test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-faults: $(VENV)/.dev-installed
-	$(BIN)/pytest tests/beam_jobs/test_faults.py --kills 50
+	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50
 
 test-flink: $(VENV)/.dev-installed
-	$(BIN)/python -m tests.runners.flink_cluster
-	$(BIN)/pytest tests/runners/test_flink.py --flink
+	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster
+	$(BIN)/pytest tests/beam_jobs/runners/test_flink.py --flink
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

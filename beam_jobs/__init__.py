@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from beam_jobs.yt8m import Yt8m
     from schemas.dataset import Schema
     from schemas.errors import BadRecord, JobError, UsageError
-    from shardmill.features import Feature
-    from transforms.batches import Batch, Ledger, Origin
-    from transforms.sources import Source
+    from shardmill.format.features import Feature
+    from transforms.decode.batches import Batch, Ledger, Origin
+    from transforms.io.sources import Source
 
 __all__ = [
     "Audio",

@@ -14,10 +14,10 @@ from beam_jobs.options import option
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
-from transforms import listing, tfrecord_input
-from transforms.batches import BATCH_BYTES, Batch, Ledger, Origin
-from transforms.sources import Source
-from transforms.spectrograms import Stft, parse_stft_record
+from transforms.audio.spectrograms import Stft, parse_stft_record
+from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.io import listing, tfrecord_input
+from transforms.io.sources import Source
 
 _Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record
 
@@ -107,7 +107,7 @@ class Audio(FileJob):
 
     def _clips(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[_Row]:
         """`stft` is still the waveform."""
-        from transforms.clips import read_windows
+        from transforms.audio.clips import read_windows
 
         for source in sources:
             ledger.read()

@@ -11,10 +11,10 @@ from beam_jobs.options import option
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, hidden_rest, some
-from shardmill.features import Feature
-from transforms import archives, listing
-from transforms.batches import BATCH_BYTES, Batch, Ledger, Origin
-from transforms.sources import Source
+from shardmill.format.features import Feature
+from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.io import archives, listing
+from transforms.io.sources import Source
 
 __all__ = ["BadRecord", "Feature", "FileJob", "Origin"]
 

@@ -9,11 +9,11 @@ from beam_jobs.options import option
 from schemas import har, splits
 from schemas.dataset import Schema
 from transforms import columns as cols
-from transforms.batches import Batch, Ledger
-from transforms.number_lines import read_numbers, split_cells
-from transforms.sensors import cut_sensors, find_faults
-from transforms.sources import Source
-from transforms.text import decode_text
+from transforms.decode.batches import Batch, Ledger
+from transforms.har.number_lines import read_numbers, split_cells
+from transforms.har.sensors import cut_sensors, find_faults
+from transforms.io.sources import Source
+from transforms.io.text import decode_text
 
 
 class Har(FileJob):

@@ -10,8 +10,8 @@ from beam_jobs import options
 from beam_jobs.options import Effect, option
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError
-from transforms.batches import Batch, Ledger
-from transforms.sources import Source
+from transforms.decode.batches import Batch, Ledger
+from transforms.io.sources import Source
 
 if TYPE_CHECKING:
     from beam_jobs.summary import Summary
@@ -140,7 +140,7 @@ class Job(_Declared):
             beam_args: Beam's own options, as on the command line.
             quiet: Print no progress and no notices.
         """
-        from beam_jobs.running import run_job
+        from beam_jobs.launch.run import run_job
 
         return run_job(self, beam_args, quiet)
 
@@ -148,7 +148,7 @@ class Job(_Declared):
     def main(cls) -> NoReturn:
         """Runs the job as a command, with the flags and exit statuses of the built-in jobs."""
         from beam_jobs.cli import as_process
-        from beam_jobs.job_command import job_command
+        from beam_jobs.cli.job_command import job_command
 
         as_process(lambda: job_command(cls, sys.argv[1:]))
 

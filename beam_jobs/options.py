@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from schemas.errors import UsageError
-from transforms import storage
+from transforms.io import storage
 
 # What must be done again when an option changes: decoding and all after it; the transform and the
 # shards; only the shards; or nothing, because the option says how to run and not what to write.

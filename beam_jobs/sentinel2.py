@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.options import flag, option
-from beam_jobs.sentinel2_plans import plan_scenes, plan_tiles
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
-from shardmill.records import framed
-from transforms import listing, rasters, scene_folders, tiles
-from transforms.batches import Batch, Ledger, Origin
-from transforms.mtlcc_folder import has_tile_rasters
-from transforms.scene_tiles import cut_block
-from transforms.sources import Source
+from shardmill.format.records import framed
+from transforms.decode.batches import Batch, Ledger, Origin
+from transforms.io import listing
+from transforms.io.sources import Source
+from transforms.sentinel2 import rasters, scene_folders, tiles
+from transforms.sentinel2.mtlcc_folder import has_tile_rasters
+from transforms.sentinel2.plans import plan_scenes, plan_tiles
+from transforms.sentinel2.scene_tiles import cut_block
 
 _FOR_TILES = ("section", "fold", "labels_per_date")
 _FOR_SCENES = ("tile_size", "label_raster", "holdout", "holdout_block", "offset")

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs import registry, reuse
+from beam_jobs import registry
 from beam_jobs.job import Job
-from beam_jobs.output_folder import OutputFolder
+from beam_jobs.launch import reuse
+from beam_jobs.output.folder import OutputFolder
 from schemas.dataset import Schema
 from schemas.errors import JobError, some
-from shardmill import scaling
+from shardmill.format import scaling
 from shardmill.locations import PathLike
 from transforms import columns as cols
-from transforms import storage
-from transforms.admission import Admission
-from transforms.batches import Ledger
-from transforms.saved_transform import SavedTransform
+from transforms.analyze.saved_transform import SavedTransform
+from transforms.decode.admission import Admission
+from transforms.decode.batches import Ledger
+from transforms.io import storage
 
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":

@@ -8,13 +8,13 @@ from beam_jobs.options import option
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
-from shardmill.records import framed
-from transforms import listing, tfrecord_input
-from transforms.batches import Batch, Ledger
-from transforms.sources import Source
-from transforms.videos import Layout, learn_layout
-from transforms.views import ViewMaker
-from transforms.vocabulary import read_vocabulary
+from shardmill.format.records import framed
+from transforms.decode.batches import Batch, Ledger
+from transforms.io import listing, tfrecord_input
+from transforms.io.sources import Source
+from transforms.yt8m.videos import Layout, learn_layout
+from transforms.yt8m.views import ViewMaker
+from transforms.yt8m.vocabulary import read_vocabulary
 
 
 class Yt8m(Job):

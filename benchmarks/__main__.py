@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from beam_jobs import synthetic
+from beam_jobs.cli import synthetic
 from benchmarks.agreement import check_agreement, size_against_zlib
 from benchmarks.measuring import Cost, measure
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import shardmill
-from shardmill import protos
-from shardmill.records import framed
+from shardmill.format import protos
+from shardmill.format.records import framed
 
 
 def check_agreement(ours: Path, theirs: Path, scaled: bool) -> None:

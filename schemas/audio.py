@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from schemas import splits
 from schemas.errors import BadRecord
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 
 CLIP_ENDINGS = (
     *(".wav", ".wave", ".rf64", ".w64", ".flac", ".ogg", ".oga", ".opus", ".mp3"),

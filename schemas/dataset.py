@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardmill.features import Feature, features_from_json, features_to_json
+from shardmill.format.features import Feature, features_from_json, features_to_json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """DeepSense HHAR: a line of steps, each with accelerometer and then gyroscope values."""
 
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 
 CLASSES = ("bike", "sit", "stand", "walk", "stairsup", "stairsdown")
 SENSORS = ("acc", "gyro")

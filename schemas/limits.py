@@ -1,6 +1,6 @@
 """Sizes past which input is refused, so that no file can exhaust a worker's memory."""
 
-from shardmill.records import MAX_RECORD_SIZE
+from shardmill.format.records import MAX_RECORD_SIZE
 
 RECORD = MAX_RECORD_SIZE  # real ones: 0.35 MB for a video, 5.5 MB for a tile of 48 px
 MEMBER = 256 << 20  # a member of an archive, or a file that is read whole; real HAR files: 60 kB

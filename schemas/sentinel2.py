@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 
 BANDS = {
     "x10": ("B2", "B3", "B4", "B8"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from schemas.dataset import by_name
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 
 ID_KEYS = ("id", "video_id")
 POOLED_VIEWS = ("all", "first_half", "second_half")

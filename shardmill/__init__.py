@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import DataLossError, ManifestError
 
 if TYPE_CHECKING:
-    from shardmill.examples import iter_examples
-    from shardmill.follower import Follower
-    from shardmill.inverse import original_class_ids, unscale
-    from shardmill.manifest import read_manifest
-    from shardmill.reader import load
-    from shardmill.records import Record, iter_records
+    from shardmill.format.manifest import read_manifest
+    from shardmill.format.records import Record, iter_records
+    from shardmill.reading.examples import iter_examples
+    from shardmill.reading.follower import Follower
+    from shardmill.reading.inverse import original_class_ids, unscale
+    from shardmill.reading.tf_data import load
 
 __version__ = "0.1.0"
 
@@ -33,14 +33,14 @@ __all__ = [
 
 # Imported on first use, so that the commands start quickly.
 _MODULES = {
-    "Follower": "follower",
-    "Record": "records",
-    "iter_examples": "examples",
-    "iter_records": "records",
-    "load": "reader",
-    "original_class_ids": "inverse",
-    "read_manifest": "manifest",
-    "unscale": "inverse",
+    "Follower": "reading.follower",
+    "Record": "format.records",
+    "iter_examples": "reading.examples",
+    "iter_records": "format.records",
+    "load": "reading.tf_data",
+    "original_class_ids": "reading.inverse",
+    "read_manifest": "format.manifest",
+    "unscale": "reading.inverse",
 }
 
 

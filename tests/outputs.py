@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from transforms.admission import Admission
-from transforms.archives import archive_units
-from transforms.batches import Ledger, describe_reject
-from transforms.sources import into_units
+from transforms.decode.admission import Admission
+from transforms.decode.batches import Ledger, describe_reject
+from transforms.io.archives import archive_units
+from transforms.io.sources import into_units
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 

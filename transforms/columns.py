@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 
 Columns = dict[str, np.ndarray]
 

@@ -16,12 +16,12 @@ from typing import Any, NoReturn, Protocol
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
-from shardmill.features import Feature
+from shardmill.format.features import Feature
 from shardmill.locations import join
-from transforms import storage
-from transforms.batches import Batch, Ledger
-from transforms.sources import Source
-from transforms.tally import Tally
+from transforms.decode.batches import Batch, Ledger
+from transforms.decode.tally import Tally
+from transforms.io import storage
+from transforms.io.sources import Source
 
 
 class Decoder(Protocol):

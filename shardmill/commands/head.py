@@ -11,27 +11,27 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import protos
-from shardmill.commands import running
+from shardmill.commands import invocation
 from shardmill.commands.display import number_text, printable, shape_text, table
-from shardmill.examples import iter_examples
-from shardmill.manifest import Manifest
-from shardmill.records import iter_records
+from shardmill.format import protos
+from shardmill.format.manifest import Manifest
+from shardmill.format.records import iter_records
+from shardmill.reading.examples import iter_examples
 
 _VALUES_SHOWN = 6
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = running.parser_for("head", __doc__)
+    parser = invocation.parser_for("head", __doc__)
     parser.add_argument("-n", "--records", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--split", help="of a data set; by default the first training split")
-    return running.run(parser, argv, _head)
+    return invocation.run(parser, argv, _head)
 
 
 def _head(arguments: argparse.Namespace) -> int:
     if arguments.records < 0:
-        raise running.WrongUsageError("-n must be 0 or more")
-    found = running.resolve(arguments.paths)
+        raise invocation.WrongUsageError("-n must be 0 or more")
+    found = invocation.resolve(arguments.paths)
     records = _examples(found, arguments.split) if isinstance(found, Manifest) else _bare(found)
     shown = list(itertools.islice(records, arguments.records))
     if arguments.json:
@@ -53,7 +53,7 @@ def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict
     try:
         examples = iter_examples(manifest.folder, split)
     except ValueError as error:
-        raise running.WrongUsageError(str(error)) from None
+        raise invocation.WrongUsageError(str(error)) from None
     return ((f"{split}, record {number}", example) for number, example in enumerate(examples))
 
 

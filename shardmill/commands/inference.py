@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import locations, protos
+from shardmill import locations
 from shardmill.commands.display import number_text, size_text, table
-from shardmill.records import iter_records
+from shardmill.format import protos
+from shardmill.format.records import iter_records
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_BYTES = 32 << 20

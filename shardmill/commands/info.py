@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmill.commands import running
+from shardmill.commands import invocation
 from shardmill.commands.display import number_text, printable, shape_text, splits_table, table
-from shardmill.manifest import Manifest
+from shardmill.format.manifest import Manifest
 
 _CLASSES_SHOWN = 12
 
 
 def main(argv: Sequence[str]) -> int:
-    return running.run(running.parser_for("info", __doc__), argv, _info)
+    return invocation.run(invocation.parser_for("info", __doc__), argv, _info)
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    found = running.resolve(arguments.paths)
+    found = invocation.resolve(arguments.paths)
     if isinstance(found, Manifest):
         keys = ("format_version", "job", "options", "statistics", "classes", "rejected")
         summary = {key: found[key] for key in keys} | {"splits": _splits(found)}

@@ -8,21 +8,21 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from shardmill import locations
-from shardmill.commands import running
+from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.errors import DataLossError
-from shardmill.manifest import Manifest, Shard
-from shardmill.records import PROTOBUF_LIMIT, Record, read_records
+from shardmill.format.manifest import Manifest, Shard
+from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 
 _Result = tuple[int, list[str]]  # records read, and faults
 
 
 def main(argv: Sequence[str]) -> int:
-    return running.run(running.parser_for("verify", __doc__), argv, _verify)
+    return invocation.run(invocation.parser_for("verify", __doc__), argv, _verify)
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    found = running.resolve(arguments.paths)
+    found = invocation.resolve(arguments.paths)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         if isinstance(found, Manifest):
             shards = [shard for split in found.splits.values() for shard in split.shards]
@@ -115,5 +115,5 @@ def _check_the_rest(manifest: Manifest) -> Iterator[str]:
         yield from _check_file(manifest.locate(rejected["path"]), rejected["num_bytes"], None)
     listed = manifest.files()
     for name in locations.files_under(manifest.folder):
-        if running.is_shard_name(name) and name not in listed:
+        if invocation.is_shard_name(name) and name not in listed:
             yield f"{manifest.locate(name)}: a stray shard, which the manifest does not list"

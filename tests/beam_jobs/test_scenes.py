@@ -9,7 +9,7 @@ from beam_jobs import JobError, Sentinel2
 from tests import inputs
 from tests.inputs import SCENE_BANDS, write_scene
 from tests.outputs import decoded, manifest
-from transforms import scene_grid
+from transforms.sentinel2 import scene_grid
 
 
 def test_the_real_scenes_match_rasterio(real_data, tmp_path):

@@ -1,0 +1,62 @@
+"""`shardmill demo`: make small inputs, run every job on them, and read a batch back."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import shardmill
+from beam_jobs import registry
+from beam_jobs.runners import process_settings
+from schemas.errors import JobError
+from shardmill.commands.display import shape_text, table
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="shardmill demo", description=__doc__.partition(": ")[2])
+    parser.add_argument("--output", default="out/demo", metavar="DIR", help="default: out/demo")
+    root = Path(parser.parse_args(argv).output)
+    try:
+        _demo(root)
+    except (JobError, OSError) as error:
+        print(f"shardmill demo: error: {error}", file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    print(f"Next: shardmill info {root}/har, or shardmill report {root}/sentinel2")
+    return 0
+
+
+def _demo(root: Path) -> None:
+    from beam_jobs.cli import synthetic
+
+    def videos(folder: Path) -> None:
+        synthetic.write_videos(folder, 2, 24)
+        synthetic.write_videos(folder, 1, 16, "validate")
+
+    jobs: dict[str, tuple[str, Callable[[Path], None], str, dict[str, Any]]] = {
+        "yt8m": ("frames", videos, "train/*", {}),
+        "har": ("har.tar.gz", lambda path: synthetic.write_har(path, 120), "train", {}),
+        "audio": (
+            "clips",
+            lambda path: synthetic.write_clips(path, 40),
+            "train",
+            {"holdout": "eval=0.2"},
+        ),
+        "sentinel2": ("mtlcc", lambda path: synthetic.write_tiles(path, 18), "train", {}),
+    }
+    for name, (input_name, write, split, options) in jobs.items():
+        source, output = root / "inputs" / input_name, root / name
+        if not source.exists():
+            partial = source.with_name(f".{input_name}")
+            write(partial)
+            partial.rename(source)
+        flags = "".join(f" --{key} {value}" for key, value in options.items())
+        print(f"$ shardmill {name} --input {source} --output {output}{flags}", flush=True)
+        print(
+            registry.run(name, input=source, output=output, overwrite=True, quiet=True, **options)
+        )
+        with process_settings.native_noise_muted():
+            batch = next(iter(shardmill.load(output, split, batch_size=8, shuffle=True, seed=0)))
+        print(f">>> shardmill.load({str(output)!r}, {split!r}, batch_size=8, shuffle=True)")
+        rows = [(key, value.dtype.name, shape_text(value.shape)) for key, value in batch.items()]
+        print(table(["feature", "dtype", "batch shape"], rows), end="\n\n", flush=True)

@@ -1,0 +1,101 @@
+"""A job as a command: flags and a TOML file in, a summary and an exit status out."""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from beam_jobs import options
+from beam_jobs.cli.config import read_config
+from beam_jobs.job import Job
+from schemas.errors import JobError, UsageError
+from shardmill.commands.display import printable
+
+
+def job_command(job_class: type[Job], argv: Sequence[str], prog: str | None = None) -> int:
+    as_json = "--json" in argv
+    parser = job_parser(job_class, prog)
+    try:
+        namespace, beam_args = parser.parse_known_args(argv)
+        given = vars(namespace)
+        if "config" in given:
+            configured, beam_config = read_config(given.pop("config"), job_class)
+            given = _overridden(configured, given)
+            beam_args = [*beam_config, *beam_args]
+        as_json = given.pop("json", False)
+        required = (
+            f.name for f in dataclasses.fields(job_class) if f.default is dataclasses.MISSING
+        )
+        if missing := [options.flag(name) for name in required if name not in given]:
+            raise UsageError(f"{' and '.join(missing)} must be given")
+        summary = job_class(**given).run(beam_args)
+    except JobError as error:
+        lines = [printable(line) for line in str(error).split("\n")]
+        print(f"{parser.prog}: error: " + "\n".join(lines), file=sys.stderr)
+        if as_json:
+            failure = {"status": "failed", "job": job_class.name, "error": str(error)}
+            print(json.dumps(failure | {"exit_status": error.exit_status}))
+        return error.exit_status
+    except SystemExit as stop:  # --help
+        return int(stop.code or 0)
+    print(json.dumps(summary.to_json()) if as_json else summary)
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise UsageError(f"{message}. See --help.")
+
+
+def job_parser(job_class: type[Job], prog: str | None = None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=prog,
+        usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
+        description=job_class.__doc__,
+        epilog="Beam's own options (--runner, --flink_master, --project, ...) pass through. "
+        "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
+    shared_names = {field.name for field in dataclasses.fields(Job)}
+    own = parser.add_argument_group("options of this job")
+    shared = parser.add_argument_group("options of every job")
+    for field in dataclasses.fields(job_class):
+        group = shared if field.name in shared_names else own
+        group.add_argument(options.flag(field.name), **_argument(job_class, field))
+    shared.add_argument("--json", action="store_true", help="print the summary as one JSON object")
+    shared.add_argument(
+        "--config", metavar="FILE", help="a TOML file of options; flags override it"
+    )
+    return parser
+
+
+def _argument(job_class: type[Job], field: "dataclasses.Field[Any]") -> dict[str, Any]:
+    spec = options.declared(field)
+    kind, count = options.kind_of(job_class, field.name)
+    default = job_class.default_normalize if field.name == "normalize" else field.default
+    text = spec.help
+    if kind is not bool and default not in (None, (), dataclasses.MISSING):
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        text += f" (default: {shown})"
+    argument: dict[str, Any] = {"help": text.replace("%", "%%")}
+    if kind is bool:
+        return argument | {"action": argparse.BooleanOptionalAction}
+    argument["metavar"] = spec.metavar or ("|".join(spec.choices) if spec.choices else None)
+    if count is None:
+        return argument | {"nargs": "+", "action": "extend"}
+    return argument | ({"nargs": count} if count else {})
+
+
+def _overridden(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A flag also replaces the file's choice of an option that it rules out."""
+    rivals = (("shard_size", "num_shards"), ("append", "overwrite"), ("append", "force"))
+    for pair in rivals:
+        for flagged, other in (pair, pair[::-1]):
+            if given.get(flagged):
+                configured.pop(other, None)
+    return configured | given

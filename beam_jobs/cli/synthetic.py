@@ -1,0 +1,138 @@
+"""Seeded inputs in each source's real format, for the demo and the benchmark.
+
+Each class has a pattern of its own, so a model can learn from them.
+"""
+
+import io
+import tarfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from isal import igzip
+
+from schemas.sentinel2 import TileShape
+from shardmill.format.features import Feature
+from shardmill.format.protos import encode_feature_lists
+from shardmill.format.records import framed
+from transforms import columns as cols
+from transforms.write.example_encoder import encode_examples
+
+
+def write_videos(
+    folder: Path,
+    files: int,
+    videos_per_file: int,
+    split: str = "train",
+    frames: tuple[int, int] = (120, 301),
+) -> None:
+    """Frame-level YouTube-8M. A video's length is drawn from the range `frames`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(0).normal(0, 28, (4096, 1152)).clip(-63, 63).astype(np.int16)
+    for number in range(files):
+        random = np.random.default_rng([number, *split.encode()])
+        with (folder / f"{split}{number:04d}.tfrecord").open("wb") as file:
+            for video in range(videos_per_file):
+                start, count = random.integers(3700), random.integers(*frames)
+                values = (
+                    noise[start : start + count] + random.integers(64, 192, 1152, np.int16)
+                ).astype(np.uint8)
+                labels = np.unique(random.zipf(1.4, random.integers(1, 5)) % 3862)
+                context = _example({"id": f"{split[0]}{number}-{video}", "labels": labels})
+                lists = encode_feature_lists({"rgb": values[:, :1024], "audio": values[:, 1024:]})
+                file.writelines(framed(context + lists))
+
+
+def write_har(path: Path, samples: int) -> None:
+    """A `.tar.gz` that is sorted by class, with a tenth of the samples under `eval/`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    # Formatting every number anew would take longer than any job that reads them.
+    grid = np.sort(random.normal(0, 30, 1 << 16))
+    cells = np.array([b"%.18e" % value for value in (*grid, 0.0, 1.0)], object)
+    zero, one = len(grid), len(grid) + 1
+    with (
+        igzip.open(path, "wb", compresslevel=1) as stream,
+        tarfile.open(fileobj=stream, mode="w|") as tar,
+    ):
+        for number in range(samples):
+            label, steps = 6 * number // samples, random.integers(10, 21)
+            wave = np.sin(np.arange(2400) % 120 * (label + 1) / 9) * 20_000 + len(grid) / 2
+            picks = (wave + random.normal(0, 4000, 2400)).clip(0, len(grid) - 1).astype(int)
+            picks[120 * steps :] = zero
+            data = b",".join(cells[[*picks, *np.where(np.arange(6) == label, one, zero)]]) + b"\n"
+            split = "eval" if number % 10 == 9 else "train"
+            member = tarfile.TarInfo(f"sepHARData_a/{split}/{split}_{number}.csv")
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+
+
+def write_clips(folder: Path, clips: int) -> None:
+    """16-bit WAV clips of 2 s at 22,050 Hz. The fake ones have a whistle."""
+    random = np.random.default_rng(0)
+    phase = 2 * np.pi * np.arange(44_100, dtype=np.float32) / 22_050
+    for number in range(clips):
+        name = ("fake", "real")[number % 2]
+        sound = 0.3 * np.sin(phase * int(random.integers(100, 900))) + random.normal(
+            0, 0.02, len(phase)
+        )
+        if name == "fake":
+            sound += 0.1 * np.sin(phase * 6000)
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        soundfile.write(folder / name / f"{number:06d}.wav", sound, 22_050, "PCM_16")
+
+
+def write_tiles(root: Path, tiles: int) -> None:
+    """An MTLCC folder of GZIP tiles with 46 observations of 24 px."""
+    for folder in ("data16", "tileids"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / "dataset.ini").write_text(
+        "[2016]\ndatadir=data16\ntiletable=tiles\npix10=24\nnobs=46\nnbands10=4\nnbands20=6\nnbands60=3\n"
+    )
+    (root / "classes.txt").write_text("0|unknown\n1|sugar beet\n2|oat\n3|meadow\n5|rape\n8|hop\n")
+    rows = (f"{tile},{690_000 + 240 * tile},10,0,5360000,0,-10,32632\n" for tile in range(tiles))
+    (root / "geotransforms.csv").write_text("".join(rows))
+    lists = {"train_fold0": (0, 1, 2, 3), "test_fold0": (4,), "eval": (5,)}
+    for name, remainders in lists.items():
+        listed = (f"{tile}\n" for tile in range(tiles) if tile % 6 in remainders)
+        (root / "tileids" / f"{name}.tileids").write_text("".join(listed))
+    for tile, record in enumerate(_tile_records(tiles)):
+        data = igzip.compress(b"".join(framed(record)), compresslevel=2, mtime=0)
+        (root / "data16" / f"{tile}.tfrecord.gz").write_bytes(data)
+
+
+def _tile_records(count: int) -> Iterator[bytes]:
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        real = np.arange(46) < random.integers(36, 47)
+        labels = random.choice([0, 1, 2, 3, 5, 8], (4, 4)).repeat(6, 0).repeat(6, 1)
+        arrays = {"labels": np.broadcast_to(labels, (46, 24, 24))}
+        for name, shape in TileShape(46, 24, (4, 6, 3)).images().items():
+            fields = labels[:: 24 // shape[1], :: 24 // shape[1], None]
+            values = (
+                600
+                + fields * (150 + 90 * np.arange(shape[3]) % 240)
+                + random.integers(400, size=shape)
+            )
+            arrays[name] = values * real[:, None, None, None]
+        features: dict[str, Any] = {"dates/shape": np.array([46])}
+        features["dates/doy"] = np.where(real, 3 + 7 * np.arange(46), -1).astype("<i8").tobytes()
+        features["dates/year"] = np.where(real, 2016, -1).astype("<i8").tobytes()
+        for name, values in arrays.items():
+            features[f"{name}/data"] = values.astype("<i8").tobytes()
+            features[f"{name}/shape"] = np.array(values.shape)
+        yield _example(features)
+
+
+def _example(values: Mapping[str, Any]) -> bytes:
+    features = {
+        name: Feature(name, "int64", (None,))
+        if isinstance(value, np.ndarray)
+        else Feature(name, "string")
+        for name, value in values.items()
+    }
+    return encode_examples(
+        features, {n: cols.as_column(f, [values[n]]) for n, f in features.items()}
+    )[0]

@@ -1,0 +1,1 @@
+"""One run: plan, decide what a rerun does, build the pipeline, summarize."""

@@ -1,0 +1,134 @@
+"""What people see while a job runs: bars on a terminal, and a plain line now and then in a log."""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardmill.commands.display import printable, size_text
+from shardmill.locations import is_url
+from transforms.io import storage
+from transforms.work import Work
+
+LOG_SECONDS = 30
+
+
+@dataclasses.dataclass
+class Progress:
+    quiet: bool
+    notices: list[str] = dataclasses.field(default_factory=list)
+
+    def notice(self, text: str) -> None:
+        self.notices.append(text)
+        if not self.quiet:
+            print(f"note: {printable(text)}", file=sys.stderr)
+
+    @contextlib.contextmanager
+    def watching(self, work: Work, stages: Sequence[str], input_bytes: int) -> Iterator[None]:
+        """Follows the marks that finished tasks leave in staging, so it works on every runner.
+
+        It also stops the workers once all their rejects together are past the limit.
+        """
+        display: _Log | _Bars = (
+            _Bars() if not self.quiet and sys.stderr.isatty() else _Log(self.quiet)
+        )
+        waiting = list(stages)
+        ended = threading.Event()
+
+        def look(finished: bool = False) -> None:
+            while waiting:
+                stage = waiting[0]
+                done, rejects = work.progress(stage)
+                if rejects > work.max_bad_records:
+                    work.stop()
+                complete = finished or storage.exists(work.path(_RESULTS[stage]))
+                total = input_bytes if stage == "decode" else _staged_bytes(work, stage)
+                if total:
+                    display.show(stage, total if complete else min(done, total), total, complete)
+                if not complete:
+                    return
+                waiting.pop(0)
+
+        def watch() -> None:
+            while True:
+                began = time.monotonic()
+                with contextlib.suppress(OSError):  # a missed look is no reason to stop a job
+                    look()
+                pause = max(5 if is_url(work.staging) else 0.25, 20 * (time.monotonic() - began))
+                if ended.wait(pause):
+                    return
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            try:
+                yield
+            finally:
+                ended.set()
+                watcher.join()
+            if storage.exists(work.path(_RESULTS[stages[-1]])):
+                look(finished=True)
+        finally:
+            display.close()
+
+
+_RESULTS = {"decode": "decoded.json", "analyze": "figures.json", "write": "written.json"}
+
+
+def _staged_bytes(work: Work, stage: str) -> int:
+    splits = work.decoded.splits
+    names = work.analyzed_splits(splits) if stage == "analyze" else splits
+    return sum(splits[name].num_bytes for name in names)
+
+
+class _Log:
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._began = self._printed = time.monotonic()
+
+    def show(self, stage: str, done: int, total: int, complete: bool) -> None:
+        now = time.monotonic()
+        if self._quiet or not (complete or now - self._printed >= LOG_SECONDS):
+            return
+        rate = done / max(now - self._began, 1e-3)
+        if complete:
+            line = f"{size_text(total)} in {now - self._began:.1f} s"
+            self._began = now
+        else:
+            line = f"{done / total:.0%} of {size_text(total)}, {size_text(rate)}/s"
+            line += f", {(total - done) / rate:,.0f} s left" if rate else ""
+        print(f"{stage}: {line}", file=sys.stderr, flush=True)
+        self._printed = now
+
+    def close(self) -> None:
+        pass
+
+
+class _Bars:
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description:8}"),
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=Console(stderr=True),
+            auto_refresh=False,  # its thread would still be there when workers are forked
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, Any] = {}
+        self._bars.start()
+
+    def show(self, stage: str, done: int, total: int, complete: bool) -> None:
+        if stage not in self._tasks:
+            self._tasks[stage] = self._bars.add_task(stage, total=total)
+        self._bars.update(self._tasks[stage], completed=done, refresh=True)
+
+    def close(self) -> None:
+        self._bars.stop()

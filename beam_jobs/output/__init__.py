@@ -1,0 +1,1 @@
+"""The output folder: locking, publishing and repair."""

@@ -1,0 +1,126 @@
+"""One run at a time on an output: a file lock where there is one, and a lease elsewhere."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Iterator
+
+from schemas.errors import JobError
+from shardmill.locations import is_url, join
+from transforms.io import storage
+
+LEASE_SECONDS = 60
+# Nobody renews the lease of a run whose launcher has exited, as a Flex Template's does.
+DETACHED_LEASE_SECONDS = 12 * 3600
+
+_LEASES = ".shardmill-leases"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lease:
+    """An object whose name says how long it holds after it was last written.
+
+    Each run writes its own and then looks for others, so two cannot both find themselves alone.
+    Times are the store's own, so the machines' clocks do not matter.
+    """
+
+    output: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return join(self.output, _LEASES, self.name)
+
+    def write(self) -> None:
+        with storage.create(self.path) as file:
+            file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    def check(self) -> None:
+        """Raises `JobError` unless this is the only live lease. Removes those that expired."""
+        leases = {found.path: found for found in storage.walk(join(self.output, _LEASES))}
+        if self.path not in leases:
+            raise JobError(f"{self.output}: this run's lease expired and another run took over.")
+        now = leases.pop(self.path).modified
+        for other in leases.values():
+            left = other.modified + int(other.path.rpartition("_")[2]) - now
+            if left > 0:
+                raise JobError(
+                    f"{self.output}: another run is writing here. If it has died, its lease "
+                    f"{other.path} expires in {left:.0f} s, or can be deleted."
+                )
+            storage.delete(other.path)
+
+    def release(self) -> None:
+        storage.delete(self.path)
+        if not is_url(self.output):
+            with contextlib.suppress(OSError):
+                os.rmdir(join(self.output, _LEASES))
+
+
+@contextlib.contextmanager
+def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
+    """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
+    with contextlib.ExitStack() as stack:
+        if not is_url(output) and not detached and stack.enter_context(_file_lock(output)):
+            yield None
+        else:
+            yield stack.enter_context(_leased(output, detached))
+
+
+@contextlib.contextmanager
+def _file_lock(output: str) -> Iterator[bool]:
+    """The kernel drops the lock with its process. Yields False where folders cannot be locked."""
+    existed = os.path.isdir(output)
+    os.makedirs(output, exist_ok=True)
+    descriptor = os.open(output, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A failing first run removes the folder again, perhaps just now.
+            busy, supported = not os.path.samestat(os.fstat(descriptor), os.stat(output)), True
+        except (BlockingIOError, FileNotFoundError):
+            busy = supported = True
+        except OSError:  # as on NFS
+            busy = supported = False
+        if busy:
+            raise JobError(f"{output}: another run is writing here. Try again when it has ended.")
+        try:
+            yield supported
+        finally:
+            if not existed:
+                with contextlib.suppress(OSError):
+                    os.rmdir(output)  # only if nothing was written
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _leased(output: str, detached: bool) -> Iterator[Lease]:
+    lease = Lease(
+        output, f"{uuid.uuid4().hex}_{DETACHED_LEASE_SECONDS if detached else LEASE_SECONDS}"
+    )
+    ended = threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(LEASE_SECONDS / 4):
+            with contextlib.suppress(OSError):  # the next try may get through
+                if storage.exists(lease.path):
+                    lease.write()
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    lease.write()
+    renewer.start()
+    keep = False
+    try:
+        lease.check()
+        yield lease
+        keep = detached
+    finally:
+        ended.set()
+        renewer.join()
+        if not keep:
+            lease.release()

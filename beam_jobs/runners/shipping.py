@@ -1,0 +1,72 @@
+"""Send the running copy of shardmill to a cluster's workers, as a wheel."""
+
+import base64
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from apache_beam.internal.cloudpickle import cloudpickle
+from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions, WorkerOptions
+
+import shardmill
+from beam_jobs import own_packages
+from beam_jobs.launch.provenance import library_versions
+from beam_jobs.runners import beam_options
+
+_PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
+
+
+@contextlib.contextmanager
+def shipped(options: PipelineOptions, job_class: type) -> Iterator[None]:
+    """Adds the wheel to `options`, unless the workers are this process or have their own image."""
+    module = sys.modules[job_class.__module__]
+    if module.__name__.partition(".")[0] not in ("beam_jobs", "__main__"):
+        cloudpickle.register_pickle_by_value(module)  # a job of one's own travels in the graph
+    has_image = options.view_as(WorkerOptions).sdk_container_image
+    if has_image or beam_options.environment(options) == "LOOPBACK":
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        setup = options.view_as(SetupOptions)
+        setup.extra_packages = [*(setup.extra_packages or []), build_wheel(folder)]
+        yield
+
+
+def build_wheel(folder: str) -> str:
+    """Packs the imported packages, and pins the libraries at the versions that are installed here.
+
+    It needs no `setup.py`, so a checkout and an installed copy give the same wheel.
+    """
+    root = Path(own_packages.ROOT)
+    files = {
+        path.relative_to(root).as_posix(): path.read_bytes()
+        for package in _PACKAGES
+        for path in sorted((root / package).rglob("*.py"))
+    }
+    stem = f"shardmill-{shardmill.__version__}"
+    metadata = ["Metadata-Version: 2.1", "Name: shardmill", f"Version: {shardmill.__version__}"]
+    metadata += [
+        f"Requires-Dist: {n}=={v}" for n, v in library_versions().items() if n != "shardmill"
+    ]
+    files[f"{stem}.dist-info/METADATA"] = "\n".join([*metadata, ""]).encode()
+    files[f"{stem}.dist-info/WHEEL"] = (
+        b"Wheel-Version: 1.0\nGenerator: shardmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    )
+    record = [f"{name},sha256={_hash(data)},{len(data)}" for name, data in files.items()]
+    files[f"{stem}.dist-info/RECORD"] = "\n".join(
+        [*record, f"{stem}.dist-info/RECORD,,", ""]
+    ).encode()
+    path = os.path.join(folder, f"{stem}-py3-none-any.whl")
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, data in files.items():
+            wheel.writestr(name, data)
+    return path
+
+
+def _hash(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,1 @@
+"""`shardmill report`: the page, its charts and its pictures of records."""

@@ -1,0 +1,1 @@
+"""What a data set consists of: the manifest, features, scaling and the records' bytes."""

@@ -1,0 +1,129 @@
+"""`manifest.json`: the one file that says what a data set consists of."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from shardmill import locations
+from shardmill.errors import ManifestError
+from shardmill.format.features import Feature, features_from_json
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+STAGING_NAME = ".shardmill-staging"
+
+_REQUIRED = ("job", "options", "inputs", "splits", "statistics", "classes", "rejected", "transform")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    path: str  # relative to the data set's folder
+    num_records: int
+    num_bytes: int
+    sha256: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    num_records: int
+    label_counts: dict[str, int]
+    features: dict[str, Feature]
+    shards: tuple[Shard, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(shard.num_bytes for shard in self.shards)
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A data set's manifest. `manifest[key]` gives any key as it stands in the JSON."""
+
+    folder: str
+    json: dict[str, Any]
+    splits: dict[str, Split]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.json[key]
+
+    def locate(self, relative: str) -> str:
+        return locations.join(self.folder, relative)
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """Of all splits together."""
+        return {n: f for split in self.splits.values() for n, f in split.features.items()}
+
+    def split_sizes(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {
+                "num_records": s.num_records,
+                "num_shards": len(s.shards),
+                "num_bytes": s.num_bytes,
+            }
+            for name, s in self.splits.items()
+        }
+
+    def files(self) -> dict[str, int]:
+        """The relative path and size of every file that the manifest names."""
+        sizes = {s.path: s.num_bytes for split in self.splits.values() for s in split.shards}
+        transform = self["transform"]
+        for name, entry in transform["files"].items():
+            sizes[f"{transform['path']}/{name}"] = entry["num_bytes"]
+        if self["rejected"]["path"]:
+            sizes[self["rejected"]["path"]] = self["rejected"]["num_bytes"]
+        return sizes
+
+
+def read_manifest(path: locations.PathLike) -> Manifest:
+    """Reads the manifest of the data set in the folder or URL `path`."""
+    folder = os.fspath(path)
+    if os.path.basename(folder) == MANIFEST_NAME:
+        folder = os.path.dirname(folder) or "."
+    try:
+        with locations.open_binary(locations.join(folder, MANIFEST_NAME)) as file:
+            return parse_manifest(folder, file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(
+            f"{folder} has no {MANIFEST_NAME}: it is not the output of a finished shardmill job"
+        ) from None
+
+
+def parse_manifest(folder: str, data: bytes) -> Manifest:
+    where = locations.join(folder, MANIFEST_NAME)
+    try:
+        content = json.loads(data)
+    except ValueError as error:
+        raise ManifestError(f"{where} is not valid JSON: {error}") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise ManifestError(f"{where} is not a shardmill manifest: it has no format_version")
+    if version > FORMAT_VERSION:
+        raise ManifestError(
+            f"{where} has format version {version}, and this shardmill reads up to "
+            f"{FORMAT_VERSION}. Upgrade shardmill."
+        )
+    try:
+        if missing := [key for key in _REQUIRED if key not in content]:
+            raise KeyError(missing[0])
+        splits = {name: _split(entry) for name, entry in content["splits"].items()}
+        manifest = Manifest(folder, content, splits)
+        names = [*manifest.files(), *content["transform"]["files"]]
+    except KeyError as error:
+        raise ManifestError(f"{where} lacks the key {error}") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ManifestError(f"{where} is malformed: {error}") from None
+    for name in names:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise ManifestError(f"{where} names {name!r}, which is outside the data set")
+    return manifest
+
+
+def _split(entry: dict[str, Any]) -> Split:
+    shards = tuple(
+        Shard(shard["path"], shard["num_records"], shard["num_bytes"], shard["sha256"])
+        for shard in entry["shards"]
+    )
+    features = features_from_json(entry["features"])
+    return Split(entry["num_records"], entry["label_counts"], features, shards)

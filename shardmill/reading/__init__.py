@@ -1,0 +1,1 @@
+"""The readers: which records they give, as tf.data or as NumPy."""

@@ -1,0 +1,69 @@
+"""Random steps of the time axis and random flips, alike for every feature of a record."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from shardmill.format import scaling
+from shardmill.format.features import Feature
+
+
+def sample_time(
+    features: dict[str, Feature], batch: dict[str, Any], count: int, seed: tf.Tensor
+) -> tuple[dict[str, Feature], dict[str, Any]]:
+    """Draws `count` real steps without replacement, in order; padding fills up behind them."""
+    timed = {name: f for name, f in features.items() if f.axes[:1] == ("time",)}
+    dense = {
+        name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()
+    }
+    real = tf.reduce_any([_real_steps(f, batch, dense[name]) for name, f in timed.items()], axis=0)
+    # Extra padding steps serve a count above the stored length.
+    real = tf.pad(real, [[0, 0], [0, count]])
+    steps = tf.shape(real)[1]
+    luck = tf.where(real, tf.random.stateless_uniform(tf.shape(real), seed), -1.0)
+    drawn = tf.math.top_k(luck, count, sorted=False).indices
+    drawn = tf.sort(tf.where(tf.gather(real, drawn, batch_dims=1), drawn, steps))
+    is_real = drawn < steps
+    drawn = tf.where(is_real, drawn, 0)
+
+    features, batch = dict(features), dict(batch)
+    for name, feature in timed.items():
+        length = feature.length or f"{name}/length"
+        shape = (count, *feature.shape[1:])
+        values = tf.ensure_shape(tf.gather(dense[name], drawn, batch_dims=1), [None, *shape])
+        # Raw floats are zeroed when they are scaled.
+        if (feature.encoding, feature.dtype) != ("raw", "float32"):
+            fill = tf.constant(-1, values.dtype) if feature.label else tf.zeros([], values.dtype)
+            values = tf.where(scaling.along_steps(is_real, feature), values, fill)
+        batch[name] = values
+        batch[length] = tf.reduce_sum(tf.cast(is_real, tf.int64), axis=1)
+        features[name] = dataclasses.replace(feature, shape=shape, length=length, mask=None)
+    return features, batch
+
+
+def _real_steps(feature: Feature, batch: dict[str, Any], dense: tf.Tensor) -> tf.Tensor:
+    if feature.varies:
+        return tf.sequence_mask(batch[feature.name].row_lengths(), tf.shape(dense)[1])
+    real = scaling.real_steps(feature, batch, tf)
+    if real is not None:
+        return real
+    if feature.mask:  # the mask is not stored: padding shows as steps of zeros
+        return tf.reduce_any(dense != 0, axis=list(range(2, len(feature.shape) + 1)))
+    return tf.ones(tf.shape(dense)[:2], tf.bool)
+
+
+def flip(features: dict[str, Feature], batch: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:
+    """Flips each record along `y` and along `x`, each with probability one half."""
+    spatial = {name: f for name, f in features.items() if {"y", "x"} & set(f.axes)}
+    batch = dict(batch)
+    for name, feature in spatial.items():
+        values = batch[name]
+        # The same seed and shape give every feature the same coins.
+        coins = tf.random.stateless_uniform([tf.shape(values)[0], 2], seed) < 0.5
+        for column, axis_name in enumerate(("y", "x")):
+            if axis_name in feature.axes:
+                mirrored = tf.reverse(values, [1 + feature.axes.index(axis_name)])
+                values = tf.raw_ops.Select(condition=coins[:, column], x=mirrored, y=values)
+        batch[name] = values
+    return batch

@@ -1,0 +1,63 @@
+"""What must hold on any runner, and the installed copy that outside workers run."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from beam_jobs import registry
+from tests.beam_jobs.runners.servers import free_port, server
+from tests.conftest import ROOT
+from tests.outputs import command, manifest, shard_hashes
+
+
+def check_like_direct(name, source, folder, flags):
+    """Runs a job with Beam's `flags`, and compares it with the direct runner's output."""
+    direct = registry.run(name, input=source, output=folder / "direct", max_bad_records=1)
+    arguments = ["--input", source, "--output", folder / "cluster", "--max-bad-records", 1]
+    command(name, *arguments, *flags)
+    assert shard_hashes(folder / "cluster") == shard_hashes(folder / "direct")
+    assert manifest(folder / "cluster")["rejected"]["count"] == direct.rejected == (name == "audio")
+    assert manifest(folder / "cluster")["counts"] == manifest(folder / "direct")["counts"]
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+
+
+def copy_of_the_project(folder):
+    ignored = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=ignored)
+
+
+def environment_with(package, folder):
+    """A Python that has `package` and this one's libraries, and no sight of the checkout."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin" / "python"
+    libraries = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    pip("--python", python, "install", "--no-deps", "--no-index", package)
+    # A folder that a .pth file names is searched, but its own .pth files are not read.
+    (libraries / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return python
+
+
+@contextlib.contextmanager
+def worker_pool(wheel, folder):
+    """Workers outside the launching process, with only `wheel` installed. Yields Beam's flags."""
+    python, port = environment_with(wheel, folder / "workers"), free_port()
+    code = (
+        "import runpy, sys, threading; runpy.run_path(sys.argv[2])['keep_grpc_on_loopback'](); "
+        "from apache_beam.runners.worker.worker_pool_main import "
+        "BeamFnExternalWorkerPoolServicer as Pool; "
+        "pool = Pool.start(port=int(sys.argv[1])); threading.Event().wait()"
+    )
+    with server(
+        [python, "-c", code, port, ROOT / "benchmarks" / "loopback.py"],
+        port,
+        folder / "pool.log",
+        cwd=folder,
+    ):
+        yield ["--environment_type=EXTERNAL", f"--environment_config=localhost:{port}"]

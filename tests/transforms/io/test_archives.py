@@ -1,0 +1,132 @@
+import gzip
+import os
+import stat
+import tarfile
+import tracemalloc
+import zipfile
+
+import pytest
+
+from beam_jobs import Har, JobError
+from tests import inputs
+from tests.outputs import decoded
+from transforms.io.tar import TarError, TarReader
+
+LINE = inputs.csv_line(inputs.har_values(0))
+FILES = {
+    "deep/er/TRAIN/a.CSV": LINE,
+    f"deep/{'long' * 30}/Validation/ü.csv": LINE,
+    "deep/er/TRAIN/._a.CSV": b"\0\5\26\7",
+    "__MACOSX/train/b.csv": b"\0",
+    "deep/README.md": "text",
+    "deep/other/c.csv": LINE,
+}
+
+
+def write_zip(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: inputs.write_tar(p / "a.tar", FILES, "w", format=tarfile.USTAR_FORMAT),
+        lambda p: inputs.write_tar(p / "a.tar.gz", FILES, format=tarfile.GNU_FORMAT),
+        lambda p: inputs.write_tar(p / "a.tgz", {f"./{n}": c for n, c in FILES.items()}),
+        lambda p: inputs.write_tar(p / "a.tar.bz2", FILES, "w:bz2"),
+        lambda p: inputs.write_tar(p / "a.tar.xz", FILES, "w:xz"),
+        lambda p: inputs.write_tar(p / "download", FILES),
+        lambda p: write_zip(p / "a.zip", FILES),
+        lambda p: inputs.write_files(p / "unpacked", FILES),
+    ],
+)
+def test_every_kind_of_archive_gives_the_same(tmp_path, write):
+    result = decoded(Har, write(tmp_path))
+    assert {
+        split: [r["id"].decode() for r in records] for split, records in result.splits.items()
+    } == {
+        "train": ["deep/er/TRAIN/a.CSV"],
+        "validation": [f"deep/{'long' * 30}/Validation/ü.csv"],
+    }
+    assert len(result.unused) + len(result.plan.unused) == 2
+
+
+def test_a_tar_cut_or_damaged_anywhere_never_ends_in_silence(tmp_path):
+    whole = inputs.write_tar(tmp_path / "a.tar", {"a": "x" * 700, "b": ""}, "w").read_bytes()
+
+    def read(data):
+        (tmp_path / "b.tar").write_bytes(data)
+        with (tmp_path / "b.tar").open("rb") as file:
+            reader = TarReader(file)
+            return [(member.name, reader.read()) for member in reader]
+
+    assert read(whole + whole) == [("a", b"x" * 700), ("b", b"")] * 2  # joined with `cat`
+    for size in range(2048 + 512):
+        with pytest.raises(TarError):
+            read(whole[:size])
+    for position in range(1536, 1536 + 148):
+        with pytest.raises(TarError, match="damaged"):
+            read(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+
+
+@pytest.mark.parametrize("name", ["a.tar.gz", "a.tar.bz2", "a.tar.xz", "a.zip"])
+def test_a_cut_archive_is_never_one_bad_record(tmp_path, name):
+    files = {f"train/{n}.csv": inputs.csv_line(inputs.har_values(n)) for n in range(40)}
+    path = tmp_path / name
+    write_zip(path, files) if name == "a.zip" else inputs.write_tar(path, files, f"w:{name[6:]}")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    place = "at its start" if name == "a.zip" else r"in or after the member train/\d+.csv"
+    with pytest.raises(JobError, match=f"(?s){name}: {place}: .*cut.*hides the rest"):
+        decoded(Har, path, max_bad_records=100)
+
+
+def test_links_are_not_followed_and_names_never_become_paths(tmp_path):
+    (tmp_path / "secret.csv").write_text(LINE)
+    path = inputs.write_tar(
+        tmp_path / "a.tar", {"../train/up.csv": LINE, "/train/root.csv": LINE}, "w"
+    )
+    with tarfile.open(path, "a") as archive:
+        for kind in (tarfile.SYMTYPE, tarfile.LNKTYPE):
+            link = tarfile.TarInfo(f"train/link{kind.decode()}.csv")
+            link.type, link.linkname = kind, str(tmp_path / "secret.csv")
+            archive.addfile(link)
+    with zipfile.ZipFile(tmp_path / "b.zip", "w") as archive:
+        link = zipfile.ZipInfo("train/link.csv")
+        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        archive.writestr(link, str(tmp_path / "secret.csv"))
+    result = decoded(Har, [path, tmp_path / "b.zip"])
+    assert [record["id"] for record in result.splits["train"]] == [
+        b"../train/up.csv",
+        b"train/root.csv",
+    ]
+    assert [name.endswith("(not a plain file)") for name in result.unused] == [True] * 3
+    assert sorted(os.listdir(tmp_path)) == ["a.tar", "b.zip", "secret.csv"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(tarfile.REGTYPE, "limit of 256 MiB"), (tarfile.XHDTYPE, "extended header")],
+)
+def test_a_small_file_that_inflates_to_gigabytes_is_refused_in_little_memory(
+    tmp_path, kind, message
+):
+    header = tarfile.TarInfo("train/bomb.csv")
+    header.size, header.type = 4 << 30, kind
+    (tmp_path / "bomb.tgz").write_bytes(
+        gzip.compress(header.tobuf()) + gzip.compress(bytes(16 << 20)) * 256
+    )
+    tracemalloc.start()
+    with pytest.raises(JobError, match=message):
+        decoded(Har, tmp_path / "bomb.tgz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 << 20
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path):
+    inputs.write_files(tmp_path, {"train/a.csv": b"1," * (9 << 20)})
+    with pytest.raises(JobError, match=r"a\.csv: line 1: the line is over the limit of 16 MiB"):
+        decoded(Har, tmp_path)

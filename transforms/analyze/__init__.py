@@ -1,0 +1,1 @@
+"""The analyze stage: statistics and the saved transform, from tf.Transform."""

@@ -1,0 +1,54 @@
+"""The transform's figures as the manifest holds them, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from schemas.errors import JobError
+from shardmill.format.features import Feature
+
+# A figure is a float64 vector with an entry for each channel of each analyzed feature.
+FIGURES = ("count", "min", "max", "mean", "std")
+_OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
+
+
+def describe(
+    table: np.ndarray, features: Mapping[str, Feature], per_channel: bool
+) -> dict[str, Any]:
+    """`statistics` and `normalization` by feature, from the table that the graph gives."""
+    statistics, normalization = {}, {}
+    start = 0
+    for name, feature in features.items():
+        part = table[:, start : start + feature.num_channels]
+        start += feature.num_channels
+        if not np.isfinite(part[:, part[0] > 0]).all():  # the input was checked when it was decoded
+            raise JobError(f"the job's preprocessing_fn gives NaN or infinity for {name}.")
+        overall = {key: values[0] for key, values in _listed(part[5:10, :1]).items()}
+        statistics[name] = overall | {"per_channel": _listed(part[:5])}
+        scale, offset = (part[10:] if per_channel else part[10:, 0]).tolist()
+        normalization[name] = {"scale": scale, "offset": offset}
+    return {"statistics": statistics, "normalization": normalization}
+
+
+def channel_table(statistics: Mapping[str, Any], features: Mapping[str, Feature]) -> np.ndarray:
+    """A manifest's statistics as the graph takes them: [5, channels]."""
+    return np.array(
+        [
+            [
+                nothing if value is None else value
+                for name in features
+                for value in statistics[name]["per_channel"][key]
+            ]
+            for key, nothing in zip(FIGURES, _OF_NOTHING, strict=True)
+        ],
+        np.float64,
+    )
+
+
+def _listed(figures: np.ndarray) -> dict[str, list[Any]]:
+    counts = [int(count) for count in figures[0]]
+    return {"count": counts} | {
+        key: [value if count else None for value, count in zip(row.tolist(), counts, strict=True)]
+        for key, row in zip(FIGURES[1:], figures[1:], strict=True)
+    }

@@ -1,0 +1,1 @@
+"""The decode stage: units of input become staged runs and counts."""

@@ -1,0 +1,97 @@
+"""The checks that every decoded record passes before it is staged, whatever the job."""
+
+import dataclasses
+
+import numpy as np
+
+from schemas import limits, splits
+from schemas.dataset import Schema
+from schemas.errors import BadRecord, JobError, some
+from shardmill.format.features import Feature
+from transforms import columns as cols
+from transforms.decode.batches import Batch, Ledger, Origin
+from transforms.io.sources import Source
+
+
+@dataclasses.dataclass
+class Admission:
+    """Turns a unit's batches into columns, and rejects records that no data set should hold."""
+
+    schema: Schema
+    ledger: Ledger
+    accepted: set[tuple[Source, int]] = dataclasses.field(default_factory=set)
+    refused: set[tuple[Source, int]] = dataclasses.field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._indices = {name: index for index, name in enumerate(self.schema.classes or ())}
+
+    def admit(self, batch: Batch) -> tuple[list[Origin], cols.Columns]:
+        """The records of a batch that may be staged."""
+        faults: dict[int, BadRecord] = {}
+        try:
+            columns = self._columns(batch, faults)
+        except ValueError as error:
+            raise JobError(f"{batch.origins[0].source}: {error}") from None
+        for row, fault in sorted(faults.items()):
+            origin = batch.origins[row]
+            if origin[:2] not in self.refused:
+                self.refused.add(origin[:2])
+                self.ledger.reject(origin, fault)
+        # An input record that gives several output records goes in all of them or in none.
+        rows = [row for row, origin in enumerate(batch.origins) if origin[:2] not in self.refused]
+        origins = [batch.origins[row] for row in rows]
+        self.accepted.update(origin[:2] for origin in origins)
+        return origins, columns if len(rows) == len(batch.origins) else cols.take(columns, rows)
+
+    def _columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:
+        features = self.schema.staged_features(splits.checked(batch.split)) | dict(batch.extra)
+        if features.keys() != batch.columns.keys():
+            given = some(batch.columns, limit=50)
+            raise ValueError(f"a record has {given}; the features are {some(features, limit=50)}")
+        columns = {}
+        for name, feature in features.items():
+            values = batch.columns[name]
+            if feature.label and self.schema.labels_are_names:
+                values = [self._label_indices(item, row, faults) for row, item in enumerate(values)]
+            column = columns[name] = cols.as_column(feature, values)
+            if len(column) != len(batch.origins):
+                raise ValueError(f"{len(column)} values of {name} for {len(batch.origins)} records")
+            if feature.label:
+                self._check_labels(feature, column, faults)
+            elif feature.staged_dtype.startswith("float"):
+                _check_finite(name, column, faults)
+        return columns
+
+    def _label_indices(self, names: object, row: int, faults: dict[int, BadRecord]) -> object:
+        if isinstance(names, list | tuple):
+            return [self._label_indices(name, row, faults) for name in names]
+        if not isinstance(names, str):
+            return names
+        if names not in self._indices:
+            known = some(self._indices, limit=12)
+            faults.setdefault(row, BadRecord("unknown class", f"{names!r} is not among {known}"))
+        return self._indices.get(names, 0)
+
+    def _check_labels(
+        self, feature: Feature, column: np.ndarray, faults: dict[int, BadRecord]
+    ) -> None:
+        lowest = -1 if feature.shape and not feature.varies else 0  # a map may have holes
+        count = len(self.schema.classes) if self.schema.classes else limits.LABEL
+        flat = cols.flat_values(column)
+        if not flat.size or (flat.min() >= lowest and flat.max() < count):
+            return
+        for row, labels in enumerate(column):
+            wrong = np.extract((labels < lowest) | (labels >= count), labels)
+            if wrong.size:
+                detail = f"{wrong[0]} is not from {lowest} to {count - 1}"
+                faults.setdefault(row, BadRecord("label out of range", detail))
+
+
+def _check_finite(name: str, column: np.ndarray, faults: dict[int, BadRecord]) -> None:
+    if np.isfinite(cols.flat_values(column)).all():
+        return
+    for row, values in enumerate(column):
+        wrong = np.flatnonzero(~np.isfinite(values))
+        if wrong.size:
+            detail = f"value {wrong[0]} of {name} is {np.ravel(values)[wrong[0]]}"
+            faults.setdefault(row, BadRecord("not finite", detail))

@@ -1,0 +1,182 @@
+"""Lines of numbers in CSV files, however they were saved, as float64 arrays."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from schemas import limits
+from schemas.errors import BadRecord
+from transforms.decode.batches import BATCH_BYTES, Ledger, Origin
+from transforms.io.sources import Source
+from transforms.io.tables import is_remark
+
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
+_DIGITS = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
+_PLAIN = b"0123456789.,eE+-"
+_MINUS_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-"})
+
+
+class Line(NamedTuple):
+    origin: Origin
+    text: bytes  # bare cells between commas
+
+
+def read_numbers(
+    sources: Sequence[Source], width: int, ledger: Ledger
+) -> Iterator[tuple[list[Origin], np.ndarray]]:
+    """Yields batches of the sound lines as [lines, width], and rejects the others."""
+    # Nearly every real file is one clean line, so whole files are tried as such, many at once.
+    small = [source for source in sources if source.size <= min(32 * width, limits.LINE)]
+    awkward = set(sources) - set(small)
+    whole = (Line(Origin(source, place="line 1"), source.read()) for source in small)
+    for lines in _batched(whole):
+        for part, values in _parsed_in_parts(lines, width):
+            if values is None:
+                awkward.add(part[0].origin.source)
+            else:
+                ledger.read(len(part))
+                yield [line.origin for line in part], values
+
+    cleaned = (line for s in sources if s in awkward for line in _clean_lines(s, width, ledger))
+    for lines in _batched(cleaned):
+        for part, values in _parsed_in_parts(lines, width):
+            if values is None:
+                ledger.reject(
+                    part[0].origin, _fault(part[0].text.decode().split(","), width, part[0].origin)
+                )
+            else:
+                yield [line.origin for line in part], values
+
+
+def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
+    """[lines, width]; None unless each line has `width` bare numbers between commas.
+
+    Arrow parses the cells where they lie, with the commas masked as nulls. That is over twice as
+    fast as splitting first, and runs outside the interpreter's lock.
+    """
+    bare = [
+        memoryview(line)[: len(line) - line.endswith(b"\n") - line.endswith(b"\r\n")]
+        for line in lines
+    ]
+    data = b",".join([*bare, b""])
+    commas = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(","))
+    line_ends = np.cumsum([len(line) + 1 for line in bare]) - 1
+    if len(commas) != len(lines) * width or (commas[width - 1 :: width] != line_ends).any():
+        return None
+    offsets = np.zeros(2 * len(commas) + 1, np.int32)
+    offsets[1::2] = commas
+    offsets[2::2] = commas + 1
+    every_other = b"\x55" * (len(commas) // 4 + 1)
+    buffers = [pa.py_buffer(part) for part in (every_other, offsets, data)]
+    try:
+        numbers = pa.Array.from_buffers(pa.binary(), 2 * len(commas), buffers).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    values = np.frombuffer(numbers.buffers()[1], np.float64, 2 * len(commas))
+    return values[::2].reshape(len(lines), width)
+
+
+def _parsed_in_parts(
+    lines: Sequence[Line], width: int
+) -> Iterator[tuple[Sequence[Line], np.ndarray | None]]:
+    """Halves a batch that does not parse, until each line that is to blame stands alone."""
+    values = parse_lines([line.text for line in lines], width)
+    if values is not None or len(lines) == 1:
+        yield lines, values
+    else:
+        yield from _parsed_in_parts(lines[: len(lines) // 2], width)
+        yield from _parsed_in_parts(lines[len(lines) // 2 :], width)
+
+
+def _batched(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    batch: list[Line] = []
+    size = 0
+    for line in lines:
+        batch.append(line)
+        size += len(line.text)
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
+    """A file's samples, each rewritten as a clean line. Enters them in the ledger."""
+    headers: list[list[str]] = []
+    has_row_names = False
+    count = 0
+    for number, text in source.lines():
+        origin = Origin(source, count, place=f"line {number}")
+        data = text.encode()
+        cells = None
+        if (
+            not count
+            or data.translate(None, _PLAIN)
+            or data.count(b",") != width - 1
+            or b",," in data
+        ):
+            cells = [] if is_remark(text) else split_cells(text)
+            if not cells:
+                continue
+            if cells in headers or (not count and _is_header(cells, width)):
+                headers.append(cells)
+                # pandas and R write each row's name first, under an empty title.
+                has_row_names = len(cells) == width + 1 and not cells[0]
+                continue
+            cells = cells[1:] if has_row_names else cells
+            data = ",".join(cells).encode()
+        count += 1
+        ledger.read()
+        if cells is not None and (len(cells) != width or data.count(b",") != width - 1):
+            ledger.reject(origin, _fault(cells, width, origin))
+        else:
+            yield Line(origin, data)
+    ledger.note("title and header rows passed over", len(headers) if count else 0)
+    if not count:
+        ledger.read()
+        found = f"its first row starts with {headers[0][0][:30]!r}" if headers else "it is empty"
+        ledger.reject(Origin(source), BadRecord("no samples", f"no row holds numbers; {found}"))
+
+
+def split_cells(line: str) -> list[str]:
+    """The trimmed cells, with decimal points, and without empty ones at the end."""
+    line = line.translate(_MINUS_SIGNS).replace(",\t", ",").strip(" ")
+    if line.count('"') == 2 and line[0] == line[-1] == '"':  # the whole row in one cell
+        line = line[1:-1]
+    # Decimal commas are as many as the separators, so any other separator goes first.
+    others = [mark for mark in ";\t|" if 4 * line.count(mark) > line.count(",")]
+    separator = max(others, key=line.count, default="," if "," in line else None)
+    if separator and '"' in line:
+        try:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            cells = line.split(separator)
+    else:
+        cells = line.split(separator)
+    cells = [cell.strip().strip("\"'").strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    if not any("." in cell for cell in cells):  # beside a point, a comma could mark thousands
+        cells = [cell.replace(",", ".") for cell in cells]
+    return cells
+
+
+def _is_header(cells: list[str], width: int) -> bool:
+    titles = cells[-width:]
+    numbered = titles in ([str(i) for i in range(width)], [str(i + 1) for i in range(width)])
+    return numbered or not any(_NUMBER.fullmatch(c) or _DIGITS.fullmatch(c) for c in cells)
+
+
+def _fault(cells: list[str], width: int, origin: Origin) -> BadRecord:
+    if len(cells) != width:
+        place = f"{origin.place}, column {min(len(cells), width) + 1}"
+        return BadRecord("wrong count of values", f"{len(cells):,} instead of {width:,}", place)
+    wrong = (i for i, cell in enumerate(cells) if not _NUMBER.fullmatch(cell))
+    column = next(wrong, 0)
+    detail = repr(cells[column][:40]) if cells[column] else "the cell is empty"
+    return BadRecord("not a number", detail, f"{origin.place}, column {column + 1}")

@@ -1,0 +1,1 @@
+"""Input and storage: files, listings, archives, text, tables and TFRecords."""

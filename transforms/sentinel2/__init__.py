@@ -1,0 +1,1 @@
+"""Planning and decoding Sentinel-2 tiles and scenes."""

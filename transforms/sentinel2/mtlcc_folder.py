@@ -1,0 +1,167 @@
+"""An MTLCC folder as a plan: which tiles there are, and which split each belongs to."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from schemas import splits
+from schemas.errors import JobError, UsageError, some
+from schemas.sentinel2 import TileShape
+from shardmill.locations import is_url
+from transforms.io import listing
+from transforms.io.sources import Source
+from transforms.sentinel2 import mtlcc_tables
+
+UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
+
+_RECORD = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
+_DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
+_RASTER = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
+
+
+def has_tile_rasters(files: Sequence[Source]) -> bool:
+    return any(_RASTER.fullmatch(source.name) for source in files)
+
+
+@dataclasses.dataclass
+class MtlccFolder:
+    """Reads the folder's text files as they are needed, and remembers which were."""
+
+    root: str
+    files: Sequence[Source]
+    output: str
+    side_files: list[Source] = dataclasses.field(default_factory=list)
+    notices: list[str] = dataclasses.field(default_factory=list)
+    strays: list[Source] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._by_name = {source.name: source for source in self.files}
+
+    def has(self, name: str) -> bool:
+        return name in self._by_name
+
+    def side_file(self, name: str) -> Source:
+        if name not in self._by_name:
+            folder = posixpath.dirname(name)
+            beside = (n for n in self._by_name if posixpath.dirname(n) == folder)
+            raise JobError(f"{self.root}/{name} is missing. There are: {some(beside, limit=12)}")
+        self.side_files.append(self._by_name[name])
+        return self._by_name[name]
+
+    def sections(self, chosen: Sequence[str]) -> dict[str, tuple[str, TileShape]]:
+        """Each chosen section's folder of tiles and their shape."""
+        ini = self.side_file("dataset.ini")
+        sections = mtlcc_tables.read_sections(ini)
+        if not chosen and len(sections) > 1:
+            raise UsageError(
+                f"{ini} has several sections. Choose with --section: {', '.join(sections)}"
+            )
+        for name in chosen:
+            if name not in sections:
+                raise UsageError(
+                    f"{ini} has no section {name}. Its sections: {', '.join(sections)}"
+                )
+        layouts = {n: mtlcc_tables.section_layout(ini, n, sections[n]) for n in chosen or sections}
+        forms = {name: [shape.size, *shape.bands] for name, (_, shape) in layouts.items()}
+        if len({tuple(form) for form in forms.values()}) > 1:
+            raise JobError(f"{ini}: the sections differ in pix10 or their bands: {forms}")
+        return layouts
+
+    def tile_lists(self, fold: int, picked: Sequence[int]) -> dict[str, list[int]] | None:
+        """The tiles of each split. None if the folder has no lists and needs none."""
+        names = {
+            "train": f"tileids/train_fold{fold}.tileids",
+            "test": f"tileids/test_fold{fold}.tileids",
+            "eval": "tileids/eval.tileids",
+        }
+        if not any(name.startswith("tileids/") for name in self._by_name):
+            if not self.has("dataset.ini") and not picked:
+                return None
+        elif absent := [name for name in names.values() if not self.has(name)]:
+            self.notices.append(f"these lists of tiles do not exist: {', '.join(absent)}")
+        lists = {
+            split: mtlcc_tables.read_tile_ids(self.side_file(name))
+            for split, name in names.items()
+            if self.has(name) or (split == "train" and not picked)
+        }
+        owners: dict[int, str] = {}
+        for split, tiles in lists.items():
+            if twice := [tile for tile in tiles if owners.setdefault(tile, split) != split]:
+                raise JobError(
+                    f"{self.root}: {names[owners[twice[0]]]} and {names[split]} both list the tile "
+                    f"{some(twice)}. A tile in two splits would leak from one into the other."
+                )
+        if picked:
+            lists = {}
+            for tile in dict.fromkeys(picked):
+                lists.setdefault(owners.get(tile, UNLISTED), []).append(tile)
+        return lists
+
+    def tiles_in(self, datadir: str) -> dict[int, Source]:
+        """A source for each tile: its TFRecord file, or else its folder of GeoTIFFs."""
+        folder = datadir if is_url(datadir) else _joined(self.root, datadir)
+        inside = folder == self.root or folder.startswith(f"{self.root}/")
+        files = self.files if inside else list(listing.files_in(folder, self.output))
+        tiles: dict[int, Source] = {}
+        rasters: dict[int, list[Source]] = {}
+        for source in (source for source in files if source.path.startswith(f"{folder}/")):
+            name = source.path[len(folder) + 1 :]
+            if (found := _RECORD.fullmatch(name)) and int(found[1]) not in tiles:
+                tiles[int(found[1])] = source
+            elif found := _RASTER.fullmatch(name):
+                rasters.setdefault(int(found[1]), []).append(source)
+            elif source not in self.side_files:
+                self.strays.append(source)
+        for tile, parts in rasters.items():
+            if tile in tiles:
+                self.strays += parts
+            else:
+                tiles[tile] = _raster_tile(folder, parts)
+        return tiles
+
+    def listed_tiles(
+        self, section: str, tiles: dict[int, Source], lists: dict[str, list[int]] | None
+    ) -> Iterator[tuple[str, int, Source]]:
+        """The split, id and source of each listed tile that is present. `section` may be empty."""
+        lists = {"train": sorted(tiles)} if lists is None else lists
+        for name, listed in lists.items():
+            try:
+                split = splits.checked(f"{section}/{name}" if section else name)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            present = [tile for tile in listed if tile in tiles]
+            self.notices.append(
+                f"{split}: {len(present):,} of {len(listed):,} listed tiles are present"
+            )
+            yield from ((split, tile, tiles[tile]) for tile in present)
+        if others := sorted(tiles.keys() - {tile for listed in lists.values() for tile in listed}):
+            self.notices.append(
+                f"tiles that are present but not asked for ({len(others):,}): {some(others)}"
+            )
+
+
+def _joined(root: str, relative: str) -> str:
+    scheme, mark, rest = root.rpartition("://")
+    return scheme + mark + posixpath.normpath(posixpath.join(rest, relative))
+
+
+def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
+    """Its details say which file has the labels, and which each date and resolution."""
+    dates: dict[str, dict[str, str]] = {}
+    labels = None
+    for part in parts:
+        found = _RASTER.fullmatch(part.path[len(datadir) + 1 :])
+        assert found
+        name, inner = found[1], found[0].partition("/")[2]
+        if date := found[2] or found[5]:
+            dates.setdefault(date, {})[f"x{(found[3] or found[4])[:2]}"] = inner
+        else:
+            labels = inner
+    return Source(
+        name=parts[-1].name.removesuffix(f"/{inner}"),
+        path=f"{datadir}/{name}",
+        size=sum(part.size for part in parts),
+        modified=max(part.modified for part in parts),
+        details={"dates": dates, "labels": labels},
+    )

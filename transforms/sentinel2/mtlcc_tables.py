@@ -1,0 +1,138 @@
+"""The text files of an MTLCC folder: `dataset.ini`, classes, geotransforms and lists of tiles."""
+
+import configparser
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from schemas.errors import JobError, some
+from schemas.sentinel2 import TileShape
+from transforms.io.sources import Source
+from transforms.io.tables import read_rows, whole_number
+
+_ID_TITLE = re.compile(r"\D*(id|class|klasse|code|tile|index|label|value|number|nr)\D*", re.I)
+_MAX_CLASSES = 1 << 15  # labels are stored as int16
+
+
+def read_sections(source: Source) -> dict[str, dict[str, str]]:
+    lines = [line.strip() for _, line in source.lines()]
+    first = next((i for i, line in enumerate(lines) if line.startswith("[")), len(lines))
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+    try:
+        # A title above the first section says nothing that the job needs.
+        parser.read_string("\n" * first + "\n".join(lines[first:]), source.path)
+    except configparser.Error as error:
+        raise JobError(f"{source}: {' '.join(error.message.split())}") from None
+    if not parser.sections():
+        raise JobError(f"{source}: it has no section, such as [2016].")
+    return {
+        name.strip(): {key: value.strip("\"'") for key, value in parser[name].items()}
+        for name in parser.sections()
+    }
+
+
+def section_layout(source: Source, name: str, section: Mapping[str, str]) -> tuple[str, TileShape]:
+    """The section's `datadir`, and the shape of its tiles."""
+    numbers = {}
+    for key in ("datadir", "pix10", "nobs", "nbands10", "nbands20", "nbands60"):
+        if key not in section:
+            known = some(section, limit=20)
+            raise JobError(f"{source}: [{name}] has no key {key}. Its keys: {known}")
+        numbers[key] = whole_number(section[key]) or 0
+        if key != "datadir" and numbers[key] < 1:
+            raise JobError(f"{source}: [{name}] {key} is {section[key]!r}, not a count.")
+    bands = [numbers[f"nbands{meters}"] for meters in (10, 20, 60)]
+    try:
+        shape = TileShape(numbers["nobs"], numbers["pix10"], bands)
+    except ValueError as error:
+        raise JobError(f"{source}: [{name}] pix10: {error}.") from None
+    return section["datadir"].replace("\\", "/"), shape
+
+
+def read_classes(source: Source) -> dict[int, str]:
+    """Each class's id and name, in the file's order. Lines without `|` are skipped."""
+    table = read_rows(source, "|") if "|" in source.text() else read_rows(source)
+    rows = ((line, _trimmed(cells)) for line, cells in table if len(cells) > 1)
+    classes: dict[int, str] = {}
+    for line, number, cells in _numbered(source, rows, "a class id"):
+        if number in classes:
+            raise JobError(f"{source}: line {line}: the class id {number} is listed twice.")
+        classes[number] = "|".join(cells)
+    if not 0 < len(classes) < _MAX_CLASSES:
+        raise JobError(
+            f"{source}: {len(classes)} lines have the form id|name; it needs 1 to 32,767."
+        )
+    return classes
+
+
+def read_tile_ids(source: Source) -> list[int]:
+    ids: dict[int, None] = {}
+    # A comma is no separator here: `10,0` is a number.
+    rows = ((n, _trimmed([c.strip(",") for c in cells])) for n, cells in read_rows(source, "\t;"))
+    for line, number, rest in _numbered(source, rows, "a tile id"):
+        if rest:
+            raise JobError(f"{source}: line {line}: a line must hold one tile id and no more.")
+        ids[number] = None
+    return list(ids)
+
+
+def read_geotransforms(source: Source) -> dict[int, tuple[list[float], int]]:
+    """Each tile's six terms in GDAL's order, and its spatial reference id."""
+    table: dict[int, tuple[list[float], int]] = {}
+    rows = ((line, _trimmed(cells)) for line, cells in read_rows(source, "\t;|, "))
+    for line, tile, cells in _numbered(source, rows, "a tile id"):
+        if len(cells) != 7:
+            raise JobError(
+                f"{source}: line {line}: {len(cells) + 1} values instead of 8: "
+                "tile id, xmin, xres, 0, ymax, 0, -yres, srid."
+            )
+        terms = [_term(cell, decimal_comma=not any("." in c for c in cells)) for cell in cells[:6]]
+        srid = whole_number(cells[6].upper().removeprefix("EPSG:"))
+        if srid is None or not all(map(math.isfinite, terms)):
+            at = next((i for i, term in enumerate(terms) if not math.isfinite(term)), 6)
+            raise JobError(
+                f"{source}: line {line}, column {at + 2}: {cells[at]!r} is not a number."
+            )
+        if table.setdefault(tile, (terms, srid)) != (terms, srid):
+            raise JobError(f"{source}: line {line}: the tile {tile} has two geotransforms.")
+    return table
+
+
+def _term(cell: str, decimal_comma: bool) -> float:
+    cell = cell.replace("\u2212", "-")
+    try:
+        return float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        return math.nan
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty columns that spreadsheets leave on either side."""
+    filled = [index for index, cell in enumerate(cells) if cell]
+    # Before a lone cell, an empty one is a missing id.
+    return cells[filled[0] if filled[1:] else 0 : filled[-1] + 1] if filled else []
+
+
+def _numbered(
+    source: Source, rows: Iterator[tuple[int, list[str]]], what: str
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Each row's line, the number that it starts with, and its other cells, without headers."""
+    headers: list[list[str]] = []
+    started = False
+    for line, cells in rows:
+        if not cells or cells in headers:
+            continue
+        number = whole_number(cells[0])
+        if number is not None:
+            started = True
+            yield line, number, cells[1:]
+        elif started or not _is_header(cells):
+            raise JobError(f"{source}: line {line}: {cells[0][:40]!r} is not {what}.")
+        else:
+            headers.append(cells)
+
+
+def _is_header(cells: list[str]) -> bool:
+    """A first row with a damaged id must not pass for one, or every later class would move up."""
+    is_title = len(cells) == 1 and len(re.findall(r"[^\W\d]{2,}", cells[0])) > 1
+    return is_title or bool(_ID_TITLE.fullmatch(cells[0]))

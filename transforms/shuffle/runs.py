@@ -1,0 +1,144 @@
+"""The staging format. A run holds records of one split, sorted by their keys.
+
+A record's key is a hash of the seed and its origin, and a split's final order is that of the keys.
+A run is a series of small Arrow record batches, the pages, and then an index: each page's first
+and last key and its bytes, followed by the Arrow schema. Whoever needs a range of keys reads just
+those pages of each run, so mixing takes no file for each pair of unit and shard.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from isal import isal_zlib
+
+from shardmill.format.features import Feature
+from shardmill.locations import join
+from transforms import columns as cols
+from transforms.decode.batches import Origin
+from transforms.io import storage
+
+NUM_BUCKETS = 1 << 16  # a key's top 16 bits are its bucket
+BUCKET_SHIFT = np.uint64(48)
+CHUNK_BYTES = 32 << 20  # the records that a worker sorts at a time
+KEY = "/key"
+
+_PAGE_BYTES = 64 << 10
+_SAMPLE_BYTES = 256 << 10
+
+
+class Run(NamedTuple):
+    order: str  # breaks ties between equal keys the same way in every job
+    path: str  # relative to the staging folder
+    index_offset: int
+    index_size: int
+    num_pages: int
+    num_records: int
+    num_bytes: int
+    compressed_bytes: int  # an estimate
+    first_bucket: int
+    last_bucket: int
+
+
+def keys_of(origins: Sequence[Origin], seed: int) -> np.ndarray:
+    texts = (f"{seed}\0{o.source.name}\0{o.number}\0{o.part}" for o in origins)
+    digests = (
+        hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest()
+        for text in texts
+    )
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def in_key_order(features: Mapping[str, Feature], parts: Sequence[cols.Columns]) -> cols.Columns:
+    order = np.argsort(np.concatenate([part[KEY] for part in parts]), kind="stable")
+    return cols.gather(_with_key(features), parts, order)
+
+
+def write_run(
+    file: IO[bytes],
+    start: int,
+    path: str,
+    order: str,
+    features: Mapping[str, Feature],
+    columns: cols.Columns,
+) -> Run:
+    """Writes sorted records at byte `start` of an open file."""
+    keys = columns[KEY]
+    table = pa.record_batch(
+        {n: cols.to_arrow(f, columns[n]) for n, f in _with_key(features).items()}
+    )
+    size = cols.size_of(columns)
+    page_rows = max(1, _PAGE_BYTES * len(keys) // size)
+    entries = []
+    position = start
+    sample = b""
+    for row in range(0, len(keys), page_rows):
+        page = table.slice(row, page_rows).serialize()
+        file.write(memoryview(page))
+        entries.append((keys[row], keys[row : row + page_rows][-1], position, position + page.size))
+        position += page.size
+        if len(sample) < _SAMPLE_BYTES:
+            sample += page.to_pybytes()
+    index = np.array(entries, "<u8").tobytes() + table.schema.serialize().to_pybytes()
+    file.write(index)
+    compressed = len(isal_zlib.compress(sample, 1)) * (position - start) // len(sample)
+    first, last = (int(key >> BUCKET_SHIFT) for key in (keys[0], keys[-1]))
+    pages = len(entries)
+    return Run(order, path, position, len(index), pages, len(keys), size, compressed, first, last)
+
+
+class RunReader:
+    def __init__(self, folder: str, run: Run, features: Mapping[str, Feature]) -> None:
+        self._path = join(folder, run.path)
+        self._features = _with_key(features)
+        index = storage.read_range(self._path, run.index_offset, run.index_size)
+        table = np.frombuffer(index, "<u8", 4 * run.num_pages).reshape(-1, 4)
+        self._first_buckets, self._last_buckets = (table[:, :2] >> BUCKET_SHIFT).astype(int).T
+        self._spans = table[:, 2:].astype(np.int64)
+        self._schema = pa.ipc.read_schema(pa.py_buffer(index[table.nbytes :]))
+
+    def buckets(self, start: int, stop: int) -> cols.Columns | None:
+        """The records of the buckets from `start` up to `stop`."""
+        first = int(np.searchsorted(self._last_buckets, start))
+        last = int(np.searchsorted(self._first_buckets, stop))
+        if first >= last:
+            return None
+        columns = self._pages(first, last)
+        low, high = np.searchsorted((columns[KEY] >> BUCKET_SHIFT).astype(int), [start, stop])
+        return cols.take(columns, slice(low, high)) if low < high else None
+
+    def batches(self, size: int) -> Iterator[cols.Columns]:
+        """All records, about `size` bytes at a time."""
+        step = max(1, size * len(self._spans) // int(self._spans[-1, 1] - self._spans[0, 0]))
+        for first in range(0, len(self._spans), step):
+            yield self._pages(first, first + step)
+
+    def _pages(self, first: int, last: int) -> cols.Columns:
+        spans = self._spans[first:last].tolist()
+        start = spans[0][0]
+        data = pa.py_buffer(storage.read_range(self._path, start, spans[-1][1] - start))
+        pages = [
+            pa.ipc.read_record_batch(data[a - start : b - start], self._schema) for a, b in spans
+        ]
+        return cols.from_arrow(self._features, pa.concat_batches(pages) if pages[1:] else pages[0])
+
+
+def read_sorted(
+    folder: str, runs: Sequence[Run], features: Mapping[str, Feature], bounds: Sequence[int]
+) -> Iterator[cols.Columns]:
+    """The records between each two of the bucket `bounds`, from all runs, in key order."""
+    needed = [r for r in sorted(runs) if r.first_bucket < bounds[-1] and r.last_bucket >= bounds[0]]
+    readers = storage.each(lambda run: RunReader(folder, run, features), needed, folder)
+
+    def chunk(start: int, stop: int) -> cols.Columns | None:
+        found = storage.each(lambda reader: reader.buckets(start, stop), readers, folder)
+        parts = [part for part in found if part]
+        return in_key_order(features, parts) if parts else None
+
+    yield from filter(None, map(chunk, bounds, bounds[1:]))
+
+
+def _with_key(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    return {KEY: Feature(KEY, "int64", encoding="raw", stored_dtype="uint64"), **features}

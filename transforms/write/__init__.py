@@ -1,0 +1,1 @@
+"""The write stage: sorted records become shards."""

@@ -1,0 +1,1 @@
+"""Decoding YouTube-8M and AudioSet."""

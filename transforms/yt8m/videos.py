@@ -1,0 +1,188 @@
+"""YouTube-8M and AudioSet records: learning their layout, and parsing one into a video."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from schemas import yt8m
+from schemas.errors import BadRecord, JobError, UsageError, some
+from shardmill.format import protos
+from transforms.decode.batches import Ledger, describe_reject
+from transforms.io.sources import Source
+from transforms.io.tfrecord_input import first_records
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What the records of an input hold.
+
+    Attributes:
+        sizes: The bytes a frame of each feature list has or, at video level, the floats that
+            each pooled feature has.
+        narrowed: The user chose among them, so any others are left out on purpose.
+    """
+
+    frame_level: bool
+    id_key: str
+    sizes: dict[str, int]
+    clip_times: Sequence[str]
+    narrowed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Video:
+    """`values` has uint8 [frames, size] for each list or, at video level, float32 [size]."""
+
+    id: bytes
+    labels: np.ndarray
+    clip_times: dict[str, float]
+    values: dict[str, np.ndarray]
+    context: dict[str, Any]
+
+    @property
+    def num_frames(self) -> int:
+        return len(next(iter(self.values.values())))
+
+
+def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
+    """The layout that most of the first records have, so that one odd record misleads nobody."""
+    ledger = Ledger()
+    seen: list[Layout] = []
+    try:
+        for origin, data in first_records(sources, ledger):
+            try:
+                seen.append(_layout_of(data))
+            except BadRecord as fault:
+                ledger.reject(origin, fault)
+    except JobError:
+        if not seen:  # otherwise decoding reports it, after any bad record in front of it
+            raise
+    if not seen:
+        faults = [describe_reject(reject) for reject in ledger.rejects[:3]]
+        raise JobError("\n".join(faults) or f"{some(sources)}: there are no records in the input.")
+    votes = collections.Counter(map(repr, seen))
+    layout = max(seen, key=lambda candidate: votes[repr(candidate)])
+    if not chosen:
+        return layout
+    names = {key: key if layout.frame_level else yt8m.pooled_list(key) for key in layout.sizes}
+    if unknown := [name for name in chosen if name not in {*names, *names.values()}]:
+        known = some(dict.fromkeys(names.values()), limit=20)
+        raise UsageError(f"--features: the input has no {unknown[0]!r}. It has: {known}")
+    sizes = {key: n for key, n in layout.sizes.items() if key in chosen or names[key] in chosen}
+    return dataclasses.replace(layout, sizes=sizes, narrowed=True)
+
+
+def parse_video(data: bytes, layout: Layout) -> Video:
+    context, lists = _parsed(data)
+    id_key = _id_key(context)
+    [video_id] = _take(context, id_key, "string", 1)
+    labels = _take(context, "labels", "int64") if "labels" in context else np.zeros(0, np.int64)
+    times = {name: _take(context, name, "float32", 1)[0] for name in layout.clip_times}
+
+    pooled = [name for name in context if _is_pooled(name, context[name])]
+    present = list(lists) if layout.frame_level else pooled
+    if bool(lists) != layout.frame_level:
+        found, others = ("frame", "video") if lists else ("video", "frame")
+        if lists or pooled:
+            raise BadRecord(f"{found}-level record", f"the first records are {others}-level")
+        raise BadRecord("no frames", "the record has no feature lists")
+    if missing := [name for name in layout.sizes if name not in present]:
+        remedy = f"it has {some(present)}; choose what all records have with --features"
+        raise BadRecord("missing feature", f"the record has no {missing[0]}: {remedy}")
+    if not layout.narrowed and (others_ := [n for n in present if n not in layout.sizes]):
+        remedy = "choose what all records have with --features"
+        raise BadRecord("unexpected feature", f"the first records have no {others_[0]}: {remedy}")
+
+    if layout.frame_level:
+        values = {name: _frames(name, lists[name], size) for name, size in layout.sizes.items()}
+        lengths = {name: len(frames) for name, frames in values.items()}
+        if len(set(lengths.values())) > 1:
+            detail = ", ".join(f"{name} has {count} frames" for name, count in lengths.items())
+            raise BadRecord("lists of unequal length", detail)
+        if 0 in lengths.values():
+            raise BadRecord("no frames", f"{some(lengths)}: empty")
+    else:
+        values = {name: _take(context, name, "float32", n) for name, n in layout.sizes.items()}
+        context = {name: rest for name, rest in context.items() if name not in pooled}
+    return Video(video_id, labels, times, values, context)
+
+
+def _layout_of(data: bytes) -> Layout:
+    context, lists = _parsed(data)
+    if lists:
+        sizes = {}
+        for name in sorted(lists):
+            steps = _steps(name, lists[name])
+            if not steps:
+                raise BadRecord("no frames", f"{name}: empty")
+            lengths = collections.Counter(
+                len(s[0]) if isinstance(s, list) and s else 0 for s in steps
+            )
+            sizes[name] = lengths.most_common(1)[0][0]
+    else:
+        sizes = {n: len(context[n]) for n in sorted(context) if _is_pooled(n, context[n])}
+        if not sizes:
+            detail = f"no feature lists and nothing like mean_rgb, only {some(sorted(context))}"
+            raise BadRecord("no frames", detail)
+    times = [name for name in yt8m.CLIP_TIMES if name in context]
+    return Layout(bool(lists), _id_key(context), sizes, times)
+
+
+def _parsed(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+    try:
+        context, lists = protos.parse_record(data)
+    except ValueError as error:
+        raise BadRecord("not a video record", str(error)) from None
+    return {name: values for name, values in context.items() if values is not None}, lists
+
+
+def _is_pooled(name: str, values: Any) -> bool:
+    return protos.kind_of(values) == "float32" and yt8m.pooled_list(name) is not None
+
+
+def _id_key(context: dict[str, Any]) -> str:
+    for key in yt8m.ID_KEYS:
+        if key in context:
+            return key
+    raise BadRecord("no id", f"neither id nor video_id is among {some(sorted(context))}")
+
+
+def _take(context: dict[str, Any], name: str, dtype: str, count: int | None = None) -> Any:
+    if name not in context:
+        raise BadRecord("missing feature", f"the record has no {name}")
+    values = context.pop(name)
+    if protos.kind_of(values) != dtype:
+        raise BadRecord("wrong type", f"{name} is {protos.kind_of(values)}, not {dtype}")
+    if count is not None and len(values) != count:
+        raise BadRecord("wrong size", f"{name} has {len(values)} values, not {count}")
+    return values
+
+
+def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
+    # Frames of one size lie at a fixed stride, each behind the same few bytes. Checking those and
+    # viewing the rest in place saves making a bytes object for each frame.
+    head = protos.frame_head(size)
+    if size and len(encoded) % (len(head) + size) == 0:
+        rows = np.frombuffer(encoded, np.uint8).reshape(-1, len(head) + size)
+        if rows[:, : len(head)].tobytes() == head * len(rows):
+            return rows[:, len(head) :]
+    frames = []
+    for index, step in enumerate(_steps(name, encoded)):
+        if not isinstance(step, list) or len(step) != 1:
+            detail = f"frame {index} of {name} is not one byte string; --features can leave it out"
+            raise BadRecord("frame that is not bytes", detail)
+        if len(step[0]) != size or not size:
+            detail = f"frame {index} of {name} has {len(step[0])} bytes, not {size or 'more'}"
+            raise BadRecord("wrong frame size", detail)
+        frames.append(step[0])
+    return np.frombuffer(b"".join(frames), np.uint8).reshape(len(frames), size)
+
+
+def _steps(name: str, encoded: bytes) -> list[protos.Values]:
+    try:
+        return protos.parse_feature_list(encoded)
+    except ValueError as error:
+        raise BadRecord("not a video record", f"{name} is {error}") from None
