@@ -18,9 +18,7 @@ setup(
     packages=find_packages(include=["beam_jobs*", "transforms*", "schemas*", "shardmill*"]),
     package_data={"": ["py.typed"]},
     install_requires=[
-        # beam_jobs.local_runner builds on the direct runner's internals, so Beam is held to the
-        # release that it was tested with.
-        "apache-beam[gcp]~=2.78.0",
+        "apache-beam[gcp]>=2.78,<3",
         "tensorflow~=2.21.0",
         "tensorflow-transform~=1.21.0",
         "tfx-bsl~=1.21.0",
@@ -31,15 +29,20 @@ setup(
         "isal>=1.7",
         "google-crc32c>=1.6",
         "fsspec>=2024.2",
+        "gcsfs",
+        "beautifulsoup4>=4.12",
+        "cattrs>=24",
+        "pillow>=10",
         "rich>=13",
         "soundfile>=0.13",
         "soxr>=0.5",
     ],
     extras_require={
         "geotiff": ["rasterio>=1.4"],
-        "gcs": ["gcsfs"],
-        "s3": ["apache-beam[aws]", "s3fs"],
+        "gcs": [],  # gs:// needs no extra; the name stays valid
+        "s3": ["s3fs"],
         "dev": [
+            "hypothesis",
             "gcp-storage-emulator",
             "import-linter",
             "moto[s3,server]",

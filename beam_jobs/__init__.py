@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from schemas.dataset import Schema
     from schemas.errors import BadRecord, JobError, UsageError
     from shardmill.format.features import Feature
-    from transforms.decode.batches import Batch, Ledger, Origin
+    from transforms.decode.batches import Batch
+    from transforms.io.ledger import Ledger, Origin
     from transforms.io.sources import Source
 
 __all__ = [

@@ -15,8 +15,9 @@ from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from transforms.audio.spectrograms import Stft, parse_stft_record
-from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 _Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record

@@ -12,8 +12,9 @@ from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, hidden_rest, some
 from shardmill.format.features import Feature
-from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import archives, listing
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 __all__ = ["BadRecord", "Feature", "FileJob", "Origin"]
@@ -28,6 +29,7 @@ class FileJob(Job):
         (),
         "move shares of the training files to other splits: eval=0.1,test=0.1",
         metavar="NAME=SHARE",
+        serving=False,
     )
 
     def schema(self) -> Schema:

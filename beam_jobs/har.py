@@ -9,9 +9,10 @@ from beam_jobs.options import option
 from schemas import har, splits
 from schemas.dataset import Schema
 from transforms import columns as cols
-from transforms.decode.batches import Batch, Ledger
+from transforms.decode.batches import Batch
 from transforms.har.number_lines import read_numbers, split_cells
 from transforms.har.sensors import cut_sensors, find_faults
+from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.io.text import decode_text
 

@@ -1,139 +1,29 @@
-"""What every job declares, and the options that all jobs share."""
+"""The base of every job."""
 
-import dataclasses
-import json
 import sys
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
+from collections.abc import Sequence
+from typing import NoReturn
 
-from beam_jobs import options
-from beam_jobs.options import Effect, option
+from beam_jobs.options import option
+from beam_jobs.recipe import Recipe
+from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError
-from transforms.decode.batches import Batch, Ledger
+from transforms.decode.batches import Batch
+from transforms.decode.plan import Plan
+from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
-
-if TYPE_CHECKING:
-    from beam_jobs.summary import Summary
 
 __all__ = ["Batch", "Job", "JobError", "Ledger", "Plan", "Schema", "Source", "UsageError", "option"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What a job found in its input, without reading bulk data.
+class Job(Recipe):
+    """A subclass sets `name`, adds its options as fields, and supplies `plan` and `decode`.
 
-    Attributes:
-        sources: What to decode, in an order that depends on the input alone.
-        side_files: Other files that the records depend on, such as a list of classes.
-        unused: Files that were found and are of no use to the job.
-        max_records: No more input records than this can be read, where that is known.
+    `Recipe` has the options that all jobs share, and the methods that a job may override.
     """
 
-    sources: Sequence[Source]
-    schema: Schema
-    side_files: Sequence[Source] = ()
-    unused: Sequence[Source] = ()
-    notices: Sequence[str] = ()
-    max_records: int | None = None
-
-
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
-class _Declared:
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-
-
-class Job(_Declared):
-    """A subclass sets `name`, adds its options as fields, and supplies `plan` and `decode`."""
-
-    name: ClassVar[str]
-    default_normalize: ClassVar[str] = "minmax"
-
-    input: tuple[str, ...] = option(
-        help="files, folders or globs; may be repeated", metavar="PATH", path=True, effect="none"
-    )
-    output: str = option(help="the data set's folder", metavar="DIR", path=True, effect="none")
-    normalize: str | None = option(
-        None, "how to scale", choices=("minmax", "zscore", "none"), effect="transform"
-    )
-    range: tuple[float, float] | None = option(
-        None, "the target of minmax (default: -1 1)", metavar=("LO", "HI"), effect="transform"
-    )
-    per_channel: bool | None = option(
-        None, "scale along the last axis, not over the whole feature", effect="transform"
-    )
-    analyze: str | None = option(
-        None,
-        "the splits that statistics come from (default: *train*, or all if there is none)",
-        metavar="PATTERN",
-        effect="transform",
-    )
-    transform_from: str | None = option(
-        None, "reuse another output's statistics", metavar="DIR", path=True, effect="transform"
-    )
-    compression: str = option("gzip", "of the shards", choices=("gzip", "none"), effect="shards")
-    shard_size: int | None = option(
-        None,
-        "about this much a shard, on disk (default: 128MiB)",
-        metavar="SIZE",
-        convert=options.byte_size,
-        effect="shards",
-    )
-    num_shards: int | None = option(
-        None, "shards for each split, in place of a size", metavar="N", minimum=1, effect="shards"
-    )
-    seed: int = option(0, "fixes the order of the records", metavar="N")
-    max_bad_records: int | str = option(
-        0,
-        "skip and list up to this many bad records, or this share",
-        metavar="N|P%",
-        convert=options.count_or_share,
-        effect="shards",
-    )
-    workers: int | None = option(
-        None, "local parallelism (default: all usable cores)", metavar="N", minimum=1, effect="none"
-    )
-    runner_option: tuple[str, ...] = option(
-        (), "an option that only the runner's job server knows", metavar="NAME=VALUE", effect="none"
-    )
-    overwrite: bool = option(False, "replace the data set if anything changed", effect="none")
-    force: bool = option(False, "replace the data set even if nothing changed", effect="none")
-    append: bool = option(False, "add the new input files to the data set", effect="none")
-    dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
-
-    def plan(self) -> Plan:
-        """Lists and checks the input. It runs in the launcher, so it reads no bulk data."""
-        raise NotImplementedError
-
-    def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        """Turns one unit's sources into batches, and enters every input record in the ledger."""
-        raise NotImplementedError
-
-    def takes(self, source: Source) -> bool:
-        """Whether a file in a folder, or a member of an archive, is input."""
-        return True
-
-    def preprocessing_fn(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """A tf.Transform step in front of the shared analysis and scaling.
-
-        It gets the analyzed features as batched tensors, and returns those that it changes, in
-        the same shape. It may use tf.Transform's analyzers.
-        """
-        return {}
-
-    def source_of(self, raw: bytes) -> Source:
-        """For serving: one raw input, dressed as a source that `decode` accepts."""
-        return Source("input", "input", len(raw), root="train", data=raw)
-
-    def expected_splits(self) -> Sequence[str]:
-        """Patterns of the splits that the options ask for. One that stays empty gets a notice."""
-        return ()
-
-    def check(self) -> None:
-        """Raises `ValueError` where options are wrong together."""
-
-    def run(self, beam_args: Sequence[str] = (), *, quiet: bool = False) -> "Summary":
+    def run(self, beam_args: Sequence[str] = (), *, quiet: bool = False) -> Summary:
         """Runs the job and returns its summary. Raises `JobError` if it fails.
 
         Args:
@@ -151,31 +41,3 @@ class Job(_Declared):
         from beam_jobs.cli.job_command import job_command
 
         as_process(lambda: job_command(cls, sys.argv[1:]))
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = options.checked(type(self), field, getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
-        if not self.input:
-            raise UsageError("--input names nothing")
-        if self.append and (self.overwrite or self.force):
-            raise UsageError("--append does not go with --overwrite or --force")
-        if self.shard_size and self.num_shards:
-            raise UsageError("give --shard-size or --num-shards, not both")
-        if self.range and not self.range[0] < self.range[1]:
-            raise UsageError("--range: LO must be below HI")
-        if self.analyze and self.transform_from:
-            raise UsageError("--analyze has no use with --transform-from, which analyzes nothing")
-        try:
-            self.check()
-        except ValueError as error:
-            raise UsageError(str(error)) from None
-
-    def options_with_effect(self, *effects: Effect) -> dict[str, Any]:
-        """As JSON would give them back."""
-        fields = (f for f in dataclasses.fields(self) if options.declared(f).effect in effects)
-        return dict(json.loads(json.dumps({f.name: getattr(self, f.name) for f in fields})))
-
-    @property
-    def has_preprocessing(self) -> bool:
-        return type(self).preprocessing_fn is not Job.preprocessing_fn

@@ -32,6 +32,7 @@ class Option:
     path: bool
     convert: Callable[[Any], Any] | None
     effect: Effect
+    serving: bool
 
 
 def option(
@@ -44,6 +45,7 @@ def option(
     path: bool = False,
     convert: Callable[[Any], Any] | None = None,
     effect: Effect = "records",
+    serving: bool = True,
 ) -> Any:
     """Declares an option. Its annotation is `bool`, `int`, `float`, `str`, a tuple of one of them,
     or any of those `| None`.
@@ -52,8 +54,9 @@ def option(
         default: Leave it out for an option that must be given.
         path: It names files, so it is made absolute and never split at commas.
         convert: Replaces the annotation's conversion. A `ValueError` becomes a usage error.
+        serving: False if it only chooses or places records, so that serving leaves it out.
     """
-    declared = Option(help, metavar, choices, minimum, path, convert, effect)
+    declared = Option(help, metavar, choices, minimum, path, convert, effect, serving)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 

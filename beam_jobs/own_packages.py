@@ -1,8 +1,10 @@
 """Keep our `transforms` and `schemas` apart from a user's modules of the same names.
 
-Usually there are none, and our packages are imported like any others. Where a user's module is
-found first, ours are loaded as `beam_jobs._transforms` and `beam_jobs._schemas`, and the import
-statements in our own files are led there. The user's module is neither run nor replaced.
+Ours always load as `beam_jobs._transforms` and `beam_jobs._schemas`, so the plain names stay free
+whatever `sys.path` holds, now or later. Our files import them by their plain names all the same,
+because mypy and the import contracts could follow no others. Each of our modules therefore has an
+`__import__` of its own that adds the prefix; the process's is not touched. A program that imports
+ours by a plain name gets the very same modules.
 """
 
 import builtins
@@ -16,25 +18,43 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _NAMES = ("schemas", "transforms")
 _PREFIX = "beam_jobs._"
-ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def protect() -> None:
-    sys.meta_path.insert(0, _Finder(shadowed=not all(map(_is_ours, _NAMES))))
+    sys.meta_path.insert(0, _Finder())
 
 
-def _is_ours(name: str) -> bool:
-    try:
-        spec = importlib.util.find_spec(name)
-    except ValueError:  # a module that was put into `sys.modules` by hand
-        return False
-    origin = os.path.realpath(spec.origin) if spec and spec.origin else None
-    return origin == os.path.realpath(os.path.join(ROOT, name, "__init__.py"))
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: Any = None
+    ) -> ModuleSpec | None:
+        package = name.partition(".")[0]
+        if package in _NAMES:
+            is_ours = getattr(sys.modules.get(package), "__name__", "") == _PREFIX + package
+            found = is_ours and importlib.util.find_spec(_PREFIX + name)
+            return ModuleSpec(name, _Alias()) if found else None
+        if not name.startswith("beam_jobs."):
+            return None
+        if (plain := name.removeprefix(_PREFIX)) in _NAMES:
+            spec = PathFinder.find_spec(plain, [ROOT])
+        else:
+            spec = PathFinder.find_spec(name, path)
+        if not spec or not spec.origin:
+            return None
+        loader = _Loader(name, spec.origin)
+        return importlib.util.spec_from_file_location(name, spec.origin, loader=loader)
 
 
-def _import(
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_with_prefix}
+        super().exec_module(module)
+
+
+def _import_with_prefix(
     name: str, globals_: Any = None, locals_: Any = None, names: Any = (), level: int = 0
 ) -> Any:
     if not level and name.partition(".")[0] in _NAMES:
@@ -42,38 +62,6 @@ def _import(
     return builtins.__import__(name, globals_, locals_, names, level)
 
 
-class _Redirecting(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
-        super().exec_module(module)
-
-
 class _Alias(importlib.abc.Loader):
-    """Lets a worker with nothing in the way unpickle what a shadowed launcher sent."""
-
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(module.__name__[len(_PREFIX) :])
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, shadowed: bool) -> None:
-        self._shadowed = shadowed
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: Any = None
-    ) -> ModuleSpec | None:
-        plain = name.removeprefix(_PREFIX)
-        if not self._shadowed:
-            is_private = plain != name and plain.partition(".")[0] in _NAMES
-            return ModuleSpec(name, _Alias()) if is_private else None
-        if not name.startswith("beam_jobs."):
-            return None
-        found = (
-            PathFinder.find_spec(plain, [ROOT])
-            if plain in _NAMES
-            else PathFinder.find_spec(name, path)
-        )
-        if not found or not found.origin:
-            return None
-        loader = _Redirecting(name, found.origin)
-        return importlib.util.spec_from_file_location(name, found.origin, loader=loader)
+        sys.modules[module.__name__] = importlib.import_module(_PREFIX + module.__name__)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from beam_jobs.job import Job
+    from beam_jobs.recipe import Recipe
     from beam_jobs.summary import Summary
 
 JOBS = {
@@ -16,10 +16,10 @@ JOBS = {
 }
 
 
-def job_class(name: str) -> "type[Job]":
+def job_class(name: str) -> "type[Recipe]":
     if name not in JOBS:
         raise ValueError(f"there is no job {name!r}. The jobs: {', '.join(JOBS)}")
-    found: type[Job] = getattr(importlib.import_module(f"beam_jobs.{name}"), name.capitalize())
+    found: type[Recipe] = getattr(importlib.import_module(f"beam_jobs.{name}"), name.capitalize())
     return found
 
 
@@ -27,4 +27,6 @@ def run(
     job: str, *, beam_args: Sequence[str] = (), quiet: bool = False, **options: Any
 ) -> "Summary":
     """Runs a built-in job: `run("har", input="har.tar.gz", output="out/har")`."""
-    return job_class(job)(**options).run(beam_args, quiet=quiet)
+    from beam_jobs.launch.run import run_job
+
+    return run_job(job_class(job)(**options), beam_args, quiet)

@@ -10,8 +10,9 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
 from shardmill.format.records import framed
-from transforms.decode.batches import Batch, Ledger, Origin
+from transforms.decode.batches import Batch
 from transforms.io import listing
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.sentinel2 import rasters, scene_folders, tiles
 from transforms.sentinel2.mtlcc_folder import has_tile_rasters
@@ -41,7 +42,10 @@ class Sentinel2(Job):
         None, "scenes: class ids, on any grid", metavar="FILE", path=True
     )
     holdout: tuple[str, ...] = option(
-        (), "scenes: shares of spatial blocks for other splits: eval=0.1", metavar="NAME=SHARE"
+        (),
+        "scenes: shares of spatial blocks for other splits: eval=0.1",
+        metavar="NAME=SHARE",
+        serving=False,
     )
     holdout_block: int | None = option(
         None,

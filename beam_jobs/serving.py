@@ -9,17 +9,18 @@ import numpy as np
 
 from beam_jobs import registry
 from beam_jobs.job import Job
-from beam_jobs.launch import reuse
-from beam_jobs.output.folder import OutputFolder
+from beam_jobs.options import declared
+from beam_jobs.output.folder import OutputFolder, transform_files
+from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
-from schemas.errors import JobError, some
+from schemas.errors import JobError
 from shardmill.format import scaling
 from shardmill.locations import PathLike
 from transforms import columns as cols
 from transforms.analyze.saved_transform import SavedTransform
 from transforms.decode.admission import Admission
-from transforms.decode.batches import Ledger
 from transforms.io import storage
+from transforms.io.ledger import Ledger
 
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
@@ -28,7 +29,7 @@ def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
 
 
 class Transform:
-    def __init__(self, folder: str, job_class: type[Job] | None) -> None:
+    def __init__(self, folder: str, job_class: type[Recipe] | None) -> None:
         manifest = OutputFolder(folder).manifest()
         if not manifest:
             raise FileNotFoundError(f"{folder} has no manifest.json")
@@ -37,11 +38,11 @@ class Transform:
                 f"{folder} was made by the job {manifest['job']}: pass its class as job="
             )
         job_class = job_class or registry.job_class(manifest["job"])
-        known = {field.name for field in dataclasses.fields(job_class)} - {"holdout"}
+        known = {f.name for f in dataclasses.fields(job_class) if declared(f).serving}
         options = {name: value for name, value in manifest["options"].items() if name in known}
         self._job = job_class(input=(folder,), output=folder, **options)
         self._schema = Schema.from_json(manifest["schema"])
-        self._saved = SavedTransform(reuse.transform_files(manifest), self._schema)
+        self._saved = SavedTransform(transform_files(manifest), self._schema)
 
     def __call__(
         self, raw: bytes | str | Mapping[str, Any], view: str | None = None
@@ -92,13 +93,7 @@ class Transform:
             raise ValueError(
                 ": ".join(filter(None, (reject[k] for k in ("position", "reason", "detail"))))
             )
-        views = {split.rpartition("/")[2]: split for split in parts}
-        first = next(iter(self._schema.groups)).rpartition("/")[2]
-        split = views.get(view or first) if view or first != "*" else next(iter(parts), None)
-        if split is None:
-            raise ValueError(
-                f"the input gives no record in {view or first!r}; it does in: {some(views)}"
-            )
+        split = self._job.served_split(self._schema, list(parts), view)
         names = self._schema.features(split)
         return split, {
             name: np.concatenate([part[name] for part in parts[split]]) for name in names

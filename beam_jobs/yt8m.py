@@ -9,8 +9,9 @@ from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
 from shardmill.format.records import framed
-from transforms.decode.batches import Batch, Ledger
+from transforms.decode.batches import Batch
 from transforms.io import listing, tfrecord_input
+from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout
 from transforms.yt8m.views import ViewMaker
@@ -89,7 +90,7 @@ class Yt8m(Job):
         unused = [source for source in found if not self.takes(source)]
         paths = {source.path for source in files}
         twins = [source for source in files if f"{source.path}.gz" in paths]
-        notices = [f"both the plain file and its .gz are read: {some(twins)}"] * bool(twins)
+        notices = [f"both the plain file and its .gz are read: {some(twins)}"] if twins else []
         return Plan(list(tfrecord_input.divided(files)), schema, side_files, unused, notices)
 
     def expected_splits(self) -> Sequence[str]:

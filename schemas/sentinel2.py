@@ -10,6 +10,7 @@ BANDS = {
     "x20": ("B5", "B6", "B7", "B8A", "B11", "B12"),
     "x60": ("B1", "B9", "B10"),
 }
+TRUE_COLOUR = ("B4", "B3", "B2")
 OPTIONAL_BAND = "B10"  # Level-2A products have none
 PIXEL_FACTORS = {"x10": 1, "x20": 2, "x60": 6}  # a pixel's side, in 10 m pixels
 REFLECTANCE_SCALE = 1e-4
@@ -84,12 +85,14 @@ def features(
         declared += [per_date("offset", "int64")]
     if labels:
         dated = labels == "date"
+        sizes = {"time": shape.observations} if dated else {}
+        sizes |= {"y": shape.size, "x": shape.size}
         declared += [
             Feature(
                 "labels",
                 "int64",
-                (shape.observations, shape.size, shape.size)[not dated :],
-                ("time", "y", "x")[not dated :],
+                tuple(sizes.values()),
+                tuple(sizes),
                 encoding="raw",
                 stored_dtype="int16",
                 label=True,

@@ -1,12 +1,11 @@
 """Names of splits: which folders are splits, and holding records out."""
 
-import fnmatch
 import functools
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-TRAINING = "*train*"
+from shardmill.format.split_patterns import is_training
 
 _FOLDERS = frozenset(
     {"train", "training", "eval", "evaluation", "test", "testing", "val", "valid", "validation"}
@@ -23,12 +22,6 @@ def from_folder(name: str) -> str | None:
 def from_file_name(name: str) -> str | None:
     found = _IN_FILE_NAME.search(name.lower())
     return found[1] if found else None
-
-
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """The splits that a pattern matches, in any letter case. `train` matches `train/all` too."""
-    patterns = (pattern.lower(), f"{pattern.lower()}/*")
-    return [n for n in names if any(fnmatch.fnmatchcase(n.lower(), p) for p in patterns)]
 
 
 def checked(name: str) -> str:
@@ -50,7 +43,7 @@ def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
             share = float(number[:-1]) / 100 if number.endswith("%") else float(number)
         except ValueError:
             raise ValueError(f"{text!r} is not NAME=SHARE, such as eval=0.1") from None
-        if name in parsed or matching(TRAINING, [name]):
+        if name in parsed or is_training(name):
             raise ValueError(f"{name!r} is named twice, or would count as a training split")
         if not 0 < share < 1:
             raise ValueError(f"the share of {name!r} must lie between 0 and 1")
@@ -62,7 +55,7 @@ def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
 
 def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
     """Where a training record with this key goes. It depends on nothing else, not on the seed."""
-    if not holdout or not matching(TRAINING, [split]):
+    if not holdout or not is_training(split):
         return split
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
     point = int.from_bytes(digest, "little") / 2**64

@@ -21,7 +21,7 @@ def join(folder: str, *names: str) -> str:
 def open_binary(path: str) -> IO[bytes]:
     if not is_url(path):
         return open(path, "rb")
-    filesystem, inner = _filesystem(path)
+    filesystem, inner = filesystem_of(path)
     stream: IO[bytes] = filesystem.open(inner, "rb")
     return stream
 
@@ -29,21 +29,21 @@ def open_binary(path: str) -> IO[bytes]:
 def size(path: str) -> int:
     if not is_url(path):
         return os.path.getsize(path)
-    filesystem, inner = _filesystem(path)
+    filesystem, inner = filesystem_of(path)
     return int(filesystem.size(inner))
 
 
 def is_file(path: str) -> bool:
     if not is_url(path):
         return os.path.isfile(path)
-    filesystem, inner = _filesystem(path)
+    filesystem, inner = filesystem_of(path)
     return bool(filesystem.isfile(inner))
 
 
 def files_under(folder: str) -> list[str]:
     """The relative names of all files below `folder`, sorted."""
     if is_url(folder):
-        filesystem, inner = _filesystem(folder)
+        filesystem, inner = filesystem_of(folder)
         prefix = inner.rstrip("/") + "/"
         found = filesystem.find(inner)
         return sorted(name[len(prefix) :] for name in found if name.startswith(prefix))
@@ -57,16 +57,32 @@ def files_under(folder: str) -> list[str]:
 def matching(pattern: str) -> list[str]:
     if not is_url(pattern):
         return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    filesystem, inner = _filesystem(pattern)
+    filesystem, inner = filesystem_of(pattern)
     return sorted(filesystem.unstrip_protocol(name) for name in filesystem.glob(inner))
 
 
-def _filesystem(url: str) -> tuple[Any, str]:
+def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
+    """The URL's fsspec file system, and the path within it. fsspec keeps one for each process."""
     import fsspec
 
-    options: dict[str, Any] = {}
-    if url.startswith(("gs://", "gcs://")) and os.environ.get("STORAGE_EMULATOR_HOST"):
-        options["token"] = "anon"  # an emulator needs no credentials, so look for none
+    scheme, _, inner = url.partition("://")
+    if scheme == "s3":
+        return fsspec.filesystem("s3", use_listings_cache=False, **options), inner
+    if scheme in ("gs", "gcs"):
+        # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
+        from gcsfs.core import GCSFileSystem
+
+        if os.environ.get("STORAGE_EMULATOR_HOST"):
+            options["token"] = "anon"  # an emulator needs no credentials, so look for none
+        as_stored = {"auto_decompress": False}  # whatever an object's content encoding says
+        return GCSFileSystem(use_listings_cache=False, session_kwargs=as_stored, **options), inner
     filesystem, inner = fsspec.core.url_to_fs(url, **options)
     filesystem.invalidate_cache()  # a job may have published since the last call
     return filesystem, inner
+
+
+def is_for_tensorflow(path: str) -> bool:
+    """Whether TensorFlow's own file system reaches it. Its client for GCS knows no emulator."""
+    if path.startswith("gs://"):
+        return not os.environ.get("STORAGE_EMULATOR_HOST")
+    return not is_url(path)

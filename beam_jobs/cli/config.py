@@ -7,13 +7,13 @@ import tomllib
 from typing import Any
 
 from beam_jobs import options
-from beam_jobs.job import Job
+from beam_jobs.recipe import Recipe
 from schemas.errors import UsageError
 from shardmill.locations import is_url, open_binary
 from transforms.io.text import decode_text
 
 
-def read_config(path: str, job_class: type[Job]) -> tuple[dict[str, Any], list[str]]:
+def read_config(path: str, job_class: type[Recipe]) -> tuple[dict[str, Any], list[str]]:
     """The job's options, and the table `[beam]` as flags. Paths are relative to the file."""
     try:
         with open_binary(path) as file:

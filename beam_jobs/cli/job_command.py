@@ -10,12 +10,12 @@ from typing import Any
 
 from beam_jobs import options
 from beam_jobs.cli.config import read_config
-from beam_jobs.job import Job
+from beam_jobs.recipe import Recipe
 from schemas.errors import JobError, UsageError
 from shardmill.commands.display import printable
 
 
-def job_command(job_class: type[Job], argv: Sequence[str], prog: str | None = None) -> int:
+def job_command(job_class: type[Recipe], argv: Sequence[str], prog: str | None = None) -> int:
     as_json = "--json" in argv
     parser = job_parser(job_class, prog)
     try:
@@ -31,7 +31,8 @@ def job_command(job_class: type[Job], argv: Sequence[str], prog: str | None = No
         )
         if missing := [options.flag(name) for name in required if name not in given]:
             raise UsageError(f"{' and '.join(missing)} must be given")
-        summary = job_class(**given).run(beam_args)
+        job: Any = job_class(**given)  # a `Job`, which may have a `run` of its own
+        summary = job.run(beam_args)
     except JobError as error:
         lines = [printable(line) for line in str(error).split("\n")]
         print(f"{parser.prog}: error: " + "\n".join(lines), file=sys.stderr)
@@ -50,7 +51,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
-def job_parser(job_class: type[Job], prog: str | None = None) -> argparse.ArgumentParser:
+def job_parser(job_class: type[Recipe], prog: str | None = None) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=prog,
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
@@ -61,7 +62,7 @@ def job_parser(job_class: type[Job], prog: str | None = None) -> argparse.Argume
         argument_default=argparse.SUPPRESS,
     )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
-    shared_names = {field.name for field in dataclasses.fields(Job)}
+    shared_names = {field.name for field in dataclasses.fields(Recipe)}
     own = parser.add_argument_group("options of this job")
     shared = parser.add_argument_group("options of every job")
     for field in dataclasses.fields(job_class):
@@ -74,7 +75,7 @@ def job_parser(job_class: type[Job], prog: str | None = None) -> argparse.Argume
     return parser
 
 
-def _argument(job_class: type[Job], field: "dataclasses.Field[Any]") -> dict[str, Any]:
+def _argument(job_class: type[Recipe], field: "dataclasses.Field[Any]") -> dict[str, Any]:
     spec = options.declared(field)
     kind, count = options.kind_of(job_class, field.name)
     default = job_class.default_normalize if field.name == "normalize" else field.default

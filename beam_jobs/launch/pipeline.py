@@ -1,11 +1,9 @@
-"""The Beam pipeline that every job shares, and running it here or on a cluster."""
+"""Running the stages as a Beam pipeline, here or on a cluster."""
 
 import contextlib
 import dataclasses
-import functools
 import glob
-import logging
-import os
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,159 +12,139 @@ import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, TypeOptions
 
+from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import beam_options, process_settings, shipping
-from beam_jobs.runners.beam_shortcuts import beam_shortcuts
-from beam_jobs.runners.local_runner import local_runner
+from beam_jobs.runners.local import LocalEngine
 from schemas.errors import JobError, UsageError
-from shardmill.locations import is_url
+from shardmill.locations import is_for_tensorflow, is_url
+from transforms.analyze.analysis import Analysis
 from transforms.analyze.saved_transform import scratch_folder
-from transforms.decode.stage import METRICS_NAMESPACE, Decode
-from transforms.shuffle.merging import merge_runs
-from transforms.work import Work
-from transforms.write.stage import write_shards
+from transforms.decode.decoded import Decoded, Planned
+from transforms.decode.stage import METRICS_NAMESPACE
+from transforms.staging.folder import Staging
+from transforms.staging.mailbox import Mailbox
+from transforms.staging.stop_flag import StopFlag
+from transforms.write.written import Written
 
-# Below this much input, threads finish before processes would have paid for their start.
-_PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
-_MAX_THREADS = 8  # they share one interpreter, and one process's memory limit
+_Build = Callable[[beam.Pipeline], Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class JobPipeline:
     """
     Attributes:
-        input_bytes: The size of what is decoded.
-        transform_is_staged: The transform is another run's, so there is no analysis.
-        given_figures: Another run's statistics, to build the transform from.
+        shared_temp_dir: For tf.Transform on a cluster.
+        metrics: The job's Beam counters, once it has run.
     """
 
-    work: Work
+    stages: Stages
     options: PipelineOptions
     progress: Progress
-    input_bytes: int
-    transform_is_staged: bool
-    given_figures: Any
+    shared_temp_dir: str
+    metrics: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not beam_options.is_direct(self.options):
-            self._shared_temp_dir()  # refuses before anything is staged
+        self._mailbox = Mailbox(self.stages.staging)
 
-    def run_here(self, workers: int | None, fork: bool) -> dict[str, int]:
-        """Runs on this machine and returns the job's Beam metrics.
-
-        Decoding needs no TensorFlow, so it runs as a pipeline of its own while that is imported.
-        """
-        asked = self.options.get_all_options(drop_default=True).get("direct_num_workers")
-        workers = workers or asked or usable_cores()
+    def run_here(self, planned: Planned, engine: LocalEngine) -> Written:
+        """Decoding needs no TensorFlow, so it is a pipeline of its own while that is imported."""
+        stages, deliver = self.stages, self._mailbox.deliver
         self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
-        start = "fork" if fork else "spawn"
-        if workers == 1 or self.input_bytes < _PROCESSES_FROM[start]:
-            start, workers = "threads", min(workers, _MAX_THREADS)
-        runner = functools.partial(local_runner, workers, start, self.options)
-        decode = Decode(self.work, archive_threads=min(workers, _MAX_THREADS))
-        with _quiet_libraries(), beam_shortcuts():
-            with runner() as decoder, ThreadPoolExecutor(1) as background:
-                imported = background.submit(_import_analysis)
-                metrics = self._run(decoder, lambda signal: signal | decode, ["decode"])
-                imported.result()
-            with runner() as writer, self._local_temp_dir() as temp_dir:
-                build = functools.partial(self._analyze_and_write, temp_dir=temp_dir)
-                return metrics | self._run(writer, build, ["analyze", "write"])
+        if engine.notice:
+            self.progress.notice(engine.notice)
 
-    def run_on_cluster(self, last_step: Callable[[Any], None] | None = None) -> dict[str, int]:
-        """Runs as one pipeline. `last_step` is for a launcher that will not be there at the end."""
-        temp_dir = self._shared_temp_dir()
+        def decode(pipeline: beam.Pipeline) -> None:
+            _ = stages.decode(pipeline | beam.Create([planned]), engine.threads) | beam.Map(deliver)
+
+        with engine.runner() as runner, ThreadPoolExecutor(1) as background:
+            imported = background.submit(_import_analysis)
+            self._run(runner, decode, ["decode"])
+            imported.result()
+        decoded = self._mailbox.collect(Decoded)
+
+        def finish(pipeline: beam.Pipeline) -> None:
+            _ = stages.analyze_and_write(pipeline | beam.Create([decoded]), temp) | beam.Map(
+                deliver
+            )
+
+        with engine.runner() as runner, self._local_temp_dir() as temp:
+            self._run(runner, finish, ["analyze", "write"])
+        return self._mailbox.collect(Written)
+
+    def run_on_cluster(self, planned: Planned) -> Written:
+        self.submit(planned, self._mailbox.deliver)
+        return self._mailbox.collect(Written)
+
+    def submit(self, planned: Planned, last_step: Callable[[Written], None]) -> None:
+        """Runs all stages as one pipeline. A template is only described."""
         _import_analysis()
 
-        def build(signal: beam.PCollection) -> None:
-            done = self._analyze_and_write(signal | Decode(self.work, None), temp_dir)
-            if last_step:
-                _ = done | "Publish" >> beam.Map(last_step)
+        def build(pipeline: beam.Pipeline) -> None:
+            decoded = self.stages.decode(pipeline | beam.Create([planned]))
+            _ = self.stages.analyze_and_write(
+                decoded, self.shared_temp_dir
+            ) | "Publish" >> beam.Map(last_step)
 
-        with _quiet_libraries(), shipping.shipped(self.options, type(self.work.decoder)):
-            return self._run(None, build, ["decode", "analyze", "write"])
+        with shipping.shipped(self.options, type(self.stages.decoding.decoder)):
+            self._run(None, build, ["decode", "analyze", "write"])
 
-    def _analyze_and_write(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
-        work = self.work
-        ready = decoded | merge_runs(work)
-        if not self.transform_is_staged:
-            from transforms.analyze.graph import Preprocessing
-            from transforms.analyze.stage import Analyze
-
-            steps = Preprocessing(
-                work.schema, work.scaling, work.preprocessing_fn, self.given_figures
-            )
-            analyzed = decoded | Analyze(work, steps, temp_dir)
-            ready = ready | "AfterAnalysis" >> beam.Map(_first, beam.pvalue.AsList(analyzed))
-        return ready | write_shards(work)
-
-    def _run(self, runner: Any, build: Callable[[Any], Any], stages: list[str]) -> dict[str, int]:
+    def _run(self, runner: Any, build: _Build, watched: list[str]) -> None:
+        staging = self.stages.staging
+        if isinstance(self.stages.analysis, Analysis):
+            watched = [stage for stage in watched if stage != "analyze"]
         result = None
         try:
             pipeline = beam.Pipeline(runner, self.options)
-            build(pipeline | beam.Impulse())
-            with self.progress.watching(self.work, stages, self.input_bytes):
+            build(pipeline)
+            with self.progress.watching(staging, watched, self.stages.decoding.reject_limit.count):
                 result = pipeline.run()
                 if beam_options.is_template(self.options):
-                    return {}
+                    return
                 if hasattr(result, "job_id"):
                     self.progress.notice(f"the runner's job is {result.job_id()}")
                 state = result.wait_until_finish()
                 if state != "DONE":
                     raise JobError(f"the runner's job ended in the state {state}")
         except KeyboardInterrupt:
-            self.work.stop()
+            StopFlag(staging).set()
             if result is not None and runner is None:
                 result.cancel()
             raise
         except Exception as error:
-            if expected := self.work.failure():
+            if expected := self._mailbox.error():
                 raise expected from None
             if runner is None and not isinstance(error, JobError):
                 lines = str(error).strip().splitlines() or [repr(error)]
                 raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
             raise
-        return _metrics(result)
+        self.metrics |= _metrics(result)
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:
-        inside = self.work.path("tft")  # there, the next run clears up after a killed one
+        inside = self.stages.staging.path("tft")  # there, the next run clears up after a killed one
         if is_url(inside) or glob.has_magic(inside) or "\\" in inside:
             with scratch_folder() as folder:
                 yield folder
         else:
             yield inside
 
-    def _shared_temp_dir(self) -> str:
-        """tf.Transform does its own I/O, through TensorFlow, on whichever worker it is."""
-        candidates = [self.work.path("tft")]
-        if location := self.options.view_as(GoogleCloudOptions).temp_location:
-            candidates.append(f"{location.rstrip('/')}/shardmill-{self.work.attempt}")
-        for folder in candidates:
-            if (folder.startswith("gs://") or not is_url(folder)) and not glob.has_magic(folder):
-                return folder
-        if self.transform_is_staged:
-            return ""
-        raise UsageError(
-            "tf.Transform's workers need a folder that TensorFlow can open, unlike the output: "
-            "TensorFlow has no S3 support, and takes * ? [ for a pattern. Pass --temp_location "
-            "with a gs:// folder, or a path that every worker has mounted."
-        )
 
-
-def usable_cores() -> int:
-    """The cores that this process may use, within a container's CPU quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
+    """tf.Transform does its own I/O, through TensorFlow, on whichever worker it is."""
+    candidates = [staging.path("tft")]
+    if location := options.view_as(GoogleCloudOptions).temp_location:
+        candidates.append(f"{location.rstrip('/')}/shardmill-{staging.attempt}")
+    for folder in candidates:
+        if is_for_tensorflow(folder) and not glob.has_magic(folder):
+            return folder
+    if any(folder.startswith("gs://") and not is_for_tensorflow(folder) for folder in candidates):
+        return f"{tempfile.gettempdir()}/shardmill-{staging.attempt}"  # an emulator is local
+    raise UsageError(
+        "tf.Transform's workers need a folder that TensorFlow can open, unlike the output: "
+        "TensorFlow has no S3 support, and takes * ? [ for a pattern. Pass --temp_location "
+        "with a gs:// folder, or a path that every worker has mounted."
     )
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        cores = min(cores, -(-quota // period))
-    return cores
-
-
-def _first(signal: Any, _: Any) -> Any:
-    return signal
 
 
 def _import_analysis() -> None:
@@ -183,14 +161,3 @@ def _metrics(result: Any) -> dict[str, int]:
             name = counter.key.metric.name
             totals[name] = totals.get(name, 0) + counter.result
     return totals
-
-
-@contextlib.contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Beam logs each exception with its traceback before it raises it, and we report it anyway."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -10,8 +10,9 @@ from typing import Any
 
 from shardmill.commands.display import printable, size_text
 from shardmill.locations import is_url
-from transforms.io import storage
-from transforms.work import Work
+from transforms.staging.folder import Staging
+from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
 
 LOG_SECONDS = 30
 
@@ -27,7 +28,9 @@ class Progress:
             print(f"note: {printable(text)}", file=sys.stderr)
 
     @contextlib.contextmanager
-    def watching(self, work: Work, stages: Sequence[str], input_bytes: int) -> Iterator[None]:
+    def watching(
+        self, staging: Staging, stages: Sequence[str], max_rejects: float
+    ) -> Iterator[None]:
         """Follows the marks that finished tasks leave in staging, so it works on every runner.
 
         It also stops the workers once all their rejects together are past the limit.
@@ -38,17 +41,16 @@ class Progress:
         waiting = list(stages)
         ended = threading.Event()
 
-        def look(finished: bool = False) -> None:
+        def look() -> None:
             while waiting:
-                stage = waiting[0]
-                done, rejects = work.progress(stage)
-                if rejects > work.max_bad_records:
-                    work.stop()
-                complete = finished or storage.exists(work.path(_RESULTS[stage]))
-                total = input_bytes if stage == "decode" else _staged_bytes(work, stage)
+                done, total, rejects, has_ended = Marks(staging, waiting[0]).read()
+                if rejects > max_rejects:
+                    StopFlag(staging).set()
                 if total:
-                    display.show(stage, total if complete else min(done, total), total, complete)
-                if not complete:
+                    display.show(
+                        waiting[0], total if has_ended else min(done, total), total, has_ended
+                    )
+                if not has_ended:
                     return
                 waiting.pop(0)
 
@@ -57,7 +59,7 @@ class Progress:
                 began = time.monotonic()
                 with contextlib.suppress(OSError):  # a missed look is no reason to stop a job
                     look()
-                pause = max(5 if is_url(work.staging) else 0.25, 20 * (time.monotonic() - began))
+                pause = max(5 if is_url(staging.root) else 0.25, 20 * (time.monotonic() - began))
                 if ended.wait(pause):
                     return
 
@@ -69,19 +71,9 @@ class Progress:
             finally:
                 ended.set()
                 watcher.join()
-            if storage.exists(work.path(_RESULTS[stages[-1]])):
-                look(finished=True)
+            look()
         finally:
             display.close()
-
-
-_RESULTS = {"decode": "decoded.json", "analyze": "figures.json", "write": "written.json"}
-
-
-def _staged_bytes(work: Work, stage: str) -> int:
-    splits = work.decoded.splits
-    names = work.analyzed_splits(splits) if stage == "analyze" else splits
-    return sum(splits[name].num_bytes for name in names)
 
 
 class _Log:

@@ -125,6 +125,17 @@ def file_entry(data: bytes) -> dict[str, Any]:
     return {"num_bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
+def transform_files(manifest: Manifest) -> dict[str, bytes]:
+    """The transform that the manifest names, checked against it."""
+    files = {}
+    for name, entry in manifest["transform"]["files"].items():
+        path = manifest.locate(f"{manifest['transform']['path']}/{name}")
+        files[name] = storage.read(path)
+        if file_entry(files[name]) != entry:
+            raise JobError(f"{path} is damaged: it does not match the manifest.")
+    return files
+
+
 def _owned(manifest: Manifest) -> list[str]:
     """The data set's files, and the copies of its transform."""
     return [*manifest.files(), *manifest["transform"]["files"]]

@@ -3,20 +3,26 @@
 import argparse
 import difflib
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from apache_beam.options import pipeline_options as beam_options
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from beam_jobs.job import Job
 from beam_jobs.options import flag
+from beam_jobs.recipe import Recipe
 from schemas.errors import UsageError
 from shardmill.locations import is_url
 
 _DIRECT = ("direct", "fnapi", "switchingdirect")
 
 
-class _Parser(beam_options._BeamArgumentParser):
-    def error(self, message: str) -> None:
+class _Parser(argparse.ArgumentParser):
+    """As Beam's classes of options expect the parser that they declare their flags to."""
+
+    def add_value_provider_argument(self, *names: str, **settings: Any) -> None:
+        self.add_argument(*names, **settings)
+
+    def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
 
@@ -27,7 +33,7 @@ def beam_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse(arguments: Sequence[str], job: Job) -> PipelineOptions:
+def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
     """Beam itself would drop an unknown option with a warning."""
     if arguments:
         parser = beam_parser()
@@ -68,7 +74,7 @@ def environment(options: PipelineOptions) -> str:
     return chosen or ("LOOPBACK" if is_embedded else "DOCKER")
 
 
-def _check_remote(options: PipelineOptions, job: Job) -> None:
+def _check_remote(options: PipelineOptions, job: Recipe) -> None:
     from apache_beam.runners.runner import create_runner
 
     name = options.view_as(beam_options.StandardOptions).runner

@@ -15,8 +15,8 @@ from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions, 
 
 import shardmill
 from beam_jobs import own_packages
-from beam_jobs.launch.provenance import library_versions
 from beam_jobs.runners import beam_options
+from beam_jobs.runners.versions import library_versions
 
 _PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
 
@@ -24,16 +24,16 @@ _PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
 @contextlib.contextmanager
 def shipped(options: PipelineOptions, job_class: type) -> Iterator[None]:
     """Adds the wheel to `options`, unless the workers are this process or have their own image."""
-    module = sys.modules[job_class.__module__]
-    if module.__name__.partition(".")[0] not in ("beam_jobs", "__main__"):
-        cloudpickle.register_pickle_by_value(module)  # a job of one's own travels in the graph
-    has_image = options.view_as(WorkerOptions).sdk_container_image
-    if has_image or beam_options.environment(options) == "LOOPBACK":
-        yield
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        setup = options.view_as(SetupOptions)
-        setup.extra_packages = [*(setup.extra_packages or []), build_wheel(folder)]
+    with contextlib.ExitStack() as stack:
+        module = sys.modules[job_class.__module__]
+        if module.__name__.partition(".")[0] not in ("beam_jobs", "__main__"):
+            cloudpickle.register_pickle_by_value(module)  # a job of one's own travels in the graph
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        has_image = options.view_as(WorkerOptions).sdk_container_image
+        if not has_image and beam_options.environment(options) != "LOOPBACK":
+            wheel = build_wheel(stack.enter_context(tempfile.TemporaryDirectory()))
+            setup = options.view_as(SetupOptions)
+            setup.extra_packages = [*(setup.extra_packages or []), wheel]
         yield
 
 

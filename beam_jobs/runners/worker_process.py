@@ -1,24 +1,15 @@
 """A local worker process: it runs the bundles that Beam's direct runner hands it over a pipe."""
 
-import contextlib
 import os
 import pickle
 import signal
 import threading
 import traceback
-import types
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.portability.api import beam_fn_api_pb2 as fn_api
-from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler
-from apache_beam.utils import thread_pool_executor
-
-from beam_jobs.runners import process_settings
-from beam_jobs.runners.beam_shortcuts import beam_shortcuts
-from transforms.io import storage
+from beam_jobs.runners import beam_internals, process_settings
+from transforms.io import storage, store_clients
 
 
 def serve(pipe: int, lifeline: int) -> NoReturn:
@@ -27,12 +18,11 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=_end_with_launcher, args=[lifeline], daemon=True).start()
-        # A forked copy of this pool would count on threads that were left behind.
-        shared_pool: Any = thread_pool_executor.shared_unbounded_instance()
-        shared_pool.__init__()
+        beam_internals.after_fork()
         process_settings.own_the_process()
-        with beam_shortcuts():
-            _serve(Connection(pipe))
+        launcher = Connection(pipe)
+        with store_clients.configured(launcher.recv()):
+            _serve(launcher)
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -46,24 +36,15 @@ def _end_with_launcher(lifeline: int) -> None:
 
 
 def _serve(launcher: Connection) -> None:
-    storage.configure(PipelineOptions.from_dictionary(launcher.recv()))
-    descriptors: dict[str, Any] = {}
-    manager = types.SimpleNamespace(_process_bundle_descriptors=descriptors)
-    harness = EmbeddedWorkerHandler(None, _LaunchersState(launcher), None, manager)
-    channel = harness.data_conn
+    harness = beam_internals.Harness()
     while True:
-        request, descriptor, inputs = launcher.recv()
-        descriptor = fn_api.ProcessBundleDescriptor.FromString(descriptor)
-        descriptors.setdefault(descriptor.id, descriptor)
-        channel.inverse()._inputs = list(fn_api.Elements.FromString(inputs).data)
+        bundle = launcher.recv()
         try:
-            response = harness.push(fn_api.InstructionRequest.FromString(request)).get()
+            result = harness.run(bundle)
         except Exception as error:
-            launcher.send(("failed", _portable(error)))
+            launcher.send(_portable(error))
         else:
-            outputs = fn_api.Elements(data=channel._inputs)
-            launcher.send(("done", response.SerializeToString(), outputs.SerializeToString()))
-        channel._inputs = []
+            launcher.send(result)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -74,21 +55,3 @@ def _portable(error: BaseException) -> BaseException:
         error = RuntimeError(str(error))
     error.add_note(trace)
     return error
-
-
-class _LaunchersState:
-    """Side inputs stay with the runner, and are fetched from there."""
-
-    def __init__(self, launcher: Connection) -> None:
-        self._launcher = launcher
-
-    def get_raw(self, key: Any, continuation: bytes | None = None) -> Any:
-        self._launcher.send(("state", key.SerializeToString(), continuation))
-        return self._launcher.recv()
-
-    @contextlib.contextmanager
-    def process_instruction_id(self, _: str) -> Iterator[None]:
-        yield
-
-    def done(self) -> None:
-        pass

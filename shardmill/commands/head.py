@@ -16,6 +16,7 @@ from shardmill.commands.display import number_text, printable, shape_text, table
 from shardmill.format import protos
 from shardmill.format.manifest import Manifest
 from shardmill.format.records import iter_records
+from shardmill.format.split_patterns import training_first
 from shardmill.reading.examples import iter_examples
 
 _VALUES_SHOWN = 6
@@ -49,7 +50,7 @@ def _head(arguments: argparse.Namespace) -> int:
 
 
 def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    split = split or min(manifest.splits, key=lambda name: "train" not in name.lower())
+    split = split or training_first(manifest.splits)[0]
     try:
         examples = iter_examples(manifest.folder, split)
     except ValueError as error:
@@ -81,7 +82,9 @@ def _described(values: Any) -> tuple[str, str, str]:
         return dtype, f"{len(values)} steps", f"first: {first}"
     array = np.array(values, object) if isinstance(values, bytes | list) else np.asarray(values)
     items = [_item_text(item) for item in array.ravel()[:_VALUES_SHOWN].tolist()]
-    text = ", ".join(items + ["..."] * (array.size > _VALUES_SHOWN))
+    if array.size > _VALUES_SHOWN:
+        items.append("...")
+    text = ", ".join(items)
     return "string" if array.dtype == object else array.dtype.name, shape_text(array.shape), text
 
 
@@ -90,7 +93,8 @@ def _item_text(item: Any) -> str:
         return number_text(item) if isinstance(item, float) else str(item)
     text = _as_text(item)
     if text is None:
-        return f"<{len(item):,} bytes: {item[:8].hex(' ')}{' ...' * (len(item) > 8)}>"
+        more = " ..." if len(item) > 8 else ""
+        return f"<{len(item):,} bytes: {item[:8].hex(' ')}{more}>"
     return repr(text if len(text) <= 80 else f"{text[:77]}...")
 
 

@@ -57,7 +57,8 @@ def _sections(manifest: Manifest) -> Iterator[str]:
     scaling = options["normalize"]
     if scaling == "minmax":
         scaling += " to [{:g}, {:g}]".format(*options["range"])
-    scaling += " per channel" * (options["per_channel"] and scaling != "none")
+    if options["per_channel"] and scaling != "none":
+        scaling += " per channel"
     yield printable(
         f"{manifest.folder}: job {manifest['job']}, normalize {scaling}, "
         f"compression {options['compression']}"
@@ -80,12 +81,10 @@ def _sections(manifest: Manifest) -> Iterator[str]:
 
     if manifest["statistics"]:
         keys = ("min", "max", "mean", "std")
-        figures = [
-            (n, *(number_text(s[k]) for k in keys)) for n, s in manifest["statistics"].items()
-        ]
+        rows = [(n, *(number_text(s[k]) for k in keys)) for n, s in manifest["statistics"].items()]
         source = ", ".join(manifest["transform"]["analyzed_splits"]) or options["transform_from"]
         heading = printable(f"Before normalization, from {source}:")
-        yield f"{heading}\n" + table(["feature", *(f">{key}" for key in keys)], figures)
+        yield f"{heading}\n" + table(["feature", *(f">{key}" for key in keys)], rows)
 
     if labels := commonest_labels(manifest):
         shown = sorted(labels[:_CLASSES_SHOWN], key=int)

@@ -9,39 +9,11 @@ from typing import Any
 import numpy as np
 
 from shardmill.format.features import Feature
+from shardmill.format.padding import along_steps, real_values
 
 
 def cast(values: Any, dtype: str, xp: Any) -> Any:
     return values.astype(dtype, copy=False) if xp is np else xp.cast(values, dtype)
-
-
-def real_steps(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """[batch, steps] bool, False for padding. None for a feature that has no padding."""
-    if feature.varies:
-        return None
-    if feature.mask:
-        # A mask that is not stored has been applied already.
-        return batch[feature.mask] != 0 if feature.mask in batch else None
-    if feature.length:
-        steps = np.arange(feature.fixed_shape[0], dtype=np.int64)
-        return batch[feature.length][:, None] > steps
-    return None
-
-
-def real_values(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """A bool array that broadcasts to the feature: False for padding and no-data. Or None."""
-    real = real_steps(feature, batch, xp)
-    if real is not None:
-        real = along_steps(real, feature)
-    if feature.nodata is not None:
-        measured = batch[feature.name] != feature.nodata
-        real = measured if real is None else real & measured
-    return real
-
-
-def along_steps(per_step: Any, feature: Feature) -> Any:
-    """[batch, steps] with the axes of size 1 that make it broadcast to the feature."""
-    return per_step[(..., *[None] * (len(feature.shape) - 1))]
 
 
 def shifted(feature: Feature, batch: Mapping[str, Any], dtype: str, xp: Any) -> Any:

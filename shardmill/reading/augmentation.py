@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardmill.format import scaling
+from shardmill.format import padding
 from shardmill.format.features import Feature
 
 
@@ -35,7 +35,7 @@ def sample_time(
         # Raw floats are zeroed when they are scaled.
         if (feature.encoding, feature.dtype) != ("raw", "float32"):
             fill = tf.constant(-1, values.dtype) if feature.label else tf.zeros([], values.dtype)
-            values = tf.where(scaling.along_steps(is_real, feature), values, fill)
+            values = tf.where(padding.along_steps(is_real, feature), values, fill)
         batch[name] = values
         batch[length] = tf.reduce_sum(tf.cast(is_real, tf.int64), axis=1)
         features[name] = dataclasses.replace(feature, shape=shape, length=length, mask=None)
@@ -45,12 +45,8 @@ def sample_time(
 def _real_steps(feature: Feature, batch: dict[str, Any], dense: tf.Tensor) -> tf.Tensor:
     if feature.varies:
         return tf.sequence_mask(batch[feature.name].row_lengths(), tf.shape(dense)[1])
-    real = scaling.real_steps(feature, batch, tf)
-    if real is not None:
-        return real
-    if feature.mask:  # the mask is not stored: padding shows as steps of zeros
-        return tf.reduce_any(dense != 0, axis=list(range(2, len(feature.shape) + 1)))
-    return tf.ones(tf.shape(dense)[:2], tf.bool)
+    real = padding.real_steps_after_scaling(feature, batch, tf)
+    return tf.ones(tf.shape(dense)[:2], tf.bool) if real is None else real
 
 
 def flip(features: dict[str, Feature], batch: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:

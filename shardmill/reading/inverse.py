@@ -1,5 +1,6 @@
 """Back from what a model sees to the units and class ids of the source."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardmill import locations
-from shardmill.format import scaling
+from shardmill.format import padding, scaling
+from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
 
 
@@ -23,33 +25,30 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
     features = manifest.features
     result = dict(values)
     for name in values.keys() & normalization.keys() & features.keys():
-        feature, given = features[name], values[name]
-        xp: Any = sys.modules["tensorflow"] if _is_tensor(given) else np
-        ragged = hasattr(given, "flat_values")
-        dense = given.flat_values if ragged else given if xp is not np else np.asarray(given)
-        scale, offset = (np.array(normalization[name][key]) for key in ("scale", "offset"))
-        added_axis = feature.num_channels > 1 and dense.shape[-1] == 1
-        if added_axis:
-            scale, offset = scale[..., None], offset[..., None]
-        restored = scaling.cast(
-            (scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp
-        )
-        if feature.length and feature.length in values and not feature.mask and not ragged:
-            trailing = [None] * (len(feature.shape) - 1 + added_axis)
-            steps = np.arange(dense.shape[-len(trailing) - 1], dtype=np.int64)
-            length = values[feature.length] if xp is not np else np.asarray(values[feature.length])
-            real = (length[..., None] > steps)[(..., *trailing)]
-            if feature.nodata is not None:
-                real = real & (dense != 0)
-            restored = xp.where(real, restored, np.float32(0))
-        elif feature.nodata is not None:
-            restored = xp.where(dense != 0, restored, np.float32(0))
-        elif (feature.mask or feature.length) and not ragged:
-            within_step = tuple(range(1 - len(feature.shape) - added_axis, 0))
-            any_of = np.any if xp is np else xp.reduce_any
-            restored = xp.where(any_of(dense != 0, within_step, keepdims=True), restored, 0)
-        result[name] = given.with_flat_values(restored) if ragged else restored
+        result[name] = _unscaled(features[name], values, **normalization[name])
     return result
+
+
+def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any) -> Any:
+    given = batch[feature.name]
+    xp: Any = sys.modules["tensorflow"] if _is_tensor(given) else np
+    is_ragged = hasattr(given, "flat_values")
+    if xp is np:
+        batch = {
+            n: np.asarray(batch[n]) for n in (feature.name, feature.length or "") if n in batch
+        }
+    dense = given.flat_values if is_ragged else batch[feature.name]
+    scale, offset, rank = np.array(scale), np.array(offset), len(feature.shape)
+    if feature.num_channels > 1 and dense.shape[-1] == 1:  # from the reader's `channel_axis`
+        scale, offset, rank = scale[..., None], offset[..., None], rank + 1
+    restored = scaling.cast((scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp)
+    if feature.shape and not is_ragged:  # the reader's options may have changed its steps
+        shape = tuple(dense.shape[-rank:])
+        feature = dataclasses.replace(feature, shape=shape, axes=())
+    real = padding.real_values_after_scaling(feature, {**batch, feature.name: dense}, xp)
+    if real is not None:
+        restored = xp.where(real, restored, np.float32(0))
+    return given.with_flat_values(restored) if is_ragged else restored
 
 
 def original_class_ids(path: locations.PathLike, labels: Any) -> np.ndarray:

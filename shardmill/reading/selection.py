@@ -1,7 +1,6 @@
 """Which features and which records a reader is asked for."""
 
 import dataclasses
-import fnmatch
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from shardmill import locations
 from shardmill.errors import DataLossError, TruncatedError
+from shardmill.format import split_patterns
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, Split, read_manifest
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records
@@ -103,7 +103,7 @@ def read_slice(part: Slice) -> Iterator[bytes]:
 
 
 def _matching_splits(manifest: Manifest, pattern: str) -> dict[str, Split]:
-    names = [pattern] if pattern in manifest.splits else fnmatch.filter(manifest.splits, pattern)
+    names = split_patterns.matching(pattern, manifest.splits)
     if not names:
         raise ValueError(
             f"{manifest.folder} has no split {pattern!r}. Its splits: {', '.join(manifest.splits)}"

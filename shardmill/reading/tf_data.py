@@ -1,6 +1,5 @@
 """`load`: a data set as a `tf.data.Dataset`."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -176,9 +175,6 @@ def _report_cut(path: tf.Tensor) -> tf.Tensor:
 
 
 def _tensorflow_reads(path: str) -> bool:
-    if not locations.is_url(path):
-        return True
     scheme = path.partition("://")[0]
-    if scheme == "gs" and os.environ.get("STORAGE_EMULATOR_HOST"):
-        return False  # TensorFlow's client would ignore the emulator and go to Google
-    return scheme in tf.io.gfile.get_registered_schemes()
+    has_plugin = scheme != "gs" and scheme in tf.io.gfile.get_registered_schemes()
+    return has_plugin or locations.is_for_tensorflow(path)

@@ -1,8 +1,8 @@
 """The tf.Transform `preprocessing_fn` that every job shares: analyze, dequantize, normalize.
 
 Each analyzer costs start-up time, so all features' channels are joined into one row, three
-analyzers run over it, and the overall figures are derived from the channels'. The scaling is built
-from those figures, because `tft.scale_by_min_max` and its kin turn into a sigmoid, without a word,
+analyzers run over it, and the overall statistics are derived from the channels'. The scaling is
+built from those, because `tft.scale_by_min_max` and its kin turn into a sigmoid, without a word,
 where a feature is constant.
 """
 
@@ -14,18 +14,18 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
-from shardmill.format import scaling
+from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
+from transforms.analyze.analysis import Scaling
 from transforms.analyze.tensorflow_import import import_tft
-from transforms.work import Scaling
 
 tft = import_tft()
 
 # Only the analysis gives this input: [records, analyzed features], 0 where a split lacks one.
 PRESENT = "present_features"
-# This output is the table of all figures, serialized, for a row of PRESENT that holds REQUEST.
+# This output is the table of all statistics, serialized, for a row of PRESENT that holds REQUEST.
 # tf.Transform returns only the outputs whose inputs it is given, so users never see it.
-TABLE = "figures"
+TABLE = "figures"  # its name in the transforms that have been saved
 REQUEST = -1
 
 
@@ -35,7 +35,7 @@ class Preprocessing:
 
     Attributes:
         own_fn: The job's step, which comes first.
-        given: [len(figures.FIGURES), channels] from another run, to use in place of the analyzers.
+        given: [len(statistics.NAMES), channels] from another run, to use in place of the analyzers.
     """
 
     schema: Schema
@@ -105,7 +105,7 @@ def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[s
 def _analyzed(
     schema: Schema, batch: dict[str, Any], scale: np.ndarray, offset: np.ndarray
 ) -> list[tf.Tensor]:
-    """`figures.FIGURES` for each channel, dequantized."""
+    """`statistics.NAMES` for each channel, dequantized."""
     per_feature = []
     for index, (name, feature) in enumerate(schema.analyzed.items()):
         everywhere = all(name in group for group in schema.groups.values())
@@ -137,9 +137,9 @@ def _reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None)
         rows = (
             scaling.shifted(feature, batch, "float32", tf) if feature.shift else batch[feature.name]
         )
-        steps = scaling.real_steps(feature, batch, tf)
+        steps = padding.real_steps(feature, batch, tf)
         if feature.nodata is not None or (steps is not None and len(feature.shape) == 1):
-            real = tf.broadcast_to(scaling.real_values(feature, batch, tf), tf.shape(rows))
+            real = tf.broadcast_to(padding.real_values(feature, batch, tf), tf.shape(rows))
             keep = present
         elif steps is None or present is None:
             keep = present if steps is None else steps
@@ -172,7 +172,7 @@ def _reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None)
 
 
 def _overall(channels: list[tf.Tensor], owners: np.ndarray) -> list[tf.Tensor]:
-    """The same figures over whole features, repeated for each of a feature's channels."""
+    """The same statistics over whole features, repeated for each of a feature's channels."""
     count, low, high, mean, std = channels
 
     def over(operation: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:
@@ -188,13 +188,13 @@ def _overall(channels: list[tf.Tensor], owners: np.ndarray) -> list[tf.Tensor]:
     return [total, low, high, tf.where(constant, low, middle), spread]
 
 
-def _normalization(figures: list[tf.Tensor], settings: Scaling) -> tuple[tf.Tensor, tf.Tensor]:
+def _normalization(statistics: list[tf.Tensor], settings: Scaling) -> tuple[tf.Tensor, tf.Tensor]:
     """The factor and shift that normalize a dequantized value.
 
     A constant is moved to the middle and not stretched, so the scaling can always be undone. With
     no values to go by, nothing changes.
     """
-    count, low, high, mean, std = figures
+    count, low, high, mean, std = statistics
     one, zero = tf.ones_like(count), tf.zeros_like(count)
     if settings.normalize == "none":
         return one, zero

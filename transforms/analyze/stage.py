@@ -1,12 +1,10 @@
 """The analyze stage: tf.Transform reads the staged training records and saves the transform."""
 
-import contextlib
-import functools
+import dataclasses
 import importlib
 import tempfile
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import apache_beam as beam
 import numpy as np
@@ -16,16 +14,19 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 
 from schemas.dataset import Schema
-from schemas.errors import JobError
 from shardmill.format.features import Feature
-from shardmill.locations import is_url
 from transforms import columns as cols
 from transforms.analyze import statistics
+from transforms.analyze.analysis import Analysis, Scaling, Statistics, analyzed_splits
 from transforms.analyze.graph import PRESENT, REQUEST, TABLE, Preprocessing, tft
+from transforms.decode.decoded import Decoded
 from transforms.io import storage
-from transforms.shuffle import runs
+from transforms.staging import runs
+from transforms.staging.folder import Staging
+from transforms.staging.mailbox import Mailbox
+from transforms.staging.marks import Marks
+from transforms.staging.stored import store
 from transforms.tasks import SpreadTasks
-from transforms.work import Work
 
 tft_beam = importlib.import_module("tensorflow_transform.beam")  # only after `import_tft`
 
@@ -33,44 +34,48 @@ _BATCH_BYTES = 2 << 20
 
 
 class Analyze(beam.PTransform):
-    """Signal in, signal out; the results are `transform/` and `figures.json` in staging.
+    """One `Decoded` to one `Analysis`.
 
     Args:
+        pattern: Of the splits to analyze; None for the default.
         temp_dir: Where tf.Transform's own files go. TensorFlow must reach it from every worker.
     """
 
-    def __init__(self, work: Work, preprocessing: Preprocessing, temp_dir: str) -> None:
+    def __init__(
+        self, staging: Staging, preprocessing: Preprocessing, pattern: str | None, temp_dir: str
+    ) -> None:
         super().__init__()
-        self._work = work
+        self._staging = staging
         self._preprocessing = preprocessing
+        self._pattern = pattern
         self._temp_dir = temp_dir
 
-    def expand(self, signal: beam.PCollection) -> beam.PCollection:
-        work = self._work
+    def expand(self, decoded: beam.PCollection) -> beam.PCollection:
+        staging, preprocessing = self._staging, self._preprocessing
+        is_given = preprocessing.given is not None
+        chosen = decoded | "Choose" >> beam.Map(_chosen, self._pattern, is_given, staging)
         batches = (
-            signal
-            | "Runs" >> SpreadTasks(functools.partial(_analyzed_runs, work))
-            | "Read" >> beam.FlatMap(_record_batches, work).with_output_types(pa.RecordBatch)
+            chosen
+            | "Runs" >> SpreadTasks(_analyzed_runs, staging)
+            | "Read" >> beam.FlatMap(_record_batches, staging).with_output_types(pa.RecordBatch)
         )
-        preprocessing = self._preprocessing
-        with _context(self._temp_dir):
+        with tft_beam.Context(temp_dir=self._temp_dir):
             saved_model, metadata = (batches, _adapter_config(preprocessing.schema)) | (
                 "Analyzers" >> tft_beam.AnalyzeDataset(preprocessing.__call__)
             )
-        output_metadata = beam.pvalue.AsSingleton(metadata.deferred_metadata)
-        return saved_model | "Save" >> beam.Map(_save, output_metadata, work)
+        sides = map(beam.pvalue.AsSingleton, (metadata.deferred_metadata, chosen))
+        return saved_model | "Save" >> beam.Map(_save, *sides, preprocessing.settings, staging)
 
 
-@contextlib.contextmanager
-def _context(temp_dir: str) -> Iterator[None]:
-    """An object store has no folders, so the launcher need not have TensorFlow's client make any.
+@dataclasses.dataclass(frozen=True)
+class _Chosen:
+    decoded: Decoded
+    splits: list[str]
 
-    That client ignores Beam's credentials and any emulator.
-    """
-    with tft_beam.Context(temp_dir=temp_dir), contextlib.ExitStack() as stack:
-        if is_url(temp_dir):
-            stack.enter_context(mock.patch.object(tf.io.gfile, "makedirs"))
-        yield
+
+def _chosen(decoded: Decoded, pattern: str | None, is_given: bool, staging: Staging) -> _Chosen:
+    with Mailbox(staging).reporting_errors():
+        return _Chosen(decoded, [] if is_given else analyzed_splits(pattern, decoded.splits))
 
 
 def _inputs(schema: Schema) -> dict[str, Feature]:
@@ -95,23 +100,25 @@ def _adapter_config(schema: Schema) -> TensorAdapterConfig:
     return TensorAdapterConfig(pa.schema(fields), representations)
 
 
-def _analyzed_runs(work: Work) -> list[tuple[str, int]]:
-    splits = work.decoded.splits
-    tasks = [(s, i) for s in work.analyzed_splits(splits) for i in range(len(splits[s].runs))]
-    return sorted(tasks, key=lambda task: -splits[task[0]].runs[task[1]].num_bytes)
+def _analyzed_runs(chosen: _Chosen, staging: Staging) -> list[tuple[Decoded, str, runs.Run]]:
+    splits = chosen.decoded.splits
+    Marks(staging, "analyze").begin(sum(splits[name].num_bytes for name in chosen.splits))
+    tasks = [(chosen.decoded, name, run) for name in chosen.splits for run in splits[name].runs]
+    return sorted(tasks, key=lambda task: -task[2].num_bytes)
 
 
-def _record_batches(task: tuple[str, int], work: Work) -> Iterator[pa.RecordBatch]:
-    split, index = task
-    run = work.decoded.splits[split].runs[index]
-    inputs = _inputs(work.schema)
-    staged = {name: f for name, f in work.staged_features(split).items() if name in inputs}
-    present = [name in staged for name in work.schema.analyzed] or [False]
-    for columns in runs.RunReader(work.staging, run, staged).batches(_BATCH_BYTES):
+def _record_batches(task: Any, staging: Staging) -> Iterator[pa.RecordBatch]:
+    decoded, split, run = task
+    schema = decoded.schema.load()
+    inputs = _inputs(schema)
+    staged = {name: f for name, f in decoded.staged_features(split).items() if name in inputs}
+    present = [name in staged for name in schema.analyzed] or [False]
+    for columns in runs.RunReader(staging.root, run, staged).batches(_BATCH_BYTES):
         count = len(columns[runs.KEY])
         columns[PRESENT] = np.tile(np.array(present, np.int64), (count, 1))
         yield pa.record_batch({n: _list_array(f, columns.get(n), count) for n, f in inputs.items()})
-    work.mark("analyze", run.path.replace("/", "-") + f"-{run.index_offset}", run.num_bytes)
+    name = f"{run.path.replace('/', '-')}-{run.index_offset}"
+    Marks(staging, "analyze").finish_task(name, run.num_bytes)
 
 
 def _list_array(feature: Feature, column: np.ndarray | None, count: int) -> pa.Array:
@@ -124,32 +131,33 @@ def _list_array(feature: Feature, column: np.ndarray | None, count: int) -> pa.A
     return pa.LargeListArray.from_arrays(np.arange(count + 1) * feature.fixed_size, column.ravel())
 
 
-def _save(saved_model: str, metadata: Any, work: Work) -> None:
-    """Copies the transform into staging through Beam, which reaches more stores than TensorFlow."""
+def _save(
+    saved_model: str, metadata: Any, chosen: _Chosen, settings: Scaling, staging: Staging
+) -> Analysis:
+    """Copies the transform into staging, which may be on a store that TensorFlow cannot reach."""
+    schema = chosen.decoded.schema.load()
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
-    request = tf.constant(REQUEST, tf.int64, [1, *_inputs(work.schema)[PRESENT].fixed_shape])
+    request = tf.constant(REQUEST, tf.int64, [1, *_inputs(schema)[PRESENT].fixed_shape])
     table = tf.io.parse_tensor(
         loader.apply_transform_model({PRESENT: request})[TABLE][0], tf.float64
     )
-    try:
-        described = statistics.describe(
-            table.numpy(), work.schema.analyzed, work.scaling.per_channel
-        )
-    except JobError as error:
-        work.fail(error)
+    with Mailbox(staging).reporting_errors():
+        described = statistics.describe(table.numpy(), schema.analyzed, settings.per_channel)
     specs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
-    schema = tft.tf_metadata.schema_utils.schema_from_feature_spec(
+    outputs = tft.tf_metadata.schema_utils.schema_from_feature_spec(
         {name: spec for name, spec in specs.items() if name != TABLE}
     )
-
-    def copy(folder: str, name: str) -> None:
-        for found in storage.walk(folder):
-            relative = found.path[len(folder) + 1 :]
-            if not relative.startswith("."):
-                storage.write(work.path(f"transform/{name}/{relative}"), storage.read(found.path))
-
-    copy(saved_model, tft.TFTransformOutput.TRANSFORM_FN_DIR)
+    target = staging.locate(staging.new_name("transform"))
+    _copy(saved_model, f"{target}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
     with tempfile.TemporaryDirectory() as folder:
-        tft.tf_metadata.metadata_io.write_metadata(tft.DatasetMetadata(schema), folder)
-        copy(folder, tft.TFTransformOutput.TRANSFORMED_METADATA_DIR)
-    storage.write_json(work.path("figures.json"), described)
+        tft.tf_metadata.metadata_io.write_metadata(tft.DatasetMetadata(outputs), folder)
+        _copy(folder, f"{target}/{tft.TFTransformOutput.TRANSFORMED_METADATA_DIR}")
+    Marks(staging, "analyze").end()
+    return Analysis(target, store(staging, "statistics", described, Statistics), chosen.splits)
+
+
+def _copy(folder: str, target: str) -> None:
+    for found in storage.walk(folder):
+        relative = found.path.removeprefix(f"{folder}/")
+        if not relative.startswith("."):
+            storage.write(f"{target}/{relative}", storage.read(found.path))

@@ -1,4 +1,4 @@
-"""The transform's figures as the manifest holds them, and back."""
+"""The graph's table of statistics as the manifest holds them, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,15 @@ import numpy as np
 
 from schemas.errors import JobError
 from shardmill.format.features import Feature
+from transforms.analyze.analysis import Statistics
 
-# A figure is a float64 vector with an entry for each channel of each analyzed feature.
-FIGURES = ("count", "min", "max", "mean", "std")
+# A statistic is a float64 vector with an entry for each channel of each analyzed feature.
+NAMES = ("count", "min", "max", "mean", "std")
 _OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
-def describe(
-    table: np.ndarray, features: Mapping[str, Feature], per_channel: bool
-) -> dict[str, Any]:
-    """`statistics` and `normalization` by feature, from the table that the graph gives."""
+def describe(table: np.ndarray, features: Mapping[str, Feature], per_channel: bool) -> Statistics:
+    """From the table that the graph gives."""
     statistics, normalization = {}, {}
     start = 0
     for name, feature in features.items():
@@ -28,7 +27,7 @@ def describe(
         statistics[name] = overall | {"per_channel": _listed(part[:5])}
         scale, offset = (part[10:] if per_channel else part[10:, 0]).tolist()
         normalization[name] = {"scale": scale, "offset": offset}
-    return {"statistics": statistics, "normalization": normalization}
+    return Statistics(statistics, normalization)
 
 
 def channel_table(statistics: Mapping[str, Any], features: Mapping[str, Feature]) -> np.ndarray:
@@ -40,15 +39,15 @@ def channel_table(statistics: Mapping[str, Any], features: Mapping[str, Feature]
                 for name in features
                 for value in statistics[name]["per_channel"][key]
             ]
-            for key, nothing in zip(FIGURES, _OF_NOTHING, strict=True)
+            for key, nothing in zip(NAMES, _OF_NOTHING, strict=True)
         ],
         np.float64,
     )
 
 
-def _listed(figures: np.ndarray) -> dict[str, list[Any]]:
-    counts = [int(count) for count in figures[0]]
+def _listed(rows: np.ndarray) -> dict[str, list[Any]]:
+    counts = [int(count) for count in rows[0]]
     return {"count": counts} | {
         key: [value if count else None for value, count in zip(row.tolist(), counts, strict=True)]
-        for key, row in zip(FIGURES[1:], figures[1:], strict=True)
+        for key, row in zip(NAMES[1:], rows[1:], strict=True)
     }

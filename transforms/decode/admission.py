@@ -9,7 +9,8 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, some
 from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.decode.batches import Batch, Ledger, Origin
+from transforms.decode.batches import Batch
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 

@@ -1,30 +1,13 @@
-"""What a job's `decode` gives: batches of records, and a ledger of every record it met."""
+"""What a job's `decode` gives: batches of records."""
 
-import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from schemas.errors import BadRecord
 from shardmill.format.features import Feature
-from transforms.io.sources import Source
+from transforms.io.ledger import Origin
 
 BATCH_BYTES = 4 << 20  # a size at which batches stay in the cache and overheads vanish
-
-
-class Origin(NamedTuple):
-    """Where an output record comes from.
-
-    Attributes:
-        number: The input record's number in its source, from 0.
-        part: Tells apart the windows or segments that one input record gives.
-        place: The position in words, such as `line 3`.
-    """
-
-    source: Source
-    number: int = 0
-    part: int = 0
-    place: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,49 +29,3 @@ class Batch:
         cls, split: str, origins: Sequence[Origin], records: Sequence[Mapping[str, Any]]
     ) -> "Batch":
         return cls(split, origins, {name: [r[name] for r in records] for name in records[0]})
-
-
-class TooManyBadRecordsError(Exception):
-    """Stops a unit whose own rejects are past the limit already."""
-
-
-@dataclasses.dataclass
-class Ledger:
-    """Every record that is `read` must end in a batch, in `skip` or in `reject`."""
-
-    max_rejects: float = float("inf")
-    num_read: int = 0
-    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    notes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    rejects: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-
-    def read(self, count: int = 1) -> None:
-        self.num_read += count
-
-    def skip(self, reason: str) -> None:
-        """A sound record that the options leave out."""
-        self.skipped[reason] += 1
-
-    def note(self, what: str, count: int = 1) -> None:
-        """Counts something that the user should hear of."""
-        if count:
-            self.notes[what] += count
-
-    def reject(self, origin: Origin, fault: BadRecord) -> None:
-        self.rejects.append(
-            {
-                "file": origin.source.path,
-                "member": origin.source.name if origin.source.data is not None else None,
-                "record": origin.number,
-                "position": fault.place or origin.place or None,
-                "reason": fault.reason,
-                "detail": fault.detail or None,
-            }
-        )
-        if len(self.rejects) > self.max_rejects:
-            raise TooManyBadRecordsError
-
-
-def describe_reject(reject: Mapping[str, Any]) -> str:
-    keys = ("file", "member", "position", "reason", "detail")
-    return ": ".join(dict.fromkeys(reject[key] for key in keys if reject[key]))

@@ -11,57 +11,66 @@ from apache_beam.metrics import Metrics
 
 from schemas import limits
 from schemas.errors import JobError, counted, some
-from transforms.decode.batches import describe_reject
+from transforms.decode.decoded import Decoded, Planned
+from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
-from transforms.io import storage
 from transforms.io.archives import archive_units
+from transforms.io.ledger import describe_reject
 from transforms.io.sources import Unit
+from transforms.staging.folder import Staging
+from transforms.staging.mailbox import Mailbox
+from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
+from transforms.staging.stored import store
 from transforms.tasks import SpreadTasks
-from transforms.work import Work
 
 METRICS_NAMESPACE = "shardmill"
 
 
 class Decode(beam.PTransform):
-    """Signal in, signal out; the result is `work.decoded`.
+    """One `Planned` to one `Decoded`.
 
     An archive can only be read from its start, so its members fan out right behind the reader.
     On a cluster they cross a shuffle. The local runner would keep them all in memory there, so
     with `archive_threads` they go to that many threads beside the reader instead.
     """
 
-    def __init__(self, work: Work, archive_threads: int | None) -> None:
+    def __init__(
+        self, staging: Staging, settings: DecodeSettings, archive_threads: int | None = None
+    ) -> None:
         super().__init__()
-        self._work = work
+        self._staging = staging
+        self._settings = settings
         self._threads = archive_threads
 
-    def expand(self, signal: beam.PCollection) -> beam.PCollection:
-        work = self._work
-        units = signal | "Units" >> SpreadTasks(functools.partial(_planned_units, work))
+    def expand(self, planned: beam.PCollection) -> beam.PCollection:
+        context = (beam.pvalue.AsSingleton(planned), self._staging, self._settings)
+        units = planned | "Units" >> SpreadTasks(_planned_units, self._staging)
         if self._threads:
-            tallies = units | "Stage" >> beam.FlatMap(_stage_with_threads, work, self._threads)
+            tallies = units | "Stage" >> beam.FlatMap(_stage_with_threads, self._threads, *context)
         else:
             tallies = (
                 units
-                | "OpenArchives" >> beam.FlatMap(_divided, work)
+                | "OpenArchives" >> beam.FlatMap(_divided, self._staging, self._settings)
                 | "FanOut" >> beam.Reshuffle()
-                | "Stage" >> beam.Map(_staged, work)
+                | "Stage" >> beam.Map(_staged, *context)
             )
         return (
             tallies
             | "Count" >> beam.Map(_count)
             | "Sum" >> beam.CombineGlobally(_SumTallies())
-            | "Check" >> beam.Map(_check_and_save, work)
+            | "Check" >> beam.Map(_checked, *context)
         )
 
 
-def _planned_units(work: Work) -> list[Unit]:
-    units = map(Unit.from_json, storage.read_json(work.path("units.json")))
+def _planned_units(planned: Planned, staging: Staging) -> list[Unit]:
+    units = planned.units.load()
+    Marks(staging, "decode").begin(sum(unit.weight for unit in units))
     return sorted(units, key=lambda unit: -unit.weight)
 
 
-def _divided(unit: Unit, work: Work) -> Iterator[object]:
+def _divided(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator[object]:
     """The unit, or an archive's units. A tally among them tells why the archive ended early.
 
     Beam cannot build a type hint from a union of dataclasses, hence `object`.
@@ -69,30 +78,35 @@ def _divided(unit: Unit, work: Work) -> Iterator[object]:
     if not unit.sources[0].is_archive:
         yield unit
         return
+    stop = StopFlag(staging)
     try:
-        for part in archive_units(unit, work.decoder.takes):
-            if work.is_stopped():
+        for part in archive_units(unit, settings.decoder.takes):
+            if stop.is_set():
                 yield Tally(stopped=True)
                 return
             yield part
     except JobError as error:
-        work.stop()
+        stop.set()
         yield Tally(failures=[[unit.order, str(error)]], stopped=True)
 
 
-def _staged(item: Any, work: Work) -> Tally:
-    return item if isinstance(item, Tally) else stage_unit(item, work)
+def _staged(item: Any, planned: Planned, staging: Staging, settings: DecodeSettings) -> Tally:
+    if isinstance(item, Tally):
+        return item
+    return stage_unit(item, planned.schema.load(), staging, settings)
 
 
-def _stage_with_threads(unit: Unit, work: Work, threads: int) -> Iterator[Tally]:
+def _stage_with_threads(
+    unit: Unit, threads: int, planned: Planned, staging: Staging, settings: DecodeSettings
+) -> Iterator[Tally]:
     if not unit.sources[0].is_archive:
-        yield stage_unit(unit, work)
+        yield _staged(unit, planned, staging, settings)
         return
     pending: collections.deque[tuple[Future[Tally], int]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for part in _divided(unit, work):
+        for part in _divided(unit, staging, settings):
             size = sum(source.size for source in part.sources) if isinstance(part, Unit) else 0
-            pending.append((pool.submit(_staged, part, work), size))
+            pending.append((pool.submit(_staged, part, planned, staging, settings), size))
             while len(pending) > threads or sum(size for _, size in pending) > limits.MEMBER:
                 yield pending.popleft()[0].result()
         yield from (future.result() for future, _ in pending)
@@ -123,34 +137,29 @@ class _SumTallies(beam.CombineFn):
         return total
 
 
-def _check_and_save(tally: Tally, work: Work) -> None:
-    try:
-        check(tally, work)
-    except JobError as error:
-        work.fail(error)
-    storage.write_json(work.path("decoded.json"), tally.to_json())
+def _checked(tally: Tally, planned: Planned, staging: Staging, settings: DecodeSettings) -> Decoded:
+    with Mailbox(staging).reporting_errors():
+        check(tally, settings)
+    Marks(staging, "decode").end()
+    return Decoded(planned.schema, store(staging, "tally", tally.in_order(), Tally))
 
 
-def check(tally: Tally, work: Work) -> None:
+def check(tally: Tally, settings: DecodeSettings) -> None:
     """Raises `JobError` unless what was decoded may become a data set."""
     if tally.failures:
         raise JobError(min(tally.failures)[1])
-    rejected = tally.rejected.total()
-    share = work.max_bad_share
-    if tally.stopped or rejected > (work.max_bad_records if share is None else share * tally.read):
-        limit = f"{work.max_bad_records:.0f}" if share is None else f"{100 * share:g}%"
+    rejected, limit = tally.rejected.total(), settings.reject_limit
+    rejects = [describe_reject(reject) for reject in tally.first_rejects]
+    if tally.stopped or not limit.allows(rejected, tally.read):
         count = ("At least " if tally.stopped else "") + counted(rejected, "bad record")
-        lines = [describe_reject(reject) for reject in tally.first_rejects]
-        lines.append(
+        verdict = (
             f"{count} among {tally.read:,} read, and --max-bad-records is {limit}. Nothing was "
             "published. Mend the input, or raise the limit to skip and list them."
         )
-        raise JobError("\n".join(lines))
-    if tally.splits:
-        work.analyzed_splits(tally.splits)
-    elif not work.appends:
-        lines = ["The input gave no records, so nothing was published."]
-        lines += [describe_reject(reject) for reject in tally.first_rejects]
+        raise JobError("\n".join([*rejects, verdict]))
+    if not tally.splits and not settings.may_be_empty:
+        lines = ["The input gave no records, so nothing was published.", *rejects]
         lines += [f"Skipped: {count:,} {reason}" for reason, count in tally.skipped.items()]
-        lines += [f"Not used: {some(tally.unused, tally.num_unused)}"] * bool(tally.unused)
+        if tally.unused:
+            lines.append(f"Not used: {some(tally.unused, tally.num_unused)}")
         raise JobError("\n".join(lines))

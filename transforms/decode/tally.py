@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from schemas.errors import JobError
-from shardmill.format.features import Feature, features_from_json, features_to_json
-from transforms.shuffle.runs import Run
+from shardmill.format.features import Feature
+from transforms.staging.runs import Run
 
 EXAMPLES = 20  # the rejects and unused members that are kept to be shown
 
@@ -79,31 +79,24 @@ class Tally:
                 self.failures.append([name, str(error)])
         return self
 
-    def to_json(self) -> dict[str, Any]:
-        splits = {
-            name: [
-                s.runs,
-                [[*s.buckets], [*s.buckets.values()]],
-                s.labels,
-                features_to_json(s.extra),
-            ]
-            for name, s in sorted(self.splits.items())
+    def counts(self) -> dict[str, int]:
+        """Of input records. The first is the sum of the others."""
+        return {
+            "read": self.read,
+            "written": self.accepted,
+            "skipped": self.skipped.total(),
+            "rejected": self.rejected.total(),
         }
-        return vars(self) | {"splits": splits}
 
-    @classmethod
-    def from_json(cls, entry: Mapping[str, Any]) -> "Tally":
+    def in_order(self) -> "Tally":
+        """The same, whichever order the units were added in."""
         splits = {
-            name: SplitTally(
-                sorted(Run(*run) for run in runs),
-                Counter(dict(zip(*buckets))),
-                Counter(labels),
-                features_from_json(dict(sorted(extra.items()))),
+            name: dataclasses.replace(
+                split, runs=sorted(split.runs), extra=dict(sorted(split.extra.items()))
             )
-            for name, (runs, buckets, labels, extra) in entry["splits"].items()
+            for name, split in sorted(self.splits.items())
         }
-        counters = {key: Counter(entry[key]) for key in ("skipped", "rejected", "notes")}
-        return cls(**{**entry, **counters, "splits": splits})
+        return dataclasses.replace(self, splits=splits, reject_files=sorted(self.reject_files))
 
 
 def _place(reject: Mapping[str, Any]) -> tuple[str, str, int]:

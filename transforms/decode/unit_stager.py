@@ -2,54 +2,57 @@
 
 import collections
 import json
-import uuid
 
 import numpy as np
 
+from schemas.dataset import Schema
 from schemas.errors import JobError
-from shardmill.format import scaling
-from shardmill.locations import join
+from shardmill.format import padding
 from transforms import columns as cols
 from transforms.decode.admission import Admission
-from transforms.decode.batches import Batch, Ledger, TooManyBadRecordsError
+from transforms.decode.batches import Batch
+from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import EXAMPLES, SplitTally, Tally
 from transforms.io import storage
+from transforms.io.ledger import Ledger, TooManyBadRecordsError
 from transforms.io.sources import Unit
-from transforms.shuffle import runs
-from transforms.work import Work
+from transforms.staging import runs
+from transforms.staging.folder import Staging
+from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
+from transforms.staging.stored import from_bytes, to_bytes
 
 
-def stage_unit(unit: Unit, work: Work) -> Tally:
+def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
     """Running it twice is harmless: each try writes its own files, and the commit names one set.
 
     Bad input comes back in the tally, not as an exception, which a runner would only retry.
     """
-    if work.is_stopped():
+    stop = StopFlag(staging)
+    if stop.is_set():
         return Tally(stopped=True)
-    commit = join(work.staging, "units", f"{unit.id}.json")
-    tally = _committed(commit, work)
+    tally = _committed(unit, staging)
     if tally is None:
-        tally = _UnitStager(unit, work).run()
+        tally = _UnitStager(unit, schema, staging, settings).run()
         if tally.stopped:
-            work.stop()
+            stop.set()
             return tally
-        storage.write_json(commit, tally.to_json())
-    work.mark("decode", unit.id, unit.weight, tally.rejected.total())
-    if tally.rejected.total() > work.max_bad_records:  # the launcher watches the units' sum
-        work.stop()
+        storage.write(staging.unit_commit(unit.id), to_bytes(tally, Tally))
+    rejected = tally.rejected.total()
+    Marks(staging, "decode").finish_task(unit.id, unit.weight, rejected)
+    if rejected > settings.reject_limit.count:  # the launcher watches the units' sum
+        stop.set()
     return tally
 
 
-def _committed(commit: str, work: Work) -> Tally | None:
-    if not storage.exists(commit):
-        return None
+def _committed(unit: Unit, staging: Staging) -> Tally | None:
     # Staged files are not flushed, so after a power cut a commit can outlive what it names.
     try:
-        tally = Tally.from_json(storage.read_json(commit))
-    except ValueError:
+        tally = from_bytes(storage.read(staging.unit_commit(unit.id)), Tally)
+    except (FileNotFoundError, ValueError):
         return None
     for run in (run for split in tally.splits.values() for run in split.runs):
-        found = storage.entry(join(work.staging, run.path))
+        found = storage.entry(staging.locate(run.path))
         if not found or found.size < run.index_offset + run.index_size:
             return None
     tally.resumed_units = 1
@@ -57,21 +60,25 @@ def _committed(commit: str, work: Work) -> Tally | None:
 
 
 class _UnitStager:
-    def __init__(self, unit: Unit, work: Work) -> None:
+    def __init__(
+        self, unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings
+    ) -> None:
         self._unit = unit
-        self._work = work
+        self._schema = schema
+        self._staging = staging
+        self._settings = settings
         # A unit goes a little past the limit, so that one run names several faults.
-        self._ledger = Ledger(max_rejects=work.max_bad_records + EXAMPLES)
-        self._admission = Admission(work.schema, self._ledger)
+        self._ledger = Ledger(max_rejects=settings.reject_limit.count + EXAMPLES)
+        self._admission = Admission(schema, self._ledger)
         self._tally = Tally(num_unused=len(unit.unused), unused=sorted(unit.unused)[:EXAMPLES])
         self._pending: dict[str, list[cols.Columns]] = collections.defaultdict(list)
         self._pending_bytes = self._num_files = 0
-        self._stem = f"units/{unit.id}-{uuid.uuid4().hex[:8]}"
+        self._stem = staging.new_unit_stem(unit.id)
 
     def run(self) -> Tally:
         tally, ledger = self._tally, self._ledger
         try:
-            for batch in self._work.decoder.decode(self._unit.sources, self._work.schema, ledger):
+            for batch in self._settings.decoder.decode(self._unit.sources, self._schema, ledger):
                 self._add(batch)
             self._spill()
             self._check_books()
@@ -87,7 +94,7 @@ class _UnitStager:
         if ledger.rejects:
             path = f"{self._stem}-rejected.jsonl"
             lines = "".join(json.dumps(reject) + "\n" for reject in ledger.rejects)
-            storage.write(join(self._work.staging, path), lines.encode())
+            storage.write(self._staging.locate(path), lines.encode())
             tally.reject_files.append([self._unit.order, path])
         return tally
 
@@ -99,7 +106,7 @@ class _UnitStager:
             return
         split = self._tally.splits.setdefault(batch.split, SplitTally())
         split.add_extra(batch.extra, str(origins[0].source))
-        columns[runs.KEY] = runs.keys_of(origins, self._work.seed)
+        columns[runs.KEY] = runs.keys_of(origins, self._settings.seed)
         self._pending[batch.split].append(columns)
         self._pending_bytes += cols.size_of(columns)
         if self._pending_bytes >= runs.CHUNK_BYTES:
@@ -112,11 +119,11 @@ class _UnitStager:
         path = f"{self._stem}-{self._num_files}.runs"
         order = f"{self._unit.order}\0{self._num_files:06d}"
         position = 0
-        with storage.create(join(self._work.staging, path)) as file:
+        with storage.create(self._staging.locate(path)) as file:
             while self._pending:
                 name, parts = self._pending.popitem()
                 split = self._tally.splits[name]
-                features = self._work.schema.staged_features(name) | split.extra
+                features = self._schema.staged_features(name) | split.extra
                 columns = runs.in_key_order(features, parts)
                 run = runs.write_run(file, position, path, order, features, columns)
                 position = run.index_offset + run.index_size
@@ -127,14 +134,14 @@ class _UnitStager:
         self._num_files += 1
 
     def _label_counts(self, split: str, columns: cols.Columns) -> dict[str, int]:
-        label = self._work.schema.label(split)
+        label = self._schema.label(split)
         if label is None:
             return {}
         column = columns[label.name]
-        if self._work.schema.staged_features(split)[label.name].dtype == "string":
+        if self._schema.staged_features(split)[label.name].dtype == "string":
             names = [name for row in column for name in row] if label.varies else column
             return collections.Counter(name.decode(errors="surrogateescape") for name in names)
-        real = scaling.real_steps(label, columns, np)
+        real = padding.real_steps(label, columns, np)
         flat = cols.flat_values(column) if real is None else column[real]
         counts = np.bincount(flat.ravel().astype(np.int64) + 1)  # from the label -1
         return {str(index - 1): int(counts[index]) for index in np.flatnonzero(counts)}

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from schemas import limits
 from schemas.errors import BadRecord
-from transforms.decode.batches import BATCH_BYTES, Ledger, Origin
+from transforms.decode.batches import BATCH_BYTES
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.tables import is_remark
 

@@ -7,7 +7,7 @@ import numpy as np
 from schemas.errors import BadRecord
 from schemas.har import SENSORS
 from transforms.columns import Columns
-from transforms.decode.batches import Origin
+from transforms.io.ledger import Origin
 
 
 def find_faults(

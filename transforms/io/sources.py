@@ -103,13 +103,6 @@ class Unit:
     sources: Sequence[Source]
     unused: Sequence[str] = ()
 
-    def to_json(self) -> list[Any]:
-        return [self.id, self.order, self.weight, [source.to_json() for source in self.sources]]
-
-    @classmethod
-    def from_json(cls, entry: Sequence[Any]) -> "Unit":
-        return cls(entry[0], entry[1], entry[2], [Source(*source) for source in entry[3]])
-
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

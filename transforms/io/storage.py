@@ -1,22 +1,20 @@
-"""Files and objects, through Beam's `FileSystems`.
-
-Local listing and deleting use `os` instead: Beam takes those paths for patterns, with no way to
-escape them, and would find nothing in a folder named `out [1]`.
-"""
+"""Local files and, through fsspec, objects. A path is never taken for a pattern."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
 from shardmill.locations import is_url
-from transforms.io.store_clients import filesystem_for
+from transforms.io.store_clients import filesystem_of
 
+_BLOCK_BYTES = 16 << 20  # of an object that is streamed, for each request
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -27,17 +25,9 @@ class Entry(NamedTuple):
     modified: float  # seconds since 1970
 
 
-def configure(pipeline_options: Any) -> None:
-    """Makes Beam's options for object stores (`--s3_endpoint_url`, ...) count in this process."""
-    from apache_beam.io.filesystems import FileSystems
-
-    FileSystems.set_options(pipeline_options)
-    filesystem_for.cache_clear()
-
-
 def io_error_behind(error: BaseException) -> BaseException | None:
     """The error of a disk or a store that led to `error`, if any. Beam wraps what a step raises."""
-    clients = ("google.api_core", "google.auth", "google.cloud", "botocore", "apache_beam.io")
+    clients = ("gcsfs", "google.auth", "aiohttp", "botocore", "aiobotocore")
     found = None
     cause: BaseException | None = error
     while cause:
@@ -55,31 +45,39 @@ def absolute(path: str) -> str:
 
 def open_read(path: str) -> IO[bytes]:
     """The stored bytes: never inflated, whatever the name or the content encoding says."""
-    stream: IO[bytes] = _filesystem(path).open(path, compression_type="uncompressed")
+    if not is_url(path):
+        return open(path, "rb")
+    filesystem, inner = filesystem_of(path)
+    stream: IO[bytes] = filesystem.open(inner, "rb", block_size=_BLOCK_BYTES)
     return stream
 
 
 def create(path: str) -> IO[bytes]:
-    stream: IO[bytes] = _filesystem(path).create(path, compression_type="uncompressed")
+    if not is_url(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, "wb")
+    filesystem, inner = filesystem_of(path)
+    stream: IO[bytes] = filesystem.open(inner, "wb", block_size=_BLOCK_BYTES)
     return stream
 
 
 def read(path: str) -> bytes:
-    with open_read(path) as file:
-        return file.read()
+    if not is_url(path):
+        with open(path, "rb") as file:
+            return file.read()
+    filesystem, inner = filesystem_of(path)
+    return bytes(filesystem.cat_file(inner))
 
 
 def read_range(path: str, start: int, size: int) -> bytes:
-    with open_read(path) as file:
-        # Beam's readers of object stores fetch 16 MiB ahead, many times what a range holds.
-        if hasattr(file, "_chunk_size"):
-            file._chunk_size = size
-        reader = getattr(file, "raw", file)
-        reader.seek(start)
-        data: bytes = reader.read(size)
-        while len(data) < size and (more := reader.read(size - len(data))):
-            data += more
-    if len(data) < size:
+    if is_url(path):
+        filesystem, inner = filesystem_of(path)
+        data: bytes = filesystem.cat_file(inner, start=start, end=start + size)
+    else:
+        with open(path, "rb") as file:
+            file.seek(start)
+            data = file.read(size)
+    if len(data) != size:
         raise OSError(f"{path} ends before byte {start + size}")
     return data
 
@@ -87,8 +85,8 @@ def read_range(path: str, start: int, size: int) -> bytes:
 def write(path: str, data: bytes, *, durable: bool = False) -> None:
     """Writes a small file that appears whole or not at all. An object does so by itself."""
     if is_url(path):
-        with create(path) as file:
-            file.write(data)
+        filesystem, inner = filesystem_of(path)
+        filesystem.pipe_file(inner, data)
         return
     partial = f"{path}.{uuid.uuid4().hex}.partial"
     with create(partial) as file:
@@ -100,8 +98,10 @@ def write(path: str, data: bytes, *, durable: bool = False) -> None:
 
 def touch(path: str) -> None:
     """Makes a file whose name is all that matters."""
-    with create(path) as file:
-        file.write(b"\n" * is_url(path))  # Beam cannot write an empty object to S3
+    if is_url(path):
+        write(path, b"\n")
+    else:
+        create(path).close()
 
 
 def read_json(path: str) -> Any:
@@ -113,22 +113,27 @@ def write_json(path: str, content: Any) -> None:
 
 
 def exists(path: str) -> bool:
-    return bool(_filesystem(path).exists(path))
+    return entry(path) is not None
 
 
 def entry(path: str) -> Entry | None:
     """None unless `path` is a file or an object."""
     if not is_url(path):
         return _local_entry(path) if os.path.isfile(path) else None
-    if "/" not in path.partition("://")[2] or not exists(path):
+    filesystem, inner = filesystem_of(path)
+    if "/" not in inner:
         return None
-    return next((found for found in _objects(path) if found.path == path), None)
+    try:
+        about = filesystem.info(inner)
+    except FileNotFoundError:
+        return None
+    return _object_entry(path, about) if about["type"] == "file" else None
 
 
 def walk(folder: str, skip: Callable[[str], bool] = lambda path: False) -> Iterator[Entry]:
     """Every file below a folder, at any depth, except in the local folders that `skip` names."""
     if is_url(folder):
-        yield from _objects(f"{folder}/")
+        yield from _objects(folder)
     else:
         yield from _walk_local(folder, skip, frozenset())
 
@@ -136,7 +141,8 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda path: False) -> Itera
 def move(source: str, target: str) -> None:
     """Moves one file. Only a local move is atomic."""
     if is_url(source):
-        _filesystem(source).copy([source], [target])
+        filesystem, inner = filesystem_of(source)
+        filesystem.cp_file(inner, filesystem_of(target)[1])
         delete(source)
     else:
         os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -145,13 +151,12 @@ def move(source: str, target: str) -> None:
 
 def delete(path: str) -> None:
     """Deletes one file, if it is there."""
-    if not is_url(path):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if is_url(path):
+            filesystem, inner = filesystem_of(path)
+            filesystem.rm_file(inner)
+        else:
             os.remove(path)
-    elif path.startswith("gs://"):
-        _filesystem(path)._gcsIO().delete(path)  # `delete` would take the path for a pattern
-    elif exists(path):
-        _filesystem(path).delete([path])
 
 
 def delete_tree(folder: str) -> None:
@@ -179,16 +184,21 @@ def each(function: Callable[[_In], _Out], items: Iterable[_In], place: str) -> l
         return list(pool.map(function, items))
 
 
-def _filesystem(path: str) -> Any:
-    return filesystem_for(path.partition("://")[0] + "://" if is_url(path) else "", os.getpid())
+def _objects(folder: str) -> Iterator[Entry]:
+    filesystem, inner = filesystem_of(folder)
+    for name, about in sorted(filesystem.find(inner, detail=True).items()):
+        # A name that ends in a slash is a console's stand-in for an empty folder.
+        if name.startswith(f"{inner}/") and not name.endswith("/") and about["type"] == "file":
+            yield _object_entry(folder + name[len(inner) :], about)
 
 
-def _objects(prefix: str) -> Iterator[Entry]:
-    # `match` would take the prefix for a pattern. A name that ends in a slash is a console's
-    # stand-in for an empty folder.
-    for found in _filesystem(prefix)._list(prefix):
-        if not found.path.endswith("/"):
-            yield Entry(found.path, found.size_in_bytes, found.last_updated_in_seconds)
+def _object_entry(path: str, about: Mapping[str, Any]) -> Entry:
+    # Each store has its own name for the time.
+    times = (about.get(key) for key in ("mtime", "LastModified", "last_modified"))
+    modified = next(filter(None, times), 0.0)
+    if isinstance(modified, datetime.datetime):
+        modified = modified.timestamp()
+    return Entry(path, about["size"], modified)
 
 
 def _local_entry(path: str) -> Entry:

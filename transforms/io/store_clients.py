@@ -1,47 +1,47 @@
-"""Beam's file system for a scheme, set up so that many small calls are affordable."""
+"""The fsspec file system for a URL, set up from Beam's `--s3_*` and `--aws_*` options."""
 
-import functools
-import os
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shardmill import locations
 
-@functools.cache
-def filesystem_for(scheme: str, process: int) -> Any:
-    """`scheme` is such as `gs://`, or empty for local paths. No client survives into a fork."""
-    from apache_beam.io.filesystems import FileSystems
-    from apache_beam.options.pipeline_options import PipelineOptions
+_configured: dict[str, Any] = {}
 
-    if scheme and FileSystems._pipeline_options is None:  # the S3 client needs some
-        FileSystems.set_options(PipelineOptions([]))
-    if scheme == "gs://" and os.environ.get("STORAGE_EMULATOR_HOST"):
-        from apache_beam.internal.gcp import auth
 
-        # An emulator needs no credentials, and Beam would look for them for half a minute.
-        auth._Credentials._credentials_init = True
-    if scheme == "s3://":
-        _share_s3_connections()
+@contextlib.contextmanager
+def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
+    """Makes the options count in this process, until the block ends."""
+    before = dict(_configured)
+    _configured.update(beam_options)
     try:
-        return FileSystems.get_filesystem(scheme)
-    except ValueError:
-        raise OSError(f"Beam has no file system for {scheme}; is its extra installed?") from None
+        yield
+    finally:
+        _configured.clear()
+        _configured.update(before)
 
 
-@functools.cache
-def _share_s3_connections() -> None:
-    """Beam builds a boto3 client for every call, which takes far longer than most calls do."""
-    from apache_beam.io.aws.clients.s3 import boto3_client
+def filesystem_of(url: str) -> tuple[Any, str]:
+    scheme = url.partition("://")[0]
+    try:
+        return locations.filesystem_of(url, **(_s3_arguments() if scheme == "s3" else {}))
+    except ImportError as error:
+        remedy = "it needs shardmill's extra s3" if scheme == "s3" else error
+        raise OSError(f"{url}: {remedy}") from None
+    except ValueError as error:
+        raise OSError(f"{url}: {error}") from None
 
-    if boto3_client.boto3 is None:
-        raise OSError("s3:// needs shardmill's extra s3")
-    connect = boto3_client.Client.__init__
-    latest: list[tuple[Any, int, dict[str, Any]]] = []
 
-    def reconnect(client: Any, options: Any) -> None:
-        for known, process, state in latest[:]:
-            if known is options and process == os.getpid():
-                vars(client).update(state)  # boto3's own client is safe to share
-                return
-        connect(client, options)
-        latest[:] = [(options, os.getpid(), dict(vars(client)))]
+def _s3_arguments() -> dict[str, Any]:
+    # On a cluster's worker, Beam hands the pipeline's options to its value providers.
+    providers = sys.modules.get("apache_beam.options.value_provider")
+    options = _configured or (providers and providers.RuntimeValueProvider.runtime_options) or {}
+    given = {k: v for k, v in options.items() if k.startswith(("s3_", "aws_")) and v}
+    if not given:
+        return {}
+    from apache_beam.io.aws.clients.client_options import get_client_kwargs
+    from apache_beam.options.pipeline_options import S3Options
 
-    boto3_client.Client.__init__ = reconnect
+    arguments = get_client_kwargs(given, S3Options) | {"api_version": given.get("s3_api_version")}
+    return {"client_kwargs": {key: value for key, value in arguments.items() if value is not None}}

@@ -1,39 +1,28 @@
-"""Text files as people save them: any line ending, a byte-order mark, UTF-16, Windows-1252."""
+"""Text files as people save them: any line ending, UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import IO
 
 from schemas import limits
 from schemas.errors import JobError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return bytes(error.object[error.start : error.end]).decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("windows-1252", _as_windows_1252)
-
 
 def read_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
     """The lines of a file of any size, numbered from 1 and without their endings."""
-    encoding = _encoding_of(file.read(200))
+    unicode_form = json.detect_encoding(file.read(4))
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding, errors="windows-1252")
-    for number, line in enumerate(iter(lambda: text.readline(limits.LINE + 1), ""), start=1):
-        if len(line) > limits.LINE:
-            raise JobError(f"{name}: line {number}: {limits.over('the line', limits.LINE)}")
-        # Files that were joined keep a mark in the middle; DOS ended files with Ctrl-Z.
-        yield number, line.replace("\ufeff", "").rstrip("\x1a\n")
+    text = io.TextIOWrapper(file, unicode_form, errors="surrogateescape")
+    number = 0
+    try:
+        for number, line in enumerate(iter(lambda: text.readline(limits.LINE + 1), ""), start=1):
+            if len(line) > limits.LINE:
+                raise JobError(f"{name}: line {number}: {limits.over('the line', limits.LINE)}")
+            # Files that were joined keep a mark in the middle; DOS ended files with Ctrl-Z.
+            yield number, _as_text(line).replace("\ufeff", "").rstrip("\x1a\n")
+    except UnicodeDecodeError as error:
+        raise JobError(f"{name}: after line {number}: not {unicode_form}: {error.reason}") from None
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -41,9 +30,13 @@ def decode_text(data: bytes, name: str) -> str:
     return "\n".join(line for _, line in read_lines(io.BytesIO(data), name))
 
 
-def _encoding_of(head: bytes) -> str:
-    """From a file's first bytes. `utf-8-sig` stands for any encoding that extends ASCII."""
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:  # UTF-16 without its mark
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return encoding
+def _as_text(line: str) -> str:
+    """Encodings are tried in order. The libraries that guess one took valid UTF-8, such as `50€`,
+    for Windows-1252 in 2% of short tables, and a class would then be named wrongly in silence.
+    """
+    if line.isascii():
+        return line
+    from bs4.dammit import UnicodeDammit
+
+    data = line.encode(errors="surrogateescape")
+    return str(UnicodeDammit(data, ["utf-8", "windows-1252", "latin-1"]).unicode_markup)

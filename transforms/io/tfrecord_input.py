@@ -9,7 +9,7 @@ from schemas.errors import BadRecord, hidden_rest
 from shardmill.errors import DataLossError
 from shardmill.format import records
 from shardmill.locations import is_url
-from transforms.decode.batches import Ledger, Origin
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 SPAN_BYTES = 64 << 20

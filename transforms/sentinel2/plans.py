@@ -2,23 +2,51 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from beam_jobs.job import Plan
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
+from transforms.decode.plan import Plan
 from transforms.io import listing
 from transforms.io.sources import Source
 from transforms.sentinel2 import mtlcc_tables, rasters, scene_folders, scene_grid
 from transforms.sentinel2.mtlcc_folder import MtlccFolder
 
-if TYPE_CHECKING:
-    from beam_jobs.sentinel2 import Sentinel2
+
+class Options(Protocol):
+    """Those of `shardmill sentinel2` that planning goes by."""
+
+    @property
+    def input(self) -> Sequence[str]: ...
+    @property
+    def output(self) -> str: ...
+    @property
+    def section(self) -> Sequence[str]: ...
+    @property
+    def fold(self) -> int: ...
+    @property
+    def tile_ids(self) -> Sequence[int]: ...
+    @property
+    def labels_per_date(self) -> bool: ...
+    @property
+    def base_year(self) -> int: ...
+    @property
+    def classes(self) -> str | None: ...
+    @property
+    def tile_size(self) -> int: ...
+    @property
+    def label_raster(self) -> str | None: ...
+    @property
+    def holdout(self) -> Sequence[str]: ...
+    @property
+    def holdout_block(self) -> int | None: ...
+    @property
+    def offset(self) -> Sequence[str]: ...
 
 
-def plan_tiles(job: "Sentinel2", files: Sequence[Source]) -> Plan:
+def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
     if len(job.input) > 1:
         raise UsageError("an MTLCC folder must be the only --input")
     folder = MtlccFolder(job.input[0], files, job.output)
@@ -39,7 +67,8 @@ def plan_tiles(job: "Sentinel2", files: Sequence[Source]) -> Plan:
     sources = []
     for name, (datadir, shape) in sections.items():
         present = folder.tiles_in(datadir)
-        for split, tile, source in folder.listed_tiles(name * (len(sections) > 1), present, lists):
+        parent = name if len(sections) > 1 else ""
+        for split, tile, source in folder.listed_tiles(parent, present, lists):
             if not source.details and not has_places:
                 folder.side_file("geotransforms.csv")  # raises, and names what there is
             nobs = shape.observations if shape else None
@@ -62,7 +91,7 @@ def plan_tiles(job: "Sentinel2", files: Sequence[Source]) -> Plan:
 
 
 def plan_scenes(
-    job: "Sentinel2", scenes: Sequence[scene_folders.Scene], files: Sequence[Source]
+    job: Options, scenes: Sequence[scene_folders.Scene], files: Sequence[Source]
 ) -> Plan:
     side_files = [source for s in scenes for source in (*s.bands.values(), *s.metadata)]
     offsets, notices = scene_folders.scene_offsets(scenes, scene_folders.parse_offsets(job.offset))
@@ -114,10 +143,16 @@ def plan_scenes(
     features = sentinel2.features(
         shape, job.base_year, job.label_raster and "tile", sentinel2.BANDS
     )
-    schema = Schema.of(features, **_classes(_class_file(job, side_files)), details=details)
+    schema = Schema.of(
+        features,
+        **_classes(_class_file(job, side_files)),
+        details=details,
+        true_colour=sentinel2.TRUE_COLOUR,
+    )
     sources, start = [], 0
     for block in scene_grid.blocks(rows, columns, shape.num_bytes, grid.striped):
-        span = [start, start := start + block[2] * block[3] * shape.num_bytes]
+        span = [start, start + block[2] * block[3] * shape.num_bytes]
+        start = span[1]
         total = rows * columns * shape.num_bytes
         sources.append(Source("scenes", min(job.input), total, span=span, details={"block": block}))
     used = {source.path for source in side_files}
@@ -125,7 +160,7 @@ def plan_scenes(
     return Plan(sources, schema, side_files, unused, notices, rows * columns)
 
 
-def _class_file(job: "Sentinel2", side_files: list[Source]) -> Source | None:
+def _class_file(job: Options, side_files: list[Source]) -> Source | None:
     if job.classes:
         side_files.append(listing.single_file(job.classes, "--classes"))
     return side_files[-1] if job.classes else None

@@ -103,11 +103,14 @@ def scene_offsets(scenes: Sequence[Scene], given: dict[str, int]) -> tuple[list[
                 )
             assumed.append(scene.name)
         offsets.append(given[part] if part is not None else stated or 0)
-    notices = [f"--offset overrules the metadata of {some(overruled)}"] * bool(overruled)
-    notices += [
-        f"no metadata, so no offset is assumed for {some(assumed)}; "
-        "reprocessed products need --offset -1000"
-    ] * bool(assumed)
+    notices = []
+    if overruled:
+        notices.append(f"--offset overrules the metadata of {some(overruled)}")
+    if assumed:
+        notices.append(
+            f"no metadata, so no offset is assumed for {some(assumed)}; "
+            "reprocessed products need --offset -1000"
+        )
     return offsets, notices
 
 

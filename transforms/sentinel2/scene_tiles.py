@@ -9,7 +9,8 @@ import numpy as np
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord
-from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.decode.batches import BATCH_BYTES, Batch
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.sentinel2.rasters import import_rasterio, open_raster
 from transforms.sentinel2.scene_grid import Grid

@@ -1,1 +1,1 @@
-"""Mixing: runs of records that are sorted by a hash, and merging them."""
+"""The shuffle stage: merging the sorted runs of a split that has very many."""

@@ -4,22 +4,36 @@ A shard's writer reads a piece of every run. With thousands of runs the pieces g
 number explodes, so groups of runs are first merged, one range of keys at a time.
 """
 
-import functools
+import dataclasses
 import math
-import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import apache_beam as beam
 
-from shardmill.locations import join
+from transforms.decode.decoded import Decoded
 from transforms.io import storage
-from transforms.shuffle import runs
-from transforms.tasks import RunTasks
-from transforms.work import Work
+from transforms.staging import runs
+from transforms.staging.folder import Staging
+from transforms.staging.stored import Stored, store
+from transforms.tasks import SpreadTasks
+
+MAX_RUNS = 256  # a split with more has them merged
+
+
+@dataclasses.dataclass(frozen=True)
+class Merged:
+    """`merged_runs` has the splits that needed merging."""
+
+    decoded: Decoded
+    merged_runs: Stored[dict[str, list[runs.Run]]]
+
+    def runs_of(self, split: str) -> list[runs.Run]:
+        return self.merged_runs.load().get(split, self.decoded.splits[split].runs)
 
 
 class MergeTask(NamedTuple):
+    decoded: Decoded
     split: str
     first_run: int
     num_runs: int
@@ -27,37 +41,42 @@ class MergeTask(NamedTuple):
     stop: int
 
 
-def merge_runs(work: Work) -> beam.PTransform:
-    """Signal in, signal out; the result is what `runs_to_write` reads."""
-    tasks = functools.partial(merge_tasks, work)
-    return "Merge" >> RunTasks(tasks, beam.FlatMap(merge, work), work.path("merged.json"))
+class MergeRuns(beam.PTransform):
+    """One `Decoded` to one `Merged`."""
+
+    def __init__(self, staging: Staging) -> None:
+        super().__init__()
+        self._staging = staging
+
+    def expand(self, decoded: beam.PCollection) -> beam.PCollection:
+        results = decoded | "Tasks" >> SpreadTasks(merge_tasks) | beam.FlatMap(merge, self._staging)
+        return decoded | beam.Map(collected, beam.pvalue.AsList(results), self._staging)
 
 
-def merge_tasks(work: Work) -> Iterator[MergeTask]:
-    for name, split in work.decoded.splits.items():
-        if len(split.runs) <= work.max_runs:
+def merge_tasks(decoded: Decoded) -> Iterator[MergeTask]:
+    for name, split in decoded.splits.items():
+        if len(split.runs) <= MAX_RUNS:
             continue
         group = math.isqrt(len(split.runs)) + 1
         for first in range(0, len(split.runs), group):
             size = sum(run.num_bytes for run in split.runs[first : first + group])
             step = math.ceil(runs.NUM_BUCKETS / math.ceil(size / runs.CHUNK_BYTES))
             for start in range(0, runs.NUM_BUCKETS, step):
-                yield MergeTask(name, first, group, start, start + step)
+                yield MergeTask(decoded, name, first, group, start, start + step)
 
 
-def merge(task: MergeTask, work: Work) -> Iterator[tuple[str, runs.Run]]:
-    group = work.decoded.splits[task.split].runs[task.first_run :][: task.num_runs]
-    features = work.staged_features(task.split)
-    for columns in runs.read_sorted(work.staging, group, features, [task.start, task.stop]):
-        path = f"{work.attempt}/merged/{uuid.uuid4().hex}.runs"
-        with storage.create(join(work.staging, path)) as file:
+def merge(task: MergeTask, staging: Staging) -> Iterator[tuple[str, runs.Run]]:
+    group = task.decoded.splits[task.split].runs[task.first_run : task.first_run + task.num_runs]
+    features = task.decoded.staged_features(task.split)
+    for columns in runs.read_sorted(staging.root, group, features, [task.start, task.stop]):
+        path = staging.new_name("merged")
+        with storage.create(staging.locate(path)) as file:
             run = runs.write_run(file, 0, path, group[0].order, features, columns)
         yield task.split, run
 
 
-def runs_to_write(work: Work) -> dict[str, list[runs.Run]]:
-    """Each split's merged runs, or its own where it needed no merging."""
-    merged: dict[str, list[runs.Run]] = {}
-    for split, run in storage.read_json(work.path("merged.json")):
-        merged.setdefault(split, []).append(runs.Run(*run))
-    return {name: merged.get(name, split.runs) for name, split in work.decoded.splits.items()}
+def collected(decoded: Decoded, results: list[tuple[str, runs.Run]], staging: Staging) -> Merged:
+    by_split: dict[str, list[runs.Run]] = {}
+    for split, run in results:
+        by_split.setdefault(split, []).append(run)
+    return Merged(decoded, store(staging, "merged", by_split, dict[str, list[runs.Run]]))

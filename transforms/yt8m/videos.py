@@ -10,7 +10,7 @@ import numpy as np
 from schemas import yt8m
 from schemas.errors import BadRecord, JobError, UsageError, some
 from shardmill.format import protos
-from transforms.decode.batches import Ledger, describe_reject
+from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.sources import Source
 from transforms.io.tfrecord_input import first_records
 

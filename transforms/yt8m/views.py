@@ -10,10 +10,12 @@ from schemas import yt8m
 from schemas.errors import BadRecord
 from shardmill.format.protos import kind_of
 from transforms import columns as cols
-from transforms.decode.batches import BATCH_BYTES, Batch, Ledger, Origin
+from transforms.decode.batches import BATCH_BYTES, Batch
+from transforms.io.ledger import Ledger, Origin
 from transforms.yt8m.pooling import pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video
 
+_POOLED_BYTES = 50_000  # about what pooling adds to a video's memory
 _Rows = Sequence[tuple[Origin, Video]]
 
 
@@ -44,7 +46,7 @@ class ViewMaker:
                 yield from self._all_views(split, rows)
                 rows, size = [], 0
             rows.append((origin, video))
-            size += len(data) + 50_000 * bool(self.layout.frame_level)  # and what pooling adds
+            size += len(data) + (_POOLED_BYTES if self.layout.frame_level else 0)
         if rows:
             yield from self._all_views(split, rows)
 

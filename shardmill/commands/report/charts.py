@@ -1,12 +1,13 @@
 """Small charts as inline SVG, and images as PNG data, so that a page needs no other file."""
 
 import base64
-import struct
-import zlib
+import io
+import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
 import numpy as np
+from PIL import Image
 
 from shardmill.commands.display import printable
 
@@ -71,7 +72,7 @@ def plot(
 
 def heat_map(values: np.ndarray, description: str) -> str:
     """A matrix, thinned to what a screen can show, from dark for low to bright for high."""
-    values = values[:: -(-len(values) // 260), :: -(-values.shape[1] // 340)]
+    values = values[:: math.ceil(len(values) / 260), :: math.ceil(values.shape[1] / 340)]
     level = stretched(values) * (len(_HEAT) - 1)
     channels = [np.interp(level, np.arange(len(_HEAT)), _HEAT[:, i]) for i in range(3)]
     return image(np.stack(channels, axis=-1), description, "wide")
@@ -85,16 +86,7 @@ def stretched(values: np.ndarray) -> np.ndarray:
 
 def image(pixels: np.ndarray, description: str, style: str) -> str:
     """[rows, columns, 3] from 0 to 255."""
-    height, width, _ = pixels.shape
-    rows = np.pad(pixels.astype(np.uint8).reshape(height, -1), [(0, 0), (1, 0)])  # no filter
-    chunks = (
-        (b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)),
-        (b"IDAT", zlib.compress(rows.tobytes())),
-        (b"IEND", b""),
-    )
-    png = b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks
-    )
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    png = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return f'<img class="{style}" alt="{text(description)}" src="{source}">'

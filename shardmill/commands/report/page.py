@@ -16,8 +16,10 @@ from shardmill.commands.info import class_name, commonest_labels
 from shardmill.commands.report import charts
 from shardmill.commands.report.charts import text
 from shardmill.commands.report.pictures import pictures
+from shardmill.format import padding
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, read_manifest
+from shardmill.format.split_patterns import training_first
 from shardmill.reading.examples import iter_examples
 
 _SAMPLE_RECORDS, _SAMPLE_VALUES = 2000, 8_000_000  # from each split
@@ -69,7 +71,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
 def page(manifest: Manifest) -> str:
     # Training comes first, so that it has the same colour in every report.
-    names = sorted(manifest.splits, key=lambda name: "train" not in name.lower())
+    names = training_first(manifest.splits)
     samples = {name: _sample(manifest, name) for name in names}
     sections = (
         _overview(manifest, names),
@@ -145,7 +147,9 @@ def _balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
         )
         for label in sorted(labels[:_CLASSES], key=int)
     ]
-    which = f"The {_CLASSES} commonest of {len(labels):,} labels. " * (len(labels) > _CLASSES)
+    which = (
+        f"The {_CLASSES} commonest of {len(labels):,} labels. " if len(labels) > _CLASSES else ""
+    )
     yield f"<h2>Class balance</h2><p>{which}A bar is the label's share of its split.</p>"
     yield _table(["label", *names], rows)
 
@@ -154,11 +158,10 @@ def _real_values(feature: Feature, examples: Sequence[dict[str, Any]]) -> np.nda
     parts = []
     for example in examples:
         values = np.asarray(example[feature.name])
-        if feature.mask:
-            values = values[values.reshape(len(values), -1).any(axis=1)]
-        elif feature.length:
-            values = values[: example[feature.length]]
-        parts.append(values.ravel() if feature.nodata is None else values[values != 0])
+        real = padding.real_values_after_scaling(feature, example, np)
+        parts.append(
+            values.ravel() if real is None else values[np.broadcast_to(real, values.shape)]
+        )
     return np.concatenate(parts)
 
 

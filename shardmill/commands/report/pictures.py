@@ -1,7 +1,7 @@
 """A picture of one record. The features' axes decide what kind, never the data set's name."""
 
 import colorsys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ def pictures(
     analyzed = [feature for feature in features.values() if feature.analyzed and feature.shape]
     images = [feature for feature in analyzed if {"y", "x"} <= set(feature.axes)]
     if images:
-        yield _tile(images[0], example)
+        yield _tile(images[0], example, manifest["schema"].get("true_colour", ()))
         for label in (f for f in features.values() if f.label and "x" in f.axes):
             yield _label_map(manifest, example[label.name])
         return
@@ -42,18 +42,16 @@ def pictures(
             yield charts.figure(charts.heat_map(values.T[::-1], caption), caption)
 
 
-def _tile(feature: Feature, example: dict[str, Any]) -> str:
+def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str]) -> str:
     values, caption = example[feature.name], feature.name
     if feature.axes[0] == "time":
         step = int(example.get(feature.length or "", len(values))) // 2
         values, caption = values[step], f"{caption}, observation {step}"
     values = values.reshape(*values.shape[:2], -1)
     names = feature.channels or ()
-    if {"B4", "B3", "B2"} <= set(names):
-        bands, caption = (
-            [names.index(band) for band in ("B4", "B3", "B2")],
-            f"{caption}, true colour",
-        )
+    if true_colour and set(true_colour) <= set(names):
+        bands = [names.index(band) for band in true_colour]
+        caption += ", true colour"
     else:
         bands = [0, 1, 2] if values.shape[-1] >= 3 else [0, 0, 0]
     pixels = np.stack([charts.stretched(values[..., band]) for band in bands], axis=-1)

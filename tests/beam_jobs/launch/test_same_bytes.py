@@ -1,6 +1,5 @@
 """The shards depend on the input and the options, and on nothing about the run."""
 
-import dataclasses
 import json
 import shutil
 
@@ -8,9 +7,11 @@ import pytest
 
 from beam_jobs import Har, Yt8m
 from beam_jobs.cli import synthetic
-from beam_jobs.launch import pipeline, run
+from beam_jobs.output.publishing import Publisher
+from beam_jobs.runners import beam_internals, local
 from tests.outputs import by_id, command, shard_hashes
-from transforms.shuffle import runs
+from transforms.shuffle import merging
+from transforms.staging import runs
 
 OPTIONS = {"normalize": "minmax", "num_shards": 3}
 
@@ -44,8 +45,16 @@ def test_forked_workers_on_a_copy_of_the_input(reference, tmp_path):
 
 
 def test_spawned_workers(reference, tmp_path, monkeypatch):
-    monkeypatch.setitem(pipeline._PROCESSES_FROM, "spawn", 0)
+    monkeypatch.setitem(local._PROCESSES_FROM, "spawn", 0)
     Yt8m(input=reference / "in", output=tmp_path, workers=2, **OPTIONS).run()
+    assert shard_hashes(tmp_path) == shard_hashes(reference / "out")
+
+
+def test_an_untested_beam_runs_on_its_stock_engine(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "TESTED_BEAM", "1.0")
+    monkeypatch.setattr(beam_internals, "BundleRunner", None)
+    summary = Yt8m(input=reference / "in", output=tmp_path, workers=2, **OPTIONS).run()
+    assert "Beam's stock engine" in summary.notices[0]
     assert shard_hashes(tmp_path) == shard_hashes(reference / "out")
 
 
@@ -59,15 +68,11 @@ def test_bundles_that_run_twice_count_once(reference, tmp_path):
 def test_small_chunks_and_merged_runs_give_the_same_records_in_order(
     reference, tmp_path, monkeypatch
 ):
-    make_work, publish, merged = run._Run._work, run.Publisher.publish, []
+    publish, merged = Publisher.publish, []
     monkeypatch.setattr(runs, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(merging, "MAX_RUNS", 2)
     monkeypatch.setattr(
-        run._Run, "_work", lambda *a: dataclasses.replace(make_work(*a), max_runs=2)
-    )
-    monkeypatch.setattr(
-        run.Publisher,
-        "publish",
-        lambda p: merged.extend(tmp_path.rglob("merged/*")) or publish(p),
+        Publisher, "publish", lambda *a: merged.extend(tmp_path.rglob("merged/*")) or publish(*a)
     )
     Yt8m(input=reference / "in", output=tmp_path, **OPTIONS).run()
     assert len(merged) > 20

@@ -29,7 +29,7 @@ KINDS = ("first", "overwrite", "append")
 LANDMARKS = (
     (".shardmill-staging/units/*.json", 0.2),
     (".shardmill-staging/*/shards/*", 0.3),
-    (".shardmill-staging/*/written.json", 0.06),
+    (".shardmill-staging/*/receipts-*", 0.06),
     (".shardmill-staging/journal.json", 0.03),
     (".shardmill-staging", 6.0),
 )

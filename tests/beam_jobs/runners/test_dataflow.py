@@ -27,7 +27,6 @@ def cloud_flags(folder):
 
 
 def upload(path, target):
-    storage.configure(None)
     for file in [path] if path.is_file() else filter(lambda p: p.is_file(), path.rglob("*")):
         storage.write(f"{target}/{file.relative_to(path.parent)}", file.read_bytes())
     return f"{target}/{path.name}"
@@ -77,7 +76,7 @@ def test_each_jobs_description(gcs, job_inputs, name):
         "Decode/Units/Spread",
         "Decode/FanOut",
         "Analyze/Analyzers",
-        "Write/Tasks/Spread",
+        "WriteShards/Tasks/Spread",
         "Publish",
     } < steps
 

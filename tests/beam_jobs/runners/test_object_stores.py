@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import time
 
 import numpy as np
@@ -10,14 +11,13 @@ from beam_jobs import JobError, Sentinel2, UsageError, Yt8m
 from beam_jobs.cli import main
 from beam_jobs.output import locking
 from tests import inputs
-from tests.outputs import decoded, shard_hashes
+from tests.outputs import command, decoded, shard_hashes
 from transforms.io import storage
 
 
 @pytest.fixture(params=["gcs", "s3"])
 def bucket(request):
     request.getfixturevalue(request.param)
-    storage.configure(None)
     return {"gcs": "gs", "s3": "s3"}[request.param] + "://bucket"
 
 
@@ -89,10 +89,18 @@ def test_scenes_on_an_object_store(bucket, tmp_path):
 
 
 def test_an_object_with_a_gzip_content_encoding(gcs, tmp_path, capsys):
-    storage.configure(None)
     blob = gcs.blob("encoded/train0.tfrecord")
     blob.content_encoding = "gzip"
     blob.upload_from_string(gzip.compress(inputs.write_videos(tmp_path / "plain", 5).read_bytes()))
     assert decoded(Yt8m, "gs://bucket/encoded", views="all").counts == {"train/all": 5}
     assert main(["verify", "gs://bucket/encoded/train0.tfrecord", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["num_records"] == 5
+
+
+def test_beams_s3_flags_reach_the_store(s3, tmp_path, monkeypatch):
+    source = inputs.write_videos(tmp_path / "train0.tfrecord", 3)
+    flags = [f"--s3_endpoint_url={os.environ['AWS_ENDPOINT_URL']}", "--s3_region_name=us-east-1"]
+    with monkeypatch.context() as patch:
+        patch.delenv("AWS_ENDPOINT_URL")
+        command("yt8m", "--input", source, "--output", "s3://bucket/flags", *flags)
+    assert main(["verify", "s3://bucket/flags"]) == 0

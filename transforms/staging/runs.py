@@ -17,8 +17,8 @@ from isal import isal_zlib
 from shardmill.format.features import Feature
 from shardmill.locations import join
 from transforms import columns as cols
-from transforms.decode.batches import Origin
 from transforms.io import storage
+from transforms.io.ledger import Origin
 
 NUM_BUCKETS = 1 << 16  # a key's top 16 bits are its bucket
 BUCKET_SHIFT = np.uint64(48)

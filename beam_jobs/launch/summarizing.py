@@ -1,0 +1,66 @@
+"""What a run that has published tells its user."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from beam_jobs.recipe import Recipe
+from beam_jobs.summary import Summary
+from schemas.errors import counted, some
+from shardmill.format import split_patterns
+from shardmill.format.manifest import Manifest
+from transforms.decode.tally import Tally
+from transforms.io.ledger import describe_reject
+from transforms.write.written import Receipt
+
+
+def summary_of(
+    job: Recipe,
+    status: str,
+    manifest: Manifest,
+    tally: Tally,
+    receipts: list[Receipt],
+    unused_files: int,
+    metrics: dict[str, int],
+) -> Summary:
+    ranges: dict[str, Counter[str]] = {}
+    for receipt in receipts:
+        for name, counts in receipt.ranges.items():
+            ranges.setdefault(name, Counter()).update(counts)
+    notes = {
+        **tally.notes,
+        **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
+        "unused files": unused_files,
+        "unused archive members": tally.num_unused,
+    }
+    return Summary(
+        status,
+        job.name,
+        job.output,
+        splits=manifest.split_sizes(),
+        read=tally.read,
+        written=tally.accepted,
+        skipped=tally.skipped.total(),
+        rejected=tally.rejected.total(),
+        notes={what: count for what, count in sorted(notes.items()) if count},
+        outside_range={n: c["outside"] / c["values"] for n, c in ranges.items() if c["values"]},
+        resumed_units=tally.resumed_units,
+        metrics=metrics,
+    )
+
+
+def notices_of(job: Recipe, manifest: Manifest, tally: Tally, analyzed: list[str]) -> Iterator[str]:
+    by_default = job.analyze in (None, split_patterns.TRAINING)
+    if analyzed and by_default and not any(map(split_patterns.is_training, analyzed)):
+        yield f"there is no training split, so the statistics come from all: {some(analyzed)}"
+    for pattern in job.expected_splits():
+        if not split_patterns.matching(pattern, manifest.splits):
+            yield f"no record went to {pattern}, so the data set has no such split"
+    if tally.resumed_units:
+        yield f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished"
+    if tally.unused:
+        members = some(tally.unused, tally.num_unused)
+        yield f"{counted(tally.num_unused, 'member')} not used: {members}"
+    for reject in tally.first_rejects:
+        yield f"rejected {describe_reject(reject)}"
+    if tally.rejected:
+        yield f"every reject is listed in {manifest.locate(manifest['rejected']['path'])}"

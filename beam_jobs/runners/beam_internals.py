@@ -1,0 +1,105 @@
+"""The one module that uses Beam's internals: it takes bundles out of the direct runner's engine.
+
+`FnApiRunner` plans the stages and passes elements between them. Each bundle is packed with all that
+it needs and given to an `Executor`, at whose other end a `Harness` runs it.
+"""
+
+import hashlib
+import types
+from typing import Any
+
+from apache_beam.portability.api import beam_fn_api_pb2 as fn_api
+from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
+from apache_beam.utils import thread_pool_executor
+
+from beam_jobs.runners.bundles import Bundle, BundleResult, Executor
+
+
+class BundleRunner(fn_runner.FnApiRunner):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__()
+        self._executor = executor
+
+    def run_stages(self, stage_context: Any, stages: Any) -> Any:
+        self._num_workers = self._executor.bundles_per_stage
+        return super().run_stages(stage_context, stages)
+
+    def _get_bundle_manager(self, stage: Any) -> Any:
+        descriptor = stage.process_bundle_descriptor
+        side_inputs = _side_inputs(stage.worker_handlers[0].state, descriptor)
+        packed = descriptor.SerializeToString()
+        for handler in stage.worker_handlers:
+            handler.worker = _Dispatcher(handler.data_conn, packed, side_inputs, self._executor)
+        return super()._get_bundle_manager(stage)
+
+
+def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
+    found = {}
+    for packed, values in list(state._state.items()):
+        key = fn_api.StateKey.FromString(packed)
+        about = getattr(key, key.WhichOneof("type"))
+        if getattr(about, "transform_id", None) in descriptor.transforms:
+            found[packed] = b"".join(values)
+    return found
+
+
+class _Dispatcher:
+    """Stands in for one of the engine's in-memory workers."""
+
+    def __init__(
+        self, channel: Any, descriptor: bytes, side_inputs: dict[bytes, bytes], executor: Executor
+    ) -> None:
+        self._channel = channel
+        self._descriptor = descriptor
+        self._side_inputs = side_inputs
+        self._executor = executor
+
+    def do_instruction(self, request: Any) -> Any:
+        inputs = fn_api.Elements(data=self._channel.inverse()._inputs)
+        self._channel.inverse()._inputs = []
+        if not any(element.data for element in inputs.data):  # most stages have one element
+            return fn_api.InstructionResponse(instruction_id=request.instruction_id)
+        bundle = Bundle(
+            request.SerializeToString(),
+            self._descriptor,
+            inputs.SerializeToString(),
+            self._side_inputs,
+        )
+        result = self._executor.run(bundle)
+        self._channel._inputs += fn_api.Elements.FromString(result.outputs).data
+        return fn_api.InstructionResponse.FromString(result.response)
+
+
+class Harness:
+    """Runs one bundle at a time, and keeps each stage's DoFns for its next bundle."""
+
+    def __init__(self) -> None:
+        self._state = worker_handlers.StateServicer()
+        self._descriptors: dict[str, Any] = {}
+        manager = types.SimpleNamespace(_process_bundle_descriptors=self._descriptors)
+        self._handler = worker_handlers.EmbeddedWorkerHandler(None, self._state, None, manager)
+
+    def run(self, bundle: Bundle) -> BundleResult:
+        request = fn_api.InstructionRequest.FromString(bundle.request)
+        # Beam's own ids start anew in each pipeline.
+        name = hashlib.sha256(bundle.descriptor).hexdigest()
+        if name not in self._descriptors:
+            self._descriptors[name] = fn_api.ProcessBundleDescriptor.FromString(bundle.descriptor)
+        request.process_bundle.process_bundle_descriptor_id = name
+        self._state._state.clear()
+        self._state._state.update({key: [data] for key, data in bundle.side_inputs.items()})
+        channel = self._handler.data_conn
+        channel._inputs = []
+        channel.inverse()._inputs = list(fn_api.Elements.FromString(bundle.inputs).data)
+        response = self._handler.push(request).get()
+        outputs = fn_api.Elements(data=channel._inputs)
+        return BundleResult(response.SerializeToString(), outputs.SerializeToString())
+
+    def close(self) -> None:
+        self._handler.stop_worker()
+
+
+def after_fork() -> None:
+    """A forked copy of Beam's thread pool would count on threads that were left behind."""
+    shared_pool: Any = thread_pool_executor.shared_unbounded_instance()
+    shared_pool.__init__()

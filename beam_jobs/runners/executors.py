@@ -1,0 +1,113 @@
+"""The executors of bundles on one machine: threads and processes.
+
+Beam's own parallel modes listen on every network interface, and its worker processes each import
+TensorFlow anew and outlive a killed launcher. These open no socket, and are forked with the
+imports done.
+"""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from beam_jobs.runners import worker_process
+from beam_jobs.runners.beam_internals import Harness
+from beam_jobs.runners.bundles import Bundle, BundleResult
+from schemas.errors import JobError
+
+_SPAWNED = (
+    "import sys; sys.path[:] = sys.argv[3:]; from beam_jobs.runners.worker_process import serve; "
+    "serve(int(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class Threads:
+    """Runs each bundle in the engine's thread that hands it over."""
+
+    def __init__(self, count: int) -> None:
+        self.bundles_per_stage = count
+        self._harnesses = [Harness() for _ in range(count)]
+        self._idle: queue.LifoQueue[Harness] = queue.LifoQueue()
+        for harness in self._harnesses:
+            self._idle.put(harness)
+
+    def run(self, bundle: Bundle) -> BundleResult:
+        harness = self._idle.get()
+        try:
+            return harness.run(bundle)
+        finally:
+            self._idle.put(harness)
+
+    def close(self) -> None:
+        for harness in self._harnesses:
+            harness.close()
+
+
+class Processes:
+    """`start` is `fork` or `spawn`. `options` are Beam's, for the object stores."""
+
+    def __init__(self, count: int, start: str, options: Mapping[str, Any]) -> None:
+        # Beam divides a stage's tasks in advance. More bundles than processes even out the load.
+        self.bundles_per_stage = 4 * count
+        self._lifeline = os.pipe()
+        self._workers: list[_Worker] = []
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        try:
+            for _ in range(count):
+                self._workers.append(_Worker(start, *self._lifeline))
+                self._workers[-1].pipe.send(options)
+                self._idle.put(self._workers[-1])
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, bundle: Bundle) -> BundleResult:
+        worker = self._idle.get()
+        try:
+            worker.pipe.send(bundle)
+            reply: BundleResult | BaseException = worker.pipe.recv()
+        except (EOFError, OSError):
+            raise JobError(
+                f"the worker process {worker.pid} ended unexpectedly, perhaps for lack of memory. "
+                "The same command continues the work; try fewer --workers."
+            ) from None
+        finally:
+            self._idle.put(worker)
+        if isinstance(reply, BaseException):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.end()
+        for end in self._lifeline:
+            os.close(end)
+
+
+class _Worker:
+    def __init__(self, start: str, lifeline: int, held_end: int) -> None:
+        self.pipe, theirs = Pipe()
+        self._spawned = None
+        if start == "spawn":
+            ends = (theirs.fileno(), lifeline)
+            command = [sys.executable, "-P", "-c", _SPAWNED, *map(str, ends), *sys.path]
+            self._spawned = subprocess.Popen(command, pass_fds=ends, stdin=subprocess.DEVNULL)
+            self.pid = self._spawned.pid
+        else:
+            sys.stdout.flush()
+            self.pid = os.fork()
+            if not self.pid:
+                os.close(held_end)
+                worker_process.serve(theirs.fileno(), lifeline)
+        theirs.close()
+
+    def end(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        if self._spawned:
+            self._spawned.wait()
+        else:
+            os.waitpid(self.pid, 0)

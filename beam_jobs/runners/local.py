@@ -1,0 +1,93 @@
+"""The runner on one machine: which executor it has, or Beam's stock engine."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+
+from beam_jobs.runners.bundles import Executor
+
+TESTED_BEAM = "2.78"
+# Below this much input, threads finish before processes would have paid for their start.
+_PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
+_MAX_THREADS = 8  # they share one interpreter, and one process's memory limit
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalEngine:
+    """`start` is `threads`, `fork`, `spawn`, or `stock` for the engine as Beam has it."""
+
+    start: str
+    workers: int
+    options: PipelineOptions
+
+    @classmethod
+    def choose(
+        cls, workers: int | None, input_bytes: int, fork: bool, options: PipelineOptions
+    ) -> "LocalEngine":
+        asked = options.get_all_options(drop_default=True).get("direct_num_workers")
+        workers = workers or asked or usable_cores()
+        start = "fork" if fork else "spawn"
+        if not beam.__version__.startswith(f"{TESTED_BEAM}."):
+            return cls("stock", min(workers, _MAX_THREADS), options)
+        if workers == 1 or input_bytes < _PROCESSES_FROM[start]:
+            return cls("threads", min(workers, _MAX_THREADS), options)
+        return cls(start, workers, options)
+
+    @property
+    def threads(self) -> int:
+        return min(self.workers, _MAX_THREADS)
+
+    @property
+    def notice(self) -> str | None:
+        if self.start != "stock":
+            return None
+        return (
+            f"shardmill's worker processes are tested with Beam {TESTED_BEAM}, and this is "
+            f"{beam.__version__}. The job runs on Beam's stock engine, in one process."
+        )
+
+    @contextlib.contextmanager
+    def runner(self) -> Iterator[Any]:
+        """For one pipeline. No process outlives the block."""
+        if self.start == "stock":
+            self.options.view_as(DirectOptions).direct_num_workers = self.workers
+            # The name `DirectRunner` would have Beam download Prism.
+            yield "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+            return
+        from beam_jobs.runners import beam_internals, executors
+
+        executor: Executor
+        if self.start == "threads":
+            executor = executors.Threads(self.workers)
+        else:
+            given = self.options.get_all_options(drop_default=True)
+            executor = executors.Processes(self.workers, self.start, given)
+        with contextlib.closing(executor):
+            yield beam_internals.BundleRunner(executor)
+
+
+def may_fork() -> bool:
+    """A fork keeps only the calling thread, so nothing else may be running in the process."""
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    context = eager.context_safe() if eager else None
+    tensorflow_runs = context is not None and context._initialized
+    return sys.platform == "linux" and threading.active_count() == 1 and not tensorflow_runs
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's CPU quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,20 @@
+"""The versions of shardmill and of the libraries that its workers need."""
+
+import contextlib
+import importlib.metadata
+
+import shardmill
+
+_LIBRARIES = (
+    *("apache-beam", "tensorflow", "tensorflow-transform", "tensorflow-metadata", "tfx-bsl"),
+    *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
+    *("soundfile", "soxr", "rasterio", "cattrs", "beautifulsoup4", "gcsfs", "s3fs"),
+)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"shardmill": shardmill.__version__}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

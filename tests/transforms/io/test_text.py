@@ -1,0 +1,35 @@
+import codecs
+
+import pytest
+
+from beam_jobs import JobError
+from transforms.io.text import decode_text
+
+FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("encoding", FORMS)
+@pytest.mark.parametrize(
+    "text",
+    ["7", "0|Ä", "0|50€\n1|50€", "½/0.wav,½", "-4.1;\u20130.7", "1,2\n" * 99_999 + "Rübe"],
+)
+def test_every_encoding_gives_the_same_text(text, encoding):
+    assert decode_text(text.encode(encoding), "file") == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF16_BE + "Rübe\r\nblé".encode("utf-16-be"),
+        "Rübe\rblé\x1a".encode(),
+        "Rübe\n".encode("utf-8-sig") + "blé\n".encode("utf-8-sig"),
+        "Rübe\n".encode() + "blé\n".encode("cp1252"),
+    ],
+)
+def test_endings_marks_and_joined_files(data):
+    assert decode_text(data, "file") == "Rübe\nblé"
+
+
+def test_a_cut_wide_character_is_named():
+    with pytest.raises(JobError, match="file: after line 1: not utf-16: truncated"):
+        decode_text("a\nb".encode("utf-16")[:-1], "file")

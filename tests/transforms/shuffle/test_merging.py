@@ -1,0 +1,30 @@
+import numpy as np
+
+from beam_jobs import Schema
+from tests.transforms.staged import FEATURES, keys_read, random_keys, write_run
+from transforms.decode.decoded import Decoded
+from transforms.decode.tally import SplitTally, Tally
+from transforms.shuffle import merging
+from transforms.staging import runs
+from transforms.staging.folder import Staging
+from transforms.staging.stored import store
+
+
+def test_many_runs_become_few_for_each_key_and_keep_every_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "MAX_RUNS", 4)
+    monkeypatch.setattr(runs, "CHUNK_BYTES", 200_000)
+    staging = Staging(str(tmp_path))
+    keys = [random_keys(seed, 30) for seed in range(17)]
+    staged = [write_run(tmp_path, f"run{index}", own) for index, own in enumerate(keys)]
+    tally = Tally(splits={"many": SplitTally(staged), "few": SplitTally(staged[:4])})
+    decoded = Decoded(
+        store(staging, "schema", Schema({"*": FEATURES}), Schema),
+        store(staging, "tally", tally, Tally),
+    )
+    results = [r for task in merging.merge_tasks(decoded) for r in merging.merge(task, staging)]
+    merged = merging.collected(decoded, results, staging)
+
+    assert merged.runs_of("few") == staged[:4]
+    many = merged.runs_of("many")
+    assert keys_read(tmp_path, many) == sorted(np.concatenate(keys).tolist())
+    assert sum(run.first_bucket <= 30_000 <= run.last_bucket for run in many) <= 4 < len(many)

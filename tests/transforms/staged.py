@@ -1,0 +1,28 @@
+"""Staged runs without a pipeline. A record's `x` is its key's top bits, so orders can be seen."""
+
+import numpy as np
+
+from beam_jobs import Feature
+from transforms.io import storage
+from transforms.staging import runs
+
+FEATURES = {"x": Feature("x", "int64", (500,))}
+
+
+def random_keys(seed, count):
+    return np.random.default_rng(seed).integers(0, 2**64, count, np.uint64)
+
+
+def write_run(folder, name, keys):
+    values = np.repeat((keys >> np.uint64(8)).astype(np.int64)[:, None], 500, axis=1)
+    columns = runs.in_key_order(FEATURES, [{runs.KEY: keys, "x": values}])
+    with storage.create(f"{folder}/{name}") as file:
+        file.write(b"ahead")
+        return runs.write_run(file, 5, name, name, FEATURES, columns)
+
+
+def keys_read(folder, staged_runs, bounds=(0, runs.NUM_BUCKETS)):
+    chunks = list(runs.read_sorted(str(folder), staged_runs, FEATURES, bounds))
+    for chunk in chunks:
+        assert (chunk["x"][:, -1] == chunk[runs.KEY] >> np.uint64(8)).all()
+    return [key for chunk in chunks for key in chunk[runs.KEY].tolist()]

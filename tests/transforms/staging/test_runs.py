@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from beam_jobs import Origin, Source
+from tests.transforms.staged import FEATURES, keys_read, random_keys, write_run
+from transforms.staging import runs
+
+
+@pytest.mark.parametrize(
+    "bounds", [(0, 65536), (0, 1, 9000, 9001, 65536), (20_000, 30_000), (5, 5)]
+)
+def test_a_range_of_buckets_comes_from_all_runs_in_key_order(tmp_path, bounds):
+    keys = [random_keys(seed, count) for seed, count in enumerate((300, 1, 77))]
+    staged = [write_run(tmp_path, f"run{index}", own) for index, own in enumerate(keys)]
+    assert staged[0].num_pages > 10 and staged[0].num_records == 300
+    expected = [k for k in np.concatenate(keys).tolist() if bounds[0] <= k >> 48 < bounds[-1]]
+    assert keys_read(tmp_path, staged, bounds) == sorted(expected)
+
+
+def test_batches_hold_each_record_once(tmp_path):
+    keys = random_keys(0, 300)
+    reader = runs.RunReader(str(tmp_path), write_run(tmp_path, "run", keys), FEATURES)
+    batches = [batch[runs.KEY] for batch in reader.batches(200_000)]
+    assert len(batches) > 4
+    assert np.concatenate(batches).tolist() == sorted(keys.tolist())
+
+
+def test_a_key_depends_on_the_name_and_the_seed_and_not_on_the_path():
+    def key(name="a", path="/in/a", number=0, part=0, seed=0):
+        return int(runs.keys_of([Origin(Source(name, path, 1), number, part)], seed)[0])
+
+    assert key() == key(path="/moved/a")
+    assert len({key(), key(name="b"), key(number=1), key(part=1), key(seed=1)}) == 5

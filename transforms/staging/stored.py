@@ -1,0 +1,68 @@
+"""Typed values that lie in staging, so that only their names travel through the pipeline.
+
+That keeps the graph the same size for any input, and the local runner's memory small.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import typing
+from typing import Any, Generic, TypeVar
+
+from cattrs.preconf.json import make_converter
+
+from schemas.dataset import Schema
+from shardmill.format.features import Feature, features_from_json, features_to_json
+from transforms.io import storage
+from transforms.staging.folder import Staging
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Generic[_T]):
+    """A file is named by its content, so a step that runs twice changes none."""
+
+    path: str
+    kind: Any
+
+    def load(self) -> _T:
+        """The callers in a process share the value, and must leave it as it is."""
+        value: _T = _load(self)
+        return value
+
+
+def store(staging: Staging, name: str, value: _T, kind: type[_T]) -> Stored[_T]:
+    data = to_bytes(value, kind)
+    path = staging.path(f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.json")
+    storage.write(path, data)
+    return Stored(path, kind)
+
+
+def to_bytes(value: _T, kind: type[_T]) -> bytes:
+    return json.dumps(_converter.unstructure(value, kind), allow_nan=False).encode()
+
+
+def from_bytes(data: bytes, kind: type[_T]) -> _T:
+    return _converter.structure(json.loads(data), kind)
+
+
+@functools.lru_cache(8)
+def _load(stored: Stored[Any]) -> Any:
+    return from_bytes(storage.read(stored.path), stored.kind)
+
+
+def _is_stored(kind: Any) -> bool:
+    return typing.get_origin(kind) is Stored
+
+
+_converter = make_converter(detailed_validation=False)
+_converter.register_unstructure_hook_func(_is_stored, lambda stored: stored.path)
+_converter.register_structure_hook_func(
+    _is_stored, lambda path, kind: Stored(path, typing.get_args(kind)[0])
+)
+_converter.register_unstructure_hook(Schema, Schema.to_json)
+_converter.register_structure_hook(Schema, lambda entry, _: Schema.from_json(entry))
+_converter.register_unstructure_hook(Feature, lambda f: features_to_json({f.name: f}))
+_converter.register_structure_hook(Feature, lambda e, _: features_from_json(e).popitem()[1])

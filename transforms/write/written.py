@@ -1,0 +1,56 @@
+"""What the write stage is told and what it gives."""
+
+import dataclasses
+import math
+
+from transforms.analyze.analysis import Analysis
+from transforms.decode.decoded import Decoded
+from transforms.staging.stored import Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardSettings:
+    """
+    Attributes:
+        name: What the shards' names start with.
+        size: About this many bytes a shard, unless `count` gives their number for each split.
+        per_channel: Whether a value is held against its channel's range, or its feature's.
+    """
+
+    name: str
+    compression: str
+    size: int
+    count: int | None
+    per_channel: bool
+
+    def count_for(self, num_records: int, num_bytes: int) -> int:
+        """For a split of this size on disk. No shard is empty."""
+        return min(self.count or math.ceil(num_bytes / self.size), num_records)
+
+
+@dataclasses.dataclass(frozen=True)
+class Receipt:
+    """One finished shard.
+
+    Attributes:
+        path: Its final name.
+        staged: Where it is now, relative to the staging folder.
+        ranges: With another run's statistics: each feature's `values`, and those `outside` them.
+    """
+
+    split: str
+    path: str
+    staged: str
+    num_records: int
+    num_bytes: int
+    sha256: str
+    ranges: dict[str, dict[str, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """All that publishing needs to know of a pipeline's work."""
+
+    decoded: Decoded
+    analysis: Analysis
+    receipts: Stored[list[Receipt]]
