@@ -111,7 +111,7 @@ class _Run:
         staging, units = Staging(folder.staging), self._units()
         run_digest = decision.provenance.digest(self._previous)
         analysis = self._analysis_settings()
-        is_remote = not beam_options.is_direct(options)
+        is_remote = beam_options.is_template(options) or not beam_options.is_direct(options)
         temp_dir = shared_temp_dir(staging, options) if analysis and is_remote else ""
         folder.open_staging(unit.id for unit in units)
         stages = Stages(

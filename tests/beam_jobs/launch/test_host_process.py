@@ -4,7 +4,7 @@ from tests.outputs import python, shard_hashes
 TWO_THREADS = """
 import logging, os, sys, warnings
 from concurrent.futures import ThreadPoolExecutor
-import beam_jobs
+import beam_jobs.launch.run  # importing a library may add filters of warnings
 
 def run(name):
     return beam_jobs.Yt8m(input="in", output=name, normalize="minmax").run(quiet=True).status

@@ -202,9 +202,9 @@ print(sorted({"tensorflow", "apache_beam", "tensorflow_transform"} & set(sys.mod
 @READERS
 def test_wrong_names_list_the_right_ones(videos, read):
     with pytest.raises(
-        ValueError, match="no split 'train'. Its splits: train/all, train/first_half"
+        ValueError, match="no split 'tran'. Its splits: train/all, train/first_half"
     ):
-        read(videos, "train")
+        read(videos, "tran")
     with pytest.raises(
         ValueError, match="unlike features: train/all and train/frames differ in audio"
     ):
