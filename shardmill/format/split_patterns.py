@@ -10,6 +10,8 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     """A split's own name stands for it alone. Any other pattern is a glob in any letter case,
     which also takes the splits below what it matches: `train` matches `train/all`.
     """
+    if not isinstance(pattern, str):
+        raise TypeError(f"a split is named by a string, not by {pattern!r}")
     names = list(names)
     if pattern in names:
         return [pattern]

@@ -54,6 +54,8 @@ def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str])
         caption += ", true colour"
     else:
         bands = [0, 1, 2] if values.shape[-1] >= 3 else [0, 0, 0]
+        if names:
+            caption += f", {' '.join(names[band] for band in bands)}"
     pixels = np.stack([charts.stretched(values[..., band]) for band in bands], axis=-1)
     return charts.figure(charts.image(255 * pixels, caption, "square"), caption)
 

@@ -11,7 +11,7 @@ FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp
 @pytest.mark.parametrize("encoding", FORMS)
 @pytest.mark.parametrize(
     "text",
-    ["7", "0|Ä", "0|50€\n1|50€", "½/0.wav,½", "-4.1;\u20130.7", "1,2\n" * 99_999 + "Rübe"],
+    ["7\n8", "0|Ä", "0|50€\n1|50€", "½/0.wav,½", "-4.1;\u20130.7", "1,2\n" * 99_999 + "Rübe"],
 )
 def test_every_encoding_gives_the_same_text(text, encoding):
     assert decode_text(text.encode(encoding), "file") == text
@@ -30,6 +30,12 @@ def test_endings_marks_and_joined_files(data):
     assert decode_text(data, "file") == "Rübe\nblé"
 
 
-def test_a_cut_wide_character_is_named():
-    with pytest.raises(JobError, match="file: after line 1: not utf-16: truncated"):
-        decode_text("a\nb".encode("utf-16")[:-1], "file")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["小麦,玉米\n1,2", "Иван,Walking,0,1,2,3", "№,Index,Name\n0,0,a"])
+def test_utf_16_without_a_mark_in_any_script(text, encoding):
+    assert decode_text(text.encode(encoding), "file") == text
+
+
+def test_stray_bytes_do_not_hide_the_other_lines():
+    assert decode_text("a\nb\n".encode("utf-16") + b"\n", "file") == "a\nb\n"
+    assert decode_text(b"\0" + b"7,Walking,0,1\n" * 99, "file").count("7,Walking") == 99
