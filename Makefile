@@ -15,6 +15,7 @@ test: $(VENV)/.dev-installed
 
 test-faults: $(VENV)/.dev-installed
 	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50
+	$(BIN)/pytest -n 2 tests/beam_jobs/launch/test_model.py --steps 1000
 
 test-flink: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster

@@ -32,7 +32,9 @@ setup(
         "gcsfs",
         "beautifulsoup4>=4.12",
         "cattrs>=24",
+        "charset-normalizer>=3.3",
         "pillow>=10",
+        "xxhash>=3",
         "rich>=13",
         "soundfile>=0.13",
         "soxr>=0.5",
@@ -42,7 +44,6 @@ setup(
         "gcs": [],  # gs:// needs no extra; the name stays valid
         "s3": ["s3fs"],
         "dev": [
-            "hypothesis",
             "gcp-storage-emulator",
             "import-linter",
             "moto[s3,server]",

@@ -1,9 +1,10 @@
 """`shardmill audio`"""
 
-import collections
 import itertools
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
+_PACKED_FOLDERS = "folders of clips in archives"
 _Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record
 
 
@@ -29,6 +31,8 @@ def _shape(value: Any) -> tuple[int, ...]:
     )
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise ValueError(f"{value!r} is not a shape, such as 124 257")
+    if 4 * math.prod(map(int, sizes)) > limits.RECORD:
+        raise ValueError(limits.over("such a spectrogram", limits.RECORD))
     return tuple(map(int, sizes))
 
 
@@ -38,13 +42,23 @@ class Audio(FileJob):
     name = "audio"
     patterns = tuple(f"*{ending}" for ending in audio.CLIP_ENDINGS)
 
-    sample_rate: int = option(16000, "clips are resampled to this", metavar="HZ", minimum=1)
-    duration: float = option(2.0, "clips are cut or padded to this", metavar="SECONDS", minimum=0)
+    sample_rate: int = option(
+        16000, "clips are resampled to this", metavar="HZ", minimum=1, maximum=audio.MAX_SAMPLE_RATE
+    )
+    duration: float = option(
+        2.0, "clips are cut or padded to this", metavar="SECONDS", minimum=0, maximum=86_400
+    )
     windows: bool = option(False, "keep every window of a long clip, not only the first")
     frame_length: int = option(512, "samples in an STFT frame", metavar="N", minimum=2)
-    frame_step: int = option(256, "samples from frame to frame", metavar="N", minimum=1)
+    frame_step: int = option(
+        256, "samples from frame to frame", metavar="N", minimum=1, maximum=1 << 31
+    )
     fft_length: int | None = option(
-        None, "default: the frame length, up to a power of two", metavar="N", minimum=2
+        None,
+        "default: the frame length, up to a power of two",
+        metavar="N",
+        minimum=2,
+        maximum=1 << 24,
     )
     scale: str = option("db", "db has a floor of -100", choices=("magnitude", "power", "db"))
     classes: tuple[str, ...] = option((), "names in label order (default: sorted)", metavar="NAME")
@@ -54,6 +68,9 @@ class Audio(FileJob):
 
     def check(self) -> None:
         super().check()
+        if 4 * self._num_samples > limits.RECORD:
+            what = f"--duration: a window of {self._num_samples:,} samples"
+            raise ValueError(limits.over(what, limits.RECORD))
         if self._num_samples < self.frame_length:
             raise ValueError(f"--duration gives {self._num_samples} samples, less than one frame")
         if self._stft.fft_length < self.frame_length:
@@ -97,7 +114,8 @@ class Audio(FileJob):
             rows = self._clips(sources, schema, ledger)
         else:
             rows = self._stored_records(sources, stft.fixed_shape, ledger)
-        count = max(1, BATCH_BYTES // (16 * stft.fixed_size))  # with the FFT's own arrays
+        row_bytes = 16 * stft.fixed_size + 4 * self._num_samples  # with the FFT's own arrays
+        count = max(1, BATCH_BYTES // row_bytes)
         while chunk := sorted(itertools.islice(rows, count), key=lambda row: row[0]):
             for split, own in itertools.groupby(chunk, lambda row: row[0]):
                 _, origins, records = zip(*own, strict=True)
@@ -110,14 +128,17 @@ class Audio(FileJob):
         """`stft` is still the waveform."""
         from transforms.audio.clips import read_windows
 
+        classes = schema.classes or schema.first_classes
         for source in sources:
             ledger.read()
             try:
-                split, label = audio.split_and_class(source.folders, schema.classes or ())
+                split, label = audio.split_and_class(source.lineage, classes)
                 windows = read_windows(source, self.sample_rate, self._num_samples, self.windows)
             except BadRecord as fault:
                 ledger.reject(Origin(source), fault)
                 continue
+            if source.data is not None and not self.classes:
+                ledger.observe(_PACKED_FOLDERS, "\0".join([source.path, *source.folders[1:3]]))
             for index, window in enumerate(windows):
                 record = {"stft": window, "label": label, "id": source.name}
                 record |= {"window": index} if self.windows else {}
@@ -138,6 +159,20 @@ class Audio(FileJob):
                 key = record.setdefault("id", f"{source.name}#{origin.number}")
                 yield splits.held_out(split, key, self.holdout), origin, record
 
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None:
+        """In an archive, a clip beside the class folders shows only when all of it is read."""
+        folders: dict[str, list[list[str]]] = {}
+        for archive, *path in (key.split("\0") for key in seen.get(_PACKED_FOLDERS, ())):
+            folders.setdefault(archive, []).append(path)
+        for archive, paths in folders.items():
+            top = min(paths, key=len)
+            if len(top) < 2 and paths[1:] and all(path[: len(top)] == top for path in paths):
+                raise JobError(
+                    f"{archive}: some clips lie beside the class folders, in {''.join(top)}/, and "
+                    "would become a class of their own. Take them out, or list the classes with "
+                    "--classes."
+                )
+
     def source_of(self, raw: bytes) -> Source:
         return Source("class/input", "class/input", len(raw), root="train", data=raw)
 
@@ -153,7 +188,7 @@ class Audio(FileJob):
 
 def _stored_shape(sources: Sequence[Source]) -> tuple[int, ...]:
     """The shape that most of the first records have."""
-    shapes: collections.Counter[tuple[int, ...]] = collections.Counter()
+    shapes: Counter[tuple[int, ...]] = Counter()
     fault = f"{sources[0]}: there is no sound record"
     for origin, data in tfrecord_input.first_records(sources, Ledger()):
         try:

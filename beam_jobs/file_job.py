@@ -45,7 +45,7 @@ class FileJob(Job):
 
     def split_of(self, source: Source) -> str:
         """The nearest folder above the file that has a split's name, or else `train`."""
-        return next(filter(None, map(splits.from_folder, reversed(source.folders))), "train")
+        return next(filter(None, map(splits.from_folder, reversed(source.lineage))), "train")
 
     def check(self) -> None:
         try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from beam_jobs.file_job import FileJob
 from beam_jobs.options import option
-from schemas import har, splits
+from schemas import har, limits, splits
 from schemas.dataset import Schema
 from transforms import columns as cols
 from transforms.decode.batches import Batch
@@ -39,6 +39,9 @@ class Har(FileJob):
         super().check()
         if self.step_size % 2:
             raise ValueError("--step-size must be even: each of the two sensors has half a step")
+        if 2 * self.steps * self.step_size > limits.LINE:
+            what = f"--steps and --step-size: a line of {self.steps * self.step_size:,} values"
+            raise ValueError(limits.over(what, limits.LINE))
         if not self.classes:
             raise ValueError("--classes names nothing")
 

@@ -20,7 +20,7 @@ from transforms.io import storage
 Effect = Literal["records", "transform", "shards", "none"]
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
-_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Option:
     metavar: str | tuple[str, ...] | None
     choices: Sequence[str] | None
     minimum: float | None
+    maximum: float | None
     path: bool
     convert: Callable[[Any], Any] | None
     effect: Effect
@@ -42,6 +43,7 @@ def option(
     metavar: str | tuple[str, ...] | None = None,
     choices: Sequence[str] | None = None,
     minimum: float | None = None,
+    maximum: float | None = None,
     path: bool = False,
     convert: Callable[[Any], Any] | None = None,
     effect: Effect = "records",
@@ -52,11 +54,12 @@ def option(
 
     Args:
         default: Leave it out for an option that must be given.
-        path: It names files, so it is made absolute and never split at commas.
+        path: It names files, so it is made absolute and never split at commas. Unless `effect`
+            is `none`, the files are tracked: a change to one is a change of the input.
         convert: Replaces the annotation's conversion. A `ValueError` becomes a usage error.
         serving: False if it only chooses or places records, so that serving leaves it out.
     """
-    declared = Option(help, metavar, choices, minimum, path, convert, effect, serving)
+    declared = Option(help, metavar, choices, minimum, maximum, path, convert, effect, serving)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
@@ -128,6 +131,8 @@ def _item(kind: type, value: Any, spec: Option) -> Any:
         raise ValueError(f"{value!r} is not a {'whole' if kind is int else 'finite'} number")
     if spec.minimum is not None and number < spec.minimum:
         raise ValueError(f"{value} is below the minimum of {spec.minimum:g}")
+    if spec.maximum is not None and number > spec.maximum:
+        raise ValueError(f"{value} is above the maximum of {spec.maximum:,.10g}")
     return number
 
 

@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
 _NAMES = ("schemas", "transforms")
 _PREFIX = "beam_jobs._"
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
 from beam_jobs import options
@@ -35,7 +36,12 @@ class Recipe(_Declared):
         None, "how to scale", choices=("minmax", "zscore", "none"), effect="transform"
     )
     range: tuple[float, float] | None = option(
-        None, "the target of minmax (default: -1 1)", metavar=("LO", "HI"), effect="transform"
+        None,
+        "the target of minmax (default: -1 1)",
+        metavar=("LO", "HI"),
+        minimum=-1e30,
+        maximum=1e30,
+        effect="transform",
     )
     per_channel: bool | None = option(
         None, "scale along the last axis, not over the whole feature", effect="transform"
@@ -58,7 +64,12 @@ class Recipe(_Declared):
         effect="shards",
     )
     num_shards: int | None = option(
-        None, "shards for each split, in place of a size", metavar="N", minimum=1, effect="shards"
+        None,
+        "shards for each split, in place of a size",
+        metavar="N",
+        minimum=1,
+        maximum=99_999,
+        effect="shards",
     )
     seed: int = option(0, "fixes the order of the records", metavar="N")
     max_bad_records: int | str = option(
@@ -69,7 +80,12 @@ class Recipe(_Declared):
         effect="shards",
     )
     workers: int | None = option(
-        None, "local parallelism (default: all usable cores)", metavar="N", minimum=1, effect="none"
+        None,
+        "local parallelism (default: all usable cores)",
+        metavar="N",
+        minimum=1,
+        maximum=1024,
+        effect="none",
     )
     runner_option: tuple[str, ...] = option(
         (), "an option that only the runner's job server knows", metavar="NAME=VALUE", effect="none"
@@ -90,6 +106,9 @@ class Recipe(_Declared):
     def takes(self, source: Source) -> bool:
         """Whether a file in a folder, or a member of an archive, is input."""
         return True
+
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None:
+        """Gets all that `ledger.observe` counted. Raises `JobError` to publish nothing."""
 
     def preprocessing_fn(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tf.Transform step in front of the shared analysis and scaling.
@@ -146,6 +165,17 @@ class Recipe(_Declared):
         """As JSON would give them back."""
         fields = (f for f in dataclasses.fields(self) if options.declared(f).effect in effects)
         return dict(json.loads(json.dumps({f.name: getattr(self, f.name) for f in fields})))
+
+    def recorded_options(self) -> dict[str, Any]:
+        """Those that bear on what is written."""
+        return self.options_with_effect("records", "transform", "shards")
+
+    def path_options(self) -> dict[str, tuple[str, ...]]:
+        """The paths of each option that names files on which the output depends."""
+        fields = (f.name for f in dataclasses.fields(self) if options.declared(f).path)
+        recorded = self.recorded_options()
+        values = {name: recorded.get(name) for name in fields if name != "transform_from"}
+        return {n: (v,) if isinstance(v, str) else tuple(v) for n, v in values.items() if v}
 
     @property
     def has_preprocessing(self) -> bool:

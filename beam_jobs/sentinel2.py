@@ -33,7 +33,9 @@ class Sentinel2(Job):
     fold: int = option(0, "chooses the lists of train and test tiles", metavar="K", minimum=0)
     tile_ids: tuple[int, ...] = option((), "only these tiles", metavar="ID")
     labels_per_date: bool = option(False, "keep a label map for each date")
-    base_year: int = option(2016, "the reader gives year minus this", metavar="YEAR")
+    base_year: int = option(
+        2016, "the reader gives year minus this", metavar="YEAR", minimum=-9999, maximum=9999
+    )
     classes: str | None = option(
         None, "id|name lines (default: an MTLCC folder's classes.txt)", metavar="FILE", path=True
     )

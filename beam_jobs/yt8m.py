@@ -40,7 +40,11 @@ class Yt8m(Job):
         ("mean", "std"), "among mean, std, min, max, x3, std_all and topK (top5)", metavar="STAT"
     )
     quantized_range: tuple[float, float] = option(
-        (-2.0, 2.0), "what the bytes 0 to 255 stand for", metavar=("LO", "HI")
+        (-2.0, 2.0),
+        "what the bytes 0 to 255 stand for",
+        metavar=("LO", "HI"),
+        minimum=-1e30,
+        maximum=1e30,
     )
     short_videos: str = option(
         "whole", "what the halves hold of a video of 10 frames or fewer", choices=("whole", "skip")

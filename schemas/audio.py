@@ -10,6 +10,7 @@ CLIP_ENDINGS = (
     *(".wav", ".wave", ".rf64", ".w64", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
     *(".aif", ".aiff", ".aifc", ".au", ".caf"),
 )
+MAX_SAMPLE_RATE = 768_000
 DB_FLOOR = -100.0
 
 

@@ -19,6 +19,7 @@ class Schema:
         class_ids: The source's own id for each class.
         num_classes: How many classes there are at least, where their names are unknown.
         details: What planning learned and decoding needs. It must survive JSON.
+        first_classes: Where the classes are still to be found, these come first, found or not.
         true_colour: The channels that the report shows as red, green and blue.
     """
 
@@ -29,6 +30,7 @@ class Schema:
     num_classes: int = 0
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     true_colour: Sequence[str] = ()
+    first_classes: Sequence[str] = ()
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":

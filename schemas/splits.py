@@ -19,6 +19,12 @@ def from_folder(name: str) -> str | None:
     return name.lower() if name.lower() in _FOLDERS else None
 
 
+def from_the_split_down(folders: Sequence[str]) -> list[str]:
+    """The last of the folders that has a split's name, and those below it. Or none."""
+    named = [depth for depth, name in enumerate(folders) if from_folder(name)]
+    return list(folders[named[-1] :]) if named else []
+
+
 def from_file_name(name: str) -> str | None:
     found = _IN_FILE_NAME.search(name.lower())
     return found[1] if found else None

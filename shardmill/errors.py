@@ -25,3 +25,7 @@ class TruncatedError(DataLossError):
 
 class ManifestError(ValueError):
     """A `manifest.json` that this release cannot read."""
+
+
+class NewerFormatError(ManifestError):
+    """A data set that a later release has written."""

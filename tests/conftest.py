@@ -23,6 +23,7 @@ runpy.run_path(str(OFFLINE / "sitecustomize.py"))
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
+    parser.addoption("--steps", type=int, default=80, help="of the model test")
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
 
 
@@ -34,6 +35,8 @@ def pytest_make_parametrize_id(val, argname):
 def pytest_generate_tests(metafunc):
     if "kill" in metafunc.fixturenames:
         metafunc.parametrize("kill", range(metafunc.config.getoption("kills")))
+    if "sequence" in metafunc.fixturenames:
+        metafunc.parametrize("sequence", range(metafunc.config.getoption("steps") // 40))
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from transforms.decode.admission import Admission
 from transforms.io.archives import archive_units
 from transforms.io.ledger import Ledger, describe_reject
-from transforms.io.sources import into_units
+from transforms.io.units import into_units
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 
@@ -105,5 +105,8 @@ def decoded(job_class, source, **options):
                 if records:
                     result.splits.setdefault(batch.split, []).extend(records)
     ledger = result.ledger
-    assert ledger.num_read == len(admission.accepted) + ledger.skipped.total() + len(ledger.rejects)
+    assert (
+        ledger.num_read
+        == len(admission.accepted) + ledger.skipped.total() + ledger.rejected.total()
+    )
     return result

@@ -11,9 +11,10 @@ from schemas.dataset import Schema
 from schemas.errors import JobError
 from transforms.decode.admission import Admission
 from transforms.decode.settings import Decoder, DecodeSettings
+from transforms.decode.tally import EXAMPLES
 from transforms.io.archives import archive_units
 from transforms.io.ledger import Ledger, TooManyBadRecordsError, describe_reject
-from transforms.io.sources import Unit
+from transforms.io.units import Unit
 from transforms.write.example_encoder import encode_examples
 from transforms.write.written import ShardSettings
 
@@ -35,18 +36,18 @@ def dry_run(
     summary: Summary,
 ) -> Summary:
     """Raises `JobError` if the sample alone has more bad records than the limit allows."""
-    ledger = Ledger(max_rejects=decoding.reject_limit.count)
+    ledger = Ledger(max_rejects=decoding.reject_limit.count, max_kept=EXAMPLES)
     admission = Admission(schema, ledger)
     sampled: dict[str, _Estimate] = collections.defaultdict(_Estimate)
     count = min(len(units), _SAMPLED_UNITS)
     weight = 0
     try:
         for unit in (units[index * len(units) // count] for index in range(count)):
-            for part in _start_of(unit, decoding.decoder):
+            for part in _start_of(unit, decoding):
                 _sample(part, decoding.decoder, shards.compression, admission, sampled)
                 weight += part.weight
     except TooManyBadRecordsError:
-        lines = [describe_reject(reject) for reject in ledger.rejects[:20]]
+        lines = [describe_reject(reject) for reject in ledger.rejects]
         raise JobError(
             "\n".join([*lines, "The sample is already past --max-bad-records."])
         ) from None
@@ -64,18 +65,18 @@ def dry_run(
         summary,
         splits=splits,
         read=ledger.num_read,
-        written=ledger.num_read - ledger.skipped.total() - len(ledger.rejects),
+        written=ledger.num_read - ledger.skipped.total() - ledger.rejected.total(),
         skipped=ledger.skipped.total(),
-        rejected=len(ledger.rejects),
+        rejected=ledger.rejected.total(),
     )
 
 
-def _start_of(unit: Unit, decoder: Decoder) -> Iterator[Unit]:
+def _start_of(unit: Unit, decoding: DecodeSettings) -> Iterator[Unit]:
     if not unit.sources[0].is_archive:
         yield unit
         return
     size = 0
-    for part in archive_units(unit, decoder.takes):
+    for part in archive_units(unit, decoding.decoder.takes, decoding.known):
         yield part
         size += sum(source.size for source in part.sources)
         if size > _ARCHIVE_SAMPLE_BYTES:

@@ -123,7 +123,7 @@ class JobPipeline:
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:
         inside = self.stages.staging.path("tft")  # there, the next run clears up after a killed one
-        if is_url(inside) or glob.has_magic(inside) or "\\" in inside:
+        if is_url(inside) or not _suits_tensorflow(inside):
             with scratch_folder() as folder:
                 yield folder
         else:
@@ -136,7 +136,7 @@ def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
     if location := options.view_as(GoogleCloudOptions).temp_location:
         candidates.append(f"{location.rstrip('/')}/shardmill-{staging.attempt}")
     for folder in candidates:
-        if is_for_tensorflow(folder) and not glob.has_magic(folder):
+        if _suits_tensorflow(folder):
             return folder
     if any(folder.startswith("gs://") and not is_for_tensorflow(folder) for folder in candidates):
         return f"{tempfile.gettempdir()}/shardmill-{staging.attempt}"  # an emulator is local
@@ -145,6 +145,12 @@ def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
         "TensorFlow has no S3 support, and takes * ? [ for a pattern. Pass --temp_location "
         "with a gs:// folder, or a path that every worker has mounted."
     )
+
+
+def _suits_tensorflow(folder: str) -> bool:
+    """It takes a SavedModel's path for a pattern, and for UTF-8."""
+    is_plain = folder.isprintable() and not glob.has_magic(folder) and "\\" not in folder
+    return is_plain and is_for_tensorflow(folder)
 
 
 def _import_analysis() -> None:

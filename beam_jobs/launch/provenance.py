@@ -1,56 +1,113 @@
-"""What a data set is made from."""
+"""What a run is made from: the job, its code and options, and the files that it has found."""
 
+import ast
+import contextlib
 import dataclasses
 import hashlib
 import inspect
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
+from beam_jobs import own_packages
+from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from shardmill.format.manifest import Manifest
-from transforms.decode.plan import Plan
-from transforms.io.sources import Source, digest
+from transforms.io.units import digest
+
+_OURS = ("beam_jobs", "shardmill", "builtins")
 
 
 @dataclasses.dataclass(frozen=True)
-class Provenance:
-    """
+class Code:
+    """Hashes of a job of one's own.
+
     Attributes:
-        code: A hash of the file that defines a job of one's own.
-        inputs: Each file's `path`, `name`, `size`, `modified` and `role` (`data` or `side`).
+        file: Of the file that defines it.
+        modules: Of its base classes' files and of the modules beside it that it uses, by name.
     """
 
-    job: str
-    code: str | None
-    options: dict[str, Any]
-    inputs: list[dict[str, Any]]
+    file: str | None = None
+    modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, job: Recipe, plan: Plan, code: str | None) -> "Provenance":
-        roles = (("data", plan.sources), ("side", plan.side_files))
-        inputs = {s.path: _entry(s, role) for role, sources in roles for s in sources}
-        options = job.options_with_effect("records", "transform", "shards")
-        return cls(job.name, code, options, list(inputs.values()))
+    def of(cls, job_class: type) -> "Code":
+        own = [base for base in job_class.__mro__ if base.__module__.partition(".")[0] not in _OURS]
+        if not own:
+            return cls()
+        paths = {path for base in own for path in _files_behind(base)}
+        file = _file_of(job_class)
+        modules = {
+            Path(path).name: _hash(Path(path).read_bytes()) for path in sorted(paths - {file})
+        }
+        for base in (base for base in own if not _file_of(base)):  # at a prompt or in a notebook
+            functions = [f for f in vars(base).values() if inspect.isfunction(f)]
+            written = [f.__code__ for f in functions if not f.__name__.startswith("__")]
+            modules[base.__name__] = _hash(repr(list(map(_essence, written))).encode())
+        return cls(_hash(Path(file).read_bytes()) if file else None, modules)
 
-    def digest(self, previous: Manifest | None) -> str:
-        """Eight characters for the new files' names, which no file of `previous` has in its own."""
-        files = [[entry[key] for key in ("name", "size", "modified")] for entry in self.inputs]
-        text = digest(self.job, self.code, self.options, files)[:8]
-        taken = "\n".join(previous.files()) if previous else ""
-        while text in taken:
-            text = digest(text)[:8]
-        return text
+    def differs_from(self, manifest: Manifest) -> bool:
+        modules = manifest.json.get("job_modules", self.modules)  # format 1 has none
+        return (self.file, self.modules) != (manifest.json.get("job_code"), modules)
 
 
-def _entry(source: Source, role: str) -> dict[str, Any]:
-    keys = ("path", "name", "size", "modified")
-    return {key: getattr(source, key) for key in keys} | {"role": role}
+def run_digest(job: Recipe, code: Code, inputs: list[InputFile], previous: Manifest | None) -> str:
+    """Eight characters for the new files' names, which no file of `previous` has in its own."""
+    files = [(file.name, file.size, file.modified) for file in inputs]
+    text = digest(job.name, code.file, job.recorded_options(), files)[:8]
+    taken = "\n".join(previous.files()) if previous else ""
+    while text in taken:
+        text = digest(text)[:8]
+    return text
 
 
-def code_hash(job_class: type) -> str | None:
-    if job_class.__module__.startswith("beam_jobs."):
-        return None
-    try:
-        return hashlib.sha256(Path(inspect.getfile(job_class)).read_bytes()).hexdigest()
-    except (OSError, TypeError):  # defined at a prompt or in a notebook
-        return None
+def _file_of(thing: Any) -> str | None:
+    with contextlib.suppress(OSError, TypeError):
+        path = os.path.abspath(inspect.getfile(thing))
+        return path if os.path.isfile(path) else None
+    return None
+
+
+def _files_behind(job_class: type) -> set[str]:
+    """The class's file, and those in or below its folder that it imports, directly or not."""
+    own = _file_of(job_class)
+    if not own or not own.endswith(".py"):
+        return set()
+    found, waiting = {own}, [own]
+    while waiting:
+        for path in set(_imported_files(waiting.pop(), Path(own).parent)) - found:
+            found.add(path)
+            waiting.append(path)
+    return found
+
+
+def _imported_files(path: str, folder: Path) -> Iterator[str]:
+    names = []
+    for node in ast.walk(ast.parse(Path(path).read_bytes())):
+        if isinstance(node, ast.Import):
+            names += [(folder, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = Path(path).parents[node.level - 1] if node.level else folder
+            module = node.module or ""
+            names += [(start, module), *((start, f"{module}.{a.name}") for a in node.names)]
+    for start, name in names:
+        stem = start.joinpath(*name.split("."))
+        is_ours = (
+            str(start) == own_packages.ROOT and name.partition(".")[0] in own_packages.PACKAGES
+        )
+        for candidate in () if is_ours else (Path(f"{stem}.py"), stem / "__init__.py"):
+            if candidate.is_file():
+                yield str(candidate)
+
+
+def _essence(value: Any) -> Any:
+    """Of compiled code, without the line numbers and names of cells that change by themselves."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_essence(c) for c in value.co_consts]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

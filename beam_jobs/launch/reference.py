@@ -6,7 +6,7 @@ from typing import Any
 from beam_jobs.output.folder import OutputFolder, transform_files
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
-from schemas.errors import UsageError
+from schemas.errors import JobError, UsageError, some
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics
 from transforms.io import listing, storage
@@ -25,6 +25,8 @@ def reference_of(job: Recipe, previous: Manifest | None) -> Manifest | None:
     found = OutputFolder(job.transform_from).manifest()
     if not found:
         raise UsageError(f"--transform-from {job.transform_from}: there is no manifest.json.")
+    if fault := next(found.faults(), None):
+        raise JobError(fault)
     return found
 
 
@@ -53,6 +55,19 @@ def transform_file(reference: Manifest) -> Source:
     """The file that changes whenever the reference's statistics do."""
     path = reference.locate(f"{reference['transform']['path']}/transform_fn/saved_model.pb")
     return listing.single_file(path, "--transform-from")
+
+
+def with_class_order(schema: Schema, reference: Manifest) -> tuple[Schema, list[str]]:
+    """Classes that are found by name keep the reference's labels. Gives notices too."""
+    theirs = reference["classes"]
+    if theirs and schema.labels_are_names and schema.classes is None:
+        return dataclasses.replace(schema, first_classes=theirs), []
+    if theirs and schema.classes and list(schema.classes[: len(theirs)]) != theirs:
+        ours = some(schema.classes)
+        return schema, [
+            f"the labels are not those of {reference.folder}: {ours}, not {some(theirs)}"
+        ]
+    return schema, []
 
 
 def transform_fits(job: Recipe, schema: Schema, reference: Manifest) -> bool:

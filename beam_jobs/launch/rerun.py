@@ -1,124 +1,196 @@
 """What a run does, given the data set that is there, the plan and the options. No I/O."""
 
 import dataclasses
+import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from beam_jobs.launch.provenance import Provenance
+from beam_jobs.launch.holdings import Holdings
+from beam_jobs.launch.provenance import Code
 from beam_jobs.options import flag
+from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
+from transforms.io.known_members import Member, changed_input
 from transforms.io.sources import Source
 
 # An appended series of shards may be cut and guarded in its own way.
 _FREE_ON_APPEND = ("shard_size", "num_shards", "max_bad_records")
 
 
+@dataclasses.dataclass
+class Evidence:
+    """
+    Attributes:
+        found: The plan's files, with a digest wherever it could make a difference.
+        held: The files that the data set has seen.
+        unpacked: Its members that a found file may be.
+        old_members: Members that it holds and does not list yet.
+        damage: What is wrong with its own files.
+    """
+
+    code: Code
+    found: list[InputFile]
+    held: list[InputFile] = dataclasses.field(default_factory=list)
+    unpacked: list[InputFile] = dataclasses.field(default_factory=list)
+    old_members: list[Member] = dataclasses.field(default_factory=list)
+    damage: Sequence[str] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Decision:
     """
     Attributes:
+        action: `relist` changes no record, and notes where the known files now are.
         sources: What to decode.
-        provenance: What the data set is made from afterwards.
+        inputs: The files that the data set has seen afterwards.
     """
 
-    action: Literal["keep", "write", "append"]
+    action: Literal["keep", "relist", "write", "append"]
     sources: Sequence[Source]
     schema: Schema
-    provenance: Provenance
+    inputs: list[InputFile]
+    notices: Sequence[str] = ()
 
 
-def decide(
-    previous: Manifest | None,
-    plan: Plan,
-    job: Recipe,
-    code: str | None = None,
-    damage: Sequence[str] = (),
-) -> Decision:
-    """Raises `JobError` where the run is refused.
-
-    Args:
-        code: A hash of the file that defines a job of one's own.
-        damage: What is wrong with the files of `previous`.
-    """
-    now = Provenance.of(job, plan, code)
+def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidence) -> Decision:
+    """Raises `JobError` where the run is refused."""
+    everything = Decision("write", plan.sources, plan.schema, evidence.found)
     if previous is None or job.force:
-        return Decision("write", plan.sources, plan.schema, now)
+        return everything
+    present = {file.path for file in evidence.found}
+    holdings = Holdings([*evidence.unpacked, *evidence.held], present)
     if job.append:
-        if damage:
-            raise JobError(f"{job.output}: {damage[0]}. Rebuild the data set with --overwrite.")
-        return _append(previous, plan, now)
-    changes = [*damage, *_changes(previous, now)]
+        _check_may_append(previous, job, evidence)
+        schema = _appended_schema(plan.schema, previous)
+        return _adding(_new_files(evidence.found, holdings), plan, schema, evidence, holdings)
+    changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
     if not changes:
-        return Decision("keep", (), plan.schema, now)
+        return _adding([], plan, plan.schema, evidence, holdings)
     if not job.overwrite:
         raise UsageError(
             f"{job.output} holds a data set that is not what this run would write:\n"
             + "".join(f"  {change}\n" for change in changes)
             + "Pass --overwrite to replace it, or --append to add new input files to it."
         )
-    return Decision("write", plan.sources, plan.schema, now)
+    return everything
 
 
-def _changes(previous: Manifest, now: Provenance) -> list[str]:
-    if now.job != previous["job"]:
+def _changes(previous: Manifest, job: Recipe, evidence: Evidence, holdings: Holdings) -> list[str]:
+    if job.name != previous["job"]:
         return [f"it was made by the job {previous['job']}"]
-    before = {entry["path"]: entry for entry in previous["inputs"]}
-    found = {entry["path"]: entry for entry in now.inputs}
-    files = {
-        "new": [path for path in found if path not in before],
-        "changed": [p for p in found if p in before and _state(found[p]) != _state(before[p])],
-        "missing": [path for path in before if path not in found],
-    }
-    return [
-        *(["the job's code changed"] if now.code != previous.json.get("job_code") else []),
-        *_option_changes(previous, now),
-        *(f"{counted(len(p), f'{kind} input')}: {some(p)}" for kind, p in files.items() if p),
-    ]
+    changes = ["the job's code changed"] if evidence.code.differs_from(previous) else []
+    changes += _option_changes(previous, job)
+    for kind, paths in _file_changes(evidence, holdings).items():
+        if paths:
+            changes.append(f"{counted(len(paths), f'{kind} input')}: {some(paths)}")
+    return changes
 
 
-def _append(previous: Manifest, plan: Plan, now: Provenance) -> Decision:
-    if now.job != previous["job"]:
+def _file_changes(evidence: Evidence, holdings: Holdings) -> dict[str, list[str]]:
+    """Each file must pair off with one that went in: the same content, in the same folders."""
+    unpaired: dict[str, list[InputFile]] = {}
+    for old in (old for old in evidence.held if old.role != "copy"):
+        unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
+    changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
+    accounted = set()
+    for file in evidence.found:
+        known = holdings.same_as(file)
+        alike = unpaired.get(f"{known.digest or known.first_path}/{file.name}", []) if known else []
+        if pair := next((old for old in alike if _means_the_same(old, file)), None):
+            alike.remove(pair)
+            continue
+        accounted.add(file.path)
+        if not holdings.at(file.path):
+            changes["new"].append(file.path)
+        else:
+            changes["renamed" if known else "changed"].append(file.path)
+    left = (old.path for alike in unpaired.values() for old in alike)
+    return changes | {"missing": [path for path in left if path not in accounted]}
+
+
+def _means_the_same(old: InputFile, file: InputFile) -> bool:
+    if old.lineage is None:
+        return old.path == file.path or old.role == "side"
+    return old.lineage == file.lineage
+
+
+def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> None:
+    if evidence.damage:
+        raise JobError(
+            f"{job.output}: {evidence.damage[0]}. Rebuild the data set with --overwrite."
+        )
+    if job.name != previous["job"]:
         raise UsageError(f"{previous.folder} was made by the job {previous['job']}.")
-    schema = _appended_schema(plan.schema, previous)
-    if changes := _option_changes(previous, now, _FREE_ON_APPEND):
+    if evidence.code.differs_from(previous):
+        raise UsageError(
+            f"the job's code changed since it wrote {previous.folder}, so --append would mix old "
+            "and new values. Put the old code back, or rebuild the data set with --overwrite."
+        )
+    if changes := _option_changes(previous, job, _FREE_ON_APPEND):
         raise UsageError(
             f"--append needs the data set's own options, but {'; '.join(changes)}. "
             "Pass the same ones, or rebuild it with --overwrite."
         )
-    new = _new_inputs(previous, now)
-    paths = {entry["path"] for entry in new}
-    sources = [source for source in plan.sources if source.path in paths]
-    provenance = dataclasses.replace(now, inputs=previous["inputs"] + new)
-    return Decision("append" if sources else "keep", sources, schema, provenance)
 
 
-def _new_inputs(previous: Manifest, now: Provenance) -> list[dict[str, Any]]:
-    before = {entry["path"]: entry for entry in previous["inputs"]}
-    paths = {entry["path"] for entry in now.inputs}
-    # A file that was only moved must not be added a second time.
-    gone = {(e["name"], *_state(e)) for e in previous["inputs"] if e["path"] not in paths}
+def _new_files(found: Iterable[InputFile], holdings: Holdings) -> list[InputFile]:
     new, changed = [], []
-    for entry in now.inputs:
-        if entry["path"] in before:
-            if _state(entry) != _state(before[entry["path"]]):
-                changed.append(entry["path"])
-        elif (entry["name"], *_state(entry)) not in gone:
-            if entry["role"] == "side":
-                raise JobError(
-                    f"{entry['path']} is new, and bears on the records that are already "
-                    "written. Rebuild the data set with --overwrite."
-                )
-            new.append(entry)
+    for file in (file for file in found if not holdings.same_as(file)):
+        before = holdings.at(file.path)
+        if before and file.is_archive and before.digest:  # its members are told apart one by one
+            new.append(dataclasses.replace(file, origin=before.first_path))
+        elif before and before.records != 0:
+            changed.append(file.path)
+        elif file.role == "side":
+            raise JobError(
+                f"{file.path} is new, and bears on the records that are already written. "
+                "Rebuild the data set with --overwrite."
+            )
+        elif twins := [old.path for old in holdings.look_alikes(file) if old.records != 0]:
+            raise JobError(
+                f"{file.path} has the name and size of {twins[0]}, which went into the data set "
+                "without a digest and is not there to compare. If it is that file, take it out of "
+                "the input; if it is another, rename it."
+            )
+        else:
+            new.append(file)
     if changed:
-        raise JobError(
-            f"{some(changed)}: changed since it went into the data set, so its records would "
-            "be there twice or out of date. Rebuild the data set with --overwrite."
-        )
+        raise changed_input(some(changed))
     return new
+
+
+def _adding(
+    new: list[InputFile], plan: Plan, schema: Schema, evidence: Evidence, holdings: Holdings
+) -> Decision:
+    """The data set stays, and gains the files that are new and the new places of the others."""
+    paths = {file.path for file in new}
+    copies = [
+        dataclasses.replace(
+            file, role="copy", digest=known.digest, records=known.records, origin=known.first_path
+        )
+        for file in evidence.found
+        if not holdings.untouched(file) and (known := holdings.same_as(file))
+    ]
+    places = paths | {file.path for file in copies}
+    kept = [
+        old
+        for old in evidence.held
+        if not (
+            old.path in places if old.role == "copy" else old.path in paths and old.records == 0
+        )
+    ]
+    notices = []
+    if moved := [f"{c.path} (as {c.origin})" for c in copies if not holdings.at(c.path)]:
+        notices.append(f"{counted(len(moved), 'file')} went in before: {some(moved, limit=3)}")
+    inputs = [*kept, *copies, *new]
+    if not new:
+        return Decision("relist" if copies else "keep", (), schema, inputs, notices)
+    sources = [source for source in plan.sources if source.path in paths]
+    return Decision("append", sources, schema, inputs, notices)
 
 
 def _appended_schema(schema: Schema, previous: Manifest) -> Schema:
@@ -130,17 +202,23 @@ def _appended_schema(schema: Schema, previous: Manifest) -> Schema:
     return dataclasses.replace(schema, classes=previous["classes"])
 
 
-def _option_changes(previous: Manifest, now: Provenance, ignored: Iterable[str] = ()) -> list[str]:
-    before = previous["options"]
+def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()) -> list[str]:
+    before, paths = previous["options"], job.path_options()
+
+    def differs(name: str, value: Any) -> bool:
+        if name in paths and before.get(name):  # the files are compared, wherever they lie
+            return _file_names(before[name]) != _file_names(value)
+        return bool(before.get(name, value) != value)
+
     return [
         f"{flag(name)} was {_shown(before[name])} and is now {_shown(value)}"
-        for name, value in now.options.items()
-        if name not in ignored and before.get(name, value) != value
+        for name, value in job.recorded_options().items()
+        if name not in ignored and differs(name, value)
     ]
 
 
-def _state(entry: dict[str, Any]) -> tuple[int, float]:
-    return entry["size"], entry["modified"]
+def _file_names(paths: str | list[str]) -> list[str]:
+    return [posixpath.basename(path) for path in ([paths] if isinstance(paths, str) else paths)]
 
 
 def _shown(value: Any) -> str:

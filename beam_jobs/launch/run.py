@@ -3,20 +3,22 @@
 import copy
 import dataclasses
 import errno
+import tempfile
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import shardmill
-from beam_jobs.launch import host_process, reference, rerun, summarizing
+from beam_jobs.launch import evidence, host_process, reference, rerun, summarizing
 from beam_jobs.launch.dry_run import dry_run
 from beam_jobs.launch.graph import AnalysisSettings, Stages
 from beam_jobs.launch.pipeline import JobPipeline, shared_temp_dir
+from beam_jobs.launch.planning import complete_plan
 from beam_jobs.launch.progress import Progress
-from beam_jobs.launch.provenance import code_hash
+from beam_jobs.launch.provenance import run_digest
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
-from beam_jobs.output.publishing import Publisher
+from beam_jobs.output.publishing import Intent, Publisher
 from beam_jobs.recipe import Recipe
 from beam_jobs.runners import beam_options, local
 from beam_jobs.runners.versions import library_versions
@@ -24,13 +26,13 @@ from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted, some
 from shardmill.commands.display import size_text
+from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
 from transforms.analyze import statistics
 from transforms.analyze.analysis import Analysis, Scaling
 from transforms.decode.decoded import Planned
-from transforms.decode.plan import Plan
 from transforms.decode.settings import DecodeSettings, RejectLimit
-from transforms.io import storage, store_clients
-from transforms.io.sources import Unit, digest, into_units
+from transforms.io import known_members, storage, store_clients
+from transforms.io.units import Unit, digest, into_units
 from transforms.staging.folder import Staging
 from transforms.staging.stored import store
 from transforms.write.written import ShardSettings
@@ -79,15 +81,22 @@ class _Run:
     def __init__(self, job: Recipe, options: Any, folder: OutputFolder, progress: Progress) -> None:
         self._fork = local.may_fork()  # before planning, whose libraries may leave idle threads
         self._options, self._folder, self._progress = options, folder, progress
-        self._previous = previous = folder.manifest()
+        self._previous = previous = folder.previous(job.force)
         self._reference = reference.reference_of(job, previous)
         self._job = job = reference.with_scaling_settled(job, self._reference)
-        self._plan = self._planned()
-        damage = folder.damage(previous) if previous and not job.force else ()
-        self._decision = rerun.decide(previous, self._plan, job, code_hash(type(job)), damage)
+        is_foreign = self._reference is not previous
+        self._plan = complete_plan(job, self._reference if is_foreign else None)
+        for notice in self._plan.notices:
+            progress.notice(notice)
+        if not self._plan.sources:
+            raise JobError(f"{some(job.input)}: there is no input that this job can use.")
+        self._evidence = evidence.gather(job, self._plan, folder, previous)
+        self._decision = rerun.decide(previous, self._plan, job, self._evidence)
+        for notice in self._decision.notices:
+            progress.notice(notice)
 
     def dry(self) -> Summary:
-        if self._decision.action == "keep":
+        if not self._decision.sources:
             return self._unchanged()
         units, schema = self._units(), self._decision.schema
         if self._reference:
@@ -98,36 +107,44 @@ class _Run:
             f"the plan: {files}, {size}, in {counted(len(units), 'unit')} of work"
         )
         summary = Summary("dry_run", self._job.name, self._job.output)
-        return dry_run(units, schema, self._decode_settings(), self._shard_settings(""), summary)
+        with tempfile.TemporaryDirectory() as scratch:
+            decoding = self._decode_settings(Staging(scratch))
+            return dry_run(units, schema, decoding, self._shard_settings(""), summary)
 
     def execute(self, lease: locking.Lease | None) -> Summary:
         job, folder, options, decision = self._job, self._folder, self._options, self._decision
-        folder.repair(self._previous)
-        if decision.action == "keep":
+        # A manifest that has been changed must not decide what is deleted.
+        sound = (
+            None if self._evidence.damage and not folder.previous(force=True) else self._previous
+        )
+        folder.repair(sound)
+        staging = Staging(folder.staging)
+        name = run_digest(job, self._evidence.code, decision.inputs, self._previous)
+        if decision.action == "relist":
+            folder.open_staging(())
+            self._publisher(staging, lease, name, sound).publish(None)
+        if not decision.sources:
             folder.clear_staging()
             if lease:
                 lease.release()
             return self._unchanged()
-        staging, units = Staging(folder.staging), self._units()
-        run_digest = decision.provenance.digest(self._previous)
+        units = self._units()
         analysis = self._analysis_settings()
         is_remote = beam_options.is_template(options) or not beam_options.is_direct(options)
         temp_dir = shared_temp_dir(staging, options) if analysis and is_remote else ""
-        folder.open_staging(unit.id for unit in units)
+        folder.open_staging(() if job.force else (unit.id for unit in units))
         stages = Stages(
             staging,
-            self._decode_settings(),
+            self._decode_settings(staging),
             analysis or self._frozen_analysis(staging),
-            self._shard_settings(run_digest),
+            self._shard_settings(name),
         )
         pipeline = JobPipeline(stages, options, self._progress, temp_dir)
         planned = Planned(
             store(staging, "schema", decision.schema, Schema),
             store(staging, "units", units, list[Unit]),
         )
-        made_from = store(staging, "made-from", self._made_from(), dict[str, Any])
-        appends = decision.action == "append"
-        publisher = Publisher(staging, folder, lease, run_digest, made_from, appends)
+        publisher = self._publisher(staging, lease, name, sound)
         if beam_options.is_template(options):
             pipeline.submit(planned, publisher.publish_and_release)
             return Summary("submitted", job.name, job.output)
@@ -141,42 +158,42 @@ class _Run:
         manifest = publisher.publish(written)
         for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits):
             self._progress.notice(notice)
-        status, unused = "appended" if appends else "written", len(self._plan.unused)
+        status, unused = "written", len(self._plan.unused)
+        if decision.action == "append":
+            status = "unchanged" if tally.num_known and not tally.read else "appended"
         return summarizing.summary_of(
             job, status, manifest, tally, receipts, unused, pipeline.metrics
         )
 
-    def _planned(self) -> Plan:
-        plan = self._job.plan()
-        if self._reference and self._reference is not self._previous:
-            side_files = [*plan.side_files, reference.transform_file(self._reference)]
-            plan = dataclasses.replace(plan, side_files=side_files)
-        for notice in plan.notices:
-            self._progress.notice(notice)
-        if plan.unused:
-            self._progress.notice(
-                f"{counted(len(plan.unused), 'file')} not used: {some(plan.unused)}"
-            )
-        if not plan.sources:
-            raise JobError(f"{some(self._job.input)}: there is no input that this job can use.")
-        return plan
-
     def _units(self) -> list[Unit]:
+        appended = self._previous if self._decision.action == "append" else None
         decoding = digest(
             shardmill.__version__,
             self._job.name,
-            self._decision.provenance.code,
+            FORMAT_VERSION,
+            dataclasses.asdict(self._evidence.code),
+            appended and checksum_of(appended.json),
             self._job.options_with_effect("records"),
             self._decision.schema.to_json(),
             [source.to_json() for source in self._plan.side_files],
         )
         return into_units(self._decision.sources, decoding)
 
-    def _decode_settings(self) -> DecodeSettings:
+    def _decode_settings(self, staging: Staging) -> DecodeSettings:
         job = copy.copy(self._job)
         object.__setattr__(job, "input", ())  # a shell may have made it thousands of paths long
         limit = RejectLimit.of(job.max_bad_records, self._plan.max_records)
-        return DecodeSettings(job, job.seed, limit, may_be_empty=self._decision.action == "append")
+        appended = self._previous if self._decision.action == "append" else None
+        known = None
+        if appended and any(source.is_archive for source in self._decision.sources):
+            origins = {
+                f.path: f.first_path for f in self._decision.inputs if f.is_archive and f.origin
+            }
+            known = known_members.KnownMembers(staging.path("known-members"), origins)
+            storage.write(
+                known.path, known_members.packed(evidence.member_keys(appended, self._evidence))
+            )
+        return DecodeSettings(job, job.seed, limit, bool(appended), known)
 
     def _analysis_settings(self) -> AnalysisSettings | None:
         """None where the reference's transform serves as it is."""
@@ -194,25 +211,37 @@ class _Run:
         assert self._reference
         return reference.staged_analysis(self._reference, staging)
 
-    def _shard_settings(self, run_digest: str) -> ShardSettings:
+    def _shard_settings(self, name: str) -> ShardSettings:
         job = self._job
         return ShardSettings(
-            f"{job.name}-{run_digest}",
+            f"{job.name}-{name}",
             job.compression,
             job.shard_size or DEFAULT_SHARD_SIZE,
             job.num_shards,
             bool(job.per_channel),
         )
 
-    def _made_from(self) -> dict[str, Any]:
-        provenance = self._decision.provenance
-        return {
-            "job": provenance.job,
-            "job_code": provenance.code,
+    def _publisher(
+        self, staging: Staging, lease: locking.Lease | None, name: str, replaced: Manifest | None
+    ) -> Publisher:
+        code = self._evidence.code
+        entries = {
+            "job": self._job.name,
+            "job_code": code.file,
+            "job_modules": dict(code.modules),
             "versions": library_versions(),
-            "options": provenance.options,
-            "inputs": provenance.inputs,
+            "options": self._job.recorded_options(),
         }
+        intent = Intent(
+            name,
+            entries,
+            self._decision.inputs,
+            self._evidence.old_members,
+            list(self._plan.side_files),
+            checksum_of(replaced.json) if replaced else None,
+            appends=self._decision.action != "write",
+        )
+        return Publisher(staging, self._folder, lease, store(staging, "intent", intent, Intent))
 
     def _unchanged(self) -> Summary:
         assert self._previous

@@ -29,6 +29,7 @@ def summary_of(
     notes = {
         **tally.notes,
         **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
+        "archive members that went in before": tally.num_known,
         "unused files": unused_files,
         "unused archive members": tally.num_unused,
     }

@@ -1,14 +1,16 @@
 """A finished run as the content of a manifest."""
 
 import dataclasses
+import json
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from schemas.errors import JobError
 from shardmill.format.features import Feature, features_to_json
-from shardmill.format.manifest import FORMAT_VERSION, Manifest
+from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
 from transforms.write.written import Written
 
 
@@ -19,7 +21,7 @@ def describe(
     Args:
         made_from: The entries that are known before any record is read.
         earlier: The data set that the run appends to.
-        files: The entries `rejected` and `transform`.
+        files: The entries `rejected`, `transform`, `contents` and `inputs`.
     """
     schema, classes = written.decoded.schema.load(), written.decoded.classes()
     splits = _splits(written, earlier)
@@ -27,7 +29,7 @@ def describe(
     known = [schema.num_classes, *labels]
     if earlier:
         known.append(earlier["num_classes"] or 0)
-    content = {
+    return {
         "format_version": FORMAT_VERSION,
         **made_from,
         "splits": splits,
@@ -37,10 +39,18 @@ def describe(
         "num_classes": len(classes) if classes else max(known) or None,
         "counts": _counts(written, earlier),
         **files,
-        "schema": dataclasses.replace(schema, classes=None, class_ids=None).to_json(),
+        "schema": dataclasses.replace(
+            schema, classes=None, class_ids=None, first_classes=()
+        ).to_json(),
     }
-    content["inputs"] = content.pop("inputs")  # the longest goes last
-    return content
+
+
+def manifest_bytes(content: Mapping[str, Any]) -> bytes:
+    """In this release's format, with the checksum."""
+    entries = json.loads(json.dumps({**content, "format_version": FORMAT_VERSION}, allow_nan=False))
+    entries["checksum"] = checksum_of(entries)
+    entries["inputs"] = entries.pop("inputs")  # the longest goes last
+    return json.dumps(entries, indent=1).encode()
 
 
 def _splits(written: Written, earlier: Manifest | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The output folder: whose it is, the commit of a new data set, and clearing up after any run.
 
-Only files that a manifest or the journal names are ever deleted, so a user's own are safe.
+Only files that a manifest or the journal names are deleted, so a user's own are safe. Where the
+manifest is lost, the names that only a job gives stand in for it.
 """
 
 import contextlib
@@ -9,15 +10,20 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from schemas.errors import JobError, UsageError, some
-from shardmill.errors import ManifestError
+from shardmill.errors import ManifestError, NewerFormatError
+from shardmill.format import file_names
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
 from shardmill.locations import is_url, join
 from transforms.io import storage
 from transforms.io.listing import is_hidden
+from transforms.staging import checksums
+from transforms.staging.folder import UNITS
+
+_JOURNAL = "journal.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,53 +37,74 @@ class OutputFolder:
     def check_is_ours(self) -> None:
         if storage.entry(self.path):
             raise UsageError(f"--output {self.path} is a file, not a folder.")
-        marked = storage.exists(join(self.staging, "README"))
-        if marked or self.manifest():
+        if storage.exists(join(self.staging, "README")):
             return
-        names = (found.path[len(self.path) + 1 :] for found in storage.walk(self.path, _is_system))
-        if foreign := next((name for name in names if not is_hidden(name)), None):
+        names = self._sizes()
+        if any(map(file_names.TRANSFORM_FILE.fullmatch, names)) or self.manifest():
+            return
+        if foreign := next(iter(names), None):
             raise UsageError(
                 f"{self.path} is not a shardmill output and has other content, such as {foreign}. "
                 "It is never cleared, not even with --overwrite. Choose a new or empty folder."
             )
 
     def manifest(self) -> Manifest | None:
-        path = join(self.path, MANIFEST_NAME)
         try:
-            return parse_manifest(self.path, storage.read(path)) if storage.exists(path) else None
+            return parse_manifest(self.path, storage.read(join(self.path, MANIFEST_NAME)))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
         except ManifestError as error:
-            raise UsageError(f"{error}\nThe folder is left as it is. Choose another one.") from None
+            raise UsageError(f"{error}\nThe folder is left as it is.") from error
+
+    def previous(self, force: bool) -> Manifest | None:
+        """The data set that a run finds. With `force`, one without a sound manifest is none."""
+        try:
+            manifest = self.manifest()
+        except UsageError as error:
+            if isinstance(error.__cause__, NewerFormatError):
+                raise
+            if force:
+                return None
+            raise UsageError(f"{error} Pass --force to rebuild the data set.") from None
+        if force:
+            return None if manifest and any(manifest.faults()) else manifest
+        if not manifest and (lost := sorted({*self._unlisted()} - {*self._journal()["new"]})):
+            raise UsageError(
+                f"{self.path} has a data set's files, such as {lost[0]}, and no {MANIFEST_NAME}. "
+                "Put that back, or pass --force to rebuild the data set."
+            )
+        return manifest
 
     def damage(self, manifest: Manifest) -> list[str]:
         """What a listing shows: files that are missing or have the wrong size."""
-        sizes = {found.path: found.size for found in storage.walk(self.path, _is_system)}
-        wrong = [n for n, size in manifest.files().items() if sizes.get(manifest.locate(n)) != size]
+        sizes = self._sizes()
+        wrong = [name for name, size in manifest.files().items() if sizes.get(name) != size]
         return [f"files are missing or have the wrong size: {some(wrong)}"] if wrong else []
 
     def open_staging(self, unit_ids: Iterable[str]) -> None:
         """Marks the folder as ours, and drops what earlier runs staged except these units."""
         note = b"A shardmill job works here. If none is running, this folder may be deleted.\n"
         storage.write(join(self.staging, "README"), note)
-        kept = ("README", *(f"units/{unit_id}" for unit_id in unit_ids))
+        kept = ("README", *(f"{UNITS}/{unit_id}" for unit_id in unit_ids))
         size = len(kept[-1])
         wanted = set(kept)
         paths = (found.path for found in storage.walk(self.staging))
         stale = [path for path in paths if path[len(self.staging) + 1 :][:size] not in wanted]
         storage.each(storage.delete, stale, self.path)
 
-    def commit(self, content: Mapping[str, Any], staged: Mapping[str, str]) -> Manifest:
-        """Moves `staged` (final name -> staged path) into place, then replaces the manifest."""
-        data = json.dumps(content, indent=1, allow_nan=False).encode()
+    def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
+        """Moves `staged` (final name -> staged path) into place, then replaces the manifest by
+        `data`. It may be called again after failing at any point.
+        """
         manifest = parse_manifest(self.path, data)
-        previous = self.manifest()
-        journal = [*staged, *(_owned(previous) if previous else ())]
-        storage.write(
-            join(self.staging, "journal.json"), json.dumps(journal).encode(), durable=True
-        )
+        old = _owned(previous) if previous else self._unlisted(manifest.splits)
+        journal = checksums.sealed(json.dumps({"new": list(staged), "old": old}).encode())
+        storage.write(join(self.staging, _JOURNAL), journal, durable=True)
 
         def place(name: str) -> None:
-            storage.flush(staged[name])
-            storage.move(staged[name], join(self.path, name))
+            with contextlib.suppress(FileNotFoundError):  # an earlier try has moved it
+                storage.flush(staged[name])
+                storage.move(staged[name], join(self.path, name))
 
         storage.each(place, staged, self.path)
         if faults := self.damage(manifest):
@@ -86,17 +113,23 @@ class OutputFolder:
             storage.flush(join(self.path, folder))
         self._replace(MANIFEST_NAME, data)
         storage.flush(self.path)
+        if storage.read(join(self.path, MANIFEST_NAME)) != data:
+            raise JobError(
+                f"{self.path}: the new manifest does not read back as it was written, so nothing "
+                "old is deleted. The same command continues the work."
+            )
         return manifest
 
     def repair(self, manifest: Manifest | None) -> None:
         """Finishes or undoes a commit, whichever the manifest calls for. Safe at any time."""
-        journal = join(self.staging, "journal.json")
-        if storage.exists(journal):
-            stale = set(storage.read_json(journal)) - set(_owned(manifest) if manifest else ())
-            stale = {name for name in stale if ".." not in name.split("/")}
-            storage.each(lambda name: storage.delete(join(self.path, name)), stale, self.path)
-            self._remove_empty_folders(stale)
-            storage.delete(journal)
+        journal = self._journal()
+        stale = {*journal["new"]}
+        if manifest:
+            stale = (stale | {*journal["old"]}) - {*_owned(manifest)}
+        stale = {name for name in stale if ".." not in name.split("/")}
+        storage.each(lambda name: storage.delete(join(self.path, name)), stale, self.path)
+        self._remove_empty_folders(stale)
+        storage.delete(join(self.staging, _JOURNAL))
         transform = manifest["transform"] if manifest else {"files": {}}
         for name, entry in transform["files"].items():
             copy, original = join(self.path, name), join(self.path, transform["path"], name)
@@ -106,6 +139,36 @@ class OutputFolder:
 
     def clear_staging(self) -> None:
         storage.delete_tree(self.staging)
+
+    def _sizes(self) -> dict[str, int]:
+        """Of the files that are not hidden, by relative name."""
+        found = (
+            (f.path[len(self.path) + 1 :], f.size) for f in storage.walk(self.path, _is_system)
+        )
+        return {name: size for name, size in found if not is_hidden(name)}
+
+    def _unlisted(self, splits: Collection[str] = ()) -> list[str]:
+        """Without a manifest to go by: the files that are named as ours are. Shards count only in
+        the folders of `splits`, since a user may keep copies of some in others.
+        """
+        return [
+            name
+            for name in self._sizes()
+            if file_names.TRANSFORM_FILE.fullmatch(name)
+            or file_names.LIST.fullmatch(name)
+            or ((shard := file_names.SHARD.fullmatch(name)) and shard["split"] in splits)
+        ]
+
+    def _journal(self) -> dict[str, list[str]]:
+        """The `new` and the `old` files of a commit that has begun. A damaged one deletes none."""
+        path = join(self.staging, _JOURNAL)
+        try:
+            data = storage.read(path)
+            if data.startswith(b"["):  # as format 1 has it
+                return {"new": json.loads(data), "old": []}
+            return dict(json.loads(checksums.unsealed(data, path)))
+        except (FileNotFoundError, ValueError, checksums.DamagedStagingError):
+            return {"new": [], "old": []}
 
     def _replace(self, name: str, data: bytes) -> None:
         """By way of staging, so that a kill leaves nothing half-written beside the data set."""
@@ -127,6 +190,8 @@ def file_entry(data: bytes) -> dict[str, Any]:
 
 def transform_files(manifest: Manifest) -> dict[str, bytes]:
     """The transform that the manifest names, checked against it."""
+    if fault := next(manifest.faults(), None):
+        raise JobError(fault)
     files = {}
     for name, entry in manifest["transform"]["files"].items():
         path = manifest.locate(f"{manifest['transform']['path']}/{name}")

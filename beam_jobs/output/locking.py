@@ -65,10 +65,14 @@ class Lease:
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
     """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
     with contextlib.ExitStack() as stack:
-        if not is_url(output) and not detached and stack.enter_context(_file_lock(output)):
-            yield None
-        else:
+        has_lock = not is_url(output) and stack.enter_context(_file_lock(output))
+        if not has_lock or detached:
             yield stack.enter_context(_leased(output, detached))
+            return
+        if any(storage.walk(join(output, _LEASES))):  # of a run that holds no file lock
+            with _leased(output, detached=False):
+                pass
+        yield None
 
 
 @contextlib.contextmanager
@@ -107,7 +111,7 @@ def _leased(output: str, detached: bool) -> Iterator[Lease]:
 
     def renew() -> None:
         while not ended.wait(LEASE_SECONDS / 4):
-            with contextlib.suppress(OSError):  # the next try may get through
+            with contextlib.suppress(Exception):  # whatever the store said, the next try may work
                 if storage.exists(lease.path):
                     lease.write()
 

@@ -38,8 +38,11 @@ def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
     if arguments:
         parser = beam_parser()
         if unknown := parser.parse_known_args(list(arguments))[1]:
-            known = [*map(flag, vars(job)), "--json", "--config", *parser._option_string_actions]
-            close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+            given = unknown[0].partition("=")[0]
+            ours = [*map(flag, vars(job)), "--json", "--config"]
+            # Beam has hundreds of options, so one of them is a little like any word.
+            close = difflib.get_close_matches(given, ours, n=1, cutoff=0.75)
+            close += difflib.get_close_matches(given, parser._option_string_actions, 1, cutoff=0.85)
             hint = f"Did you mean {close[0]}?" if close else "See --help."
             raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
     passed = [f"--{setting}" for setting in job.runner_option]

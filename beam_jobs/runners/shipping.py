@@ -18,8 +18,6 @@ from beam_jobs import own_packages
 from beam_jobs.runners import beam_options
 from beam_jobs.runners.versions import library_versions
 
-_PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
-
 
 @contextlib.contextmanager
 def shipped(options: PipelineOptions, job_class: type) -> Iterator[None]:
@@ -45,7 +43,7 @@ def build_wheel(folder: str) -> str:
     root = Path(own_packages.ROOT)
     files = {
         path.relative_to(root).as_posix(): path.read_bytes()
-        for package in _PACKAGES
+        for package in own_packages.PACKAGES
         for path in sorted((root / package).rglob("*.py"))
     }
     stem = f"shardmill-{shardmill.__version__}"

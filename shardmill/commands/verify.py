@@ -11,7 +11,8 @@ from shardmill import locations
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.errors import DataLossError
-from shardmill.format.manifest import Manifest, Shard
+from shardmill.format.file_names import TRANSFORM_FILE
+from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 
 _Result = tuple[int, list[str]]  # records read, and faults
@@ -29,7 +30,10 @@ def _verify(arguments: argparse.Namespace) -> int:
             results = list(pool.map(lambda shard: _check_shard(found, shard), shards))
             others = list(_check_the_rest(found))
         else:
-            results, others = list(pool.map(_check_records, found)), []
+            results, others = (
+                list(pool.map(_check_records, found)),
+                list(_lost_manifests(arguments.paths)),
+            )
     faults = [fault for _, own in results for fault in own] + others
     records = sum(count for count, _ in results)
     if arguments.json:
@@ -51,6 +55,16 @@ def _verify(arguments: argparse.Namespace) -> int:
             sep="\n",
         )
     return 1 if faults else 0
+
+
+def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
+    for path in (path for path in paths if not locations.is_file(path)):
+        names = locations.files_under(path)
+        if any(TRANSFORM_FILE.fullmatch(n) or n.startswith(f"{STAGING_NAME}/") for n in names):
+            yield (
+                f"{path} is a job's output and has no {MANIFEST_NAME}, so nothing says whether it "
+                "is whole. Run the job again with --force."
+            )
 
 
 def _check_records(path: str) -> _Result:
@@ -102,17 +116,17 @@ def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
 
 
 def _check_the_rest(manifest: Manifest) -> Iterator[str]:
-    for name, split in manifest.splits.items():
-        if split.num_records != sum(shard.num_records for shard in split.shards):
-            yield f"{manifest.folder}: in the manifest, the shards of {name} do not add up"
-    transform, rejected = manifest["transform"], manifest["rejected"]
+    yield from manifest.faults()
+    transform = manifest["transform"]
     for name, entry in transform["files"].items():
         path = manifest.locate(f"{transform['path']}/{name}")
         yield from _check_file(path, entry["num_bytes"], entry["sha256"])
         for fault in _check_file(manifest.locate(name), entry["num_bytes"], entry["sha256"]):
             yield f"{fault} (it is a copy, which any rerun of the job repairs)"
-    if rejected["path"]:
-        yield from _check_file(manifest.locate(rejected["path"]), rejected["num_bytes"], None)
+    for entry in manifest.lists():
+        yield from _check_file(
+            manifest.locate(entry["path"]), entry["num_bytes"], entry.get("sha256")
+        )
     listed = manifest.files()
     for name in locations.files_under(manifest.folder):
         if invocation.is_shard_name(name) and name not in listed:

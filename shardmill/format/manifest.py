@@ -1,15 +1,18 @@
 """`manifest.json`: the one file that says what a data set consists of."""
 
 import dataclasses
+import hashlib
 import json
 import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardmill import locations
-from shardmill.errors import ManifestError
+from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format.features import Feature, features_from_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 STAGING_NAME = ".shardmill-staging"
 
@@ -71,9 +74,38 @@ class Manifest:
         transform = self["transform"]
         for name, entry in transform["files"].items():
             sizes[f"{transform['path']}/{name}"] = entry["num_bytes"]
-        if self["rejected"]["path"]:
-            sizes[self["rejected"]["path"]] = self["rejected"]["num_bytes"]
-        return sizes
+        return sizes | {entry["path"]: entry["num_bytes"] for entry in self.lists()}
+
+    def lists(self) -> list[dict[str, Any]]:
+        """The entries of the files that list the rejects and the inputs."""
+        contents = self.json.get("contents", {})  # format 1 has none
+        entries = [self["rejected"], contents.get("files"), *contents.get("members", ())]
+        return [entry for entry in entries if entry and entry["path"]]
+
+    def count_faults(self) -> Iterator[str]:
+        """Where the manifest contradicts itself."""
+        listed = Counter(shard.path for split in self.splits.values() for shard in split.shards)
+        for path in (path for path, count in listed.items() if count > 1):
+            yield f"{self.locate(MANIFEST_NAME)} lists the shard {path} twice"
+        for name, split in self.splits.items():
+            if (total := sum(shard.num_records for shard in split.shards)) != split.num_records:
+                yield (
+                    f"{self.locate(MANIFEST_NAME)}: the shards of {name} do not add up: they hold "
+                    f"{total:,} records, and the split {split.num_records:,}"
+                )
+
+    def faults(self) -> Iterator[str]:
+        """As `count_faults`, and any other change since the manifest was written."""
+        yield from self.count_faults()
+        has_checksum = self["format_version"] > 1 or "checksum" in self.json
+        if has_checksum and self.json.get("checksum") != checksum_of(self.json):
+            yield f"{self.locate(MANIFEST_NAME)} does not match its checksum: it has been changed"
+
+
+def checksum_of(content: Mapping[str, Any]) -> str:
+    """Of a manifest's values, so that formatting the file anew changes nothing."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 def read_manifest(path: locations.PathLike) -> Manifest:
@@ -100,7 +132,7 @@ def parse_manifest(folder: str, data: bytes) -> Manifest:
     if not isinstance(version, int):
         raise ManifestError(f"{where} is not a shardmill manifest: it has no format_version")
     if version > FORMAT_VERSION:
-        raise ManifestError(
+        raise NewerFormatError(
             f"{where} has format version {version}, and this shardmill reads up to "
             f"{FORMAT_VERSION}. Upgrade shardmill."
         )

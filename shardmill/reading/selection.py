@@ -60,6 +60,8 @@ def select(
     shard: tuple[int, int] | None,
 ) -> Selection:
     manifest = read_manifest(path)
+    if fault := next(manifest.count_faults(), None):
+        raise DataLossError(manifest.folder, fault)
     splits = _matching_splits(manifest, split)
     available = _common_features(splits, split)
     wanted = [features] if isinstance(features, str) else features or available

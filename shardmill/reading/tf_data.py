@@ -1,5 +1,6 @@
 """`load`: a data set as a `tf.data.Dataset`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -134,7 +135,7 @@ def _records(
     slices = selection.slices
     if not slices:
         return tf.data.Dataset.from_tensor_slices(tf.zeros([0], tf.string))
-    paths = tf.constant([part.path for part in slices])
+    paths = tf.constant([os.fsencode(part.path) for part in slices])
     starts = tf.constant([part.start for part in slices], tf.int64)
     stops = tf.constant([part.stop for part in slices], tf.int64)
     compression = "GZIP" if selection.manifest["options"]["compression"] == "gzip" else ""

@@ -10,21 +10,31 @@ from schemas.errors import BadRecord, JobError, some
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.decode.batches import Batch
+from transforms.decode.record_set import RecordSet
 from transforms.io.ledger import Ledger, Origin
-from transforms.io.sources import Source
 
 
 @dataclasses.dataclass
 class Admission:
-    """Turns a unit's batches into columns, and rejects records that no data set should hold."""
+    """Turns a unit's batches into columns, and rejects records that no data set should hold.
+
+    Attributes:
+        late: Input records that were rejected after a part of them had been accepted.
+        withheld: Input records of which nothing is accepted, because they will turn out bad.
+    """
 
     schema: Schema
     ledger: Ledger
-    accepted: set[tuple[Source, int]] = dataclasses.field(default_factory=set)
-    refused: set[tuple[Source, int]] = dataclasses.field(default_factory=set)
+    withheld: RecordSet = dataclasses.field(default_factory=RecordSet)
 
     def __post_init__(self) -> None:
+        self.accepted, self.late, self._refused = RecordSet(), RecordSet(), RecordSet()
         self._indices = {name: index for index, name in enumerate(self.schema.classes or ())}
+        self.ledger.listeners.append(self._note_reject)
+
+    def _note_reject(self, origin: Origin, _: object) -> None:
+        if origin in self.accepted:
+            self.late.add(origin)
 
     def admit(self, batch: Batch) -> tuple[list[Origin], cols.Columns]:
         """The records of a batch that may be staged."""
@@ -35,13 +45,16 @@ class Admission:
             raise JobError(f"{batch.origins[0].source}: {error}") from None
         for row, fault in sorted(faults.items()):
             origin = batch.origins[row]
-            if origin[:2] not in self.refused:
-                self.refused.add(origin[:2])
+            if origin not in self._refused:
+                self._refused.add(origin)
                 self.ledger.reject(origin, fault)
         # An input record that gives several output records goes in all of them or in none.
-        rows = [row for row, origin in enumerate(batch.origins) if origin[:2] not in self.refused]
+        rows = list(range(len(batch.origins)))
+        for barred in filter(None, (self._refused, self.withheld)):
+            rows = [row for row in rows if batch.origins[row] not in barred]
         origins = [batch.origins[row] for row in rows]
-        self.accepted.update(origin[:2] for origin in origins)
+        for origin in origins:
+            self.accepted.add(origin)
         return origins, columns if len(rows) == len(batch.origins) else cols.take(columns, rows)
 
     def _columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from schemas.dataset import Schema
 from shardmill.format.features import Feature
 from transforms.decode.tally import SplitTally, Tally
-from transforms.io.sources import Unit
+from transforms.io.units import Unit
 from transforms.staging.stored import Stored
 
 
@@ -32,7 +32,8 @@ class Decoded:
         schema = self.schema.load()
         if schema.classes is not None or not schema.labels_are_names:
             return schema.classes
-        return sorted({name for split in self.splits.values() for name in split.labels})
+        found = {name for split in self.splits.values() for name in split.labels}
+        return [*schema.first_classes, *sorted(found - {*schema.first_classes})]
 
     def features(self, split: str) -> dict[str, Feature]:
         return self.schema.load().features(split) | self.splits[split].extra

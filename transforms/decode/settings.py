@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from schemas.dataset import Schema
 from transforms.decode.batches import Batch
+from transforms.io.known_members import KnownMembers
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 
@@ -19,6 +21,8 @@ class Decoder(Protocol):
     def decode(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]: ...
+
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +53,14 @@ class RejectLimit:
 
 @dataclasses.dataclass(frozen=True)
 class DecodeSettings:
-    """`may_be_empty`: The records join a data set, so it is no fault if there are none."""
+    """
+    Attributes:
+        may_be_empty: The records join a data set, so it is no fault if there are none.
+        known: What that data set has, if an archive is among the input.
+    """
 
     decoder: Decoder
     seed: int
     reject_limit: RejectLimit
     may_be_empty: bool = False
+    known: KnownMembers | None = None

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,13 +17,13 @@ from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
 from transforms.io.archives import archive_units
 from transforms.io.ledger import describe_reject
-from transforms.io.sources import Unit
+from transforms.io.units import Unit, part_id
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import store
-from transforms.tasks import SpreadTasks
+from transforms.tasks import OnePerKey, SpreadTasks, check_each_once
 
 METRICS_NAMESPACE = "shardmill"
 
@@ -53,7 +53,8 @@ class Decode(beam.PTransform):
             tallies = (
                 units
                 | "OpenArchives" >> beam.FlatMap(_divided, self._staging, self._settings)
-                | "FanOut" >> beam.Reshuffle()
+                | "Key" >> beam.Map(_keyed).with_output_types(tuple[str, Any])
+                | "FanOut" >> OnePerKey()
                 | "Stage" >> beam.Map(_staged, *context)
             )
         return (
@@ -80,7 +81,7 @@ def _divided(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator
         return
     stop = StopFlag(staging)
     try:
-        for part in archive_units(unit, settings.decoder.takes):
+        for part in archive_units(unit, settings.decoder.takes, settings.known):
             if stop.is_set():
                 yield Tally(stopped=True)
                 return
@@ -88,6 +89,10 @@ def _divided(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator
     except JobError as error:
         stop.set()
         yield Tally(failures=[[unit.order, str(error)]], stopped=True)
+
+
+def _keyed(item: Any) -> tuple[str, Any]:
+    return (item.id if isinstance(item, Unit) else "stopped" + ascii(item.failures)), item
 
 
 def _staged(item: Any, planned: Planned, staging: Staging, settings: DecodeSettings) -> Tally:
@@ -139,17 +144,19 @@ class _SumTallies(beam.CombineFn):
 
 def _checked(tally: Tally, planned: Planned, staging: Staging, settings: DecodeSettings) -> Decoded:
     with Mailbox(staging).reporting_errors():
-        check(tally, settings)
+        check(tally, planned.units.load(), settings)
     Marks(staging, "decode").end()
     return Decoded(planned.schema, store(staging, "tally", tally.in_order(), Tally))
 
 
-def check(tally: Tally, settings: DecodeSettings) -> None:
+def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None:
     """Raises `JobError` unless what was decoded may become a data set."""
     if tally.failures:
         raise JobError(min(tally.failures)[1])
     rejected, limit = tally.rejected.total(), settings.reject_limit
     rejects = [describe_reject(reject) for reject in tally.first_rejects]
+    if not tally.stopped:
+        check_each_once(_expected_ids(units, tally.last_parts), tally.units, "units of input")
     if tally.stopped or not limit.allows(rejected, tally.read):
         count = ("At least " if tally.stopped else "") + counted(rejected, "bad record")
         verdict = (
@@ -163,3 +170,14 @@ def check(tally: Tally, settings: DecodeSettings) -> None:
         if tally.unused:
             lines.append(f"Not used: {some(tally.unused, tally.num_unused)}")
         raise JobError("\n".join(lines))
+    settings.decoder.check_decoded(tally.seen)
+
+
+def _expected_ids(units: Sequence[Unit], last_parts: Sequence[str]) -> Iterator[str]:
+    """An archive's last part tells how many it has. One whose end is missing counts as lost."""
+    counts = {archive: int(n) + 1 for archive, _, n in (p.rpartition("-") for p in last_parts)}
+    for unit in units:
+        if unit.id in counts:
+            yield from (part_id(unit.id, number) for number in range(counts[unit.id]))
+        else:
+            yield unit.id

@@ -6,7 +6,7 @@ They are data in the pipeline, not metrics, so a bundle that runs twice still co
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from schemas.errors import JobError
 from shardmill.format.features import Feature
@@ -39,8 +39,25 @@ class SplitTally:
                 )
 
 
+class FileRead(NamedTuple):
+    """What a unit read of one file: the digests of the blocks from `start`, and the records that
+    went in. An archive's records are counted by member instead.
+    """
+
+    path: str
+    start: int
+    blocks: list[str] | None
+    records: int | None
+
+
 @dataclasses.dataclass
 class Tally:
+    units: list[str] = dataclasses.field(default_factory=list)  # their ids
+    last_parts: list[str] = dataclasses.field(default_factory=list)  # of archives
+    files: list[FileRead] = dataclasses.field(default_factory=list)
+    member_files: list[list[str]] = dataclasses.field(default_factory=list)  # [order, path]
+    seen: dict[str, Counter[str]] = dataclasses.field(default_factory=dict)
+    num_known: int = 0
     read: int = 0
     accepted: int = 0
     num_unused: int = 0
@@ -56,6 +73,13 @@ class Tally:
     stopped: bool = False  # some units were not decoded to their end
 
     def add(self, other: "Tally") -> "Tally":
+        self.units += other.units
+        self.last_parts += other.last_parts
+        self.files += other.files
+        self.member_files += other.member_files
+        for kind, values in other.seen.items():
+            self.seen.setdefault(kind, Counter()).update(values)
+        self.num_known += other.num_known
         self.read += other.read
         self.accepted += other.accepted
         self.num_unused += other.num_unused
@@ -96,7 +120,13 @@ class Tally:
             )
             for name, split in sorted(self.splits.items())
         }
-        return dataclasses.replace(self, splits=splits, reject_files=sorted(self.reject_files))
+        return dataclasses.replace(
+            self,
+            splits=splits,
+            files=sorted(self.files, key=lambda file: file[:2]),
+            member_files=sorted(self.member_files),
+            reject_files=sorted(self.reject_files),
+        )
 
 
 def _place(reject: Mapping[str, Any]) -> tuple[str, str, int]:

@@ -1,7 +1,9 @@
 """Decode one unit into staged runs, and commit them with its counts."""
 
 import collections
-import json
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,16 +13,20 @@ from shardmill.format import padding
 from transforms import columns as cols
 from transforms.decode.admission import Admission
 from transforms.decode.batches import Batch
+from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import DecodeSettings
-from transforms.decode.tally import EXAMPLES, SplitTally, Tally
-from transforms.io import storage
+from transforms.decode.tally import EXAMPLES, FileRead, SplitTally, Tally
+from transforms.io import storage, watching
+from transforms.io.known_members import Member
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
-from transforms.io.sources import Unit
+from transforms.io.units import Unit
 from transforms.staging import runs
+from transforms.staging.checksums import DamagedStagingError
 from transforms.staging.folder import Staging
+from transforms.staging.line_files import LineFile, inflated_blocks
 from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import from_bytes, to_bytes
+from transforms.staging.stored import read_value, to_bytes
 
 
 def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
@@ -33,7 +39,7 @@ def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSet
         return Tally(stopped=True)
     tally = _committed(unit, staging)
     if tally is None:
-        tally = _UnitStager(unit, schema, staging, settings).run()
+        tally = _decoded(unit, schema, staging, settings)
         if tally.stopped:
             stop.set()
             return tally
@@ -46,57 +52,114 @@ def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSet
 
 
 def _committed(unit: Unit, staging: Staging) -> Tally | None:
-    # Staged files are not flushed, so after a power cut a commit can outlive what it names.
+    """What an earlier try left, if every byte of it is still sound."""
     try:
-        tally = from_bytes(storage.read(staging.unit_commit(unit.id)), Tally)
-    except (FileNotFoundError, ValueError):
+        tally = read_value(staging.unit_commit(unit.id), Tally)
+        for run in (run for split in tally.splits.values() for run in split.runs):
+            runs.check_run(staging.root, run)
+        for _, path in (*tally.reject_files, *tally.member_files):
+            collections.deque(inflated_blocks(staging.locate(path)), maxlen=0)
+    except (OSError, DamagedStagingError):
         return None
-    for run in (run for split in tally.splits.values() for run in split.runs):
-        found = storage.entry(staging.locate(run.path))
-        if not found or found.size < run.index_offset + run.index_size:
-            return None
     tally.resumed_units = 1
+    return tally
+
+
+def _decoded(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
+    unit = dataclasses.replace(unit, sources=[watching.watched(s) for s in unit.sources])
+    stager = _UnitStager(unit, schema, staging, settings, RecordSet())
+    tally = stager.run()
+    if stager.must_withhold:  # what is staged cannot be taken back, so the unit is done again
+        tally = _UnitStager(unit, schema, staging, settings, stager.must_withhold).run()
     return tally
 
 
 class _UnitStager:
     def __init__(
-        self, unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings
+        self,
+        unit: Unit,
+        schema: Schema,
+        staging: Staging,
+        settings: DecodeSettings,
+        withheld: RecordSet,
     ) -> None:
         self._unit = unit
         self._schema = schema
         self._staging = staging
         self._settings = settings
+        self._stem = staging.new_unit_stem(unit.id)
         # A unit goes a little past the limit, so that one run names several faults.
-        self._ledger = Ledger(max_rejects=settings.reject_limit.count + EXAMPLES)
-        self._admission = Admission(schema, self._ledger)
-        self._tally = Tally(num_unused=len(unit.unused), unused=sorted(unit.unused)[:EXAMPLES])
+        self._ledger = Ledger(settings.reject_limit.count + EXAMPLES, max_kept=EXAMPLES)
+        self._admission = Admission(schema, self._ledger, withheld)
+        self._tally = Tally(
+            units=[unit.id],
+            num_known=unit.num_known,
+            num_unused=len(unit.unused),
+            unused=sorted(unit.unused)[:EXAMPLES],
+        )
         self._pending: dict[str, list[cols.Columns]] = collections.defaultdict(list)
         self._pending_bytes = self._num_files = 0
-        self._stem = staging.new_unit_stem(unit.id)
+        self.must_withhold = RecordSet()
 
     def run(self) -> Tally:
         tally, ledger = self._tally, self._ledger
         try:
-            for batch in self._settings.decoder.decode(self._unit.sources, self._schema, ledger):
-                self._add(batch)
-            self._spill()
-            self._check_books()
+            with self._listing("rejected", tally.reject_files) as rejects:
+                ledger.listeners.append(lambda _, entry: rejects.add(entry))
+                self._decode()
         except TooManyBadRecordsError:
             tally.stopped = True
         except JobError as error:
             tally.stopped = True
             tally.failures.append([self._unit.order, str(error)])
         tally.read, tally.accepted = ledger.num_read, len(self._admission.accepted)
-        tally.skipped, tally.notes = ledger.skipped, ledger.notes
-        tally.rejected.update(reject["reason"] for reject in ledger.rejects)
-        tally.first_rejects = ledger.rejects[:EXAMPLES]
-        if ledger.rejects:
-            path = f"{self._stem}-rejected.jsonl"
-            lines = "".join(json.dumps(reject) + "\n" for reject in ledger.rejects)
-            storage.write(self._staging.locate(path), lines.encode())
-            tally.reject_files.append([self._unit.order, path])
+        tally.skipped, tally.notes, tally.seen = ledger.skipped, ledger.notes, ledger.seen
+        tally.rejected, tally.first_rejects = ledger.rejected, ledger.rejects
         return tally
+
+    def _decode(self) -> None:
+        sources = self._unit.sources
+        try:
+            for batch in self._settings.decoder.decode(sources, self._schema, self._ledger):
+                self._add(batch)
+            self._spill()
+            self._check_books()
+            self._list_what_was_read()
+        finally:  # a file that changed is the real cause of any other fault
+            watching.check_unchanged(sources)
+
+    def _list_what_was_read(self) -> None:
+        tally = self._tally
+        # By name, since a job may have made copies of its sources.
+        records: collections.Counter[tuple[str, str]] = collections.Counter()
+        for source, count in self._admission.accepted.by_source().items():
+            records[source.path, source.name] += count
+        is_attributed = records.keys() <= {(s.path, s.name) for s in self._unit.sources}
+        with self._listing("members", tally.member_files) as members:
+            for source in self._unit.sources:
+                went_in = records[source.path, source.name] if is_attributed else None
+                if source.digest:
+                    members.add(
+                        Member(source.path, source.name, source.size, source.digest, went_in)
+                    )
+                else:
+                    start = source.span[0] if source.span else 0
+                    blocks = watching.block_digests(source)
+                    tally.files.append(FileRead(source.path, start, blocks, went_in))
+        if self._unit.archive_blocks:
+            path, blocks = self._unit.archive_blocks
+            tally.files.append(FileRead(path, 0, blocks or None, None))
+            tally.last_parts.append(self._unit.id)
+
+    @contextlib.contextmanager
+    def _listing(self, what: str, listed: list[list[str]]) -> Iterator[LineFile]:
+        path = f"{self._stem}-{what}.jsonl.gz"
+        lines = LineFile(self._staging.locate(path))
+        try:
+            yield lines
+        finally:
+            if lines.close():
+                listed.append([self._unit.order, path])
 
     def _add(self, batch: Batch) -> None:
         if not batch.origins:
@@ -148,8 +211,9 @@ class _UnitStager:
 
     def _check_books(self) -> None:
         read, written = self._ledger.num_read, len(self._admission.accepted)
-        skipped, rejected = self._ledger.skipped.total(), len(self._ledger.rejects)
+        skipped, rejected = self._ledger.skipped.total(), self._ledger.rejected.total()
         if read != written + skipped + rejected:
+            self.must_withhold = self._admission.late
             raise JobError(
                 f"{self._unit.sources[0]}: the counts do not add up: {read} records read, "
                 f"{written} written, {skipped} skipped and {rejected} rejected. The job's "

@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import dataclasses
 import functools
 import lzma
 import re
@@ -11,12 +12,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from schemas import limits
+from schemas import limits, splits
 from schemas.errors import JobError, hidden_rest
 from shardmill.format.inflate import StreamError, inflated
-from transforms.io import tar
+from transforms.io import digests, tar, watching
+from transforms.io.known_members import KnownMembers
 from transforms.io.listing import is_hidden
-from transforms.io.sources import UNIT_BYTES, Source, Unit
+from transforms.io.sources import Source
+from transforms.io.units import UNIT_BYTES, Unit, part_id
 
 _ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
 _UNIT_MEMBERS = 10_000
@@ -38,50 +41,101 @@ def is_archive(source: Source) -> bool:
         return _format(file.read(512)) is not None
 
 
-def archive_units(archive: Unit, takes: Callable[[Source], bool]) -> Iterator[Unit]:
+def archive_units(
+    archive: Unit, takes: Callable[[Source], bool], known: KnownMembers | None = None
+) -> Iterator[Unit]:
     """Yields the members that `takes` accepts, with their content, a unit's worth at a time."""
-    [source] = archive.sources
+    source = watching.watched(archive.sources[0])
     members: list[Source] = []
     unused: list[str] = []
-    number = size = reported = 0
-    place = "at its start"
+    seen: dict[int, int] = {}  # hashes of names and of digests, which take less room than those
+    number = size = reported = num_known = 0
 
     def unit(position: int) -> Unit:
-        suffix = f"-{number:06d}"
         weight = max(position - reported, 0)
-        return Unit(archive.id + suffix, archive.order + suffix, weight, members, unused)
+        names = part_id(archive.id, number), part_id(archive.order, number)
+        return Unit(*names, weight, members, unused, num_known)
 
-    with source.open() as file:
-        try:
-            for entry, read in _members(file):
-                name = "/".join(part for part in entry.name.split("/") if part not in ("", "."))
-                place = f"in or after the member {name}"
-                if is_hidden(name.replace("../", "")):
-                    continue
-                root = _ENDING.sub("", source.file_name)
-                member = Source(name, source.path, entry.size, root=root, data=b"")
-                if not entry.is_file or not takes(member):
-                    unused.append(str(member) if entry.is_file else f"{member} (not a plain file)")
-                elif entry.size > limits.MEMBER:
-                    what = f"a member of {entry.size:,} bytes"
-                    raise JobError(f"{member}: {limits.over(what, limits.MEMBER)}")
+    try:
+        with source.open() as file:
+            for member in _taken_members(source, file, takes):
+                if isinstance(member, str):
+                    unused.append(member)
+                elif _is_repeated(member, seen):
+                    unused.append(f"{member} (in the archive twice)")
+                elif known and known.has(member):
+                    num_known += 1
                 else:
-                    member.data = read()
                     members.append(member)
-                    size += entry.size
+                    size += member.size
                 # The first units are small, so that every core has work soon.
                 full = size >= min(UNIT_BYTES, (1 << 20) << min(number // 2, 5))
                 if full or len(members) + len(unused) >= _UNIT_MEMBERS:
                     position = file.tell()
                     yield unit(position)
-                    members, unused = [], []
+                    members, unused, num_known = [], [], 0
                     number, size, reported = number + 1, 0, max(position, reported)
-        except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno:  # bz2 raises one without, for damage
-                raise
-            cause = "the archive is cut" if isinstance(error, EOFError) else error
-            raise hidden_rest(f"{source}: {place}: {cause}") from None
-    yield unit(source.size)
+        blocks = watching.block_digests(source) or []
+    except (JobError, OSError):
+        watching.check_unchanged([source])  # which would be the real cause
+        raise
+    watching.check_unchanged([source])
+    yield dataclasses.replace(unit(source.size), archive_blocks=(source.path, blocks))
+
+
+def _taken_members(
+    archive: Source, file: IO[bytes], takes: Callable[[Source], bool]
+) -> Iterator[Source | str]:
+    """Each member with its content, or what to call it if it is of no use."""
+    place = "at its start"
+    try:
+        for entry, read in _members(file):
+            name = "/".join(part for part in entry.name.split("/") if part not in ("", "."))
+            place = f"in or after the member {name}"
+            if is_hidden(name.replace("../", "")):
+                continue
+            member = _member(archive, name, entry.size)
+            if not entry.is_file or not takes(member):
+                yield str(member) if entry.is_file else f"{member} (not a plain file)"
+            elif entry.size > limits.MEMBER:
+                what = f"a member of {entry.size:,} bytes"
+                raise JobError(f"{member}: {limits.over(what, limits.MEMBER)}")
+            else:
+                member.data = read()
+                member.digest = digests.of_bytes(member.data)
+                yield member
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # bz2 raises one without, for damage
+            raise
+        cause = "the archive is cut" if isinstance(error, EOFError) else error
+        raise hidden_rest(f"{archive}: {place}: {cause}") from None
+
+
+def stem_of(name: str) -> str:
+    return _ENDING.sub("", name.rpartition("/")[2])
+
+
+def _member(archive: Source, name: str, size: int) -> Source:
+    """It has the split that it would have if it were unpacked where the archive lies."""
+    member = Source(name, archive.path, size, root=stem_of(archive.name), data=b"")
+    depth = name.count("/")
+    if "/" in archive.name or depth < 2:
+        outer = archive.lineage if "/" in archive.name else archive.lineage[-1:]
+        above = splits.from_the_split_down(outer)
+        if above and depth and not splits.from_folder(member.root):
+            *above, member.root = above  # the archive's own name is no class folder
+        member.above = above
+    return member
+
+
+def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
+    is_new = hash(member.name) not in seen
+    if seen.setdefault(hash(member.name), hash(member.digest)) != hash(member.digest):
+        raise JobError(
+            f"{member}: the archive holds two versions of it, as `tar -r` and `tar -u` leave "
+            "them. Unpack the archive, or pack it anew."
+        )
+    return not is_new
 
 
 def _format(head: bytes) -> str | None:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from schemas.errors import BadRecord
@@ -30,13 +30,25 @@ class TooManyBadRecordsError(Exception):
 
 @dataclasses.dataclass
 class Ledger:
-    """Every record that is `read` must end in a batch, in `skip` or in `reject`."""
+    """Every record that is `read` must end in a batch, in `skip` or in `reject`.
+
+    Attributes:
+        rejects: The first `max_kept` of them. `rejected` counts all, by reason.
+        listeners: Are told of every reject.
+        seen: For each kind of thing, the values that were met, for the job's `check_decoded`.
+    """
 
     max_rejects: float = float("inf")
     num_read: int = 0
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     notes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     rejects: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rejected: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    max_kept: float = float("inf")
+    listeners: list[Callable[[Origin, dict[str, Any]], None]] = dataclasses.field(
+        default_factory=list
+    )
+    seen: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
 
     def read(self, count: int = 1) -> None:
         self.num_read += count
@@ -50,18 +62,25 @@ class Ledger:
         if count:
             self.notes[what] += count
 
+    def observe(self, kind: str, value: str, count: int = 1) -> None:
+        """Counts a value of which the input has few different ones, such as a sample rate."""
+        self.seen.setdefault(kind, collections.Counter())[value] += count
+
     def reject(self, origin: Origin, fault: BadRecord) -> None:
-        self.rejects.append(
-            {
-                "file": origin.source.path,
-                "member": origin.source.name if origin.source.data is not None else None,
-                "record": origin.number,
-                "position": fault.place or origin.place or None,
-                "reason": fault.reason,
-                "detail": fault.detail or None,
-            }
-        )
-        if len(self.rejects) > self.max_rejects:
+        entry = {
+            "file": origin.source.path,
+            "member": origin.source.name if origin.source.data is not None else None,
+            "record": origin.number,
+            "position": fault.place or origin.place or None,
+            "reason": fault.reason,
+            "detail": fault.detail or None,
+        }
+        self.rejected[fault.reason] += 1
+        if len(self.rejects) < self.max_kept:
+            self.rejects.append(entry)
+        for listener in self.listeners:
+            listener(origin, entry)
+        if self.rejected.total() > self.max_rejects:
             raise TooManyBadRecordsError
 
 

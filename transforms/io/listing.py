@@ -1,15 +1,17 @@
 """From the files, folders and globs of `--input` to a sorted list of sources."""
 
 import fnmatch
-import functools
 import glob
+import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
+from schemas import splits
 from schemas.errors import JobError
 from shardmill.locations import is_url
 from transforms.io import storage
+from transforms.io.links import RealPaths
 from transforms.io.sources import Source
 
 
@@ -22,21 +24,56 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
     """The files that were named or matched, and the files found in folders; each file once."""
     named: dict[str, Source] = {}
     found: dict[str, Source] = {}
-    real_folder = functools.cache(lambda path: path if is_url(path) else os.path.realpath(path))
+    real = RealPaths()
+    real_output = f"{real.folder(output)}/"
     # The shortest path comes first, so that a file's name does not depend on the flags' order.
-    for given in sorted(inputs, key=lambda path: (len(path), path)):
+    inputs = sorted(inputs, key=lambda path: (len(path), path))
+    files = {path: entry for path in inputs if (entry := storage.entry(path))}
+    # A shell may have expanded a pattern. What it matched is read as the pattern would be.
+    shared = _shared_folder(list(files))
+    siblings = [path for path in inputs if path not in files]
+    shared_by_folders = (
+        _shared_folder(siblings) if len({p.count("/") for p in siblings}) == 1 else None
+    )
+    for given in inputs:
+        if given in files:
+            matches: Iterable[tuple[Source, bool]] = [
+                (_source(files[given], shared or posixpath.dirname(given)), True)
+            ]
+        else:
+            matches = _expand(given, output)
         matched = False
-        for source, is_named in _expand(given, output):
+        for source, is_named in matches:
+            if real.file(source.path).startswith(real_output):
+                continue
             matched = True
-            folder, name = posixpath.split(source.path)
-            key = f"{real_folder(folder)}/{name}"
+            source.above = _above(source, None if given in files else shared_by_folders)
+            key = real.beside(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))
             elif key not in named:
                 found.setdefault(key, source)
         if not matched:
-            raise JobError(f"{given}: {_why_nothing(given)}. Check --input.")
+            is_output = f"{real.file(given)}/".startswith(real_output)
+            cause = "it lies in the output folder" if is_output else _why_nothing(given)
+            raise JobError(f"{given}: {cause}. Check --input.")
     return in_order(named.values()), in_order(found.values())
+
+
+def _shared_folder(paths: Sequence[str]) -> str | None:
+    """The deepest folder above all of several paths, if they are on one disk or in one bucket."""
+    levels = zip(*(path.split("/")[:-1] for path in paths))
+    shared = "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
+    return shared if len(paths) > 1 and shared and not shared.endswith("/") else None
+
+
+def _above(source: Source, shared: str | None) -> list[str]:
+    """A split's folder counts from above the input if it is the file's grandparent, as in
+    `--input g/test/cat`, or lies between the folders that were given, as in `--input g/*/*`.
+    """
+    folders = source.path.split("/")[:-1]
+    reach = len(folders) - shared.count("/") if shared else 0
+    return splits.from_the_split_down(folders[-max(reach, 2) : -len(source.folders)])
 
 
 def in_order(sources: Iterable[Source]) -> list[Source]:
@@ -54,8 +91,10 @@ def single_file(path: str, option: str) -> Source:
 def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Source]:
     """The files below a folder that are not hidden, and not in the job's own output."""
 
+    real = RealPaths()
+
     def skip(path: str) -> bool:
-        return path == output or is_hidden(posixpath.basename(path))
+        return real.folder(path) == real.folder(output) or is_hidden(posixpath.basename(path))
 
     for entry in storage.walk(folder, skip):
         in_output = entry.path.startswith(f"{output}/")
@@ -64,9 +103,6 @@ def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Sour
 
 
 def _expand(path: str, output: str) -> Iterator[tuple[Source, bool]]:
-    if entry := storage.entry(path):
-        yield _source(entry, posixpath.dirname(path)), True
-        return
     # A name that exists is never a pattern, whatever characters it has.
     base, patterns = _split_pattern(path)
     if not patterns:
@@ -108,7 +144,10 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
 
 def _source(entry: storage.Entry, base: str) -> Source:
     name = entry.path[len(base) :].lstrip("/")
-    return Source(name, entry.path, entry.size, entry.modified, root=posixpath.basename(base))
+    source = Source(name, entry.path, entry.size, entry.modified, root=posixpath.basename(base))
+    if entry.size or entry.modified:  # a link to nothing has neither
+        source.known_by = "content"
+    return source
 
 
 def _why_nothing(path: str) -> str:

@@ -1,18 +1,14 @@
-"""The pieces of an input, and their grouping into units of work."""
+"""A piece of an input."""
 
 import dataclasses
-import hashlib
 import io
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from schemas import limits
 from schemas.errors import JobError
 from transforms.io import storage, text
-
-UNIT_BYTES = 32 << 20
-UNIT_FILES = 1000
+from transforms.io.digests import Digester
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -29,6 +25,12 @@ class Source:
         span: Only the records that start within these bytes belong to this source.
         details: What planning learned about it. It must survive JSON.
         data: The content of a member.
+        above: Folders above `root` that bear on its split, outermost first.
+        known_by: How a listed file is told from another: by its `content`, or, where it is only
+            read in windows, by its size and `time`. None for a source that a job has made up.
+        parts: The files that it consists of, if `path` is a folder.
+        digest: Of a member's content.
+        digester: Sees what is read of a file while it is decoded.
     """
 
     name: str
@@ -40,6 +42,11 @@ class Source:
     span: Sequence[int] | None = None
     details: Mapping[str, Any] | None = None
     data: bytes | None = None
+    above: Sequence[str] = ()
+    known_by: Literal["content", "time"] | None = None
+    parts: Sequence["Source"] = ()
+    digest: str | None = None
+    digester: Digester | None = None
 
     def __str__(self) -> str:
         is_member = self.data is not None and self.path != self.name
@@ -55,12 +62,20 @@ class Source:
         return (self.root, *self.name.split("/")[:-1])
 
     @property
+    def lineage(self) -> tuple[str, ...]:
+        """The folders that its split and class come from, however the input was spelled."""
+        return (*self.above, *self.folders)
+
+    @property
     def weight(self) -> int:
         """The bytes of input that it stands for."""
         return self.span[1] - self.span[0] if self.span else self.size
 
     def open(self) -> IO[bytes]:
-        return storage.open_read(self.path) if self.data is None else io.BytesIO(self.data)
+        if self.data is not None:
+            return io.BytesIO(self.data)
+        file = storage.open_read(self.path)
+        return self.digester.tapped(file) if self.digester else file
 
     def read(self) -> bytes:
         if self.data is not None:
@@ -69,7 +84,10 @@ class Source:
             raise JobError(
                 f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}"
             )
-        return storage.read(self.path)
+        data = storage.read(self.path)
+        if self.digester:
+            self.digester.show(0, memoryview(data))
+        return data
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Its lines, numbered from 1, whatever the encoding and the line endings."""
@@ -80,60 +98,16 @@ class Source:
         return text.decode_text(self.read(), str(self))
 
     def to_json(self) -> list[Any]:
-        return [getattr(self, name) for name in _LISTED_FIELDS]
+        parts = [part.to_json() for part in self.parts]
+        return [*(getattr(self, name) for name in _PLANNED_FIELDS), parts]
+
+    @classmethod
+    def from_json(cls, entry: Sequence[Any]) -> "Source":
+        parts = [cls.from_json(part) for part in entry[-1]]
+        return cls(**dict(zip(_PLANNED_FIELDS, entry)), parts=parts)
 
 
-_LISTED_FIELDS = [field.name for field in dataclasses.fields(Source)][:-1]
-
-
-@dataclasses.dataclass(frozen=True)
-class Unit:
-    """Sources that are decoded, staged and committed together.
-
-    Attributes:
-        id: A digest of the sources and of all that decoding them depends on.
-        order: Sorts units the same way in every run.
-        weight: Bytes of input, for the progress bar.
-        unused: An archive's members that the job has no use for.
-    """
-
-    id: str
-    order: str
-    weight: int
-    sources: Sequence[Source]
-    unused: Sequence[str] = ()
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def into_units(sources: Sequence[Source], decoding_digest: str) -> list[Unit]:
-    """Groups small files. The result depends on the input and options alone, not on the workers."""
-    total = sum(source.weight for source in sources)
-    target = min(max(1 << (total // 64).bit_length(), 1 << 19), UNIT_BYTES)
-    return [
-        Unit(
-            digest(decoding_digest, [source.to_json() for source in group])[:20],
-            f"{group[0].name}\0{group[0].path}\0{group[0].span}",
-            sum(source.weight for source in group),
-            group,
-        )
-        for group in _groups(sources, target)
-    ]
-
-
-def _groups(sources: Sequence[Source], target: int) -> Iterator[list[Source]]:
-    group: list[Source] = []
-    weight = 0
-    for source in sources:
-        if source.is_archive:
-            yield [source]
-            continue
-        if group and (weight + source.weight > target or len(group) == UNIT_FILES):
-            yield group
-            group, weight = [], 0
-        group.append(source)
-        weight += source.weight
-    if group:
-        yield group
+_PLANNED_FIELDS = (
+    *("name", "path", "size", "modified", "root", "is_archive", "span", "details"),
+    *("above", "known_by"),
+)

@@ -1,10 +1,10 @@
 """Text files as people save them: any line ending, UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
-from charset_normalizer import from_bytes
 import io
-import json
 from collections.abc import Iterator
 from typing import IO
+
+from charset_normalizer import from_bytes
 
 from schemas import limits
 from schemas.errors import JobError

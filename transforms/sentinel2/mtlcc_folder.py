@@ -164,4 +164,6 @@ def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
         size=sum(part.size for part in parts),
         modified=max(part.modified for part in parts),
         details={"dates": dates, "labels": labels},
+        known_by="content",
+        parts=parts,
     )

@@ -93,7 +93,8 @@ def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
 def plan_scenes(
     job: Options, scenes: Sequence[scene_folders.Scene], files: Sequence[Source]
 ) -> Plan:
-    side_files = [source for s in scenes for source in (*s.bands.values(), *s.metadata)]
+    side_files = [_windowed(band) for scene in scenes for band in scene.bands.values()]
+    side_files += [source for scene in scenes for source in scene.metadata]
     offsets, notices = scene_folders.scene_offsets(scenes, scene_folders.parse_offsets(job.offset))
     grid, height, width = scene_grid.shared_grid(scenes)
     shape = TileShape(len(scenes), job.tile_size, [len(b) for b in sentinel2.BANDS.values()])
@@ -115,7 +116,7 @@ def plan_scenes(
     if lacking := [scene.name for scene in scenes if sentinel2.OPTIONAL_BAND not in scene.bands]:
         notices.append(f"B10 is no-data where a scene lacks it, as Level-2A does: {some(lacking)}")
     if job.label_raster:
-        side_files.append(listing.single_file(job.label_raster, "--label-raster"))
+        side_files.append(_windowed(listing.single_file(job.label_raster, "--label-raster")))
         with rasters.open_raster(job.label_raster) as raster:
             if not raster.crs or not grid.crs:
                 raise JobError(f"{job.label_raster} and the scenes each need a reference system.")
@@ -158,6 +159,10 @@ def plan_scenes(
     used = {source.path for source in side_files}
     unused = [source for source in files if source.path not in used]
     return Plan(sources, schema, side_files, unused, notices, rows * columns)
+
+
+def _windowed(raster: Source) -> Source:
+    return dataclasses.replace(raster, known_by="time")
 
 
 def _class_file(job: Options, side_files: list[Source]) -> Source | None:

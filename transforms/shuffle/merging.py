@@ -15,8 +15,9 @@ from transforms.decode.decoded import Decoded
 from transforms.io import storage
 from transforms.staging import runs
 from transforms.staging.folder import Staging
+from transforms.staging.mailbox import Mailbox
 from transforms.staging.stored import Stored, store
-from transforms.tasks import SpreadTasks
+from transforms.tasks import SpreadTasks, check_each_once
 
 MAX_RUNS = 256  # a split with more has them merged
 
@@ -41,6 +42,14 @@ class MergeTask(NamedTuple):
     stop: int
 
 
+@dataclasses.dataclass(frozen=True)
+class MergeResult:
+    split: str
+    first_run: int
+    start: int
+    merged: list[runs.Run]
+
+
 class MergeRuns(beam.PTransform):
     """One `Decoded` to one `Merged`."""
 
@@ -49,7 +58,7 @@ class MergeRuns(beam.PTransform):
         self._staging = staging
 
     def expand(self, decoded: beam.PCollection) -> beam.PCollection:
-        results = decoded | "Tasks" >> SpreadTasks(merge_tasks) | beam.FlatMap(merge, self._staging)
+        results = decoded | "Tasks" >> SpreadTasks(merge_tasks) | beam.Map(merge, self._staging)
         return decoded | beam.Map(collected, beam.pvalue.AsList(results), self._staging)
 
 
@@ -65,18 +74,23 @@ def merge_tasks(decoded: Decoded) -> Iterator[MergeTask]:
                 yield MergeTask(decoded, name, first, group, start, start + step)
 
 
-def merge(task: MergeTask, staging: Staging) -> Iterator[tuple[str, runs.Run]]:
+def merge(task: MergeTask, staging: Staging) -> MergeResult:
     group = task.decoded.splits[task.split].runs[task.first_run : task.first_run + task.num_runs]
     features = task.decoded.staged_features(task.split)
-    for columns in runs.read_sorted(staging.root, group, features, [task.start, task.stop]):
-        path = staging.new_name("merged")
-        with storage.create(staging.locate(path)) as file:
-            run = runs.write_run(file, 0, path, group[0].order, features, columns)
-        yield task.split, run
+    merged = []
+    with Mailbox(staging).reporting_errors():
+        for columns in runs.read_sorted(staging.root, group, features, [task.start, task.stop]):
+            path = staging.new_name("merged")
+            with storage.create(staging.locate(path)) as file:
+                merged.append(runs.write_run(file, 0, path, group[0].order, features, columns))
+    return MergeResult(task.split, task.first_run, task.start, merged)
 
 
-def collected(decoded: Decoded, results: list[tuple[str, runs.Run]], staging: Staging) -> Merged:
+def collected(decoded: Decoded, results: list[MergeResult], staging: Staging) -> Merged:
+    planned = ((task.split, task.first_run, task.start) for task in merge_tasks(decoded))
+    with Mailbox(staging).reporting_errors():
+        check_each_once(planned, ((r.split, r.first_run, r.start) for r in results), "merges")
     by_split: dict[str, list[runs.Run]] = {}
-    for split, run in results:
-        by_split.setdefault(split, []).append(run)
+    for result in results:
+        by_split.setdefault(result.split, []).extend(result.merged)
     return Merged(decoded, store(staging, "merged", by_split, dict[str, list[runs.Run]]))

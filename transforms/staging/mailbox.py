@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from schemas.errors import JobError, UsageError
 from transforms.io import storage
 from transforms.staging.folder import Staging
-from transforms.staging.stored import from_bytes, to_bytes
+from transforms.staging.stored import read_value, to_bytes
 
 _T = TypeVar("_T")
 
@@ -24,7 +24,7 @@ class Mailbox:
         storage.write(self._path(type(result)), to_bytes(result, type(result)))
 
     def collect(self, kind: type[_T]) -> _T:
-        return from_bytes(storage.read(self._path(kind)), kind)
+        return read_value(self._path(kind), kind)
 
     @contextlib.contextmanager
     def reporting_errors(self) -> Iterator[None]:

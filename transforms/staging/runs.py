@@ -2,8 +2,8 @@
 
 A record's key is a hash of the seed and its origin, and a split's final order is that of the keys.
 A run is a series of small Arrow record batches, the pages, and then an index: each page's first
-and last key and its bytes, followed by the Arrow schema. Whoever needs a range of keys reads just
-those pages of each run, so mixing takes no file for each pair of unit and shard.
+and last key, its bytes and its checksum, followed by the Arrow schema. Whoever needs a range of
+keys reads just those pages of each run, so mixing takes no file for each pair of unit and shard.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from shardmill.locations import join
 from transforms import columns as cols
 from transforms.io import storage
 from transforms.io.ledger import Origin
+from transforms.staging import checksums
 
 NUM_BUCKETS = 1 << 16  # a key's top 16 bits are its bucket
 BUCKET_SHIFT = np.uint64(48)
@@ -27,6 +28,7 @@ KEY = "/key"
 
 _PAGE_BYTES = 64 << 10
 _SAMPLE_BYTES = 256 << 10
+_MAX_SAMPLE_BYTES = 16 << 20  # of a page that is one huge record
 
 
 class Run(NamedTuple):
@@ -34,6 +36,7 @@ class Run(NamedTuple):
     path: str  # relative to the staging folder
     index_offset: int
     index_size: int
+    index_checksum: int
     num_pages: int
     num_records: int
     num_bytes: int
@@ -77,16 +80,17 @@ def write_run(
     for row in range(0, len(keys), page_rows):
         page = table.slice(row, page_rows).serialize()
         file.write(memoryview(page))
-        entries.append((keys[row], keys[row : row + page_rows][-1], position, position + page.size))
+        own, span = keys[row : row + page_rows], (position, position + page.size)
+        entries.append((own[0], own[-1], *span, checksums.checksum(page)))
         position += page.size
         if len(sample) < _SAMPLE_BYTES:
-            sample += page.to_pybytes()
+            sample += page[:_MAX_SAMPLE_BYTES].to_pybytes()
     index = np.array(entries, "<u8").tobytes() + table.schema.serialize().to_pybytes()
     file.write(index)
     compressed = len(isal_zlib.compress(sample, 1)) * (position - start) // len(sample)
     first, last = (int(key >> BUCKET_SHIFT) for key in (keys[0], keys[-1]))
-    pages = len(entries)
-    return Run(order, path, position, len(index), pages, len(keys), size, compressed, first, last)
+    about_index = (position, len(index), checksums.checksum(index), len(entries))
+    return Run(order, path, *about_index, len(keys), size, compressed, first, last)
 
 
 class RunReader:
@@ -94,9 +98,11 @@ class RunReader:
         self._path = join(folder, run.path)
         self._features = _with_key(features)
         index = storage.read_range(self._path, run.index_offset, run.index_size)
-        table = np.frombuffer(index, "<u8", 4 * run.num_pages).reshape(-1, 4)
+        checksums.check(index, run.index_checksum, self._path)
+        table = np.frombuffer(index, "<u8", 5 * run.num_pages).reshape(-1, 5)
         self._first_buckets, self._last_buckets = (table[:, :2] >> BUCKET_SHIFT).astype(int).T
-        self._spans = table[:, 2:].astype(np.int64)
+        self._spans = table[:, 2:4].astype(np.int64)
+        self._checksums = table[:, 4]
         self._schema = pa.ipc.read_schema(pa.py_buffer(index[table.nbytes :]))
 
     def buckets(self, start: int, stop: int) -> cols.Columns | None:
@@ -119,10 +125,18 @@ class RunReader:
         spans = self._spans[first:last].tolist()
         start = spans[0][0]
         data = pa.py_buffer(storage.read_range(self._path, start, spans[-1][1] - start))
-        pages = [
-            pa.ipc.read_record_batch(data[a - start : b - start], self._schema) for a, b in spans
-        ]
+        pages = []
+        for (a, b), expected in zip(spans, self._checksums[first:last].tolist()):
+            page = data[a - start : b - start]
+            checksums.check(page, expected, self._path)
+            pages.append(pa.ipc.read_record_batch(page, self._schema))
         return cols.from_arrow(self._features, pa.concat_batches(pages) if pages[1:] else pages[0])
+
+
+def check_run(folder: str, run: Run) -> None:
+    """Raises `DamagedStagingError` or `OSError` unless every byte is as it was written."""
+    for _ in RunReader(folder, run, {}).batches(CHUNK_BYTES):
+        pass
 
 
 def read_sorted(

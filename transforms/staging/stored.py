@@ -15,6 +15,8 @@ from cattrs.preconf.json import make_converter
 from schemas.dataset import Schema
 from shardmill.format.features import Feature, features_from_json, features_to_json
 from transforms.io import storage
+from transforms.io.sources import Source
+from transforms.staging import checksums
 from transforms.staging.folder import Staging
 
 _T = TypeVar("_T")
@@ -41,16 +43,18 @@ def store(staging: Staging, name: str, value: _T, kind: type[_T]) -> Stored[_T]:
 
 
 def to_bytes(value: _T, kind: type[_T]) -> bytes:
-    return json.dumps(_converter.unstructure(value, kind), allow_nan=False).encode()
+    return checksums.sealed(
+        json.dumps(_converter.unstructure(value, kind), allow_nan=False).encode()
+    )
 
 
-def from_bytes(data: bytes, kind: type[_T]) -> _T:
-    return _converter.structure(json.loads(data), kind)
+def read_value(path: str, kind: type[_T]) -> _T:
+    return _converter.structure(json.loads(checksums.unsealed(storage.read(path), path)), kind)
 
 
 @functools.lru_cache(8)
 def _load(stored: Stored[Any]) -> Any:
-    return from_bytes(storage.read(stored.path), stored.kind)
+    return read_value(stored.path, stored.kind)
 
 
 def _is_stored(kind: Any) -> bool:
@@ -62,6 +66,8 @@ _converter.register_unstructure_hook_func(_is_stored, lambda stored: stored.path
 _converter.register_structure_hook_func(
     _is_stored, lambda path, kind: Stored(path, typing.get_args(kind)[0])
 )
+_converter.register_unstructure_hook(Source, Source.to_json)
+_converter.register_structure_hook(Source, lambda entry, _: Source.from_json(entry))
 _converter.register_unstructure_hook(Schema, Schema.to_json)
 _converter.register_structure_hook(Schema, lambda entry, _: Schema.from_json(entry))
 _converter.register_unstructure_hook(Feature, lambda f: features_to_json({f.name: f}))

@@ -14,7 +14,7 @@ from transforms import columns as cols
 from transforms.analyze.analysis import Analysis
 from transforms.analyze.saved_transform import SavedTransform
 from transforms.io import storage
-from transforms.io.sources import digest
+from transforms.io.units import digest
 from transforms.shuffle.merging import Merged
 from transforms.staging import runs
 from transforms.staging.folder import Staging

@@ -13,7 +13,7 @@ from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.marks import Marks
 from transforms.staging.stored import store
-from transforms.tasks import SpreadTasks
+from transforms.tasks import SpreadTasks, check_each_once
 from transforms.write.shard_writer import ShardTask, ShardWriter
 from transforms.write.written import Receipt, ShardSettings, Written
 
@@ -31,13 +31,20 @@ class WriteShards(beam.PTransform):
         sides = [beam.pvalue.AsSingleton(value) for value in inputs]
         receipts = (
             merged
-            | "Tasks" >> SpreadTasks(shard_tasks, self._staging, self._settings)
+            | "Tasks" >> SpreadTasks(_begin, self._staging, self._settings)
             | "Run" >> beam.ParDo(_WriteShard(self._staging, self._settings), *sides)
         )
-        return merged | beam.Map(_written, sides[1], beam.pvalue.AsList(receipts), self._staging)
+        arguments = (sides[1], beam.pvalue.AsList(receipts), self._staging, self._settings)
+        return merged | beam.Map(_written, *arguments)
 
 
-def shard_tasks(merged: Merged, staging: Staging, settings: ShardSettings) -> list[ShardTask]:
+def _begin(merged: Merged, staging: Staging, settings: ShardSettings) -> list[ShardTask]:
+    tasks = shard_tasks(merged, settings)
+    Marks(staging, "write").begin(sum(task.weight for task in tasks))
+    return sorted(tasks, key=lambda task: -task.weight)
+
+
+def shard_tasks(merged: Merged, settings: ShardSettings) -> list[ShardTask]:
     is_compressed = settings.compression == "gzip"
     ending = ".tfrecord.gz" if is_compressed else ".tfrecord"
     tasks = []
@@ -49,8 +56,7 @@ def shard_tasks(merged: Merged, staging: Staging, settings: ShardSettings) -> li
             path = f"{name}/{settings.name}-{index:05d}-of-{count:05d}{ending}"
             start, stop = index * records // count, (index + 1) * records // count
             tasks.append(ShardTask(name, path, start, stop, size // count))
-    Marks(staging, "write").begin(sum(task.weight for task in tasks))
-    return sorted(tasks, key=lambda task: -task.weight)
+    return tasks
 
 
 class _WriteShard(beam.DoFn):
@@ -70,8 +76,15 @@ class _WriteShard(beam.DoFn):
 
 
 def _written(
-    merged: Merged, analysis: Analysis, receipts: list[Receipt], staging: Staging
+    merged: Merged,
+    analysis: Analysis,
+    receipts: list[Receipt],
+    staging: Staging,
+    settings: ShardSettings,
 ) -> Written:
+    planned = (task.path for task in shard_tasks(merged, settings))
+    with Mailbox(staging).reporting_errors():
+        check_each_once(planned, (receipt.path for receipt in receipts), "shards")
     in_order = sorted(receipts, key=lambda receipt: receipt.path)
     Marks(staging, "write").end()
     return Written(merged.decoded, analysis, store(staging, "receipts", in_order, list[Receipt]))

@@ -157,3 +157,24 @@ def test_a_pattern_that_matches_nothing_exits_1(tmp_path, capsys):
         main(["yt8m", "--input", f"{tmp_path}/*.tfrecord", "--output", str(tmp_path / "out")]) == 1
     )
     assert "*.tfrecord: the pattern matches nothing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("audio --duration 1e305", "--duration: 1e305 is above the maximum of 86,400"),
+        ("audio --duration 8e4 --frame-step 1000000", "1,280,000,000 samples is over the limit"),
+        ("audio --sample-rate 9999999", "above the maximum of 768,000"),
+        ("audio --shape 99999 99999", "over the limit of 128 MiB"),
+        ("har --steps 999999999", "over the limit of 16 MiB"),
+        ("har --workers 99999", "above the maximum of 1,024"),
+        (f"har --shard-size {'9' * 400}", "is not a size"),
+        ("yt8m --quantized-range 0 1e308", "above the maximum"),
+        ("yt8m --nonsense", "knows --nonsense. See --help."),
+        ("yt8m --num-shard 2", "Did you mean --num-shards?"),
+        ("yt8m --runer x", "Did you mean --runner?"),
+    ],
+)
+def test_limits_and_misspellings_are_refused_at_once(arguments, message, tmp_path, capsys):
+    assert main([*arguments.split(), "--input=/nowhere", f"--output={tmp_path}"]) == 2
+    assert message in capsys.readouterr().err

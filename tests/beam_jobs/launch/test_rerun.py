@@ -5,33 +5,51 @@ import dataclasses
 import pytest
 
 from beam_jobs import Feature, Har, JobError, Plan, Schema, Source, UsageError
-from beam_jobs.launch.rerun import decide
+from beam_jobs.launch.provenance import Code
+from beam_jobs.launch.rerun import Evidence, decide
+from beam_jobs.output.contents import InputFile
 from shardmill.format.manifest import Manifest
 
 SCHEMA = Schema.of([Feature("x")])
-A, B, TABLE = (Source(name, f"/in/{name}", 10, 5.0) for name in ("a", "b", "table"))
-EDITED, MOVED = dataclasses.replace(A, size=11), dataclasses.replace(A, path="/moved/a")
+A, B, TABLE = (Source(name, f"/in/{name}", 10, 5.0, digest=name) for name in ("a", "b", "table"))
+EDITED = dataclasses.replace(A, modified=6.0, digest="other")
+TOUCHED, MOVED = dataclasses.replace(A, modified=6.0), dataclasses.replace(A, path="/moved/a")
+ALIKE = dataclasses.replace(MOVED, digest="other")
+REGROUPED = dataclasses.replace(MOVED, root="test")
 
 
 def decided(previous, sources, side=(), schema=SCHEMA, code=None, damage=(), **options):
-    job = Har(input="/in", output="/out", **options)
-    return decide(previous, Plan(sources, schema, side), job, code, damage)
+    found = [
+        InputFile(s.path, s.name, s.size, s.modified, role, s.lineage, s.digest)
+        for role, own in (("data", sources), ("side", side))
+        for s in own
+    ]
+    held = decided(None, [A]).inputs if previous else []
+    evidence = Evidence(Code(code), found, held, damage=damage)
+    return decide(
+        previous, Plan(sources, schema, side), Har(input="/in", output="/out", **options), evidence
+    )
 
 
 def data_set():
-    made = decided(None, [A]).provenance
-    content = {"job": made.job, "options": made.options, "inputs": made.inputs, "classes": None}
-    return Manifest("/out", content | {"schema": SCHEMA.to_json()}, {})
+    options = Har(input="/in", output="/out").recorded_options()
+    content = {"job": "har", "options": options, "classes": None, "schema": SCHEMA.to_json()}
+    return Manifest("/out", content, {})
 
 
-WRITE_A, KEEP = ("write", [A]), ("keep", [])
+WRITE_A, KEEP, RELIST = ("write", [A]), ("keep", []), ("relist", [])
 # What is found, and then what happens with no flag, with --overwrite and with --append.
 CASES = {
     "unchanged": ({"sources": [A]}, KEEP, KEEP, KEEP),
     "other workers": ({"sources": [A], "workers": 7}, KEEP, KEEP, KEEP),
     "new": ({"sources": [A, B]}, "1 new input: /in/b", ("write", [A, B]), ("append", [B])),
     "gone": ({"sources": [B]}, "1 missing input: /in/a", ("write", [B]), ("append", [B])),
-    "moved": ({"sources": [MOVED]}, "1 new input", ("write", [MOVED]), KEEP),
+    "moved": ({"sources": [MOVED]}, RELIST, RELIST, RELIST),
+    "touched": ({"sources": [TOUCHED]}, RELIST, RELIST, RELIST),
+    "copied": ({"sources": [A, MOVED]}, "1 new input", ("write", [A, MOVED]), RELIST),
+    "other folder": ({"sources": [REGROUPED]}, "1 new input", ("write", [REGROUPED]), RELIST),
+    "alike": ({"sources": [ALIKE]}, "1 new input", ("write", [ALIKE]), ("append", [ALIKE])),
+    "code": ({"sources": [A], "code": "x"}, "code changed", WRITE_A, "code changed"),
     "edited": ({"sources": [EDITED]}, "1 changed input", ("write", [EDITED]), "/in/a: changed"),
     "new side file": ({"sources": [A], "side": [TABLE]}, "1 new input", WRITE_A, "table is new"),
     "seed": ({"sources": [A], "seed": 1}, "--seed was 0", WRITE_A, "--seed was 0 and is now 1"),

@@ -1,7 +1,6 @@
 """Reruns, overwrites, appends, overlap and bad records."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -120,7 +119,8 @@ def test_append_adds_new_files_with_the_frozen_transform(out, run, tmp_path):
     }
     after, records = manifest(out), by_id(out, "train/all")
     assert (after["statistics"], after["transform"]) == (before["statistics"], before["transform"])
-    assert all(tree(out)[name] == data for name, data in old.items() if name != "manifest.json")
+    replaced = ("manifest.json", before["contents"]["files"]["path"])
+    assert all(tree(out)[name] == data for name, data in old.items() if name not in replaced)
     assert [path.name[-26:-12] for path in shards(out, "train/all")] == [
         "00000-of-00002",
         "00001-of-00002",
@@ -133,7 +133,7 @@ def test_append_adds_new_files_with_the_frozen_transform(out, run, tmp_path):
 
     moved = (tmp_path / "new").rename(tmp_path / "moved")
     assert run(append=True, input=moved).status == "unchanged"
-    os.utime(moved.rename(tmp_path / "new") / "train1.tfrecord", (1, 1))
+    write_videos(moved.rename(tmp_path / "new") / "train1.tfrecord", 1)
     with pytest.raises(
         JobError, match=r"train1\.tfrecord: changed since it went into the data set"
     ):

@@ -90,6 +90,7 @@ class Scenario:
         ours = {
             "manifest.json",
             "train",
+            manifest(out)["contents"]["files"]["path"],
             "transform_fn",
             "transformed_metadata",
             manifest(out)["transform"]["path"],

@@ -2,7 +2,6 @@ import codecs
 
 import pytest
 
-from beam_jobs import JobError
 from transforms.io.text import decode_text
 
 FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -11,7 +10,14 @@ FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp
 @pytest.mark.parametrize("encoding", FORMS)
 @pytest.mark.parametrize(
     "text",
-    ["7\n8", "0|Ä", "0|50€\n1|50€", "½/0.wav,½", "-4.1;\u20130.7", "1,2\n" * 99_999 + "Rübe"],
+    [
+        "7\n8",
+        "0|Ä\n1|b",
+        "0|50€\n1|50€",
+        "½/0.wav,½\n½/1.wav,½",
+        "-4.1;\u20130.7",
+        "1,2\n" * 99_999 + "Rübe",
+    ],
 )
 def test_every_encoding_gives_the_same_text(text, encoding):
     assert decode_text(text.encode(encoding), "file") == text

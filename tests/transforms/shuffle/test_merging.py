@@ -21,7 +21,7 @@ def test_many_runs_become_few_for_each_key_and_keep_every_record(tmp_path, monke
         store(staging, "schema", Schema({"*": FEATURES}), Schema),
         store(staging, "tally", tally, Tally),
     )
-    results = [r for task in merging.merge_tasks(decoded) for r in merging.merge(task, staging)]
+    results = [merging.merge(task, staging) for task in merging.merge_tasks(decoded)]
     merged = merging.collected(decoded, results, staging)
 
     assert merged.runs_of("few") == staged[:4]

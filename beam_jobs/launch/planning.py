@@ -1,0 +1,65 @@
+"""A job's own plan, completed with what holds for every job."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from beam_jobs.launch import reference
+from beam_jobs.recipe import Recipe
+from schemas import splits
+from schemas.errors import counted, some
+from shardmill.format.manifest import Manifest
+from transforms.decode.plan import Plan
+from transforms.io import links, listing, storage
+from transforms.io.sources import Source
+
+
+def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
+    plan = job.plan()
+    sources, second_paths = links.without_second_paths(plan.sources)
+    notices = list(plan.notices)
+    if second_paths:
+        count = counted(len(second_paths), "link")
+        notices.append(f"{count} to files that are read anyway, left out: {some(second_paths)}")
+    notices += _splits_out_of_reach(job, sources)
+
+    side_files = {source.path: source for source in plan.side_files}
+    named = {path for paths in job.path_options().values() for path in paths}
+    sources = [source for source in sources if source.path not in named or source.span]
+    data = {source.path for source in sources}
+    for source in (source for path in sorted(named) for source in _files_at(path, job.output)):
+        if source.path not in data:
+            side_files.setdefault(source.path, source)
+    unused = [source for source in plan.unused if source.path not in side_files]
+    if unused:
+        notices.append(f"{counted(len(unused), 'file')} not used: {some(unused)}")
+    schema = plan.schema
+    if transform_from:
+        side_files[""] = reference.transform_file(transform_from)
+        schema, about_classes = reference.with_class_order(schema, transform_from)
+        notices += about_classes
+    return dataclasses.replace(
+        plan,
+        sources=sources,
+        schema=schema,
+        side_files=list(side_files.values()),
+        unused=unused,
+        notices=notices,
+    )
+
+
+def _files_at(path: str, output: str) -> Iterator[Source]:
+    if storage.exists(path):
+        yield listing.single_file(path, "the option")
+    else:
+        yield from listing.files_in(path, output)
+
+
+def _splits_out_of_reach(job: Recipe, sources: list[Source]) -> Iterator[str]:
+    """A shell's list of files does not tell where the pattern began."""
+    for source in sources[:1] if len(job.input) > 1 else ():
+        outer = splits.from_the_split_down(source.path.split("/")[:-1])
+        if outer and not splits.from_the_split_down(source.lineage):
+            yield (
+                f"the folder {outer[0]} lies above the input, so it names no split. If it is one, "
+                "pass it, or a folder above it, as --input."
+            )

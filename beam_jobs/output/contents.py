@@ -1,0 +1,118 @@
+"""What went into a data set: each file and archive member, with the digest of its content.
+
+The lists lie beside the manifest, so that the readers need not parse them.
+"""
+
+import dataclasses
+import hashlib
+import json
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from isal import igzip
+
+from schemas.errors import JobError
+from shardmill.format.inflate import StreamError, inflated
+from shardmill.format.manifest import Manifest
+from transforms.decode.tally import FileRead
+from transforms.io import digests, storage
+from transforms.io.known_members import Member
+
+
+@dataclasses.dataclass(frozen=True)
+class InputFile:
+    """
+    Attributes:
+        role: `data`, `side` for a file that all records depend on, or `copy` for a further place
+            or time at which one of those has been seen.
+        lineage: The folders that its split and class came from. Format 1 did not keep them.
+        digest: None where it is not known by its content, as in format 1.
+        records: Its input records that went in, where that is known.
+        target: The name of the file that it is a link to.
+        origin: The path under which it first went in, if that is another.
+    """
+
+    path: str
+    name: str
+    size: int
+    modified: float
+    role: str
+    lineage: tuple[str, ...] | None = None
+    digest: str | None = None
+    records: int | None = None
+    target: str | None = None
+    origin: str | None = None
+    is_archive: bool = False
+
+    @property
+    def file_names(self) -> set[str]:
+        return {posixpath.basename(self.path), self.target or posixpath.basename(self.path)}
+
+    @property
+    def folder(self) -> str:
+        return posixpath.basename(posixpath.dirname(self.path))
+
+    @property
+    def first_path(self) -> str:
+        return self.origin or self.path
+
+
+def manifest_inputs(files: Iterable[InputFile]) -> list[dict[str, Any]]:
+    keys = ("path", "name", "size", "modified", "role")
+    return [{key: getattr(file, key) for key in keys} for file in files if file.role != "copy"]
+
+
+def with_what_was_read(files: Sequence[InputFile], reads: Iterable[FileRead]) -> list[InputFile]:
+    """Fills in the digests and records of a run's files. `reads` are sorted."""
+    by_path: dict[str, list[FileRead]] = {}
+    for read in reads:
+        by_path.setdefault(read.path, []).append(read)
+    filled = []
+    for file in reversed(files):  # the last entry of a path is this run's
+        if parts := by_path.pop(file.path, None):
+            blocks = [block for part in parts for block in part.blocks or ()]
+            counts = [part.records for part in parts]
+            file = dataclasses.replace(
+                file,
+                digest=None if parts[0].blocks is None else digests.joined(blocks),
+                records=None if None in counts else sum(filter(None, counts)),
+            )
+        filled.append(file)
+    return filled[::-1]
+
+
+def packed_lines(rows: Iterable[Any]) -> bytes:
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    return bytes(igzip.compress(text.encode(), compresslevel=1, mtime=0))
+
+
+def list_entry(kind: str, data: bytes) -> dict[str, Any]:
+    """The manifest's entry for a list, whose name comes from its content."""
+    sha256 = hashlib.sha256(data).hexdigest()
+    return {"path": f"{kind}-{sha256[:8]}.jsonl.gz", "num_bytes": len(data), "sha256": sha256}
+
+
+def read_files(manifest: Manifest) -> list[InputFile]:
+    if "contents" not in manifest.json:
+        return [InputFile(**entry) for entry in manifest["inputs"]]
+    rows = _rows(manifest, manifest["contents"]["files"])
+    return [InputFile(**row | {"lineage": _tuple(row["lineage"])}) for row in rows]
+
+
+def read_members(manifest: Manifest) -> Iterator[Member]:
+    for entry in manifest.json.get("contents", {}).get("members", ()):
+        yield from (Member(*row) for row in _rows(manifest, entry))
+
+
+def _tuple(folders: list[str] | None) -> tuple[str, ...] | None:
+    return None if folders is None else tuple(folders)
+
+
+def _rows(manifest: Manifest, entry: dict[str, Any]) -> Iterator[Any]:
+    path = manifest.locate(entry["path"])
+    try:
+        with storage.open_read(path) as file:
+            yield from map(json.loads, inflated(file, "gzip"))
+    except (StreamError, ValueError):
+        raise JobError(f"{path} is damaged. Rebuild the data set with --force.") from None

@@ -1,0 +1,34 @@
+"""A tiny job whose records tell where they came from: each line of a file is one word."""
+
+import shardmill
+from beam_jobs import BadRecord, Feature, FileJob, Schema
+
+
+class Words(FileJob):
+    name = "words"
+    patterns = ("*.txt",)
+
+    def schema(self):
+        features = [Feature("word", "string"), Feature("folder", "int64", label=True)]
+        return Schema.of(features, classes=["cat", "dog"], labels_are_names=True)
+
+    def records(self, source):
+        for _, line in source.lines():
+            if line.startswith("bad"):
+                yield BadRecord("bad word")
+            else:
+                yield {"word": line, "folder": source.folders[-1]}
+
+
+def held(folder):
+    """Each record's word, split and class, sorted."""
+    manifest = shardmill.read_manifest(folder)
+    return sorted(
+        (example["word"].decode(), split, manifest["classes"][example["folder"]])
+        for split in manifest.splits
+        for example in shardmill.iter_examples(folder, split)
+    )
+
+
+def words(folder):
+    return [word for word, _, _ in held(folder)]

@@ -1,0 +1,73 @@
+"""Sources, grouped into units of work."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from transforms.io.sources import Source
+
+UNIT_BYTES = 32 << 20
+UNIT_FILES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """Sources that are decoded, staged and committed together.
+
+    Attributes:
+        id: A digest of the sources and of all that decoding them depends on.
+        order: Sorts units the same way in every run.
+        weight: Bytes of input, for the progress bar.
+        unused: An archive's members that the job has no use for.
+        num_known: An archive's members that the data set has already.
+        archive_blocks: Only in an archive's last part: its path, and its blocks' digests.
+    """
+
+    id: str
+    order: str
+    weight: int
+    sources: Sequence[Source]
+    unused: Sequence[str] = ()
+    num_known: int = 0
+    archive_blocks: tuple[str, list[str]] | None = None
+
+
+def part_id(archive_id: str, number: int) -> str:
+    return f"{archive_id}-{number:06d}"
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def into_units(sources: Sequence[Source], decoding_digest: str) -> list[Unit]:
+    """Groups small files. The result depends on the input and options alone, not on the workers."""
+    total = sum(source.weight for source in sources)
+    target = min(max(1 << (total // 64).bit_length(), 1 << 19), UNIT_BYTES)
+    return [
+        Unit(
+            digest(decoding_digest, [source.to_json() for source in group])[:20],
+            f"{group[0].name}\0{group[0].path}\0{group[0].span}",
+            sum(source.weight for source in group),
+            group,
+        )
+        for group in _groups(sources, target)
+    ]
+
+
+def _groups(sources: Sequence[Source], target: int) -> Iterator[list[Source]]:
+    group: list[Source] = []
+    weight = 0
+    for source in sources:
+        if source.is_archive:
+            yield [source]
+            continue
+        if group and (weight + source.weight > target or len(group) == UNIT_FILES):
+            yield group
+            group, weight = [], 0
+        group.append(source)
+        weight += source.weight
+    if group:
+        yield group
