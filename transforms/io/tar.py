@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from transforms.io import sparse_files
+from transforms.io.sparse_files import SparseFile
+
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_HEADER = 1 << 20  # long names and pax records
@@ -20,8 +23,8 @@ class TarError(Exception):
 
 class Member(NamedTuple):
     name: str
-    size: int
-    is_file: bool  # not a link, a device or a sparse file
+    size: int  # of a sparse file, with its holes
+    is_file: bool  # not a link or a device
 
 
 def is_header(block: bytes) -> bool:
@@ -39,6 +42,7 @@ class TarReader:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._size = self._unread = 0
+        self._sparse: SparseFile | None = None
 
     def __iter__(self) -> Iterator[Member]:
         overrides: dict[bytes, bytes] = {}
@@ -53,27 +57,57 @@ class TarReader:
                 elif kind == b"L":
                     overrides[b"path"] = self.read().rstrip(b"\0")
                 continue
-            name = overrides.get(b"path") or _name(block)
+            name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or _name(block)
             if b"size" in overrides:
                 size = int(overrides[b"size"]) if overrides[b"size"].isdigit() else None
             if size is None:
                 raise TarError("a header has no valid size")
-            sparse = any(key.startswith(b"GNU.sparse") for key in overrides)
+            try:
+                sparse = self._old_gnu(block) if kind == b"S" else sparse_files.from_pax(overrides)
+            except ValueError as error:
+                raise _damaged_sparse_file(error) from None
             overrides = {}
-            self._start(0 if kind in b"123456" else size)
+            self._start(0 if kind in b"123456" else size, sparse)
             if kind != b"5" and not name.endswith(b"/"):
-                is_file = kind in b"0\x007" and not sparse
-                yield Member(name.decode(errors="surrogateescape"), size, is_file)
+                size = sparse.size if sparse else size
+                yield Member(name.decode(errors="surrogateescape"), size, kind in b"0\x007S")
 
     def read(self) -> bytes:
+        if self._sparse is None:
+            return self._stored()
+        try:
+            # The caller has held only the size with holes against its limit.
+            if self._size > self._sparse.size + sparse_files.MAX_MAP_BYTES:
+                raise ValueError("it stores more than its size")
+            return sparse_files.expanded(self._sparse, self._stored())
+        except ValueError as error:
+            raise _damaged_sparse_file(error) from None
+
+    def _stored(self) -> bytes:
         data = self._stream.read(self._size)
         if len(data) < self._size:
             raise TarError("the archive is cut")
         self._unread -= self._size
         return data
 
-    def _start(self, size: int) -> None:
-        self._size, self._unread = size, size + -size % _BLOCK
+    def _start(self, size: int, sparse: SparseFile | None = None) -> None:
+        self._size, self._unread, self._sparse = size, size + -size % _BLOCK, sparse
+
+    def _old_gnu(self, header: bytes) -> SparseFile:
+        """The map starts in the header, and goes on in blocks that its size does not count."""
+        fields, is_continued = bytearray(header[386:482]), header[482]
+        while is_continued:
+            block = self._stream.read(_BLOCK)
+            if len(block) < _BLOCK:
+                raise TarError("the archive is cut")
+            if len(fields) < sparse_files.MAX_MAP_BYTES:  # a larger file can still be skipped
+                fields += block[:504]
+            is_continued = block[504]
+        numbers = []
+        for start in range(0, len(fields), 12):
+            if fields[start]:  # unused fields are empty
+                numbers.append(_sparse_number(bytes(fields[start : start + 12])))
+        return SparseFile(_sparse_number(header[483:495]), numbers)
 
     def _next_header(self) -> bytes:
         while self._unread:
@@ -110,14 +144,29 @@ def _number(field: bytes) -> int | None:
     return None if digits.strip(b"01234567") else int(digits, 8)
 
 
+def _sparse_number(field: bytes) -> int:
+    number = _number(field)
+    if number is None:
+        raise ValueError("its size or its map holds something that is no number")
+    return number
+
+
+def _damaged_sparse_file(cause: ValueError) -> TarError:
+    return TarError(f"a sparse file is damaged: {cause}")
+
+
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
     """Each record is `<length> <key>=<value>` and a newline."""
-    records = {}
+    records, regions = {}, []
     while data.strip(b"\0"):
         length = data.partition(b" ")[0]
         if not length.isdigit() or int(length) <= len(length) + 1:
             raise TarError("an extended header is damaged")
         key, _, value = data[len(length) + 1 : int(length) - 1].partition(b"=")
         records[key] = value
+        if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):  # format 0.0 repeats these
+            regions.append(value)
         data = data[int(length) :]
+    if regions:
+        records[sparse_files.PAX_MAP] = b",".join(regions)
     return records
