@@ -15,6 +15,7 @@ from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.format import scaling
+from shardmill.format.features import Feature
 from shardmill.locations import PathLike
 from transforms import columns as cols
 from transforms.analyze.saved_transform import SavedTransform
@@ -69,11 +70,7 @@ class Transform:
         result = {}
         for name, feature in features.items():
             if feature.stored and not feature.label:
-                values = (
-                    transformed[name]
-                    if feature.analyzed
-                    else scaling.read_back(feature, columns, np)
-                )
+                values = transformed[name] if feature.analyzed else _read_back(feature, columns)
                 result[name] = (
                     np.stack(list(values)) if feature.varies and len(values) == 1 else values
                 )
@@ -98,3 +95,10 @@ class Transform:
         return split, {
             name: np.concatenate([part[name] for part in parts[split]]) for name in names
         }
+
+
+def _read_back(feature: Feature, columns: cols.Columns) -> np.ndarray:
+    if not feature.varies or feature.encoding != "raw":
+        return np.asarray(scaling.read_back(feature, columns, np))
+    flat = cols.flattened(feature, columns)
+    return cols.as_records(scaling.read_back(feature, flat, np), columns[feature.name])

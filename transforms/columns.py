@@ -32,7 +32,25 @@ def empty_lists(feature: Feature, count: int) -> np.ndarray:
 
 
 def flat_values(column: np.ndarray) -> np.ndarray:
-    return np.concatenate(list(column)) if column.dtype == object else column
+    """The steps of all records in a row. Those of a single record, maybe huge, are not copied."""
+    if column.dtype != object:
+        return column
+    return np.asarray(column[0]) if len(column) == 1 else np.concatenate(list(column))
+
+
+def flattened(feature: Feature, columns: Columns) -> Columns:
+    """`flat_values` of a feature, and of those that its values depend on."""
+    return {name: flat_values(columns[name]) for name in (feature.name, *feature.companions)}
+
+
+def as_records(flat: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Undoes `flat_values`, with the lengths of the records in the column `like`."""
+    return _objects(np.split(flat, np.cumsum([len(row) for row in like])[:-1]))
+
+
+def take_steps(column: np.ndarray, steps: slice) -> np.ndarray:
+    """The same steps of each record, for a feature whose length varies."""
+    return _objects([row[steps] for row in column])
 
 
 def size_of(columns: Columns) -> int:

@@ -11,6 +11,8 @@ import numpy as np
 from shardmill.format.features import Feature
 from shardmill.format.padding import along_steps, real_values
 
+_NARROW = ("uint8", "int8", "uint16", "int16")  # float32 holds them, and sums of two, exactly
+
 
 def cast(values: Any, dtype: str, xp: Any) -> Any:
     return values.astype(dtype, copy=False) if xp is np else xp.cast(values, dtype)
@@ -23,23 +25,53 @@ def shifted(feature: Feature, batch: Mapping[str, Any], dtype: str, xp: Any) -> 
     return values
 
 
-def scaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, xp: Any) -> Any:
-    """`stored * scale + offset` as float32, and exactly zero for padding and no-data.
+def flattened(feature: Feature, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """For ragged tensors: the steps of all records in a row, as the functions here take them."""
+    return {name: batch[name].flat_values for name in (feature.name, *feature.companions)}
 
-    Narrow integers are exact in float32. Floats take the detour through float64, so that the
-    extremes land on the ends of the range, and a large offset costs no precision.
+
+def is_narrow(feature: Feature, batch: Mapping[str, Any]) -> bool:
+    """Whether the stored values, shifted, are integers that float32 holds exactly."""
+    has_wide_shift = feature.shift and batch[feature.shift].dtype.name not in _NARROW
+    return feature.staged_dtype in _NARROW and not has_wide_shift
+
+
+def scaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, xp: Any) -> Any:
+    """`(stored + shift) * scale + offset` in a float feature's dtype; 0 for padding and no-data.
+
+    Narrow integers are exact in float32. Anything else takes the detour through float64, so that
+    the extremes land on the ends of the range, and a large offset costs no precision.
     """
-    dtype = "float32" if feature.staged_dtype in ("uint8", "int8", "uint16", "int16") else "float64"
-    values = shifted(feature, batch, dtype, xp) * cast(scale, dtype, xp) + cast(offset, dtype, xp)
-    values = cast(values, "float32", xp)
-    real = real_values(feature, batch, xp)
-    return values if real is None else xp.where(real, values, np.float32(0))
+    dtype = feature.dtype if is_narrow(feature, batch) else "float64"
+    values = _on_line(feature, batch, scale, offset, dtype, xp)
+    return _blanked(feature, batch, cast(values, feature.dtype, xp), xp)
 
 
 def read_back(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
     """The values that the readers return for a feature of the manifest."""
     if feature.encoding != "raw":
         return batch[feature.name]
-    if feature.dtype != "float32":
+    if feature.dtype != "float32" and not (feature.is_affine or feature.shift):
         return cast(batch[feature.name], feature.dtype, xp)
-    return scaled(feature, batch, np.array(feature.scale), np.array(feature.offset), xp)
+    scale, offset = np.array(feature.scale, np.float64), np.array(feature.offset, np.float64)
+    if feature.dtype != "int64":
+        return scaled(feature, batch, scale, offset, xp)
+    # float64 would lose the low digits of a large integer, such as a time in nanoseconds.
+    if np.dtype(feature.staged_dtype).kind != "f" and not ((scale % 1).any() or (offset % 1).any()):
+        whole = np.array(feature.scale, np.int64), np.array(feature.offset, np.int64)
+        values = _on_line(feature, batch, *whole, "int64", xp)
+    else:
+        values = cast(xp.round(_on_line(feature, batch, scale, offset, "float64", xp)), "int64", xp)
+    return _blanked(feature, batch, values, xp)
+
+
+def _on_line(
+    feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, dtype: str, xp: Any
+) -> Any:
+    return shifted(feature, batch, dtype, xp) * cast(scale, dtype, xp) + cast(offset, dtype, xp)
+
+
+def _blanked(feature: Feature, batch: Mapping[str, Any], values: Any, xp: Any) -> Any:
+    real = real_values(feature, batch, xp)
+    blank = np.array(-1 if feature.label else 0, feature.dtype)  # the label 0 is a class
+    return values if real is None else xp.where(real, values, blank)

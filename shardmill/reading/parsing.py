@@ -84,7 +84,7 @@ class BatchParser:
     def _finished(self, feature: Feature, batch: dict[str, Any]) -> Any:
         values = batch[feature.name]
         if feature.varies:
-            flat = {feature.name: values.flat_values}
+            flat = scaling.flattened(feature, batch)
             values = values.with_flat_values(scaling.read_back(feature, flat, tf))
         else:
             values = scaling.read_back(feature, batch, tf)

@@ -49,10 +49,7 @@ class SavedTransform:
         result = {}
         for name, tensor in self._apply(given).items():
             if self._inputs[name].varies:
-                rows = np.split(
-                    tensor.flat_values.numpy(), np.cumsum([len(r) for r in columns[name]])[:-1]
-                )
-                result[name] = np.fromiter(rows, object, len(rows))
+                result[name] = cols.as_records(tensor.flat_values.numpy(), columns[name])
             else:
                 result[name] = np.asarray(memoryview(tensor))
         return result
