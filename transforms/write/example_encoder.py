@@ -41,7 +41,7 @@ def _entries(feature: Feature, column: np.ndarray) -> tuple[list[bytes], list[An
     kind = _FLOATS if feature.encoding == "list" else _BYTES
     prefix = tensor_header(feature.fixed_shape) if feature.encoding == "tensor" else b""
     if feature.varies:
-        bodies = [row.tobytes() for row in column]
+        bodies = [row.ravel().view(np.uint8) for row in column]
         return [_value_head(name, kind, len(body), prefix) for body in bodies], bodies
     data = _rows(column).view(np.uint8)
     return [_value_head(name, kind, data.shape[1], prefix)] * len(data), list(data)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schemas.errors import JobError
-from shardmill.format import padding
+from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.analyze.analysis import Analysis
@@ -24,6 +24,7 @@ from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
 
 _BATCH_BYTES = 2 << 20
+_PIECE_VALUES = 1 << 20
 
 
 class ShardTask(NamedTuple):
@@ -94,15 +95,20 @@ class ShardWriter:
         # Narrow integers are stored as they are, and the reader scales them.
         floats = [name for name, feature in analyzed.items() if feature.encoding != "raw"]
         is_frozen = not self._analysis.splits
-        if floats or (analyzed and is_frozen):
+        if is_frozen:
+            for name, feature in analyzed.items():
+                if feature.encoding == "raw":
+                    ranges[name].update(self._raw_range_counts(feature, columns))
+        if floats:
             values = self._transform(columns)
-            if is_frozen:
-                for name, feature in analyzed.items():
-                    ranges[name].update(self._range_counts(feature, columns, values[name]))
             for name in floats:
                 if not np.isfinite(cols.flat_values(values[name])).all():
                     cause = "the job's preprocessing_fn, or a value far outside the analyzed range"
                     raise JobError(f"{name} is NaN or infinite after the transform: {cause}.")
+                if is_frozen:
+                    flat = cols.flattened(features[name], columns)
+                    finished = cols.flat_values(values[name])
+                    ranges[name].update(self._range_counts(features[name], flat, finished))
             columns = columns | {name: values[name] for name in floats}
         for name, feature in features.items():
             if feature.label and self._class_indices:
@@ -113,10 +119,29 @@ class ShardWriter:
                 columns = columns | {name: cols.as_column(feature, rows)}
         return columns
 
+    def _raw_range_counts(
+        self, feature: Feature, columns: cols.Columns
+    ) -> collections.Counter[str]:
+        """A few steps at a time, because a long record's values as floats would fill the memory."""
+        line = self._analysis.statistics.load().normalization[feature.name]
+        factor, shift = np.array(line["scale"]), np.array(line["offset"])
+        scale, offset = factor * feature.scale, factor * feature.offset + shift
+        flat = cols.flattened(feature, columns)
+        rows = max(1, _PIECE_VALUES // feature.fixed_size)
+        counts = collections.Counter(values=0, outside=0)
+        for start in range(0, len(flat[feature.name]), rows):
+            piece = cols.take(flat, slice(start, start + rows))
+            values = scaling.scaled(feature, piece, np.asarray(scale), np.asarray(offset), np)
+            counts.update(self._range_counts(feature, piece, values))
+        return counts
+
     def _range_counts(
-        self, feature: Feature, columns: cols.Columns, transformed: np.ndarray
+        self, feature: Feature, staged: cols.Columns, values: np.ndarray
     ) -> dict[str, int]:
-        """How many real values there are, and how many lie outside what was analyzed."""
+        """How many real values there are, and how many lie outside what was analyzed.
+
+        `staged` is flattened, and `values` is what the transform makes of it.
+        """
         analyzed = self._analysis.statistics.load()
         statistics = analyzed.features[feature.name]
         if self._settings.per_channel:
@@ -127,10 +152,8 @@ class ShardWriter:
             for key in ("min", "max")
         )
         slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # float32 rounding
-        values = cols.flat_values(transformed)
         outside = ~((values >= low - slack) & (values <= high + slack))
-        flat = columns | {feature.name: cols.flat_values(columns[feature.name])}
-        real = padding.real_values(feature, flat, np)
+        real = padding.real_values(feature, staged, np)
         real = np.broadcast_to(True if real is None else real, values.shape)
         return {
             "values": int(np.count_nonzero(real)),
