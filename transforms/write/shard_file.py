@@ -3,12 +3,15 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from isal import isal_zlib
 
 from shardmill.format.records import framed
+
+_MAX_JOINED_BYTES = 32 << 20
+_BLOCK_BYTES = 2 << 20
 
 
 class ShardFile:
@@ -22,8 +25,8 @@ class ShardFile:
         self.num_bytes = 0
 
     def write(self, records: Sequence[bytes]) -> None:
-        data = b"".join([piece for record in records for piece in framed(record)])
-        self._put(self._compressor.compress(data) if self._compressor else data)
+        for data in _blocks([piece for record in records for piece in framed(record)]):
+            self._put(self._compressor.compress(data) if self._compressor else data)
         self.num_records += len(records)
 
     def finish(self) -> str:
@@ -40,3 +43,13 @@ class ShardFile:
         self._file.write(data)
         self._hash.update(data)
         self.num_bytes += len(data)
+
+
+def _blocks(pieces: Sequence[bytes]) -> Iterator[bytes]:
+    """A batch as one block. A huge one goes in many, to spare whole copies of it."""
+    if sum(map(len, pieces)) <= _MAX_JOINED_BYTES:
+        yield b"".join(pieces)
+        return
+    for piece in pieces:
+        for start in range(0, len(piece), _BLOCK_BYTES):
+            yield piece[start : start + _BLOCK_BYTES]
