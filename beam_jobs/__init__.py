@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from beam_jobs.yt8m import Yt8m
     from schemas.dataset import Schema
     from schemas.errors import BadRecord, JobError, UsageError
+    from schemas.warnings import DataWarning
     from shardmill.format.features import Feature
     from transforms.decode.batches import Batch
     from transforms.io.ledger import Ledger, Origin
@@ -29,6 +30,7 @@ __all__ = [
     "Audio",
     "BadRecord",
     "Batch",
+    "DataWarning",
     "Feature",
     "FileJob",
     "Har",
@@ -52,6 +54,7 @@ __all__ = [
 _MODULES = {
     "Audio": "audio",
     "BadRecord": "file_job",
+    "DataWarning": "file_job",
     "Feature": "file_job",
     "FileJob": "file_job",
     "Har": "har",

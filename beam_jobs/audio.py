@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from beam_jobs.options import option
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
+from schemas.warnings import DataWarning
 from transforms.audio.spectrograms import Stft, parse_stft_record
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
@@ -90,7 +91,9 @@ class Audio(FileJob):
         sources, unused = self.list_sources()
         stored = [s for s in sources if tfrecord_input.has_tfrecord_name(s) and not s.is_archive]
         if len(stored) == len(sources):
-            features = audio.features(self.shape or _stored_shape(stored), windows=False)
+            features = audio.features(
+                self.shape or _stored_shape(sorted(stored, key=self.is_too_young)), windows=False
+            )
             schema = Schema.of(features, classes=self.classes or None)
             return Plan(list(tfrecord_input.divided(stored)), schema, unused=unused)
         if stored:
@@ -159,7 +162,7 @@ class Audio(FileJob):
                 key = record.setdefault("id", f"{source.name}#{origin.number}")
                 yield splits.held_out(split, key, self.holdout), origin, record
 
-    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None:
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]:
         """In an archive, a clip beside the class folders shows only when all of it is read."""
         folders: dict[str, list[list[str]]] = {}
         for archive, *path in (key.split("\0") for key in seen.get(_PACKED_FOLDERS, ())):
@@ -172,6 +175,7 @@ class Audio(FileJob):
                     "would become a class of their own. Take them out, or list the classes with "
                     "--classes."
                 )
+        return ()
 
     def source_of(self, raw: bytes) -> Source:
         return Source("class/input", "class/input", len(raw), root="train", data=raw)

@@ -11,13 +11,14 @@ from beam_jobs.options import option
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, hidden_rest, some
+from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import archives, listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
-__all__ = ["BadRecord", "Feature", "FileJob", "Origin"]
+__all__ = ["BadRecord", "DataWarning", "Feature", "FileJob", "Origin"]
 
 
 class FileJob(Job):
@@ -36,9 +37,10 @@ class FileJob(Job):
         """The features and classes, usually as `Schema.of([Feature(...), ...])`."""
         raise NotImplementedError
 
-    def records(self, source: Source) -> Iterable[Mapping[str, Any] | BadRecord]:
+    def records(self, source: Source) -> Iterable[Mapping[str, Any] | BadRecord | DataWarning]:
         """Yields each record of one file as a dict by feature, or a `BadRecord` in its place.
 
+        It may yield a `DataWarning` too, which is no record.
         Raising `BadRecord` before the first record rejects the file as one record.
         """
         raise NotImplementedError
@@ -108,6 +110,9 @@ class FileJob(Job):
         number = 0
         try:
             for record in self.records(source):
+                if isinstance(record, DataWarning):
+                    ledger.warn(record, source)
+                    continue
                 origin = Origin(source, number, place=f"record {number}")
                 number += 1
                 ledger.read()

@@ -34,6 +34,7 @@ class Option:
     convert: Callable[[Any], Any] | None
     effect: Effect
     serving: bool
+    is_recent: bool = False
 
 
 def option(
@@ -61,6 +62,21 @@ def option(
     """
     declared = Option(help, metavar, choices, minimum, maximum, path, convert, effect, serving)
     return dataclasses.field(default=default, metadata={"option": declared})
+
+
+def recent_option(default: Any, help: str, **settings: Any) -> Any:
+    """An option that the first release did not have, so a job of one's own may use its name for
+    something else. Shared code reads it with `shared`.
+    """
+    spec = dataclasses.replace(declared(option(default, help, **settings)), is_recent=True)
+    return dataclasses.field(default=default, metadata={"option": spec})
+
+
+def shared(job: Any, name: str) -> Any:
+    """A `recent_option`'s value, or its default where the job has taken the name for itself."""
+    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in type(job).__mro__]
+    ours = next(field for field in fields if field and declared(field).is_recent)
+    return getattr(job, name) if fields[0] is ours else ours.default
 
 
 def declared(field: "dataclasses.Field[Any]") -> Option:
@@ -156,3 +172,11 @@ def count_or_share(value: Any) -> int | str:
     if re.fullmatch(r"\d*\.?\d+ ?%", text) and float(text[:-1]) <= 100:
         return f"{float(text[:-1]):g}%"
     raise ValueError(f"{value!r} is neither a count nor a percentage, such as 10 or 0.5%")
+
+
+def seconds(value: Any) -> float:
+    """A number of seconds, or such as `90s`, `10m`, `2h` and `1d`."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?(s|m|min|h|d)?", str(value).strip())
+    if not found:
+        raise ValueError(f"{value!r} is not a time, such as 90s, 10m or 2h")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[(found[2] or "s")[0]]

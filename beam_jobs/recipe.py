@@ -1,24 +1,34 @@
 """What every job declares, and the options that all jobs share."""
 
 import dataclasses
+import inspect
 import json
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
 from beam_jobs import options
-from beam_jobs.options import Effect, option
+from beam_jobs.options import Effect, option, recent_option
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
+from schemas.warnings import DataWarning
 from transforms.decode.batches import Batch
 from transforms.decode.plan import Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, field_specifiers=(option, recent_option)
+)
 class _Declared:
     def __init_subclass__(cls) -> None:
+        annotations = inspect.get_annotations(cls)
+        for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+            if options.declared(field).is_recent and name in vars(cls) and name not in annotations:
+                annotations[name] = ClassVar  # a method or constant of the job's, not the option
+        cls.__annotations__ = annotations
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
 
@@ -94,6 +104,24 @@ class Recipe(_Declared):
     force: bool = option(False, "replace the data set even if nothing changed", effect="none")
     append: bool = option(False, "add the new input files to the data set", effect="none")
     dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
+    strict: bool = recent_option(False, "publish nothing if there is a warning", effect="none")
+    allow: tuple[str, ...] = recent_option(
+        (), "warnings that --strict accepts", metavar="CODE", effect="none"
+    )
+    max_drift: float | None = recent_option(
+        None,
+        "publish nothing if a drift score is above this",
+        metavar="X",
+        minimum=0,
+        effect="none",
+    )
+    min_age: float | None = recent_option(
+        None,
+        "leave files that were modified more recently for the next run: 10m",
+        metavar="TIME",
+        convert=options.seconds,
+        effect="none",
+    )
 
     def plan(self) -> Plan:
         """Lists and checks the input. It runs in the launcher, so it reads no bulk data."""
@@ -107,8 +135,9 @@ class Recipe(_Declared):
         """Whether a file in a folder, or a member of an archive, is input."""
         return True
 
-    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None:
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]:
         """Gets all that `ledger.observe` counted. Raises `JobError` to publish nothing."""
+        return ()
 
     def preprocessing_fn(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tf.Transform step in front of the shared analysis and scaling.
@@ -165,6 +194,11 @@ class Recipe(_Declared):
         """As JSON would give them back."""
         fields = (f for f in dataclasses.fields(self) if options.declared(f).effect in effects)
         return dict(json.loads(json.dumps({f.name: getattr(self, f.name) for f in fields})))
+
+    def is_too_young(self, source: Source) -> bool:
+        """Whether `--min-age` leaves it for the next run."""
+        age = options.shared(self, "min_age")
+        return bool(age) and source.modified > time.time() - age
 
     def recorded_options(self) -> dict[str, Any]:
         """Those that bear on what is written."""

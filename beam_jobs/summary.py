@@ -21,6 +21,8 @@ class Summary:
             values that lies outside the analyzed range.
         resumed_units: Units that an interrupted run had finished.
         metrics: The job's Beam counters, if the runner reports them.
+        warnings: Each with its `code`, `message` and `count`.
+        drift: With statistics from an earlier run: a score by feature. Above 1 it is a warning.
     """
 
     status: str
@@ -37,6 +39,8 @@ class Summary:
     metrics: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notices: tuple[str, ...] = ()
     seconds: float = 0.0
+    warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    drift: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -47,7 +51,9 @@ class Summary:
             {
                 "written": f"Wrote {output} in {self.seconds:.1f} s.",
                 "appended": f"Appended to {output} in {self.seconds:.1f} s. It now holds:",
-                "unchanged": f"{output} is up to date: inputs and options are unchanged.",
+                "unchanged": f"{output} is up to date: inputs and options are unchanged."
+                if self.splits
+                else f"There is nothing to write to {output} yet.",
                 "dry_run": f"Dry run: nothing was written. Estimated for {output}:",
                 "submitted": f"The job for {output} is described. It publishes when it has run.",
             }[self.status]
@@ -64,4 +70,7 @@ class Summary:
         if self.outside_range:
             shares = (f"{name} {100 * share:.3g}%" for name, share in self.outside_range.items())
             lines.append(printable(f"New values outside the analyzed range: {', '.join(shares)}"))
+        if self.drift:
+            scores = (f"{name} {score:.2f}" for name, score in self.drift.items())
+            lines.append(printable(f"Drift, where above 1 is a warning: {', '.join(scores)}"))
         return "\n".join(lines)

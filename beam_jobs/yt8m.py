@@ -1,20 +1,22 @@
 """`shardmill yt8m`"""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.options import option
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
+from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from transforms.decode.batches import Batch
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout
-from transforms.yt8m.views import ViewMaker
+from transforms.yt8m.views import LENGTHS, ViewMaker
 from transforms.yt8m.vocabulary import read_vocabulary
 
 
@@ -72,7 +74,9 @@ class Yt8m(Job):
             except ValueError as error:
                 raise UsageError(f"{source}: {error}. Name the split with --split.") from None
 
-        layout = learn_layout(files, self.features)
+        layout = learn_layout(
+            [s for s in files if not self.is_too_young(s)] or files, self.features
+        )
         if layout.frame_level:
             groups = yt8m.frame_level_groups(
                 layout.sizes, layout.clip_times, self._views, self.stats, self.quantized_range
@@ -90,6 +94,7 @@ class Yt8m(Job):
             classes=read_vocabulary(side_files[0]) if side_files else None,
             num_classes=yt8m.known_class_count(layout.id_key, lists),
             details=dataclasses.asdict(layout),
+            id_feature="id",
         )
         unused = [source for source in found if not self.takes(source)]
         paths = {source.path for source in files}
@@ -118,6 +123,17 @@ class Yt8m(Job):
             own = (source for source in sources if self._split_of(source) == split)
             records = (r for source in own for r in tfrecord_input.read_source(source, ledger))
             yield from maker.batches(split, records)
+
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+        lengths = seen.get(LENGTHS, Counter())
+        copies = len({*self._views} & {*yt8m.POOLED_VIEWS})
+        if self.short_videos == "whole" and copies > 1 and lengths["short"] > lengths["long"]:
+            message = (
+                f"{lengths['short']:,} of {lengths.total():,} videos have {yt8m.SHORT_VIDEO} "
+                f"frames or fewer, so each half is the whole video, and train/* has them "
+                f"{copies} times. Pass --views all, or --short-videos skip."
+            )
+            yield DataWarning("identical_views", message, lengths["short"])
 
     def source_of(self, raw: bytes) -> Source:
         return super().source_of(b"".join(framed(raw)))

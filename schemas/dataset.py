@@ -20,6 +20,8 @@ class Schema:
         num_classes: How many classes there are at least, where their names are unknown.
         details: What planning learned and decoding needs. It must survive JSON.
         first_classes: Where the classes are still to be found, these come first, found or not.
+        id_feature: Tells input records apart, so that one that comes twice gets a warning.
+        group_feature: Records with one value of it belong on one side of training and evaluation.
         true_colour: The channels that the report shows as red, green and blue.
     """
 
@@ -31,6 +33,8 @@ class Schema:
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     true_colour: Sequence[str] = ()
     first_classes: Sequence[str] = ()
+    id_feature: str | None = None
+    group_feature: str | None = None
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -42,6 +46,9 @@ class Schema:
         for group in self.groups.values():
             if sum(feature.label for feature in group.values()) > 1:
                 raise ValueError("a split has at most one label feature")
+            for name in filter(None, (self.id_feature, self.group_feature)):
+                if name not in group or group[name].shape:
+                    raise ValueError(f"{name!r} must be a feature with one value for each record")
             for name, feature in group.items():
                 if absent := [other for other in feature.companions if other not in group]:
                     raise ValueError(f"feature {name!r} refers to {absent[0]!r}, which is absent")

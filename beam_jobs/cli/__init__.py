@@ -21,6 +21,8 @@ _COMMANDS = {
     "info": ("shardmill.commands.info", "splits, features, ranges and class balance"),
     "verify": ("shardmill.commands.verify", "check every shard against the manifest"),
     "head": ("shardmill.commands.head", "print the first records"),
+    "diff": ("shardmill.commands.diff", "compare two data sets"),
+    "rollback": ("beam_jobs.cli.rollback", "take the last append out again"),
     "report": ("shardmill.commands.report.page", "write an HTML page with histograms and samples"),
 }
 

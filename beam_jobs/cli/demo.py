@@ -30,8 +30,8 @@ def _demo(root: Path) -> None:
     from beam_jobs.cli import synthetic
 
     def videos(folder: Path) -> None:
-        synthetic.write_videos(folder, 2, 24)
-        synthetic.write_videos(folder, 1, 16, "validate")
+        synthetic.write_videos(folder, 2, 24, num_classes=6)
+        synthetic.write_videos(folder, 1, 16, "validate", num_classes=6)
 
     jobs: dict[str, tuple[str, Callable[[Path], None], str, dict[str, Any]]] = {
         "yt8m": ("frames", videos, "train/*", {}),

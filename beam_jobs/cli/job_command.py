@@ -10,6 +10,7 @@ from typing import Any
 
 from beam_jobs import options
 from beam_jobs.cli.config import read_config
+from beam_jobs.launch.progress import IN_COMMAND, print_warnings
 from beam_jobs.recipe import Recipe
 from schemas.errors import JobError, UsageError
 from shardmill.commands.display import printable
@@ -32,18 +33,29 @@ def job_command(job_class: type[Recipe], argv: Sequence[str], prog: str | None =
         if missing := [options.flag(name) for name in required if name not in given]:
             raise UsageError(f"{' and '.join(missing)} must be given")
         job: Any = job_class(**given)  # a `Job`, which may have a `run` of its own
-        summary = job.run(beam_args)
+        summary = _run(job, beam_args)
     except JobError as error:
         lines = [printable(line) for line in str(error).split("\n")]
         print(f"{parser.prog}: error: " + "\n".join(lines), file=sys.stderr)
+        found = {key: getattr(error, key) for key in ("warnings", "drift") if hasattr(error, key)}
         if as_json:
             failure = {"status": "failed", "job": job_class.name, "error": str(error)}
-            print(json.dumps(failure | {"exit_status": error.exit_status}))
+            print(json.dumps(failure | {"exit_status": error.exit_status} | found))
+        print_warnings(found.get("warnings", ()))
         return error.exit_status
     except SystemExit as stop:  # --help
         return int(stop.code or 0)
     print(json.dumps(summary.to_json()) if as_json else summary)
+    print_warnings(summary.warnings)
     return 0
+
+
+def _run(job: Any, beam_args: Sequence[str]) -> Any:
+    token = IN_COMMAND.set(True)
+    try:
+        return job.run(beam_args)
+    finally:
+        IN_COMMAND.reset(token)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -27,6 +27,7 @@ def write_videos(
     videos_per_file: int,
     split: str = "train",
     frames: tuple[int, int] = (120, 301),
+    num_classes: int = 3862,
 ) -> None:
     """Frame-level YouTube-8M. A video's length is drawn from the range `frames`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +40,7 @@ def write_videos(
                 values = (
                     noise[start : start + count] + random.integers(64, 192, 1152, np.int16)
                 ).astype(np.uint8)
-                labels = np.unique(random.zipf(1.4, random.integers(1, 5)) % 3862)
+                labels = np.unique(random.zipf(1.4, random.integers(1, 5)) % num_classes)
                 context = _example({"id": f"{split[0]}{number}-{video}", "labels": labels})
                 lists = encode_feature_lists({"rgb": values[:, :1024], "audio": values[:, 1024:]})
                 file.writelines(framed(context + lists))

@@ -1,74 +1,82 @@
-"""`--dry-run`: decode a sample of the input, and estimate the output from it."""
+"""`--dry-run`: stage a sample of the input in a scratch folder, and judge the output from it."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from isal import isal_zlib
 
+from beam_jobs.launch.graph import Stages
+from beam_jobs.output.description import describe
+from beam_jobs.output.publishing import Intent
+from beam_jobs.review.verdict import last_runs_warnings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError
-from transforms.decode.admission import Admission
-from transforms.decode.settings import Decoder, DecodeSettings
-from transforms.decode.tally import EXAMPLES
+from shardmill.format.manifest import Manifest
+from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
+from transforms.analyze.measurement import Measured, Measurement, measurement_of
+from transforms.decode import reduction
+from transforms.decode.decoded import Decoded
+from transforms.decode.settings import DecodeSettings
+from transforms.decode.stage import completed
+from transforms.decode.tally import Tally
+from transforms.decode.unit_stager import stage_unit
 from transforms.io.archives import archive_units
-from transforms.io.ledger import Ledger, TooManyBadRecordsError, describe_reject
+from transforms.io.ledger import describe_reject
 from transforms.io.units import Unit
+from transforms.shuffle import repeats
+from transforms.staging import runs
+from transforms.staging.stored import store
 from transforms.write.example_encoder import encode_examples
-from transforms.write.written import ShardSettings
+from transforms.write.written import Outcome, Receipt, Written
 
 _SAMPLED_UNITS = 8  # spread evenly over the input
+_WHOLE_INPUT_BYTES = 32 << 20  # up to this much is not sampled
 _ARCHIVE_SAMPLE_BYTES = 32 << 20  # from an archive's start; it cannot be entered elsewhere
-
-
-@dataclasses.dataclass
-class _Estimate:
-    records: float = 0
-    size: float = 0
+# What is absent from a sample need not be absent from the input.
+_NEED_ALL = ("class_missing", "no_training_split")
+_NEED_A_FAIR_SAMPLE = ("one_class", "constant", "drift")
 
 
 def dry_run(
     units: Sequence[Unit],
-    schema: Schema,
-    decoding: DecodeSettings,
-    shards: ShardSettings,
+    stages: Stages,
+    intent: Intent,
+    earlier: Manifest | None,
     summary: Summary,
 ) -> Summary:
-    """Raises `JobError` if the sample alone has more bad records than the limit allows."""
-    ledger = Ledger(max_rejects=decoding.reject_limit.count, max_kept=EXAMPLES)
-    admission = Admission(schema, ledger)
-    sampled: dict[str, _Estimate] = collections.defaultdict(_Estimate)
-    count = min(len(units), _SAMPLED_UNITS)
-    weight = 0
-    try:
-        for unit in (units[index * len(units) // count] for index in range(count)):
-            for part in _start_of(unit, decoding):
-                _sample(part, decoding.decoder, shards.compression, admission, sampled)
-                weight += part.weight
-    except TooManyBadRecordsError:
-        lines = [describe_reject(reject) for reject in ledger.rejects]
-        raise JobError(
-            "\n".join([*lines, "The sample is already past --max-bad-records."])
-        ) from None
-
-    factor = sum(unit.weight for unit in units) / max(weight, 1)
-    splits = {}
-    for name, estimate in sorted(sampled.items()):
-        records, size = round(estimate.records * factor), round(estimate.size * factor)
-        splits[name] = {
-            "num_records": records,
-            "num_shards": shards.count_for(records, size),
-            "num_bytes": size,
-        }
-    return dataclasses.replace(
-        summary,
-        splits=splits,
-        read=ledger.num_read,
-        written=ledger.num_read - ledger.skipped.total() - ledger.rejected.total(),
-        skipped=ledger.skipped.total(),
-        rejected=ledger.rejected.total(),
+    """Raises `JobError` if the sample alone would keep the run from being published."""
+    total = sum(unit.weight for unit in units)
+    count = len(units) if total <= _WHOLE_INPUT_BYTES else min(len(units), _SAMPLED_UNITS)
+    chosen = [units[index * (len(units) - 1) // max(count - 1, 1)] for index in range(count)]
+    tally, weight = Tally(), 0
+    for part in (part for unit in chosen for part in _start_of(unit, stages.decoding)):
+        tally.add(stage_unit(part, stages.schema, stages.staging, stages.decoding))
+        weight += part.weight
+    if tally.failures:
+        raise JobError(min(tally.failures)[1])
+    if tally.stopped or tally.rejected.total() > stages.decoding.reject_limit.count:
+        lines = [describe_reject(reject) for reject in tally.first_rejects]
+        raise JobError("\n".join([*lines, "The sample is already past --max-bad-records."]))
+    tally = completed(tally, stages.staging, stages.decoding)
+    decoded = Decoded(
+        store(stages.staging, "schema", stages.schema, Schema),
+        store(stages.staging, "tally", tally, Tally),
     )
+    content = _described(decoded, stages, intent, earlier)
+    unsure: tuple[str, ...] = _NEED_ALL if count < len(units) else ()
+    if len(tally.last_parts) < sum(unit.sources[0].is_archive for unit in chosen):
+        unsure = _NEED_ALL + _NEED_A_FAIR_SAMPLE  # an archive is often sorted by class
+    warnings = [found for found in last_runs_warnings(content) if found["code"] not in unsure]
+    scores = {} if "drift" in unsure else content["runs"][-1]["drift"]
+    intent.review.policy.enforce(warnings, scores)
+    splits = {
+        name: _estimate(decoded, name, stages, total / max(weight, 1)) for name in tally.splits
+    }
+    counts: dict[str, Any] = tally.counts()
+    return dataclasses.replace(summary, splits=splits, warnings=warnings, drift=scores, **counts)
 
 
 def _start_of(unit: Unit, decoding: DecodeSettings) -> Iterator[Unit]:
@@ -83,20 +91,59 @@ def _start_of(unit: Unit, decoding: DecodeSettings) -> Iterator[Unit]:
             return
 
 
-def _sample(
-    unit: Unit,
-    decoder: Decoder,
-    compression: str,
-    admission: Admission,
-    sampled: dict[str, _Estimate],
-) -> None:
-    for batch in decoder.decode(unit.sources, admission.schema, admission.ledger):
-        origins, columns = admission.admit(batch)
-        if not origins:
-            continue
-        features = admission.schema.staged_features(batch.split) | dict(batch.extra)
-        data = b"".join(encode_examples({n: f for n, f in features.items() if f.stored}, columns))
-        sampled[batch.split].records += len(origins)
-        sampled[batch.split].size += len(
-            isal_zlib.compress(data, 1) if compression == "gzip" else data
-        )
+def _described(
+    decoded: Decoded, stages: Stages, intent: Intent, earlier: Manifest | None
+) -> dict[str, Any]:
+    """The sample's manifest, with NumPy's sums in place of tf.Transform's, and without scaling."""
+    staging, features = stages.staging, stages.schema.analyzed
+    is_frozen = intent.review.baseline is not None
+    pattern = intent.entries["options"]["analyze"]
+    try:
+        analyzed = [] if is_frozen else analyzed_splits(pattern, decoded.splits)
+    except JobError:  # the split may lie outside the sample
+        analyzed = []
+
+    def measure(splits: Sequence[str]) -> Measurement:
+        own = (run for name in splits if features for run in decoded.splits[name].runs)
+        parts = (runs.read_reduction(staging.root, run) for run in own)
+        nothing = reduction.of_nothing(reduction.num_columns(features))
+        return measurement_of(functools.reduce(reduction.joined, parts, nothing), features)
+
+    measured = Measured(measure(analyzed), measure(list(decoded.splits)))
+    statistics = Statistics(
+        measured.analyzed.statistics, {n: {"scale": 1, "offset": 0} for n in features}
+    )
+    if earlier:
+        statistics = Statistics(earlier["statistics"], earlier["transform"]["normalization"])
+    analysis = Analysis(
+        "",
+        store(staging, "statistics", statistics, Statistics),
+        analyzed,
+        store(staging, "measured", measured, Measured),
+    )
+    receipts = [Receipt(n, "", "", s.num_records, 0, "", {}) for n, s in decoded.splits.items()]
+    written = Written(decoded, analysis, store(staging, "receipts", receipts, list[Receipt]))
+    parts = [
+        repeats.find_repeats(t, stages.earlier, staging) for t in repeats.repeats_tasks(decoded)
+    ]
+    found: Any = repeats.collected(decoded, parts, staging)
+    transform = earlier["transform"] if earlier else {"analyzed_splits": analyzed}
+    entries = intent.entries | {"transform": transform}
+    return describe(Outcome(written, found), entries, earlier, intent.review)
+
+
+def _estimate(decoded: Decoded, split: str, stages: Stages, factor: float) -> dict[str, int]:
+    """From the first records of the split's largest run."""
+    features, tally = decoded.staged_features(split), decoded.splits[split]
+    run = max(tally.runs, key=lambda run: run.num_bytes)
+    columns = next(runs.RunReader(stages.staging.root, run, features).batches(4 << 20))
+    examples = encode_examples({n: f for n, f in features.items() if f.stored}, columns)
+    data = b"".join(examples)
+    size = len(isal_zlib.compress(data, 1) if stages.shards.compression == "gzip" else data)
+    records = round(tally.num_records * factor)
+    size = round(size * records / len(examples))
+    return {
+        "num_records": records,
+        "num_shards": stages.shards.count_for(records, size),
+        "num_bytes": size,
+    }

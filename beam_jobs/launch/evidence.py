@@ -61,7 +61,7 @@ def member_keys(previous: Manifest, evidence: Evidence) -> Iterator[str]:
     for file in evidence.held:
         for name in file.file_names if file.digest else ():
             yield known_members.content_key(name, file.folder, str(file.digest), file.records != 0)
-    for member in _members(previous, evidence):
+    for _, member in _members(previous, evidence):
         *_, folder, name = f"{archives.stem_of(member.archive)}/{member.name}".split("/")
         yield known_members.content_key(name, folder, member.digest, member.records != 0)
         if member.records != 0:
@@ -89,9 +89,9 @@ def _digests(sources: Sequence[Source]) -> list[str | None]:
         )
 
 
-def _members(previous: Manifest, evidence: Evidence) -> Iterator[Member]:
+def _members(previous: Manifest, evidence: Evidence) -> Iterator[tuple[int, Member]]:
     yield from contents.read_members(previous)
-    yield from evidence.old_members
+    yield from ((0, member) for member in evidence.old_members)
 
 
 def _as_if_unpacked(
@@ -99,7 +99,7 @@ def _as_if_unpacked(
 ) -> Iterator[InputFile]:
     """The members that have the name of one of these files, where unpacking would put them."""
     names = {name for file in touched if not file.is_archive for name in file.file_names}
-    for member in _members(previous, evidence) if names else ():
+    for run, member in _members(previous, evidence) if names else ():
         if posixpath.basename(member.name) in names:
             beside = posixpath.dirname(member.archive)
             for folder in (beside, f"{beside}/{archives.stem_of(member.archive)}"):
@@ -112,6 +112,7 @@ def _as_if_unpacked(
                     digest=member.digest,
                     records=member.records,
                     origin=member.archive,
+                    run=run,
                 )
 
 
@@ -153,6 +154,7 @@ def _digest_old_files(
 ) -> None:
     """Reads the inputs that have no digest, are still as they were, and may be among `touched`."""
     names = {name for file in touched for name in file.file_names}
+    sizes = {file.size for file in touched}
     has_archive = any(file.is_archive for file in touched)
     holdings = Holdings(evidence.held, {file.path for file in evidence.found})
     places = {known.path: file for file in evidence.found if (known := holdings.same_as(file))}
@@ -160,7 +162,7 @@ def _digest_old_files(
     for old in evidence.held:
         if old.digest or old.lineage is not None or old.role == "copy":
             continue
-        if not (has_archive or old.is_archive or old.file_names & names):
+        if not (has_archive or old.is_archive or old.file_names & names or old.size in sizes):
             continue
         is_there = watching.is_unchanged(old.path, old.size, old.modified)
         place = old if is_there else places.get(old.path)
@@ -181,6 +183,15 @@ def _digest_old_files(
                 for part in archives.archive_units(Unit("", "", 0, [source]), job.takes)
                 for m in part.sources
             ]
+    data = (
+        old
+        for old in evidence.held
+        if old.role == "data" and not old.is_archive and old.records != 0
+    )
+    evidence.old_files = [
+        *((digest, old.path) for old in data if (digest := digests.get(old.path))),
+        *((m.digest, f"{m.archive}: {m.name}") for m in evidence.old_members if m.records != 0),
+    ]
     evidence.held = [
         dataclasses.replace(file, digest=file.digest or digests.get(file.first_path))
         for file in evidence.held

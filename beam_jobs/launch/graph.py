@@ -12,9 +12,11 @@ from transforms.analyze.analysis import Analysis, Scaling
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.stage import Decode
 from transforms.shuffle.merging import MergeRuns
+from transforms.shuffle.repeats import FindRepeats, FingerprintList
 from transforms.staging.folder import Staging
+from transforms.staging.stored import Stored
 from transforms.write.stage import WriteShards
-from transforms.write.written import ShardSettings
+from transforms.write.written import Outcome, ShardSettings, Written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,6 @@ class AnalysisSettings:
         given: Another run's statistics, to build the transform from.
     """
 
-    schema: Schema
     scaling: Scaling
     pattern: str | None = None
     own_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None
@@ -35,12 +36,18 @@ class AnalysisSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """`analysis` says how to analyze, or is the result of another run's analysis."""
+    """
+    Attributes:
+        analysis: How to analyze, or the result of another run's analysis.
+        earlier: The fingerprints of the data set that the run appends to.
+    """
 
     staging: Staging
+    schema: Schema
     decoding: DecodeSettings
     analysis: AnalysisSettings | Analysis
     shards: ShardSettings
+    earlier: Stored[list[FingerprintList]]
 
     def decode(
         self, planned: beam.PCollection, archive_threads: int | None = None
@@ -49,17 +56,26 @@ class Stages:
         return planned | Decode(self.staging, self.decoding, archive_threads)
 
     def analyze_and_write(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
-        """`Decoded` to `Written`. `temp_dir` is for tf.Transform's own files."""
+        """`Decoded` to `Outcome`. `temp_dir` is for tf.Transform's own files."""
         merged = decoded | MergeRuns(self.staging)
         analysis = self._analyzed(decoded, temp_dir)
-        return (merged, analysis) | WriteShards(self.staging, self.shards)
+        written = (merged, analysis) | WriteShards(self.staging, self.shards)
+        repeats = decoded | FindRepeats(self.staging, self.earlier)
+        return written | beam.Map(_outcome, beam.pvalue.AsSingleton(repeats))
 
     def _analyzed(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
+        from transforms.analyze.graph import Preprocessing
+        from transforms.analyze.stage import Analyze, Measure
+
         how = self.analysis
         if isinstance(how, Analysis):
-            return decoded.pipeline | "FrozenAnalysis" >> beam.Create([how])
-        from transforms.analyze.graph import Preprocessing
-        from transforms.analyze.stage import Analyze
-
-        steps = Preprocessing(how.schema, how.scaling, how.own_fn, how.given)
+            frozen = decoded.pipeline | "FrozenAnalysis" >> beam.Create([how])
+            if not self.schema.analyzed:
+                return frozen
+            return (decoded, frozen) | Measure(self.staging, self.schema, temp_dir)
+        steps = Preprocessing(self.schema, how.scaling, how.own_fn, how.given)
         return decoded | Analyze(self.staging, steps, how.pattern, temp_dir)
+
+
+def _outcome(written: Written, repeats: Any) -> Outcome:
+    return Outcome(written, repeats)

@@ -25,7 +25,7 @@ from transforms.decode.stage import METRICS_NAMESPACE
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.stop_flag import StopFlag
-from transforms.write.written import Written
+from transforms.write.written import Outcome
 
 _Build = Callable[[beam.Pipeline], Any]
 
@@ -47,7 +47,7 @@ class JobPipeline:
     def __post_init__(self) -> None:
         self._mailbox = Mailbox(self.stages.staging)
 
-    def run_here(self, planned: Planned, engine: LocalEngine) -> Written:
+    def run_here(self, planned: Planned, engine: LocalEngine) -> Outcome:
         """Decoding needs no TensorFlow, so it is a pipeline of its own while that is imported."""
         stages, deliver = self.stages, self._mailbox.deliver
         self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
@@ -70,13 +70,13 @@ class JobPipeline:
 
         with engine.runner() as runner, self._local_temp_dir() as temp:
             self._run(runner, finish, ["analyze", "write"])
-        return self._mailbox.collect(Written)
+        return self._mailbox.collect(Outcome)
 
-    def run_on_cluster(self, planned: Planned) -> Written:
+    def run_on_cluster(self, planned: Planned) -> Outcome:
         self.submit(planned, self._mailbox.deliver)
-        return self._mailbox.collect(Written)
+        return self._mailbox.collect(Outcome)
 
-    def submit(self, planned: Planned, last_step: Callable[[Written], None]) -> None:
+    def submit(self, planned: Planned, last_step: Callable[[Outcome], None]) -> None:
         """Runs all stages as one pipeline. A template is only described."""
         _import_analysis()
 
@@ -91,7 +91,7 @@ class JobPipeline:
 
     def _run(self, runner: Any, build: _Build, watched: list[str]) -> None:
         staging = self.stages.staging
-        if isinstance(self.stages.analysis, Analysis):
+        if isinstance(self.stages.analysis, Analysis) and not self.stages.schema.analyzed:
             watched = [stage for stage in watched if stage != "analyze"]
         result = None
         try:

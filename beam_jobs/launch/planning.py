@@ -1,9 +1,10 @@
 """A job's own plan, completed with what holds for every job."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from beam_jobs.launch import reference
+from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas import splits
 from schemas.errors import counted, some
@@ -45,6 +46,26 @@ def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
         unused=unused,
         notices=notices,
     )
+
+
+def without_young_files(
+    job: Recipe, plan: Plan, held: Sequence[InputFile]
+) -> tuple[Plan, list[str]]:
+    """For `--min-age`: the plan, and the paths that are left for the next run.
+
+    A file that has gone in as it is stays. A young raster holds back all, since all depend on it.
+    """
+    seen = {(file.path, file.size, file.modified) for file in held}
+
+    def is_young(source: Source) -> bool:
+        return job.is_too_young(source) and (source.path, source.size, source.modified) not in seen
+
+    if rasters := [s.path for s in plan.side_files if s.known_by == "time" and is_young(s)]:
+        return dataclasses.replace(plan, sources=()), rasters
+    young = dict.fromkeys(source.path for source in plan.sources if is_young(source))
+    return dataclasses.replace(
+        plan, sources=[s for s in plan.sources if s.path not in young]
+    ), list(young)
 
 
 def _files_at(path: str, output: str) -> Iterator[Source]:

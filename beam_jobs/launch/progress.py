@@ -1,11 +1,12 @@
 """What people see while a job runs: bars on a terminal, and a plain line now and then in a log."""
 
 import contextlib
+import contextvars
 import dataclasses
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill.commands.display import printable, size_text
@@ -15,6 +16,8 @@ from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 
 LOG_SECONDS = 30
+# The command prints the warnings itself, behind the summary.
+IN_COMMAND = contextvars.ContextVar("in_command", default=False)
 
 
 @dataclasses.dataclass
@@ -26,6 +29,10 @@ class Progress:
         self.notices.append(text)
         if not self.quiet:
             print(f"note: {printable(text)}", file=sys.stderr)
+
+    def warn(self, warnings: Sequence[Mapping[str, Any]]) -> None:
+        if not self.quiet and not IN_COMMAND.get():
+            print_warnings(warnings)
 
     @contextlib.contextmanager
     def watching(
@@ -74,6 +81,12 @@ class Progress:
             look()
         finally:
             display.close()
+
+
+def print_warnings(warnings: Sequence[Mapping[str, Any]]) -> None:
+    sys.stdout.flush()
+    for warning in warnings:
+        print(printable(f"warning: {warning['code']}: {warning['message']}"), file=sys.stderr)
 
 
 class _Log:

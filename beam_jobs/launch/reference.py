@@ -9,6 +9,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics
+from transforms.analyze.measurement import Measured
 from transforms.io import listing, storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
@@ -101,4 +102,5 @@ def staged_analysis(reference: Manifest, staging: Staging) -> Analysis:
     for name, data in transform_files(reference).items():
         storage.write(f"{folder}/{name}", data)
     statistics = Statistics(reference["statistics"], reference["transform"]["normalization"])
-    return Analysis(folder, store(staging, "statistics", statistics, Statistics), [])
+    stored = store(staging, "statistics", statistics, Statistics)
+    return Analysis(folder, stored, [], store(staging, "measured", Measured(), Measured))

@@ -1,13 +1,14 @@
 """What a run does, given the data set that is there, the plan and the options. No I/O."""
 
 import dataclasses
+import json
 import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from beam_jobs.launch.holdings import Holdings
 from beam_jobs.launch.provenance import Code
-from beam_jobs.options import flag
+from beam_jobs.options import declared, flag
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
@@ -29,6 +30,8 @@ class Evidence:
         held: The files that the data set has seen.
         unpacked: Its members that a found file may be.
         old_members: Members that it holds and does not list yet.
+        old_files: The digest and name of each input that it holds and has no fingerprint of yet.
+        young: The paths that `--min-age` leaves for the next run.
         damage: What is wrong with its own files.
     """
 
@@ -37,6 +40,8 @@ class Evidence:
     held: list[InputFile] = dataclasses.field(default_factory=list)
     unpacked: list[InputFile] = dataclasses.field(default_factory=list)
     old_members: list[Member] = dataclasses.field(default_factory=list)
+    old_files: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    young: Sequence[str] = ()
     damage: Sequence[str] = ()
 
 
@@ -59,6 +64,8 @@ class Decision:
 def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidence) -> Decision:
     """Raises `JobError` where the run is refused."""
     everything = Decision("write", plan.sources, plan.schema, evidence.found)
+    if not plan.sources:  # all are too young
+        return Decision("keep", (), plan.schema, evidence.held)
     if previous is None or job.force:
         return everything
     present = {file.path for file in evidence.found}
@@ -66,7 +73,9 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
     if job.append:
         _check_may_append(previous, job, evidence)
         schema = _appended_schema(plan.schema, previous)
-        return _adding(_new_files(evidence.found, holdings), plan, schema, evidence, holdings)
+        run = len(previous.runs)
+        new = [dataclasses.replace(file, run=run) for file in _new_files(evidence.found, holdings)]
+        return _adding(new, plan, schema, evidence, holdings)
     changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
     if not changes:
         return _adding([], plan, plan.schema, evidence, holdings)
@@ -96,7 +105,7 @@ def _file_changes(evidence: Evidence, holdings: Holdings) -> dict[str, list[str]
     for old in (old for old in evidence.held if old.role != "copy"):
         unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
     changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
-    accounted = set()
+    accounted = set(evidence.young)
     for file in evidence.found:
         known = holdings.same_as(file)
         alike = unpaired.get(f"{known.digest or known.first_path}/{file.name}", []) if known else []
@@ -170,7 +179,12 @@ def _adding(
     paths = {file.path for file in new}
     copies = [
         dataclasses.replace(
-            file, role="copy", digest=known.digest, records=known.records, origin=known.first_path
+            file,
+            role="copy",
+            digest=known.digest,
+            records=known.records,
+            origin=known.first_path,
+            run=known.run,
         )
         for file in evidence.found
         if not holdings.untouched(file) and (known := holdings.same_as(file))
@@ -203,7 +217,9 @@ def _appended_schema(schema: Schema, previous: Manifest) -> Schema:
 
 
 def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()) -> list[str]:
-    before, paths = previous["options"], job.path_options()
+    # An option that the data set does not know came later, and was as its default is.
+    defaults = {f.name: f.default for f in dataclasses.fields(job) if declared(f).is_recent}
+    before, paths = json.loads(json.dumps(defaults)) | previous["options"], job.path_options()
 
     def differs(name: str, value: Any) -> bool:
         if name in paths and before.get(name):  # the files are compared, wherever they lie

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from beam_jobs.recipe import Recipe
+from beam_jobs.review.verdict import last_runs_warnings
 from beam_jobs.summary import Summary
 from schemas.errors import counted, some
 from shardmill.format import split_patterns
@@ -19,18 +20,19 @@ def summary_of(
     manifest: Manifest,
     tally: Tally,
     receipts: list[Receipt],
-    unused_files: int,
+    own_notes: dict[str, int],
     metrics: dict[str, int],
 ) -> Summary:
     ranges: dict[str, Counter[str]] = {}
     for receipt in receipts:
         for name, counts in receipt.ranges.items():
             ranges.setdefault(name, Counter()).update(counts)
+    is_a_run = status != "unchanged"
     notes = {
         **tally.notes,
         **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
         "archive members that went in before": tally.num_known,
-        "unused files": unused_files,
+        **own_notes,
         "unused archive members": tally.num_unused,
     }
     return Summary(
@@ -46,6 +48,8 @@ def summary_of(
         outside_range={n: c["outside"] / c["values"] for n, c in ranges.items() if c["values"]},
         resumed_units=tally.resumed_units,
         metrics=metrics,
+        warnings=last_runs_warnings(manifest.json) if is_a_run else [],
+        drift=manifest.runs[-1]["drift"] if is_a_run else {},
     )
 
 

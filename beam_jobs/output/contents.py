@@ -15,8 +15,9 @@ from isal import igzip
 from schemas.errors import JobError
 from shardmill.format.inflate import StreamError, inflated
 from shardmill.format.manifest import Manifest
+from transforms.decode.inventory import whole_files
 from transforms.decode.tally import FileRead
-from transforms.io import digests, storage
+from transforms.io import storage
 from transforms.io.known_members import Member
 
 
@@ -31,6 +32,7 @@ class InputFile:
         records: Its input records that went in, where that is known.
         target: The name of the file that it is a link to.
         origin: The path under which it first went in, if that is another.
+        run: The number of the run in which it first went in, from 0.
     """
 
     path: str
@@ -44,6 +46,7 @@ class InputFile:
     target: str | None = None
     origin: str | None = None
     is_archive: bool = False
+    run: int = 0
 
     @property
     def file_names(self) -> set[str]:
@@ -63,21 +66,14 @@ def manifest_inputs(files: Iterable[InputFile]) -> list[dict[str, Any]]:
     return [{key: getattr(file, key) for key in keys} for file in files if file.role != "copy"]
 
 
-def with_what_was_read(files: Sequence[InputFile], reads: Iterable[FileRead]) -> list[InputFile]:
-    """Fills in the digests and records of a run's files. `reads` are sorted."""
-    by_path: dict[str, list[FileRead]] = {}
-    for read in reads:
-        by_path.setdefault(read.path, []).append(read)
+def with_what_was_read(files: Sequence[InputFile], reads: Sequence[FileRead]) -> list[InputFile]:
+    """Fills in the digests and records of a run's files."""
+    found = {path: (digest, records) for path, digest, records, _ in whole_files(reads)}
     filled = []
     for file in reversed(files):  # the last entry of a path is this run's
-        if parts := by_path.pop(file.path, None):
-            blocks = [block for part in parts for block in part.blocks or ()]
-            counts = [part.records for part in parts]
-            file = dataclasses.replace(
-                file,
-                digest=None if parts[0].blocks is None else digests.joined(blocks),
-                records=None if None in counts else sum(filter(None, counts)),
-            )
+        if file.path in found:
+            digest, records = found.pop(file.path)
+            file = dataclasses.replace(file, digest=digest, records=records)
         filled.append(file)
     return filled[::-1]
 
@@ -100,9 +96,10 @@ def read_files(manifest: Manifest) -> list[InputFile]:
     return [InputFile(**row | {"lineage": _tuple(row["lineage"])}) for row in rows]
 
 
-def read_members(manifest: Manifest) -> Iterator[Member]:
+def read_members(manifest: Manifest) -> Iterator[tuple[int, Member]]:
+    """Each with the number of its run."""
     for entry in manifest.json.get("contents", {}).get("members", ()):
-        yield from (Member(*row) for row in _rows(manifest, entry))
+        yield from ((entry["run"], Member(*row)) for row in _rows(manifest, entry))
 
 
 def _tuple(folders: list[str] | None) -> tuple[str, ...] | None:

@@ -8,40 +8,80 @@ from typing import Any
 
 import numpy as np
 
+from beam_jobs.review.drift import Sample
+from beam_jobs.review.verdict import Policy, reviewed
 from schemas.errors import JobError
+from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
 from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
-from transforms.write.written import Written
+from transforms.write.written import Outcome, Written
+
+
+@dataclasses.dataclass(frozen=True)
+class Review:
+    """What a run's records are judged by.
+
+    Attributes:
+        warnings: From planning.
+        baseline: The analyzed records, if they are another run's.
+        has_own_step: The job has a `preprocessing_fn`.
+    """
+
+    policy: Policy
+    warnings: list[DataWarning]
+    baseline: Sample | None
+    has_own_step: bool
 
 
 def describe(
-    written: Written, made_from: dict[str, Any], earlier: Manifest | None, **files: Any
+    outcome: Outcome, entries: dict[str, Any], earlier: Manifest | None, review: Review
 ) -> dict[str, Any]:
     """
     Args:
-        made_from: The entries that are known before any record is read.
+        entries: Those that say what made the data set, and those that name its other files.
         earlier: The data set that the run appends to.
-        files: The entries `rejected`, `transform`, `contents` and `inputs`.
     """
+    written = outcome.written
     schema, classes = written.decoded.schema.load(), written.decoded.classes()
-    splits = _splits(written, earlier)
+    tally = written.decoded.tally.load()
+    run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(written)}
+    splits = _splits(written, run["splits"], earlier)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
     known = [schema.num_classes, *labels]
+    counts = tally.counts()
     if earlier:
         known.append(earlier["num_classes"] or 0)
-    return {
+        counts = {key: count + earlier["counts"][key] for key, count in counts.items()}
+        run["before"] = _before(earlier)
+    content = {
         "format_version": FORMAT_VERSION,
-        **made_from,
+        **entries,
         "splits": splits,
         "statistics": written.analysis.statistics.load().features,
         "classes": classes,
         "class_ids": schema.class_ids,
         "num_classes": len(classes) if classes else max(known) or None,
-        "counts": _counts(written, earlier),
-        **files,
+        "counts": counts,
         "schema": dataclasses.replace(
             schema, classes=None, class_ids=None, first_classes=()
         ).to_json(),
+    }
+    found = [
+        *review.warnings,
+        *tally.findings.warnings(),
+        *outcome.repeats.load().findings.warnings(),
+    ]
+    measured, earlier_runs = written.analysis.measured.load(), earlier.runs if earlier else []
+    return reviewed(
+        content, run, measured, found, review.baseline, earlier_runs, review.has_own_step
+    )
+
+
+def _before(earlier: Manifest) -> dict[str, Any]:
+    """What `rollback` cannot work out from the run's own entry."""
+    kept = {key: earlier[key] for key in ("options", "versions", "num_classes", "rejected")}
+    return kept | {
+        "features": {name: list(split.features) for name, split in earlier.splits.items()}
     }
 
 
@@ -53,39 +93,51 @@ def manifest_bytes(content: Mapping[str, Any]) -> bytes:
     return json.dumps(entries, indent=1).encode()
 
 
-def _splits(written: Written, earlier: Manifest | None) -> dict[str, Any]:
+def _run_splits(written: Written) -> dict[str, Any]:
     decoded, classes = written.decoded, written.decoded.classes()
+    num_shards = Counter(receipt.split for receipt in written.receipts.load())
+    indices = {name: str(index) for index, name in enumerate(classes or ())}
+    splits = {}
+    for name, tally in decoded.splits.items():
+        labels: Mapping[str, int] = tally.labels
+        if decoded.schema.load().classes is None and classes:
+            labels = {indices[class_name]: count for class_name, count in labels.items()}
+        splits[name] = {
+            "num_records": tally.num_records,
+            "num_shards": num_shards[name],
+            "label_counts": in_label_order(labels),
+        }
+    return splits
+
+
+def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -> dict[str, Any]:
     normalization = written.analysis.statistics.load().normalization
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
     for receipt in written.receipts.load():
         keys = ("path", "num_records", "num_bytes", "sha256")
         shards.setdefault(receipt.split, []).append({key: getattr(receipt, key) for key in keys})
-    for name, tally in decoded.splits.items():
+    for name, own in added.items():
+        declared = written.decoded.features(name)
         features = features_to_json(
-            {n: _as_stored(f, normalization) for n, f in decoded.features(name).items() if f.stored}
+            {n: _as_stored(f, normalization) for n, f in declared.items() if f.stored}
         )
         before = splits.get(name, {"features": {}, "label_counts": {}})
         for key, entry in before["features"].items():
             if features.setdefault(key, entry) != entry:
                 raise JobError(f"{name}: the new records' {key} is unlike the data set's.")
-        labels = tally.labels
-        if decoded.schema.load().classes is None and classes:
-            indices = {class_name: str(index) for index, class_name in enumerate(classes)}
-            labels = Counter({indices[class_name]: count for class_name, count in labels.items()})
-        labels = labels + Counter(before["label_counts"])
+        labels = Counter(own["label_counts"]) + Counter(before["label_counts"])
         splits[name] = {
             "num_records": sum(shard["num_records"] for shard in shards[name]),
             "features": features,
             "shards": shards[name],
-            "label_counts": {label: labels[label] for label in sorted(labels, key=int)},
+            "label_counts": in_label_order(labels),
         }
     return dict(sorted(splits.items()))
 
 
-def _counts(written: Written, earlier: Manifest | None) -> dict[str, int]:
-    counts = written.decoded.tally.load().counts()
-    return {key: n + (earlier["counts"][key] if earlier else 0) for key, n in counts.items()}
+def in_label_order(counts: Mapping[str, int]) -> dict[str, int]:
+    return {label: counts[label] for label in sorted(counts, key=int)}
 
 
 def _as_stored(feature: Feature, normalization: dict[str, Any]) -> Feature:

@@ -8,9 +8,10 @@ from typing import Any
 
 from beam_jobs.output import contents
 from beam_jobs.output.contents import InputFile
-from beam_jobs.output.description import describe, manifest_bytes
+from beam_jobs.output.description import Review, describe, manifest_bytes
 from beam_jobs.output.folder import OutputFolder, file_entry
 from beam_jobs.output.locking import Lease
+from beam_jobs.review.verdict import last_runs_warnings
 from schemas.errors import JobError
 from shardmill.format.manifest import Manifest, checksum_of
 from transforms.analyze.analysis import Analysis
@@ -18,10 +19,11 @@ from transforms.decode.tally import Tally
 from transforms.io import storage, watching
 from transforms.io.known_members import Member
 from transforms.io.sources import Source
+from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging
 from transforms.staging.line_files import inflated_blocks
 from transforms.staging.stored import Stored, read_value, to_bytes
-from transforms.write.written import Written
+from transforms.write.written import Outcome, Written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Intent:
         digest: Goes into the names of the new files.
         entries: Of the manifest.
         inputs: All files that the data set has seen, those of this run last.
-        old_members: Of archives that went in before members were listed.
+        old_members, old_fingerprints: Of inputs that went in before those were listed.
         side_files: They must be as planned when the run ends.
         replaces: The checksum of the manifest that the run was planned against.
     """
@@ -41,9 +43,11 @@ class Intent:
     entries: dict[str, Any]
     inputs: list[InputFile]
     old_members: list[Member]
+    old_fingerprints: list[FingerprintList]
     side_files: list[Source]
     replaces: str | None
     appends: bool
+    review: Review
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,15 +65,15 @@ class Publisher:
     lease: Lease | None
     intent: Stored[Intent]
 
-    def publish(self, written: Written | None) -> Manifest:
-        """Without `written`, only the data set's list of inputs is brought up to date."""
+    def publish(self, outcome: Outcome | None) -> Manifest:
+        """Without an `outcome`, only the data set's list of inputs is brought up to date."""
         manifest = self.folder.previous(force=True)
         if not manifest or manifest.json.get("run_id") != self.staging.attempt:
             if (checksum_of(manifest.json) if manifest else None) != self.intent.load().replaces:
                 raise JobError(
                     f"{self.folder.path} was changed during this run, so it publishes nothing."
                 )
-            commit = self._prepared(written, manifest)
+            commit = self._prepared(outcome, manifest)
             if self.lease:
                 self.lease.check()
             manifest = self.folder.commit(commit.manifest.encode(), commit.staged, manifest)
@@ -77,13 +81,13 @@ class Publisher:
         self.folder.clear_staging()
         return manifest
 
-    def publish_and_release(self, written: Written) -> None:
+    def publish_and_release(self, outcome: Outcome) -> None:
         """As the pipeline's last step."""
-        self.publish(written)
+        self.publish(outcome)
         if self.lease:
             self.lease.release()
 
-    def _prepared(self, written: Written | None, previous: Manifest | None) -> _Commit:
+    def _prepared(self, outcome: Outcome | None, previous: Manifest | None) -> _Commit:
         """Kept in staging, because a second try no longer finds the files that have moved."""
         path = self.staging.path("commit.json")
         if not storage.exists(path):
@@ -93,7 +97,7 @@ class Publisher:
                 lambda s: watching.check_unchanged([s]), intent.side_files, self.folder.path
             )
             storage.write(
-                path, to_bytes(_Draft(self.staging, intent, earlier).of(written), _Commit)
+                path, to_bytes(_Draft(self.staging, intent, earlier).of(outcome), _Commit)
             )
         return read_value(path, _Commit)
 
@@ -105,43 +109,59 @@ class _Draft:
         self._earlier = earlier
         self._staged: dict[str, str] = {}
 
-    def of(self, written: Written | None) -> _Commit:
-        earlier, entries = self._earlier, self._intent.entries
-        if written is None:
+    def of(self, outcome: Outcome | None) -> _Commit:
+        earlier, intent = self._earlier, self._intent
+        tally = outcome.written.decoded.tally.load() if outcome else Tally()
+        if outcome is None or (earlier and tally.num_known and not tally.read):  # no new record
             assert earlier
-            content = earlier.json | self._inputs(Tally())
+            content = earlier.json | self._inputs(tally, [], run=len(earlier.runs) - 1)
         else:
+            written = outcome.written
             _check_counts(written)
-            tally = written.decoded.tally.load()
             self._staged |= {
                 r.path: self._staging.locate(r.staged) for r in written.receipts.load()
             }
-            transform = earlier["transform"] if earlier else self._transform(written.analysis)
-            lists = {"rejected": self._rejected(tally), **self._inputs(tally)}
-            content = describe(written, entries, earlier, transform=transform, **lists)
+            entries = {
+                **intent.entries,
+                "transform": earlier["transform"] if earlier else self._transform(written.analysis),
+                "rejected": self._rejected(tally),
+                **self._inputs(
+                    tally, outcome.repeats.load().lists, len(earlier.runs) if earlier else 0
+                ),
+            }
+            content = describe(outcome, entries, earlier, intent.review)
+            intent.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
         content["run_id"] = self._staging.attempt
         return _Commit(manifest_bytes(content).decode(), self._staged)
 
-    def _inputs(self, tally: Tally) -> dict[str, Any]:
-        files = contents.with_what_was_read(self._intent.inputs, tally.files)
-        data = contents.packed_lines(map(vars, files))
-        listed = contents.list_entry("inputs", data)
-        self._write(listed["path"], [data])
-        members = list(
-            self._earlier.json.get("contents", {}).get("members", ()) if self._earlier else ()
-        )
-        if tally.member_files or self._intent.old_members:
-            name = f"members-{self._intent.digest}.jsonl.gz"
-            members.append(self._write(name, self._member_lists(tally)))
+    def _inputs(
+        self, tally: Tally, fingerprints: list[FingerprintList], run: int
+    ) -> dict[str, Any]:
+        earlier, intent = self._earlier, self._intent
+        files = contents.with_what_was_read(intent.inputs, tally.files)
+        files = [dataclasses.replace(f, run=run) if f.run > run else f for f in files]
+        before = earlier.json.get("contents", {}) if earlier else {}
+        members = list(before.get("members", ()))
+        if intent.old_members:
+            members.append(self._list("members", intent.old_members) | {"run": 0})
+        if tally.member_files:  # GZIP files may be joined
+            parts = (storage.read(self._staging.locate(path)) for _, path in tally.member_files)
+            members.append(self._write(f"members-{intent.digest}.jsonl.gz", parts) | {"run": run})
+        prints = list(before.get("fingerprints", ()))
+        for own_run, lists in ((0, intent.old_fingerprints), (run, fingerprints)):
+            for listed in lists:
+                name = f"fingerprints-{intent.digest}-{len(prints)}.arrow"
+                self._staged[name] = listed.path
+                prints.append(vars(listed) | {"path": name, "run": own_run})
+        listed_files = self._list("inputs", map(vars, files))
         return {
-            "contents": {"files": listed, "members": members},
+            "contents": {"files": listed_files, "members": members, "fingerprints": prints},
             "inputs": contents.manifest_inputs(files),
         }
 
-    def _member_lists(self, tally: Tally) -> Iterator[bytes]:
-        yield contents.packed_lines(self._intent.old_members)
-        for _, path in tally.member_files:  # GZIP files may be joined
-            yield storage.read(self._staging.locate(path))
+    def _list(self, kind: str, rows: Iterable[Any]) -> dict[str, Any]:
+        data = contents.packed_lines(rows)
+        return self._write(contents.list_entry(kind, data)["path"], [data])
 
     def _rejected(self, tally: Tally) -> dict[str, Any]:
         earlier = self._earlier

@@ -5,4 +5,7 @@ import re
 _DIGEST = "[0-9a-f]{8}"
 SHARD = re.compile(rf"(?P<split>.+)/[^/]+-{_DIGEST}-\d{{5,}}-of-\d{{5,}}\.tfrecord(\.gz)?")
 TRANSFORM_FILE = re.compile(rf"transform-{_DIGEST}/(transform_fn|transformed_metadata)/.+")
-LIST = re.compile(rf"rejected-{_DIGEST}\.jsonl|(inputs|members)-{_DIGEST}\.jsonl\.gz")
+LIST = re.compile(
+    rf"rejected-{_DIGEST}\.jsonl|(inputs|members)-{_DIGEST}\.jsonl\.gz"
+    rf"|fingerprints-{_DIGEST}(-\d+)?\.arrow"
+)

@@ -80,7 +80,27 @@ class Manifest:
         """The entries of the files that list the rejects and the inputs."""
         contents = self.json.get("contents", {})  # format 1 has none
         entries = [self["rejected"], contents.get("files"), *contents.get("members", ())]
+        entries += contents.get("fingerprints", ())
         return [entry for entry in entries if entry and entry["path"]]
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        """Format 1 does not tell its runs apart, so all of it is one, of which less is known."""
+        if "runs" in self.json:
+            return list(self["runs"])
+        splits = {
+            name: {
+                "num_records": s.num_records,
+                "num_shards": len(s.shards),
+                "label_counts": s.label_counts,
+            }
+            for name, s in self.splits.items()
+        }
+        labels = sum(
+            (Counter(split.label_counts) for split in self.splits.values()), Counter[str]()
+        )
+        known = {"counts": self["counts"], "splits": splits, "label_counts": dict(labels)}
+        return [{"time": None, **known, "statistics": {}, "drift": {}, "warnings": []}]
 
     def count_faults(self) -> Iterator[str]:
         """Where the manifest contradicts itself."""

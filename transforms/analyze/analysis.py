@@ -6,6 +6,7 @@ from typing import Any
 
 from schemas.errors import UsageError, some
 from shardmill.format import split_patterns
+from transforms.analyze.measurement import Measured
 from transforms.io import storage
 from transforms.staging.stored import Stored
 
@@ -33,11 +34,13 @@ class Analysis:
     Attributes:
         transform: The folder with `transform_fn/` and `transformed_metadata/`.
         splits: Those that were analyzed. None were if the statistics are another run's.
+        measured: This run's own records.
     """
 
     transform: str
     statistics: Stored[Statistics]
     splits: list[str]
+    measured: Stored[Measured]
 
     def transform_files(self) -> dict[str, bytes]:
         """By relative path."""

@@ -1,5 +1,8 @@
 """The tf.Transform `preprocessing_fn` that every job shares: analyze, dequantize, normalize.
 
+The analyzers add up the reductions that decoding has made, or, behind a job's own step, those of
+what that gives.
+
 Each analyzer costs start-up time, so all features' channels are joined into one row, three
 analyzers run over it, and the overall statistics are derived from the channels'. The scaling is
 built from those, because `tft.scale_by_min_max` and its kin turn into a sigmoid, without a word,
@@ -14,11 +17,13 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
-from shardmill.format import padding, scaling
+from shardmill.format import scaling
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
+from transforms.analyze.tensor_reduction import reduced
 from transforms.analyze.tensorflow_import import import_tft
 from transforms.analyze.totals import totals
+from transforms.decode import reduction
 
 tft = import_tft()
 
@@ -26,10 +31,13 @@ tft = import_tft()
 # the feature. The bits above it hold the row's stamp, which as an input of its own would change
 # the saved transform's signature.
 PRESENT = "present_features"
+# Nor this one: [1, 5, 2 * columns], a run's reduction. The first half is empty unless the run's
+# split is analyzed.
+REDUCED = "reduced_features"
 # This output is a serialized tensor for each row of PRESENT that holds one of the requests.
 # tf.Transform returns only the outputs whose inputs it is given, so users never see it.
 TABLE = "figures"  # its name in the transforms that have been saved
-REQUEST_STATISTICS, REQUEST_STAMPS = -1, -2
+REQUESTS = (-1, -2, -3)  # for the table of statistics, the stamps' total, and the total reduction
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +46,7 @@ class Preprocessing:
 
     Attributes:
         own_fn: The job's step, which comes first.
-        given: [len(statistics.NAMES), channels] from another run, to use in place of the analyzers.
+        given: [len(measurement.NAMES), channels] from another run, to scale by.
     """
 
     schema: Schema
@@ -46,16 +54,12 @@ class Preprocessing:
     own_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     given: np.ndarray | None = None
 
-    @property
-    def reads_records(self) -> bool:
-        return bool(self.schema.analyzed) and self.given is None
-
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         features = self.schema.analyzed
-        stamped = tf.zeros([2], tf.float64)
+        total = stamped = tf.zeros([0], tf.float64)
         if not features:
-            return _on_request(tf.zeros([12, 0], tf.float64), stamped, inputs)
+            return _on_request(inputs, tf.zeros([12, 0], tf.float64), stamped, total)
         batch = dict(inputs)
         if self.own_fn:
             batch |= _checked(self.own_fn({name: batch[name] for name in features}), features)
@@ -67,9 +71,15 @@ class Preprocessing:
             )
             for key in ("scale", "offset")
         )
-        if self.given is None:
-            channels, rounding, stamped = _analyzed(self.schema, batch, scale, offset)
+        if self.own_fn:
+            total, stamped = totals(_of_records(self.schema, batch), batch[PRESENT][:, 0] // 2)
+            channels, rounding = _dequantized(total, scale, offset)
         else:
+            total, stamped = _of_reductions(inputs)
+            spans = reduction.column_spans(features).values()
+            analyzed = [total[:, s.start : s.stop - reduction.RECORD_COLUMNS] for s in spans]
+            channels, rounding = _dequantized(tf.concat(analyzed, 1), scale, offset)
+        if self.given is not None:
             channels, rounding = tf.unstack(tf.constant(self.given)), 0.0
         overall = _overall(channels, rounding, owners)
         factor, shift = _normalization(
@@ -79,7 +89,7 @@ class Preprocessing:
 
         sizes = np.bincount(owners)
         scales, offsets = tf.split(factor * scale, sizes), tf.split(factor * offset + shift, sizes)
-        return _on_request(table, stamped, inputs) | {
+        return _on_request(inputs, table, stamped, total) | {
             name: self._transformed(feature, batch, scales[index], offsets[index])
             for index, (name, feature) in enumerate(features.items())
         }
@@ -95,9 +105,20 @@ class Preprocessing:
         return values.with_flat_values(scaling.scaled(feature, flat, scale, offset, tf))
 
 
-def _on_request(table: tf.Tensor, stamped: tf.Tensor, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    answers = tf.stack(["", tf.io.serialize_tensor(table), tf.io.serialize_tensor(stamped)])
-    return {TABLE: tf.gather(answers, tf.clip_by_value(-inputs[PRESENT][:, 0], 0, 2))}
+@tf.autograph.experimental.do_not_convert
+def measuring(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A `preprocessing_fn` that only adds up reductions, where the transform is made elsewhere."""
+    total, stamped = _of_reductions(inputs)
+    return _on_request(inputs, tf.zeros([0], tf.float64), stamped, total)
+
+
+def _of_reductions(inputs: Mapping[str, Any]) -> tuple[tf.Tensor, tf.Tensor]:
+    return totals(inputs[REDUCED][0], inputs[PRESENT][:, 0] // 2)
+
+
+def _on_request(inputs: Mapping[str, Any], *results: tf.Tensor) -> dict[str, Any]:
+    answers = tf.stack(["", *map(tf.io.serialize_tensor, results)])
+    return {TABLE: tf.gather(answers, tf.clip_by_value(-inputs[PRESENT][:, 0], 0, len(results)))}
 
 
 def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[str, Any]:
@@ -110,83 +131,27 @@ def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[s
     return outputs
 
 
-def _analyzed(
-    schema: Schema, batch: dict[str, Any], scale: np.ndarray, offset: np.ndarray
-) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-    """`statistics.NAMES` for each channel, dequantized; what rounding took off each mean; and the
-    total of the stamps.
-    """
-    has_pieces = any(feature.varies for feature in schema.analyzed.values())  # of long records
+def _of_records(schema: Schema, batch: dict[str, Any]) -> tf.Tensor:
+    """One batch's reduction, of the channels alone."""
     per_feature = []
     for index, (name, feature) in enumerate(schema.analyzed.items()):
-        in_every_row = not has_pieces and all(name in group for group in schema.groups.values())
+        in_every_row = all(name in group for group in schema.groups.values())
         present = None if in_every_row else batch[PRESENT][:, index] % 2 == 1
-        per_feature.append(_reduced(feature, batch, present))
-    lows, highs, *moments = (tf.concat(parts, 0) for parts in zip(*per_feature, strict=True))
-    low = tft.min(lows[None], reduce_instance_dims=False)
-    high = tft.max(highs[None], reduce_instance_dims=False)
-    (count, above, m2), stamped = totals(tf.stack([lows, *moments]), batch[PRESENT][:, 0] // 2)
+        per_feature.append(tf.stack(reduced(feature, batch, present)))
+    return tf.concat(per_feature, 1)
+
+
+def _dequantized(
+    total: tf.Tensor, scale: np.ndarray, offset: np.ndarray
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """`measurement.NAMES` for each channel, and what rounding took off each mean."""
+    low, high, count, above, m2 = tf.unstack(total)
     start = tf.where(count > 0, low, tf.zeros_like(low)) * scale + offset
     mean = start + above * scale
     rounding = (start - mean) + above * scale
     std = tf.sqrt(tf.math.divide_no_nan(m2, count)) * np.abs(scale)
     low, high = tf.where(scale < 0, high, low), tf.where(scale < 0, low, high)
-    return [count, low * scale + offset, high * scale + offset, mean, std], rounding, stamped
-
-
-def _reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None) -> list[tf.Tensor]:
-    """One batch's min, max, count, mean above the min, and M2 for each channel, without padding."""
-    real = None  # which single values count
-    is_float32 = feature.staged_dtype == "float32" and not feature.shift
-    dtype = "float32" if is_float32 or scaling.is_narrow(feature, batch) else "float64"
-    if feature.varies:
-        flat = scaling.flattened(feature, batch)
-        rows, real = (
-            scaling.shifted(feature, flat, dtype, tf),
-            padding.real_values(feature, flat, tf),
-        )
-    else:
-        rows = scaling.shifted(feature, batch, dtype, tf) if feature.shift else batch[feature.name]
-        steps = padding.real_steps(feature, batch, tf)
-        if feature.nodata is not None or (steps is not None and len(feature.shape) == 1):
-            real = tf.broadcast_to(padding.real_values(feature, batch, tf), tf.shape(rows))
-            keep = present
-        elif steps is None or present is None:
-            keep = present if steps is None else steps
-        else:
-            keep = steps & present[:, None]
-        if keep is not None:
-            rows = tf.boolean_mask(rows, keep)
-            real = None if real is None else tf.boolean_mask(real, keep)
-        rows = tf.cast(rows, dtype)
-
-    # Reducing wide rows first, and their few channels last, keeps the kernels vectorized.
-    width, channels = rows.shape[1:].num_elements(), feature.num_channels
-    rows = tf.reshape(rows, [-1, width])
-    real = None if real is None else tf.reshape(real, [-1, width])
-
-    def reduce(operation: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:
-        narrow = operation(values, axis=0)
-        if width > channels:
-            narrow = operation(tf.reshape(narrow, [-1, channels]), axis=0)
-        return tf.cast(narrow, tf.float64)
-
-    def masked(values: tf.Tensor, fill: float) -> tf.Tensor:
-        return values if real is None else tf.where(real, values, tf.constant(fill, values.dtype))
-
-    def minus(values: tf.Tensor, per_channel: tf.Tensor) -> tf.Tensor:
-        wide = tf.tile(per_channel, [width // channels]) if width > channels else per_channel
-        return masked(values - wide, 0.0)
-
-    if real is None:
-        count = tf.fill([channels], tf.cast(tf.size(rows, tf.int64) // channels, tf.float64))
-    else:
-        count = reduce(tf.reduce_sum, tf.cast(real, tf.int32))
-    low = reduce(tf.reduce_min, masked(rows, np.inf))
-    high = reduce(tf.reduce_max, masked(rows, -np.inf))
-    above = minus(tf.cast(rows, tf.float64), low)
-    mean = tf.math.divide_no_nan(reduce(tf.reduce_sum, above), count)
-    return [low, high, count, mean, reduce(tf.reduce_sum, tf.square(minus(above, mean)))]
+    return [count, low * scale + offset, high * scale + offset, mean, std], rounding
 
 
 def _overall(channels: list[tf.Tensor], rounding: Any, owners: np.ndarray) -> list[tf.Tensor]:

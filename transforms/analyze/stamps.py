@@ -1,6 +1,6 @@
-"""Check that tf.Transform counted each analyzed record once.
+"""Check that tf.Transform counted each row, a record or a run's reduction, once.
 
-Each record enters the analysis with a stamp, a positive number, and the analyzer adds them up. A
+Each row enters the analysis with a stamp, a positive number, and the analyzer adds them up. A
 run's stamps are consecutive from a hash of its name. The records' keys would not do, because the
 views of one video share theirs.
 """
@@ -28,8 +28,7 @@ def first_stamp(split: str, run: Run) -> int:
 
 
 def total_of(stamps: np.ndarray) -> Total:
-    """A row with the stamp 0 continues a record, and is not counted again."""
-    return Total(int(np.count_nonzero(stamps)), int(stamps.sum()))
+    return Total(len(stamps), int(stamps.sum()))
 
 
 def added(totals: Iterable[Total]) -> Total:
@@ -40,12 +39,12 @@ def added(totals: Iterable[Total]) -> Total:
     return Total(num_records, stamp_sum % _MODULUS)
 
 
-def check_counted_once(runs: Iterable[tuple[str, Run]], found: Total) -> None:
+def check_counted_once(runs: Iterable[tuple[str, Run]], found: Total, what: str) -> None:
     """`runs` are the analyzed ones, each with its split."""
     expected = added(_total_of_run(split, run) for split, run in runs)
     if found != expected:
         raise JobError(
-            f"of {expected.num_records:,} records to analyze, the runner lost some or counted some "
+            f"of {expected.num_records:,} {what} to analyze, the runner lost some or counted some "
             f"too often ({found.num_records:,} were counted), so nothing is published. The same "
             "command continues the work."
         )

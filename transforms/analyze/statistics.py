@@ -8,9 +8,8 @@ import numpy as np
 from schemas.errors import JobError
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Statistics
+from transforms.analyze.measurement import NAMES, listed
 
-# A statistic is a float64 vector with an entry for each channel of each analyzed feature.
-NAMES = ("count", "min", "max", "mean", "std")
 _OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
@@ -23,8 +22,8 @@ def describe(table: np.ndarray, features: Mapping[str, Feature], per_channel: bo
         start += feature.num_channels
         if not np.isfinite(part[:, part[0] > 0]).all():  # the input was checked when it was decoded
             raise JobError(f"the job's preprocessing_fn gives NaN or infinity for {name}.")
-        overall = {key: values[0] for key, values in _listed(part[5:10, :1]).items()}
-        statistics[name] = overall | {"per_channel": _listed(part[:5])}
+        overall = {key: values[0] for key, values in listed(part[5:10, :1]).items()}
+        statistics[name] = overall | {"per_channel": listed(part[:5])}
         scale, offset = (part[10:] if per_channel else part[10:, 0]).tolist()
         normalization[name] = {"scale": scale, "offset": offset}
     return Statistics(statistics, normalization)
@@ -43,11 +42,3 @@ def channel_table(statistics: Mapping[str, Any], features: Mapping[str, Feature]
         ],
         np.float64,
     )
-
-
-def _listed(rows: np.ndarray) -> dict[str, list[Any]]:
-    counts = [int(count) for count in rows[0]]
-    return {"count": counts} | {
-        key: [value if count else None for value, count in zip(row.tolist(), counts, strict=True)]
-        for key, row in zip(NAMES[1:], rows[1:], strict=True)
-    }

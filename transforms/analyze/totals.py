@@ -1,4 +1,4 @@
-"""The tf.Transform analyzer that adds up the batches: their moments, and their records' stamps.
+"""The tf.Transform analyzers that add up the batches: extremes, moments, and their rows' stamps.
 
 `tft.mean` and `tft.var` cannot leave out padding, and sums of squares cancel far from zero.
 """
@@ -12,67 +12,50 @@ import numpy as np
 import tensorflow as tf
 
 from transforms.analyze import stamps
-from transforms.analyze.moments import Moments, merged
 from transforms.analyze.tensorflow_import import import_tft
+from transforms.decode import reduction
 
 tft = import_tft()
 
 
-def totals(batch: tf.Tensor, record_stamps: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """
-    Args:
-        batch: float64 [4, channels]: one batch's minimum, count, mean above that minimum, and M2.
-        record_stamps: int64 [records].
-
-    Returns:
-        The data set's count, mean above its minimum, and M2; and float64 [2], a `stamps.Total`.
-    """
-    channels = batch.shape[1]
+def totals(batch: tf.Tensor, stamps_of_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The reduction of all batches from that of one, and float64 [2], a `stamps.Total`."""
+    width = batch.shape[1]
+    low = tft.min(batch[:1], reduce_instance_dims=False)
+    high = tft.max(batch[1:2], reduce_instance_dims=False)
     # One output, because each adds steps to the pipeline.
     [flat] = tft.experimental.ptransform_analyzer(
-        [batch, record_stamps],
-        beam.CombineGlobally(_AddUp(channels)),
+        [batch, stamps_of_rows],
+        beam.CombineGlobally(_AddUp(width)),
         output_dtypes=[tf.float64],
-        output_shapes=[[3 * channels + 2]],
+        output_shapes=[[3 * width + 2]],
         name="totals",
     )
-    *moments, total = tf.split(flat, [channels, channels, channels, 2])
-    return moments, total
+    *moments, total = tf.split(flat, [width, width, width, 2])
+    return tf.stack([low, high, *moments]), total
 
 
 class _Part(NamedTuple):
-    """The mean is counted from `low`, so that its rounding is small next to the spread."""
-
-    low: np.ndarray
-    moments: Moments
+    reduced: np.ndarray
     stamped: stamps.Total
-
-    def counted_from(self, low: np.ndarray) -> Moments:
-        size, mean, m2 = self.moments
-        return Moments(size, np.where(size > 0, mean + (self.low - low), 0), m2)
 
 
 def _joined(a: _Part, b: _Part) -> _Part:
-    low = np.minimum(a.low, b.low)
-    with np.errstate(invalid="ignore", over="ignore"):  # the minimum of nothing is infinite
-        moments = merged(a.counted_from(low), b.counted_from(low))
-    return _Part(low, moments, stamps.added([a.stamped, b.stamped]))
+    return _Part(reduction.joined(a.reduced, b.reduced), stamps.added([a.stamped, b.stamped]))
 
 
 class _AddUp(beam.CombineFn):
-    def __init__(self, channels: int) -> None:
-        self._channels = channels
+    def __init__(self, width: int) -> None:
+        self._width = width
 
     def create_accumulator(self) -> _Part:
-        nothing = Moments(*np.zeros((3, self._channels)))
-        return _Part(np.full(self._channels, np.inf), nothing, stamps.Total(0, 0))
+        return _Part(reduction.of_nothing(self._width), stamps.Total(0, 0))
 
     def add_input(self, part: _Part, batch: tuple[np.ndarray, np.ndarray]) -> _Part:
-        (low, *moments), record_stamps = batch
-        return _joined(part, _Part(low, Moments(*moments), stamps.total_of(record_stamps)))
+        return _joined(part, _Part(batch[0], stamps.total_of(batch[1])))
 
     def merge_accumulators(self, parts: Iterable[_Part]) -> _Part:
         return functools.reduce(_joined, parts)
 
     def extract_output(self, part: _Part) -> np.ndarray:
-        return np.concatenate([*part.moments, part.stamped])
+        return np.concatenate([*part.reduced[2:], part.stamped])

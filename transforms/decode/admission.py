@@ -29,6 +29,7 @@ class Admission:
 
     def __post_init__(self) -> None:
         self.accepted, self.late, self._refused = RecordSet(), RecordSet(), RecordSet()
+        self.first_rows: list[int] = []  # of the last batch: those that began an input record
         self._indices = {name: index for index, name in enumerate(self.schema.classes or ())}
         self.ledger.listeners.append(self._note_reject)
 
@@ -53,8 +54,7 @@ class Admission:
         for barred in filter(None, (self._refused, self.withheld)):
             rows = [row for row in rows if batch.origins[row] not in barred]
         origins = [batch.origins[row] for row in rows]
-        for origin in origins:
-            self.accepted.add(origin)
+        self.first_rows = [row for row, origin in enumerate(origins) if self.accepted.add(origin)]
         return origins, columns if len(rows) == len(batch.origins) else cols.take(columns, rows)
 
     def _columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:

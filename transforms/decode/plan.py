@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from schemas.dataset import Schema
+from schemas.warnings import DataWarning
 from transforms.io.sources import Source
 
 
@@ -24,3 +25,4 @@ class Plan:
     unused: Sequence[Source] = ()
     notices: Sequence[str] = ()
     max_records: int | None = None
+    warnings: Sequence[DataWarning] = ()

@@ -12,9 +12,12 @@ class RecordSet:
     def __init__(self) -> None:
         self._bits: dict[tuple[Source, int], int] = {}
 
-    def add(self, origin: Origin) -> None:
+    def add(self, origin: Origin) -> bool:
+        """Returns whether it is new."""
         block, bit = divmod(int(origin.number), _BITS)
-        self._bits[origin.source, block] = self._bits.get((origin.source, block), 0) | 1 << bit
+        bits = self._bits.get((origin.source, block), 0)
+        self._bits[origin.source, block] = bits | 1 << bit
+        return not bits >> bit & 1
 
     def __contains__(self, origin: Origin) -> bool:
         block, bit = divmod(int(origin.number), _BITS)

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from schemas.dataset import Schema
+from schemas.warnings import DataWarning
 from transforms.decode.batches import Batch
 from transforms.io.known_members import KnownMembers
 from transforms.io.ledger import Ledger
@@ -22,7 +23,7 @@ class Decoder(Protocol):
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]: ...
 
-    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> None: ...
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]: ...
 
 
 @dataclasses.dataclass(frozen=True)

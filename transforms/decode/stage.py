@@ -1,6 +1,8 @@
 """The decode stage: every unit is staged, and the tallies are added up and checked."""
 
 import collections
+import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +14,7 @@ from apache_beam.metrics import Metrics
 from schemas import limits
 from schemas.errors import JobError, counted, some
 from transforms.decode.decoded import Decoded, Planned
+from transforms.decode.inventory import with_file_fingerprints
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
@@ -145,8 +148,9 @@ class _SumTallies(beam.CombineFn):
 def _checked(tally: Tally, planned: Planned, staging: Staging, settings: DecodeSettings) -> Decoded:
     with Mailbox(staging).reporting_errors():
         check(tally, planned.units.load(), settings)
+        tally = completed(tally, staging, settings)
     Marks(staging, "decode").end()
-    return Decoded(planned.schema, store(staging, "tally", tally.in_order(), Tally))
+    return Decoded(planned.schema, store(staging, "tally", tally, Tally))
 
 
 def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None:
@@ -170,7 +174,14 @@ def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None
         if tally.unused:
             lines.append(f"Not used: {some(tally.unused, tally.num_unused)}")
         raise JobError("\n".join(lines))
-    settings.decoder.check_decoded(tally.seen)
+
+
+def completed(tally: Tally, staging: Staging, settings: DecodeSettings) -> Tally:
+    """With what shows only in the sum of all units."""
+    findings = copy.deepcopy(tally.findings)
+    for warning in settings.decoder.check_decoded(tally.seen) or ():
+        findings.add(warning)
+    return with_file_fingerprints(dataclasses.replace(tally, findings=findings), staging).in_order()
 
 
 def _expected_ids(units: Sequence[Unit], last_parts: Sequence[str]) -> Iterator[str]:

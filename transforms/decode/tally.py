@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from schemas.errors import JobError
+from schemas.warnings import Findings
 from shardmill.format.features import Feature
 from transforms.staging.runs import Run
 
@@ -48,6 +49,7 @@ class FileRead(NamedTuple):
     start: int
     blocks: list[str] | None
     records: int | None
+    splits: list[str]
 
 
 @dataclasses.dataclass
@@ -57,6 +59,8 @@ class Tally:
     files: list[FileRead] = dataclasses.field(default_factory=list)
     member_files: list[list[str]] = dataclasses.field(default_factory=list)  # [order, path]
     seen: dict[str, Counter[str]] = dataclasses.field(default_factory=dict)
+    findings: Findings = dataclasses.field(default_factory=Findings)
+    fingerprints: list[Run] = dataclasses.field(default_factory=list)
     num_known: int = 0
     read: int = 0
     accepted: int = 0
@@ -79,6 +83,8 @@ class Tally:
         self.member_files += other.member_files
         for kind, values in other.seen.items():
             self.seen.setdefault(kind, Counter()).update(values)
+        self.findings.update(other.findings)
+        self.fingerprints += other.fingerprints
         self.num_known += other.num_known
         self.read += other.read
         self.accepted += other.accepted

@@ -1,9 +1,7 @@
 """Decode one unit into staged runs, and commit them with its counts."""
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,19 +9,20 @@ from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.format import padding
 from transforms import columns as cols
+from transforms.decode import reduction
 from transforms.decode.admission import Admission
 from transforms.decode.batches import Batch
+from transforms.decode.inventory import Inventory
 from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import DecodeSettings
-from transforms.decode.tally import EXAMPLES, FileRead, SplitTally, Tally
+from transforms.decode.tally import EXAMPLES, SplitTally, Tally
 from transforms.io import storage, watching
-from transforms.io.known_members import Member
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
 from transforms.io.units import Unit
 from transforms.staging import runs
 from transforms.staging.checksums import DamagedStagingError
 from transforms.staging.folder import Staging
-from transforms.staging.line_files import LineFile, inflated_blocks
+from transforms.staging.line_files import inflated_blocks
 from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import read_value, to_bytes
@@ -56,6 +55,8 @@ def _committed(unit: Unit, staging: Staging) -> Tally | None:
     try:
         tally = read_value(staging.unit_commit(unit.id), Tally)
         for run in (run for split in tally.splits.values() for run in split.runs):
+            runs.check_run(staging.root, run)
+        for run in tally.fingerprints:
             runs.check_run(staging.root, run)
         for _, path in (*tally.reject_files, *tally.member_files):
             collections.deque(inflated_blocks(staging.locate(path)), maxlen=0)
@@ -99,12 +100,15 @@ class _UnitStager:
         )
         self._pending: dict[str, list[cols.Columns]] = collections.defaultdict(list)
         self._pending_bytes = self._num_files = 0
+        self._analyzed = schema.analyzed
+        self._reductions: dict[str, np.ndarray] = {}
+        self._inventory = Inventory(unit, schema, staging, self._stem, self._tally)
         self.must_withhold = RecordSet()
 
     def run(self) -> Tally:
         tally, ledger = self._tally, self._ledger
         try:
-            with self._listing("rejected", tally.reject_files) as rejects:
+            with self._inventory.listing("rejected", tally.reject_files) as rejects:
                 ledger.listeners.append(lambda _, entry: rejects.add(entry))
                 self._decode()
         except TooManyBadRecordsError:
@@ -115,6 +119,7 @@ class _UnitStager:
         tally.read, tally.accepted = ledger.num_read, len(self._admission.accepted)
         tally.skipped, tally.notes, tally.seen = ledger.skipped, ledger.notes, ledger.seen
         tally.rejected, tally.first_rejects = ledger.rejected, ledger.rejects
+        tally.findings = ledger.findings
         return tally
 
     def _decode(self) -> None:
@@ -124,42 +129,9 @@ class _UnitStager:
                 self._add(batch)
             self._spill()
             self._check_books()
-            self._list_what_was_read()
+            self._inventory.finish(self._admission.accepted)
         finally:  # a file that changed is the real cause of any other fault
             watching.check_unchanged(sources)
-
-    def _list_what_was_read(self) -> None:
-        tally = self._tally
-        # By name, since a job may have made copies of its sources.
-        records: collections.Counter[tuple[str, str]] = collections.Counter()
-        for source, count in self._admission.accepted.by_source().items():
-            records[source.path, source.name] += count
-        is_attributed = records.keys() <= {(s.path, s.name) for s in self._unit.sources}
-        with self._listing("members", tally.member_files) as members:
-            for source in self._unit.sources:
-                went_in = records[source.path, source.name] if is_attributed else None
-                if source.digest:
-                    members.add(
-                        Member(source.path, source.name, source.size, source.digest, went_in)
-                    )
-                else:
-                    start = source.span[0] if source.span else 0
-                    blocks = watching.block_digests(source)
-                    tally.files.append(FileRead(source.path, start, blocks, went_in))
-        if self._unit.archive_blocks:
-            path, blocks = self._unit.archive_blocks
-            tally.files.append(FileRead(path, 0, blocks or None, None))
-            tally.last_parts.append(self._unit.id)
-
-    @contextlib.contextmanager
-    def _listing(self, what: str, listed: list[list[str]]) -> Iterator[LineFile]:
-        path = f"{self._stem}-{what}.jsonl.gz"
-        lines = LineFile(self._staging.locate(path))
-        try:
-            yield lines
-        finally:
-            if lines.close():
-                listed.append([self._unit.order, path])
 
     def _add(self, batch: Batch) -> None:
         if not batch.origins:
@@ -169,6 +141,11 @@ class _UnitStager:
             return
         split = self._tally.splits.setdefault(batch.split, SplitTally())
         split.add_extra(batch.extra, str(origins[0].source))
+        self._inventory.add(batch.split, origins, columns, self._admission.first_rows)
+        reduced = reduction.reduce_batch(self._analyzed, columns)
+        if batch.split in self._reductions:
+            reduced = reduction.joined(self._reductions[batch.split], reduced)
+        self._reductions[batch.split] = reduced
         columns[runs.KEY] = runs.keys_of(origins, self._settings.seed)
         self._pending[batch.split].append(columns)
         self._pending_bytes += cols.size_of(columns)
@@ -189,7 +166,8 @@ class _UnitStager:
                 features = self._schema.staged_features(name) | split.extra
                 columns = runs.in_key_order(features, parts)
                 run = runs.write_run(file, position, path, order, features, columns)
-                position = run.index_offset + run.index_size
+                run = runs.write_reduction(file, run, self._reductions.pop(name))
+                position = run.end
                 split.runs.append(run)
                 split.buckets.update((columns[runs.KEY] >> runs.BUCKET_SHIFT).tolist())
                 split.labels.update(self._label_counts(name, columns))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from schemas.errors import BadRecord
+from schemas.warnings import DataWarning, Findings
 from transforms.io.sources import Source
 
 
@@ -50,6 +51,8 @@ class Ledger:
     )
     seen: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
 
+    findings: Findings = dataclasses.field(default_factory=Findings)
+
     def read(self, count: int = 1) -> None:
         self.num_read += count
 
@@ -62,9 +65,15 @@ class Ledger:
         if count:
             self.notes[what] += count
 
+    def warn(self, warning: DataWarning, source: Source | None = None) -> None:
+        """Warnings of one code are added up, and name their first sources."""
+        self.findings.add(warning, str(source or ""))
+
     def observe(self, kind: str, value: str, count: int = 1) -> None:
         """Counts a value of which the input has few different ones, such as a sample rate."""
-        self.seen.setdefault(kind, collections.Counter())[value] += count
+        if kind not in self.seen:
+            self.seen[kind] = collections.Counter()
+        self.seen[kind][value] += count
 
     def reject(self, origin: Origin, fault: BadRecord) -> None:
         entry = {

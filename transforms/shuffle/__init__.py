@@ -1,1 +1,1 @@
-"""The shuffle stage: merging the sorted runs of a split that has very many."""
+"""Sorting across units: merging a split's many runs, and finding what is there twice."""

@@ -43,6 +43,12 @@ class Run(NamedTuple):
     compressed_bytes: int  # an estimate
     first_bucket: int
     last_bucket: int
+    reduction_size: int = 0  # of the records' statistics, which follow the index
+    reduction_checksum: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.index_offset + self.index_size + self.reduction_size
 
 
 def keys_of(origins: Sequence[Origin], seed: int) -> np.ndarray:
@@ -93,6 +99,20 @@ def write_run(
     return Run(order, path, *about_index, len(keys), size, compressed, first, last)
 
 
+def write_reduction(file: IO[bytes], run: Run, reduction: np.ndarray) -> Run:
+    """Right behind the run."""
+    data = reduction.astype("<f8").tobytes()
+    file.write(data)
+    return run._replace(reduction_size=len(data), reduction_checksum=checksums.checksum(data))
+
+
+def read_reduction(folder: str, run: Run) -> np.ndarray:
+    path = join(folder, run.path)
+    data = storage.read_range(path, run.end - run.reduction_size, run.reduction_size)
+    checksums.check(data, run.reduction_checksum, path)
+    return np.frombuffer(data, "<f8").reshape(5, -1)
+
+
 class RunReader:
     def __init__(self, folder: str, run: Run, features: Mapping[str, Feature]) -> None:
         self._path = join(folder, run.path)
@@ -137,6 +157,8 @@ def check_run(folder: str, run: Run) -> None:
     """Raises `DamagedStagingError` or `OSError` unless every byte is as it was written."""
     for _ in RunReader(folder, run, {}).batches(CHUNK_BYTES):
         pass
+    if run.reduction_size:
+        read_reduction(folder, run)
 
 
 def read_sorted(

@@ -5,6 +5,7 @@ import math
 
 from transforms.analyze.analysis import Analysis
 from transforms.decode.decoded import Decoded
+from transforms.shuffle.repeats import Repeats
 from transforms.staging.stored import Stored
 
 
@@ -49,8 +50,14 @@ class Receipt:
 
 @dataclasses.dataclass(frozen=True)
 class Written:
-    """All that publishing needs to know of a pipeline's work."""
-
     decoded: Decoded
     analysis: Analysis
     receipts: Stored[list[Receipt]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """All that publishing needs to know of a pipeline's work."""
+
+    written: Written
+    repeats: Stored[Repeats]

@@ -16,6 +16,7 @@ from transforms.yt8m.pooling import pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video
 
 _POOLED_BYTES = 50_000  # about what pooling adds to a video's memory
+LENGTHS = "videos by length"
 _Rows = Sequence[tuple[Origin, Video]]
 
 
@@ -56,7 +57,9 @@ class ViewMaker:
             return True
         segments = _segments(video) if "segments" in self.views else []
         has_halves = "first_half" in self.views or "second_half" in self.views
-        if has_halves and video.num_frames <= yt8m.SHORT_VIDEO:
+        is_short = video.num_frames <= yt8m.SHORT_VIDEO
+        self.ledger.observe(LENGTHS, "short" if is_short else "long")
+        if has_halves and is_short:
             fate = "left out of the halves" if self.skip_short else "whole in each half"
             self.ledger.note(f"short videos ({yt8m.SHORT_VIDEO} frames or fewer) {fate}")
         if segments or any(self._is_in(video, view) for view in self.views if view != "segments"):

@@ -43,9 +43,13 @@ def scene(tmp_path):
 
 def as_format_1(out):
     content = manifest(out)
-    for entry in (content["contents"]["files"], *content["contents"]["members"]):
+    for entry in (
+        content["contents"]["files"],
+        *content["contents"]["members"],
+        *content["contents"]["fingerprints"],
+    ):
         (out / entry["path"]).unlink()
-    for key in ("contents", "checksum", "run_id", "job_modules", "runs", "warnings"):
+    for key in ("contents", "checksum", "run_id", "job_modules", "runs", "baseline", "warnings"):
         content.pop(key, None)
     (out / "manifest.json").write_text(json.dumps(content | {"format_version": 1}))
 

@@ -33,7 +33,13 @@ def decided(previous, sources, side=(), schema=SCHEMA, code=None, damage=(), **o
 
 def data_set():
     options = Har(input="/in", output="/out").recorded_options()
-    content = {"job": "har", "options": options, "classes": None, "schema": SCHEMA.to_json()}
+    content = {
+        "job": "har",
+        "options": options,
+        "classes": None,
+        "runs": [{}],
+        "schema": SCHEMA.to_json(),
+    }
     return Manifest("/out", content, {})
 
 

@@ -17,6 +17,7 @@ import time
 import psutil
 import pytest
 
+import shardmill
 from beam_jobs import Yt8m
 from beam_jobs.cli import main, synthetic
 from beam_jobs.output.folder import OutputFolder
@@ -90,7 +91,7 @@ class Scenario:
         ours = {
             "manifest.json",
             "train",
-            manifest(out)["contents"]["files"]["path"],
+            *(entry["path"] for entry in shardmill.read_manifest(out).lists()),
             "transform_fn",
             "transformed_metadata",
             manifest(out)["transform"]["path"],

@@ -7,27 +7,29 @@ from beam_jobs import JobError, Yt8m
 from tests import inputs
 from tests.outputs import manifest
 from transforms.analyze import stage
+from transforms.decode import reduction
 from transforms.write import shard_writer
 
-listed_runs = stage._analyzed_runs
+listed_runs = stage._tasks
 
 
-def one_view_for_the_other(chosen, staging):
-    first, second = listed_runs(chosen, staging)  # the same videos, so the same keys
-    assert (first[2].num_records, first[2].num_bytes) == (
-        second[2].num_records,
-        second[2].num_bytes,
+def one_view_for_the_other(chosen, feed, staging):
+    first, second = listed_runs(chosen, feed, staging)  # the same videos, so the same keys
+    assert (first.run.num_records, first.run.num_bytes) == (
+        second.run.num_records,
+        second.run.num_bytes,
     )
     return [first, first]
 
 
-def no_runs(chosen, staging):
-    return listed_runs(chosen, staging)[:0]
+def no_runs(chosen, feed, staging):
+    return listed_runs(chosen, feed, staging)[:0]
 
 
-def damaged_runs(chosen, staging):
-    tasks = listed_runs(chosen, staging)
-    with open(staging.locate(tasks[0][2].path), "r+b") as file:
+def damaged_runs(chosen, feed, staging):
+    tasks = listed_runs(chosen, feed, staging)
+    with open(staging.locate(tasks[0].run.path), "r+b") as file:
+        file.seek(tasks[0].run.end - 512)
         file.write(bytes(512))
     return tasks
 
@@ -35,8 +37,8 @@ def damaged_runs(chosen, staging):
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [
-        (one_view_for_the_other, r"^of 10 records to analyze, the runner lost .*\(10 were counted"),
-        (no_runs, r"^of 10 records to analyze, the runner lost .*\(0 were counted"),
+        (one_view_for_the_other, r"^of 2 runs to analyze, the runner lost .*\(2 were counted"),
+        (no_runs, r"^of 2 runs to analyze, the runner lost .*\(0 were counted"),
         (damaged_runs, r"^\S+\.runs: this staged file is damaged"),
     ],
 )
@@ -44,7 +46,7 @@ def test_a_fault_reaches_the_user_and_the_rerun_works(tmp_path, monkeypatch, fau
     source = inputs.write_videos(tmp_path / "train0.tfrecord", 5)
     job = Yt8m(input=source, output=tmp_path / "out", views=["all", "first_half"], workers=1)
     with monkeypatch.context() as patch, pytest.raises(JobError, match=message) as caught:
-        patch.setattr(stage, "_analyzed_runs", faulty)
+        patch.setattr(stage, "_tasks", faulty)
         job.run()
     assert caught.type is JobError  # the mailbox's copy, which is all that a cluster leaves
     assert not (tmp_path / "out" / "manifest.json").exists()
@@ -60,18 +62,17 @@ def write_video(path, frames):
 def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeypatch):
     first, later = inputs.frames(0, 6000, 1024) // 2 + 64, inputs.frames(1, 6000, 1024)
     sizes = {"analyze": [], "write": []}
-    list_array, range_counts = stage._list_array, shard_writer.ShardWriter._range_counts
+    reduce_rows, range_counts = reduction._reduce_rows, shard_writer.ShardWriter._range_counts
 
-    def measured_array(feature, column, count):
-        array = list_array(feature, column, count)
-        sizes["analyze"].append(len(array.values))
-        return array
+    def measured_rows(feature, piece):
+        sizes["analyze"].append(piece[feature.name].size)
+        return reduce_rows(feature, piece)
 
     def measured_counts(writer, feature, staged, values):
         sizes["write"].append(values.size)
         return range_counts(writer, feature, staged, values)
 
-    monkeypatch.setattr(stage, "_list_array", measured_array)
+    monkeypatch.setattr(reduction, "_reduce_rows", measured_rows)
     monkeypatch.setattr(shard_writer.ShardWriter, "_range_counts", measured_counts)
     options = {"output": tmp_path / "out", "views": "frames", "normalize": "minmax", "workers": 1}
     Yt8m(input=write_video(tmp_path / "train0.tfrecord", first), **options).run()

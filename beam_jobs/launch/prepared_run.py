@@ -1,0 +1,176 @@
+"""From a job and its output folder to the values that the stages and the publisher are given."""
+
+import copy
+import dataclasses
+
+import shardmill
+from beam_jobs.launch import evidence, planning, reference, rerun
+from beam_jobs.launch.graph import AnalysisSettings, Stages
+from beam_jobs.launch.progress import Progress
+from beam_jobs.launch.provenance import run_digest
+from beam_jobs.options import shared
+from beam_jobs.output import contents
+from beam_jobs.output.description import Review
+from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.publishing import Intent
+from beam_jobs.recipe import Recipe
+from beam_jobs.review.drift import Sample
+from beam_jobs.review.verdict import Policy, baseline_of
+from beam_jobs.runners.versions import library_versions
+from schemas.errors import JobError, counted, some
+from shardmill.format.manifest import FORMAT_VERSION, checksum_of
+from transforms.analyze import statistics
+from transforms.analyze.analysis import Analysis, Scaling
+from transforms.decode import fingerprints
+from transforms.decode.settings import DecodeSettings, RejectLimit
+from transforms.io import known_members, storage
+from transforms.io.units import Unit, digest, into_units
+from transforms.shuffle.repeats import FingerprintList, write_list
+from transforms.staging import runs
+from transforms.staging.folder import Staging
+from transforms.staging.stored import store
+from transforms.write.written import ShardSettings
+
+DEFAULT_SHARD_SIZE = 128 << 20
+
+
+class PreparedRun:
+    """Plans and decides, which writes nothing.
+
+    Attributes:
+        previous: The data set that is there. It is `replaced` too, unless its manifest has been
+            changed, and `appended` if the run adds records to it.
+    """
+
+    def __init__(self, job: Recipe, folder: OutputFolder, progress: Progress) -> None:
+        self.folder = folder
+        self.previous = previous = folder.previous(job.force)
+        self.replaced = None if previous and any(previous.faults()) else previous
+        self._reference = reference.reference_of(job, previous)
+        self.job = job = reference.with_scaling_settled(job, self._reference)
+        plan = planning.complete_plan(job, None if self._reference is previous else self._reference)
+        for notice in plan.notices:
+            progress.notice(notice)
+        if not plan.sources:
+            raise JobError(f"{some(job.input)}: there is no input that this job can use.")
+        held = (
+            contents.read_files(previous)
+            if previous and shared(job, "min_age") and not job.force
+            else ()
+        )
+        self.plan, young = planning.without_young_files(job, plan, held)
+        self.notes = {"files younger than --min-age": len(young)} if young else {}
+        if young:
+            progress.notice(f"{counted(len(young), 'file')} left for the next run: {some(young)}")
+        self.evidence = evidence.gather(job, self.plan, folder, previous)
+        self.evidence.young = young
+        self.decision = rerun.decide(previous, self.plan, job, self.evidence)
+        for notice in self.decision.notices:
+            progress.notice(notice)
+        self.appended = previous if self.decision.action == "append" else None
+        self.policy = Policy(*(shared(job, name) for name in ("strict", "allow", "max_drift")))
+        self._name = run_digest(job, self.evidence.code, self.decision.inputs, previous)
+
+    def units(self) -> list[Unit]:
+        decoding = digest(
+            shardmill.__version__,
+            self.job.name,
+            FORMAT_VERSION,
+            dataclasses.asdict(self.evidence.code),
+            self.appended and checksum_of(self.appended.json),
+            self.job.options_with_effect("records"),
+            self.decision.schema.to_json(),
+            [source.to_json() for source in self.plan.side_files],
+        )
+        return into_units(self.decision.sources, decoding)
+
+    def check_reference(self) -> None:
+        if self._reference:
+            reference.transform_fits(self.job, self.decision.schema, self._reference)
+
+    def staged(self, staging: Staging) -> tuple[Stages, Intent]:
+        """Writes what they name into staging."""
+        job, intent = self.job, self.intent(staging)
+        shards = ShardSettings(
+            f"{job.name}-{self._name}",
+            job.compression,
+            job.shard_size or DEFAULT_SHARD_SIZE,
+            job.num_shards,
+            bool(job.per_channel),
+        )
+        earlier = list(intent.old_fingerprints)
+        if appended := self.appended:
+            earlier += [
+                FingerprintList(
+                    appended.locate(e["path"]), e["num_bytes"], e["sha256"], e["buckets"]
+                )
+                for e in appended.json.get("contents", {}).get("fingerprints", ())
+            ]
+        stages = Stages(
+            staging,
+            self.decision.schema,
+            self._decode_settings(staging),
+            self._analysis(staging),
+            shards,
+            store(staging, "earlier", earlier, list[FingerprintList]),
+        )
+        return stages, intent
+
+    def intent(self, staging: Staging) -> Intent:
+        job, code = self.job, self.evidence.code
+        entries = {
+            "job": job.name,
+            "job_code": code.file,
+            "job_modules": dict(code.modules),
+            "versions": library_versions(),
+            "options": job.recorded_options(),
+        }
+        old = [fingerprints.Fingerprint("file", *file, "") for file in self.evidence.old_files]
+        every_bucket = (0, runs.NUM_BUCKETS)
+        return Intent(
+            self._name,
+            entries,
+            self.decision.inputs,
+            self.evidence.old_members,
+            [write_list(staging, fingerprints.as_columns(old), every_bucket)] if old else [],
+            list(self.plan.side_files),
+            checksum_of(self.replaced.json) if self.replaced else None,
+            appends=self.decision.action != "write",
+            review=Review(
+                self.policy, list(self.plan.warnings), self._baseline(), job.has_preprocessing
+            ),
+        )
+
+    def _baseline(self) -> Sample | None:
+        if not self._reference:
+            return None
+        baseline = baseline_of(self._reference, self.job.has_preprocessing)
+        theirs, schema = self._reference["classes"] or [], self.decision.schema
+        ours = list(schema.classes or schema.first_classes)
+        if self.job.name != self._reference["job"] or ours[: len(theirs)] != theirs:
+            return dataclasses.replace(baseline, label_shares={})  # they mean other classes
+        return baseline
+
+    def _decode_settings(self, staging: Staging) -> DecodeSettings:
+        job = copy.copy(self.job)
+        object.__setattr__(job, "input", ())  # a shell may have made it thousands of paths long
+        limit = RejectLimit.of(job.max_bad_records, self.plan.max_records)
+        known = None
+        if self.appended and any(source.is_archive for source in self.decision.sources):
+            archives = (file for file in self.decision.inputs if file.is_archive and file.origin)
+            origins = {file.path: file.first_path for file in archives}
+            known = known_members.KnownMembers(staging.path("known-members"), origins)
+            keys = evidence.member_keys(self.appended, self.evidence)
+            storage.write(known.path, known_members.packed(keys))
+        return DecodeSettings(job, job.seed, limit, bool(self.appended), known)
+
+    def _analysis(self, staging: Staging) -> AnalysisSettings | Analysis:
+        job, schema, given = self.job, self.decision.schema, None
+        if self._reference:
+            if reference.transform_fits(job, schema, self._reference):
+                return reference.staged_analysis(self._reference, staging)
+            given = statistics.channel_table(self._reference["statistics"], schema.analyzed)
+        assert job.normalize and job.range
+        scaling = Scaling(job.normalize, job.range, bool(job.per_channel))
+        own_fn = job.preprocessing_fn if job.has_preprocessing else None
+        return AnalysisSettings(scaling, job.analyze, own_fn, given)

@@ -1,0 +1,1 @@
+"""Whether a data set looks right, before it is published: warnings and drift."""

@@ -1,0 +1,164 @@
+"""A run's entry in the manifest, with its drift and warnings, and whether it may be published."""
+
+import dataclasses
+import datetime
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from beam_jobs.review import drift, whole_set
+from beam_jobs.review.drift import Sample
+from schemas.errors import JobError, some
+from schemas.warnings import DataWarning
+from shardmill.format.manifest import Manifest
+from transforms.analyze.measurement import Measured, Measurement
+
+_CHANNELS_KEPT = 32  # a run's statistics by channel would soon be most of the manifest
+
+
+class RefusedError(JobError):
+    """The data looks wrong, and the options say not to publish such data."""
+
+    def __init__(self, message: str, warnings: Sequence[Any] = (), drift: Any = None) -> None:
+        super().__init__(message)
+        self.warnings = list(warnings)
+        self.drift = drift or {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """`--strict`, `--allow` and `--max-drift`."""
+
+    strict: bool = False
+    allow: Sequence[str] = ()
+    max_drift: float | None = None
+
+    def enforce(self, warnings: Sequence[Mapping[str, Any]], scores: Mapping[str, float]) -> None:
+        limit = self.max_drift
+        if above := [f"{n} {s:.3g}" for n, s in scores.items() if limit is not None and s > limit]:
+            message = f"drift is above --max-drift {limit:g}: {some(above)}. Nothing was published."
+            raise RefusedError(message, warnings, scores)
+        codes = dict.fromkeys(w["code"] for w in warnings if w["code"] not in self.allow)
+        if self.strict and codes:
+            message = (
+                f"--strict, and there are warnings: {', '.join(codes)}. Nothing was published. "
+                f"Mend the input, or accept them with --allow {' '.join(codes)}."
+            )
+            raise RefusedError(message, warnings, scores)
+
+
+def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
+    """The analyzed records. Format 1 knows them only as the job's own step left them."""
+    if entry := manifest.json.get("baseline"):
+        statistics = entry["statistics"] or manifest["statistics"]
+        if has_own_step and not entry["statistics"]:
+            statistics = {}
+        measurement = Measurement(_with_values(statistics), entry["records"])
+        return Sample(entry["num_records"], entry["label_shares"], measurement)
+    names = manifest["transform"]["analyzed_splits"] or list(manifest.splits)
+    analyzed = [manifest["splits"][name] for name in names]
+    size = _input_records(analyzed, manifest["splits"].values(), manifest["counts"]["written"])
+    statistics = {} if has_own_step else _with_values(manifest["statistics"])
+    return drift.sample_of(analyzed, size, Measurement(statistics))
+
+
+def reviewed(
+    content: dict[str, Any],
+    run: dict[str, Any],
+    measured: Measured,
+    found: Iterable[DataWarning],
+    baseline: Sample | None,
+    earlier_runs: Sequence[dict[str, Any]],
+    has_own_step: bool,
+) -> dict[str, Any]:
+    """The manifest's content with `runs`, `baseline` and `warnings`.
+
+    Args:
+        run: This run's `counts` and `splits`.
+        found: The warnings that came up while it worked.
+        baseline: The analyzed records, if they were another run's.
+    """
+    splits, written = run["splits"], run["counts"]["written"]
+    scores: dict[str, float] = {}
+    found = list(found)
+    if baseline is None:
+        analyzed = [splits[name] for name in content["transform"]["analyzed_splits"]]
+        size = _input_records(analyzed, splits.values(), written)
+        baseline = drift.sample_of(analyzed, size, measured.analyzed)
+    elif written:
+        scores = _drift(
+            content, baseline, drift.sample_of(splits.values(), written, measured.all), found
+        )
+    varied = {n for n, s in baseline.measurement.statistics.items() if s["min"] != s["max"]}
+    own = {name: values for name, values in measured.all.statistics.items() if name in varied}
+    found += whole_set.constant(own, "in this run's records", least=30)
+    labels = sum((Counter(split["label_counts"]) for split in splits.values()), Counter[str]())
+    entry = {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        **run,
+        "label_counts": {label: labels[label] for label in sorted(labels, key=int)},
+        "statistics": {name: _brief(values) for name, values in measured.all.statistics.items()},
+        "drift": scores,
+        "warnings": [vars(warning) for warning in found],
+    }
+    kept = {
+        "num_records": baseline.size,
+        "label_shares": baseline.label_shares,
+        "records": baseline.measurement.records,
+        "statistics": baseline.measurement.statistics if has_own_step else None,
+    }
+    return with_warnings(content | {"runs": [*earlier_runs, entry], "baseline": kept})
+
+
+def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
+    """Those of the data set as a whole, and those of each of its runs."""
+    warnings = [vars(warning) for warning in whole_set.warnings_of(content)]
+    for number, run in enumerate(content["runs"], start=1):
+        prefix = f"run {number}: " if content["runs"][1:] else ""
+        warnings += [found | {"message": prefix + found["message"]} for found in run["warnings"]]
+    return content | {"warnings": warnings}
+
+
+def last_runs_warnings(content: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What the last run answers for. Earlier runs have had their say."""
+    return [*map(vars, whole_set.warnings_of(content)), *content["runs"][-1]["warnings"]]
+
+
+def _drift(
+    content: Mapping[str, Any], old: Sample, new: Sample, found: list[DataWarning]
+) -> dict[str, float]:
+    scores = drift.feature_scores(old, new)
+    if moved := drift.label_score(old, new):
+        value, label = moved
+        now, was = (sample.label_shares.get(label, 0) for sample in (new, old))
+        name = "no label" if label == "-1" else f"label {whole_set.class_name(content, label)}"
+        features = (f for split in content["splits"].values() for f in split["features"].items())
+        key = next((n for n, feature in features if feature.get("label")), "labels")
+        scores[key] = drift.Score(value, f"{name} has {now:.0%}, had {was:.0%}")
+    worst = sorted(scores.items(), key=lambda item: -item[1].value)
+    if above := [
+        f"{n} ({s.reason}; score {s.value:.3g})" for n, s in worst if s.value > drift.LIMIT
+    ]:
+        message = (
+            f"the new records are unlike the analyzed ones: {some(above)}. Check what made them. "
+            "If the change is real, rebuild with --overwrite. "
+            "`shardmill rollback` takes an append out."
+        )
+        found.append(DataWarning("drift", message, len(above)))
+    return {name: round(score.value, 4) for name, score in scores.items()}
+
+
+def _input_records(some_splits: Iterable[Any], all_splits: Iterable[Any], written: int) -> int:
+    """About how many of the `written` input records lie behind some of the splits."""
+    part, whole = (sum(s["num_records"] for s in splits) for splits in (some_splits, all_splits))
+    return max(1, round(written * part / max(whole, 1)))
+
+
+def _with_values(statistics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values for name, values in statistics.items() if values["count"]}
+
+
+def _brief(statistics: dict[str, Any]) -> dict[str, Any]:
+    if len(statistics["per_channel"]["count"]) <= _CHANNELS_KEPT:
+        return statistics
+    return {key: value for key, value in statistics.items() if key != "per_channel"}

@@ -1,0 +1,123 @@
+"""A batch of records reduced to a few exact numbers, which tf.Transform's analyzers then add up.
+
+A reduction is float64 [5, columns]: minimum, maximum, count, mean above that minimum, and M2. Each
+analyzed feature has a column for each channel, in staged units. Two more describe whole records,
+dequantized: their means, and the roots of their standard deviations. Padding and no-data stay out.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardmill.format import padding, scaling
+from shardmill.format.features import Feature
+from transforms import columns as cols
+from transforms.moments import Moments, merged
+
+RECORD_COLUMNS = 2
+_CHUNK_VALUES = 1 << 17  # stay in the cache as float64
+
+
+def column_spans(features: Mapping[str, Feature]) -> dict[str, slice]:
+    stops = np.cumsum([f.num_channels + RECORD_COLUMNS for f in features.values()]).tolist()
+    return dict(zip(features, map(slice, [0, *stops], stops), strict=False))
+
+
+def num_columns(features: Mapping[str, Feature]) -> int:
+    return sum(feature.num_channels + RECORD_COLUMNS for feature in features.values())
+
+
+def of_nothing(width: int) -> np.ndarray:
+    return np.repeat([[np.inf], [-np.inf], [0], [0], [0]], width, axis=1)
+
+
+def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The reduction of both sets of values."""
+    low = np.minimum(a[0], b[0])
+    with np.errstate(invalid="ignore", over="ignore"):  # the minimum of nothing is infinite
+        parts = (
+            Moments(n, np.where(n > 0, mean + (own - low), 0), m2) for own, _, n, mean, m2 in (a, b)
+        )
+        return np.stack([low, np.maximum(a[1], b[1]), *merged(*parts)])
+
+
+def reduce_batch(features: Mapping[str, Feature], columns: cols.Columns) -> np.ndarray:
+    """`features` are all that are analyzed. The batch may lack some."""
+    parts = [
+        _reduce_feature(feature, columns)
+        if name in columns
+        else of_nothing(feature.num_channels + RECORD_COLUMNS)
+        for name, feature in features.items()
+    ]
+    return np.hstack([of_nothing(0), *parts])
+
+
+def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
+    flat = cols.flattened(feature, columns)
+    num_rows = len(flat[feature.name])  # records, or steps where their number varies
+    channels = of_nothing(feature.num_channels)
+    by_row = np.zeros((3, num_rows))  # count, mean and M2, dequantized
+    step = max(1, _CHUNK_VALUES // feature.fixed_size)
+    for start in range(0, num_rows, step):
+        rows = slice(start, start + step)
+        part, by_row[:, rows] = _reduce_rows(feature, cols.take(flat, rows))
+        channels = joined(channels, part) if start else part
+    count, mean, m2 = _by_record(by_row, columns[feature.name]) if feature.varies else by_row
+    has_values = count > 0
+    records = np.stack([mean[has_values], (m2[has_values] / count[has_values]) ** 0.25], axis=1)
+    return np.hstack([channels, _of_columns(records)])
+
+
+def _reduce_rows(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.ndarray]:
+    """The channels' reduction, and each row's count, mean and M2."""
+    values = (
+        scaling.shifted(feature, piece, "float64", np) if feature.shift else piece[feature.name]
+    )
+    real = padding.real_values(feature, piece, np)
+    if real is not None:
+        real = np.broadcast_to(real, values.shape).reshape(len(values), -1)
+    values = values.reshape(len(values), -1)
+    channels, repeats = feature.num_channels, feature.fixed_size // feature.num_channels
+    wide = values.astype(np.float64)
+    where = True if real is None else real
+    low = wide.min(0, initial=np.inf, where=where).reshape(-1, channels).min(0)
+    high = wide.max(0, initial=-np.inf, where=where).reshape(-1, channels).max(0)
+    start = np.where(np.isfinite(low), low, 0)
+
+    def sums(axis: int) -> list[np.ndarray]:
+        if real is not None:
+            np.copyto(wide, 0, where=~real)
+        count = np.full(wide.shape[1 - axis], wide.shape[axis]) if real is None else real.sum(axis)
+        return [count, wide.sum(axis), np.einsum("ij,ij->i" if axis else "ij,ij->j", wide, wide)]
+
+    # Counted from the minimum, a sum of squares loses no more digits than the count has.
+    wide -= np.tile(start, repeats)
+    by_channel = _moments(*(part.reshape(-1, channels).sum(0) for part in sums(0)))
+    ends = start * feature.scale + feature.offset
+    wide *= np.tile(feature.scale, repeats) if np.ndim(feature.scale) else feature.scale
+    wide += np.tile(ends - ends[0], repeats)
+    count, mean, m2 = _moments(*sums(1))
+    return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])
+
+
+def _moments(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> Moments:
+    mean = total / np.maximum(count, 1)
+    return Moments(count, mean, np.maximum(squares - total * mean, 0))
+
+
+def _by_record(by_step: np.ndarray, column: np.ndarray) -> np.ndarray:
+    owners = np.repeat(np.arange(len(column)), [len(record) for record in column])
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(owners, values, len(column))
+
+    count, mean, m2 = by_step
+    middle = total(count * mean) / np.maximum(total(count), 1)
+    return np.stack([total(count), middle, total(m2 + count * (mean - middle[owners]) ** 2)])
+
+
+def _of_columns(values: np.ndarray) -> np.ndarray:
+    if not len(values):
+        return of_nothing(values.shape[1])
+    low, count = values.min(0), np.full(values.shape[1], len(values))
+    return np.stack([low, values.max(0), count, (values - low).mean(0), count * values.var(0)])
