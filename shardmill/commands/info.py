@@ -1,4 +1,4 @@
-"""`shardmill info`: Splits, counts, sizes, features, ranges, class balance and rejects."""
+"""`shardmill info`: Splits, counts, sizes, features, ranges, class balance, runs and warnings."""
 
 import argparse
 import json
@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmill.commands import invocation
+from shardmill.commands import invocation, runs
 from shardmill.commands.display import number_text, printable, shape_text, splits_table, table
 from shardmill.format.manifest import Manifest
 
-_CLASSES_SHOWN = 12
+_CLASSES_SHOWN, _RUNS_SHOWN = 12, 12
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,6 +22,7 @@ def _info(arguments: argparse.Namespace) -> int:
     if isinstance(found, Manifest):
         keys = ("format_version", "job", "options", "statistics", "classes", "rejected")
         summary = {key: found[key] for key in keys} | {"splits": _splits(found)}
+        summary |= {"runs": found.runs, "warnings": runs.warnings_of(found)}
         print(json.dumps(summary) if arguments.json else "\n\n".join(_sections(found)))
     else:
         from shardmill.commands.inference import describe_files, files_text
@@ -79,12 +80,9 @@ def _sections(manifest: Manifest) -> Iterator[str]:
     ]
     yield table(["feature", "dtype", "shape", "stored as", "splits"], listed)
 
+    yield _runs(manifest)
     if manifest["statistics"]:
-        keys = ("min", "max", "mean", "std")
-        rows = [(n, *(number_text(s[k]) for k in keys)) for n, s in manifest["statistics"].items()]
-        source = ", ".join(manifest["transform"]["analyzed_splits"]) or options["transform_from"]
-        heading = printable(f"Before normalization, from {source}:")
-        yield f"{heading}\n" + table(["feature", *(f">{key}" for key in keys)], rows)
+        yield _statistics(manifest)
 
     if labels := commonest_labels(manifest):
         shown = sorted(labels[:_CLASSES_SHOWN], key=int)
@@ -113,3 +111,43 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         yield f"{heading}\n" + table(["reason", ">records"], rejected["reasons"].items())
     else:
         yield "Rejected: none"
+
+    if warnings := runs.warnings_of(manifest):
+        yield "\n".join(printable(f"warning: {w['code']}: {w['message']}") for w in warnings)
+
+
+def _runs(manifest: Manifest) -> str:
+    numbered = list(enumerate(manifest.runs, start=1))
+    rows = [
+        (
+            number,
+            runs.time_text(run),
+            f"{runs.num_records(run):,}",
+            runs.drift_text(run),
+            runs.warning_codes(run),
+        )
+        for number, run in numbered[-_RUNS_SHOWN:]
+    ]
+    heading = "Runs:"
+    if len(rows) < len(numbered):
+        heading = f"The latest {len(rows)} of {len(numbered):,} runs:"
+    return f"{heading}\n" + table([">run", "time", ">records", "drift", "warnings"], rows)
+
+
+def _statistics(manifest: Manifest) -> str:
+    """Each feature's analyzed statistics, and under them those of the runs not analyzed."""
+    later = list(enumerate(manifest.runs, start=1))
+    if manifest["transform"]["analyzed_splits"]:
+        later = later[1:]
+    later = later[-_RUNS_SHOWN:]
+    keys = ("min", "max", "mean", "std")
+    rows = []
+    for name, analyzed in manifest["statistics"].items():
+        rows.append((name, *(number_text(analyzed[key]) for key in keys), "analyzed"))
+        for number, run in later:
+            if own := run["statistics"].get(name):
+                rows.append(("", *(number_text(own[key]) for key in keys), f"run {number}"))
+    heading = printable(f"Statistics of {runs.analyzed_text(manifest)}, before normalization")
+    if len(rows) > len(manifest["statistics"]):
+        heading += ", and later runs' own"
+    return f"{heading}:\n" + table(["feature", *(f">{key}" for key in keys), "records"], rows)

@@ -1,0 +1,44 @@
+"""A manifest's runs and warnings, in the words that `info` and the report share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardmill.format.manifest import Manifest
+
+Run = Mapping[str, Any]
+
+
+def warnings_of(manifest: Manifest) -> list[dict[str, Any]]:
+    return list(manifest.json.get("warnings", ()))  # format 1 has none
+
+
+def num_records(run: Run) -> int:
+    """As stored, in all splits together."""
+    return sum(split["num_records"] for split in run["splits"].values())
+
+
+def time_text(run: Run) -> str:
+    if not run["time"]:
+        return "unknown"
+    return str(run["time"]).replace("T", " ").replace("+00:00", " UTC")
+
+
+def drift_text(run: Run) -> str:
+    """The highest score, and the feature that has it."""
+    if not run["drift"]:
+        return "-"
+    name = max(run["drift"], key=run["drift"].get)
+    return f"{run['drift'][name]:,.2f} ({name})"
+
+
+def warning_codes(run: Run) -> str:
+    return ", ".join(dict.fromkeys(warning["code"] for warning in run["warnings"]))
+
+
+def analyzed_text(manifest: Manifest) -> str:
+    """Which records `statistics` describes."""
+    splits = manifest["transform"]["analyzed_splits"]
+    if not splits:
+        return f"the analyzed run of {manifest['options']['transform_from']}"
+    more = f" and {len(splits) - 6:,} more" if len(splits) > 6 else ""
+    return f"the analyzed run, from {', '.join(splits[:6])}{more}"
