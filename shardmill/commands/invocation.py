@@ -1,4 +1,4 @@
-"""What the four commands share: the argument PATH, and errors as exit statuses."""
+"""What the commands share: the argument PATH, and errors as exit statuses."""
 
 import argparse
 import glob
