@@ -13,10 +13,12 @@ from shardmill import locations
 from shardmill.errors import DataLossError
 from shardmill.format import protos, scaling
 from shardmill.format.features import Feature
+from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.reading.selection import (
     CYCLE_LENGTH,
     Selection,
     Slice,
+    check_size,
     read_slice,
     require_positive,
     select,
@@ -54,6 +56,15 @@ def iter_examples(
     selection = select(path, split, features, shard)
     window = selection.buffer_size(shuffle_buffer) if shuffle else 1
     return Examples(selection, seed if shuffle else None, window, repeat, max_frames, position)
+
+
+def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -> "Examples":
+    """A shard's first `count` examples, at a cost that does not grow with the manifest."""
+    total = shard.num_records
+    part = Slice(manifest.locate(shard.path), 0, min(count, total), total, shard.num_bytes)
+    check_size(part)
+    selection = Selection(manifest, split.features, tuple(split.features), (part,))
+    return Examples(selection, None, 1, 1, None, 0)
 
 
 @dataclasses.dataclass

@@ -75,7 +75,7 @@ def select(
         raise ValueError(f"shard must be (index, count) with 0 <= index < count, not {shard}")
     slices = _slices(manifest, list(splits.values()), index, count)
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(_check_size, slices))
+        list(pool.map(check_size, slices))
     return Selection(manifest, available, tuple(wanted), slices)
 
 
@@ -147,7 +147,7 @@ def _slices(manifest: Manifest, splits: list[Split], index: int, count: int) -> 
     return tuple(part for row in itertools.zip_longest(*by_split) for part in row if part)
 
 
-def _check_size(part: Slice) -> None:
+def check_size(part: Slice) -> None:
     try:
         size = locations.size(part.path)
     except FileNotFoundError:

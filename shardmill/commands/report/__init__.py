@@ -1,1 +1,1 @@
-"""`shardmill report`: the page, its charts and its pictures of records."""
+"""`shardmill report`: the page, its sections, its charts and its pictures of records."""

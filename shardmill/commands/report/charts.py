@@ -1,9 +1,9 @@
-"""Small charts as inline SVG, and images as PNG data, so that a page needs no other file."""
+"""Tables, charts as inline SVG, and images as PNG data, so that a page needs no other file."""
 
 import base64
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 import numpy as np
@@ -14,7 +14,7 @@ from shardmill.commands.display import printable
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
 
-_WIDTH, _HEIGHT, _LEFT, _BELOW = 340, 150, 46, 20
+WIDTH, _HEIGHT, LEFT, FLOOR = 340, 150, 52, 130
 _HEAT = np.array([[20, 11, 52], [101, 21, 110], [188, 55, 84], [243, 120, 25], [252, 245, 160]])
 
 
@@ -38,6 +38,13 @@ def figure(content: str, caption: str) -> str:
     return f"<figure>{content}<figcaption>{text(caption)}</figcaption></figure>"
 
 
+def table(titles: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML already."""
+    head = "".join(f"<th>{text(title)}</th>" for title in titles)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
+
+
 def plot(
     x: np.ndarray,
     lines: Sequence[tuple[str, np.ndarray]],
@@ -47,11 +54,10 @@ def plot(
     """Lines, and bands between two curves, each with its colour. NaN leaves a point out."""
     curves = np.concatenate([*(y for _, y in lines), *(y for _, *ends in bands for y in ends)])
     low, high = (np.nanmin(curves), np.nanmax(curves)) if np.isfinite(curves).any() else (0, 1)
-    across = _LEFT + (x - x[0]) / ((x[-1] - x[0]) or 1) * (_WIDTH - _LEFT - 6)
-    floor = _HEIGHT - _BELOW
+    across = LEFT + (x - x[0]) / ((x[-1] - x[0]) or 1) * (WIDTH - LEFT - 6)
 
     def points(y: np.ndarray) -> list[str]:
-        up = floor - (y - low) / ((high - low) or 1) * (floor - 8)
+        up = FLOOR - (y - low) / ((high - low) or 1) * (FLOOR - 8)
         return [f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True) if np.isfinite(b)]
 
     parts = [
@@ -59,15 +65,21 @@ def plot(
         for c, a, b in bands
     ]
     parts += [f'<polyline stroke="{c}" points="{" ".join(points(y))}"/>' for c, y in lines]
-    parts.append(f'<path class="axis" d="M{_LEFT} 4V{floor}H{_WIDTH - 4}"/>')
+    y_ends = (format(low, y_format), format(high, y_format))
+    return framed(parts, (f"{x[0]:.4g}", f"{x[-1]:.4g}"), y_ends)
+
+
+def framed(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str, str]) -> str:
+    """SVG elements between two axes, which are labelled at their ends."""
+    parts = [*marks, f'<path class="axis" d="M{LEFT} 4V{FLOOR}H{WIDTH - 4}"/>']
     labels = (
-        (_LEFT - 4, 12, "end", format(high, y_format)),
-        (_LEFT - 4, floor, "end", format(low, y_format)),
-        (_LEFT, _HEIGHT - 5, "start", f"{x[0]:.4g}"),
-        (_WIDTH - 4, _HEIGHT - 5, "end", f"{x[-1]:.4g}"),
+        (LEFT - 4, 12, "end", y_ends[1]),
+        (LEFT - 4, FLOOR, "end", y_ends[0]),
+        (LEFT, _HEIGHT - 5, "start", x_ends[0]),
+        (WIDTH - 4, _HEIGHT - 5, "end", x_ends[1]),
     )
     parts += [f'<text x="{a}" y="{b}" text-anchor="{side}">{s}</text>' for a, b, side, s in labels]
-    return f'<svg role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
+    return f'<svg role="img" viewBox="0 0 {WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
 
 
 def heat_map(values: np.ndarray, description: str) -> str:

@@ -1,23 +1,9 @@
-import html.parser
-import json
 import shutil
 
-import pytest
-
 from beam_jobs import Audio
-from beam_jobs.cli import main
 from tests import inputs
 from tests.outputs import shards
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if "--json" in arguments else printed.out + printed.err
-
-    return call
+from tests.shardmill.commands.pages import Page
 
 
 def test_info_on_a_data_set(videos, run):
@@ -109,19 +95,6 @@ def test_verify_on_bare_files_goes_on_past_a_bad_record(tmp_path, run):
     ]
 
 
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path, run):
     name = '<img src=x onerror="alert(1)">'
     files = {
@@ -137,7 +110,7 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path, run):
     assert name in page.text and "<b>broken.wav" in page.text and "unreadable clip" in page.text
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == 3 and all(
+    assert len(sources) == 6 and all(
         source.startswith("data:image/png;base64,") for source in sources
     )
     assert [tag for tag, _ in page.tags].count("polyline") == 3  # two histograms and the means
