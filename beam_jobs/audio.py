@@ -109,7 +109,8 @@ class Audio(FileJob):
         features = audio.features(self._stft.shape(self._num_samples), self.windows)
         schema = Schema.of(features, classes=self.classes or None, labels_are_names=True)
         count = None if any(source.is_archive for source in sources) else len(sources)
-        return Plan(sources, schema, unused=unused, max_records=count)
+        warnings = list(listing.split_out_of_reach(self.input, sources))
+        return Plan(sources, schema, unused=unused, max_records=count, warnings=warnings)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         stft = schema.features("train")["stft"]

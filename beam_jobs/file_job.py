@@ -67,7 +67,8 @@ class FileJob(Job):
 
     def plan(self) -> Plan:
         sources, unused = self.list_sources()
-        return Plan(sources, self.schema(), unused=unused)
+        warnings = list(listing.split_out_of_reach(self.input, sources))
+        return Plan(sources, self.schema(), unused=unused, warnings=warnings)
 
     def list_sources(self) -> tuple[list[Source], list[Source]]:
         """The files and archives to read, and the files that are of no use."""

@@ -61,6 +61,10 @@ def member_keys(previous: Manifest, evidence: Evidence) -> Iterator[str]:
     for file in evidence.held:
         for name in file.file_names if file.digest else ():
             yield known_members.content_key(name, file.folder, str(file.digest), file.records != 0)
+        if file.role == "data" and not file.digest and file.records != 0:
+            yield known_members.undigested_key(
+                posixpath.basename(file.path), file.folder, file.size
+            )
     for _, member in _members(previous, evidence):
         *_, folder, name = f"{archives.stem_of(member.archive)}/{member.name}".split("/")
         yield known_members.content_key(name, folder, member.digest, member.records != 0)

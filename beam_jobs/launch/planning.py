@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from beam_jobs.launch import reference
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
-from schemas import splits
 from schemas.errors import counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
@@ -21,7 +20,6 @@ def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
     if second_paths:
         count = counted(len(second_paths), "link")
         notices.append(f"{count} to files that are read anyway, left out: {some(second_paths)}")
-    notices += _splits_out_of_reach(job, sources)
 
     side_files = {source.path: source for source in plan.side_files}
     named = {path for paths in job.path_options().values() for path in paths}
@@ -73,14 +71,3 @@ def _files_at(path: str, output: str) -> Iterator[Source]:
         yield listing.single_file(path, "the option")
     else:
         yield from listing.files_in(path, output)
-
-
-def _splits_out_of_reach(job: Recipe, sources: list[Source]) -> Iterator[str]:
-    """A shell's list of files does not tell where the pattern began."""
-    for source in sources[:1] if len(job.input) > 1 else ():
-        outer = splits.from_the_split_down(source.path.split("/")[:-1])
-        if outer and not splits.from_the_split_down(source.lineage):
-            yield (
-                f"the folder {outer[0]} lies above the input, so it names no split. If it is one, "
-                "pass it, or a folder above it, as --input."
-            )

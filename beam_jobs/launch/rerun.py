@@ -15,7 +15,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
-from transforms.io.known_members import Member, changed_input
+from transforms.io.known_members import Member, changed_input, look_alike
 from transforms.io.sources import Source
 
 # An appended series of shards may be cut and guarded in its own way.
@@ -139,11 +139,27 @@ def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> No
             f"the job's code changed since it wrote {previous.folder}, so --append would mix old "
             "and new values. Put the old code back, or rebuild the data set with --overwrite."
         )
+    if gone := _gone_from_folders(previous, job, evidence):
+        raise JobError(
+            f"{some(gone)} is gone, and bears on the records that are already written. "
+            "Rebuild the data set with --overwrite."
+        )
     if changes := _option_changes(previous, job, _FREE_ON_APPEND):
         raise UsageError(
             f"--append needs the data set's own options, but {'; '.join(changes)}. "
             "Pass the same ones, or rebuild it with --overwrite."
         )
+
+
+def _gone_from_folders(previous: Manifest, job: Recipe, evidence: Evidence) -> list[str]:
+    """Of the files in a folder that an option names."""
+    given = (previous["options"].get(name) or () for name in job.path_options())
+    folders = tuple(
+        f"{p}/" for paths in given for p in ([paths] if isinstance(paths, str) else paths)
+    )
+    names = {file.name for file in evidence.found if file.role == "side"}
+    old = (file for file in evidence.held if file.role == "side" and file.path.startswith(folders))
+    return [file.path for file in old if file.name not in names]
 
 
 def _new_files(found: Iterable[InputFile], holdings: Holdings) -> list[InputFile]:
@@ -160,11 +176,7 @@ def _new_files(found: Iterable[InputFile], holdings: Holdings) -> list[InputFile
                 "Rebuild the data set with --overwrite."
             )
         elif twins := [old.path for old in holdings.look_alikes(file) if old.records != 0]:
-            raise JobError(
-                f"{file.path} has the name and size of {twins[0]}, which went into the data set "
-                "without a digest and is not there to compare. If it is that file, take it out of "
-                "the input; if it is another, rename it."
-            )
+            raise look_alike(file.path, twins[0])
         else:
             new.append(file)
     if changed:

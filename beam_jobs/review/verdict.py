@@ -137,12 +137,12 @@ def _drift(
         scores[key] = drift.Score(value, f"{name} has {now:.0%}, had {was:.0%}")
     worst = sorted(scores.items(), key=lambda item: -item[1].value)
     if above := [
-        f"{n} ({s.reason}; score {s.value:.3g})" for n, s in worst if s.value > drift.LIMIT
+        f"{n} ({s.reason}; score {s.value:,.1f})" for n, s in worst if s.value > drift.LIMIT
     ]:
         message = (
             f"the new records are unlike the analyzed ones: {some(above)}. Check what made them. "
             "If the change is real, rebuild with --overwrite. "
-            "`shardmill rollback` takes an append out."
+            "`shardmill rollback` takes the latest append out."
         )
         found.append(DataWarning("drift", message, len(above)))
     return {name: round(score.value, 4) for name, score in scores.items()}

@@ -30,6 +30,10 @@ def content_key(name: str, folder: str, digest: str, gave_records: bool) -> str:
     return f"{digest}/{name}" if gave_records else f"{digest}/{folder}/{name}"
 
 
+def undigested_key(name: str, folder: str, size: int) -> str:
+    return f"{size}\0\0{folder}/{name}"
+
+
 def place_key(archive: str, name: str) -> str:
     return f"{archive}\0{name}"
 
@@ -59,6 +63,8 @@ class KnownMembers:
             return True
         if self._lists(place_key(self.origins.get(member.path, member.path), member.name)):
             raise changed_input(str(member))
+        if self._lists(undigested_key(member.file_name, member.folders[-1], member.size)):
+            raise look_alike(str(member), "a file")
         return False
 
     def _lists(self, key: str) -> bool:
@@ -71,6 +77,14 @@ def changed_input(names: str) -> JobError:
     return JobError(
         f"{names}: changed since it went into the data set, so its records would be there twice "
         "or out of date. Rebuild the data set with --overwrite."
+    )
+
+
+def look_alike(name: str, earlier: str) -> JobError:
+    return JobError(
+        f"{name} has the name and size of {earlier} that went into the data set without a digest "
+        "and is not there to compare. If it is that file, take it out of the input; if it is "
+        "another, rename it."
     )
 
 

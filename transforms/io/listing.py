@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from schemas import splits
 from schemas.errors import JobError
+from schemas.warnings import DataWarning
 from shardmill.locations import is_url
 from transforms.io import storage
 from transforms.io.links import RealPaths
@@ -154,3 +155,15 @@ def _why_nothing(path: str) -> str:
     if not is_url(path) and os.path.isdir(path):
         return "the folder has no files"
     return "the pattern matches nothing" if glob.has_magic(path) else "no such file or folder"
+
+
+def split_out_of_reach(inputs: Sequence[str], sources: Sequence[Source]) -> Iterator[DataWarning]:
+    """A shell's list of files does not tell whether the pattern began in the folder above them."""
+    for source in sources[:1] if len(inputs) > 1 and sources[0].path in inputs else ():
+        *_, outer = ["", *source.path.split("/")[: -1 - len(source.lineage)]]
+        if splits.from_folder(outer) and not splits.from_the_split_down(source.lineage):
+            message = (
+                f"the folder {outer} lies above all the files that were given, so it names no "
+                "split. If it is one, pass the folder, or the pattern in quotes, as --input."
+            )
+            yield DataWarning("split_above_input", message)

@@ -238,3 +238,22 @@ def test_an_append_refuses_a_change_to_the_jobs_code(tmp_path):
         write_files(tmp_path, files | {name: files[name] + "\nFACTOR = 10", "in/b": "2"})
         assert "the job's code changed" in append(2)
     assert manifest(tmp_path / "out") == before
+
+
+def test_format_1_files_that_are_gone_and_come_back_packed(scene):
+    as_format_1(scene.out)
+    shutil.rmtree(scene.source)
+    with pytest.raises(JobError, match="a.tgz: train/cat/1.txt has the name and size of a file"):
+        scene.append(write_tar(scene.folder / "a.tgz", FILES))
+
+
+def test_a_file_that_leaves_an_options_folder_stops_an_append(tmp_path):
+    class WithFolder(Words):
+        tables: str = option(help="a folder", path=True)
+
+    write_files(tmp_path, {"in/cat/1.txt": "a", "tables/a": "1", "tables/b": "2"})
+    scene = Scene(tmp_path, WithFolder, tables=tmp_path / "tables")
+    scene.run()
+    (tmp_path / "tables/b").unlink()
+    with pytest.raises(JobError, match="tables/b is gone"):
+        scene.append()

@@ -89,3 +89,9 @@ def test_transform_from_takes_over_the_class_order(tmp_path):
     assert manifest(out)["classes"] == ["fake", "real", "other"]
     labels = {e["id"]: e["label"] for e in shardmill.iter_examples(out, "test")}
     assert labels == {b"real/1.wav": 1, b"other/1.wav": 2}
+
+
+def test_a_list_of_files_that_may_have_left_its_split_behind_gets_a_warning(tmp_path):
+    write_files(tmp_path, dict.fromkeys(["test/corpus/cat/1.wav", "test/corpus/dog/1.wav"], CLIP))
+    [warning] = decoded(Audio, sorted(tmp_path.rglob("*.wav")), **SHORT).plan.warnings
+    assert warning.code == "split_above_input" and "the folder test" in warning.message
