@@ -11,12 +11,13 @@ import numpy as np
 
 from beam_jobs.file_job import FileJob
 from beam_jobs.job import Plan
-from beam_jobs.options import option
+from beam_jobs.options import option, shared
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from schemas.warnings import DataWarning
 from transforms.audio.spectrograms import Stft, parse_stft_record
+from transforms.decode import sampling
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
@@ -102,6 +103,8 @@ class Audio(FileJob):
             raise UsageError("--shape is for existing STFT TFRecords, and the input is clips.")
         # A clip beside the class folders would make the input's own folder a class.
         parents = {s.root for s in sources if "/" in s.name} - {*self.classes}
+        if self.is_placed_by_options:
+            parents = set()
         strays = [
             s for s in sources if "/" not in s.name and s.root in parents and not s.is_archive
         ]
@@ -134,19 +137,26 @@ class Audio(FileJob):
 
         classes = schema.classes or schema.first_classes
         for source in sources:
+            if sampling.is_passed_over(source, shared(self, "sample"), ledger):
+                continue
             ledger.read()
             try:
-                split, label = audio.split_and_class(source.lineage, classes)
+                split, label = self._split_and_class(source, classes)
                 windows = read_windows(source, self.sample_rate, self._num_samples, self.windows)
             except BadRecord as fault:
                 ledger.reject(Origin(source), fault)
                 continue
-            if source.data is not None and not self.classes:
+            if source.data is not None and not self.classes and not self.is_placed_by_options:
                 ledger.observe(_PACKED_FOLDERS, "\0".join([source.path, *source.folders[1:3]]))
             for index, window in enumerate(windows):
                 record = {"stft": window, "label": label, "id": source.name}
                 record |= {"window": index} if self.windows else {}
                 yield self.held_out(split, source), Origin(source, part=index), record
+
+    def _split_and_class(self, source: Source, classes: Sequence[str]) -> tuple[str, str]:
+        if source.given and "label" in source.given:
+            return self.split_of(source), source.given["label"]
+        return audio.split_and_class(source.lineage, classes)
 
     def _stored_records(
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger
@@ -161,7 +171,8 @@ class Audio(FileJob):
                     continue
                 # Such a file is usually one whole class, so each record is held out on its own.
                 key = record.setdefault("id", f"{source.name}#{origin.number}")
-                yield splits.held_out(split, key, self.holdout), origin, record
+                holdout = self.holdout if source.given is None else ()
+                yield splits.held_out(split, key, holdout), origin, record
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]:
         """In an archive, a clip beside the class folders shows only when all of it is read."""

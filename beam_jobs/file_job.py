@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import option
+from beam_jobs.placing import Placing
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, hidden_rest, some
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.batches import BATCH_BYTES, Batch
+from transforms.decode.placement import file_key
 from transforms.io import archives, listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -21,17 +22,10 @@ from transforms.io.sources import Source
 __all__ = ["BadRecord", "DataWarning", "Feature", "FileJob", "Origin"]
 
 
-class FileJob(Job):
+class FileJob(Placing, Job):
     """A subclass sets `name` and `patterns`, and supplies `schema` and `records`."""
 
     patterns: ClassVar[Sequence[str]] = ("*",)  # the file names that are input, in any letter case
-
-    holdout: tuple[str, ...] = option(
-        (),
-        "move shares of the training files to other splits: eval=0.1,test=0.1",
-        metavar="NAME=SHARE",
-        serving=False,
-    )
 
     def schema(self) -> Schema:
         """The features and classes, usually as `Schema.of([Feature(...), ...])`."""
@@ -41,6 +35,7 @@ class FileJob(Job):
         """Yields each record of one file as a dict by feature, or a `BadRecord` in its place.
 
         It may yield a `DataWarning` too, which is no record.
+        A record may name its own `split`, unless that is a feature.
         Raising `BadRecord` before the first record rejects the file as one record.
         """
         raise NotImplementedError
@@ -48,15 +43,6 @@ class FileJob(Job):
     def split_of(self, source: Source) -> str:
         """The nearest folder above the file that has a split's name, or else `train`."""
         return next(filter(None, map(splits.from_folder, reversed(source.lineage))), "train")
-
-    def check(self) -> None:
-        try:
-            splits.parse_holdout(self.holdout)
-        except ValueError as error:
-            raise ValueError(f"--holdout: {error}") from None
-
-    def expected_splits(self) -> Sequence[str]:
-        return list(splits.parse_holdout(self.holdout))
 
     def takes(self, source: Source) -> bool:
         name = source.file_name.lower()
@@ -73,6 +59,8 @@ class FileJob(Job):
     def list_sources(self) -> tuple[list[Source], list[Source]]:
         """The files and archives to read, and the files that are of no use."""
         named, found = listing.list_inputs(self.input, self.output)
+        tables = self.table_paths()
+        named, found = ([s for s in own if s.path not in tables] for own in (named, found))
         packed = [
             s
             for s in named
@@ -93,19 +81,29 @@ class FileJob(Job):
         return listing.in_order(used), unused
 
     def held_out(self, split: str, source: Source) -> str:
-        """Goes by the file's name and its folder's, which packing or moving the input keeps."""
-        return splits.held_out(split, f"{source.folders[-1]}/{source.file_name}", self.holdout)
+        """For `decode`. With groups, names or tables, it leaves this to `final_batches`."""
+        if source.given is not None:
+            return split
+        return splits.held_out(split, file_key(source), self.holdout)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        def final_split(source: Source) -> str:
+        def split_of(source: Source) -> str:
             return self.held_out(self.split_of(source), source)
 
-        for split, own in itertools.groupby(sorted(sources, key=final_split), final_split):
-            fixed_bytes = sum(4 * feature.fixed_size for feature in schema.features(split).values())
+        for split, own in itertools.groupby(sorted(sources, key=split_of), split_of):
+            features = schema.features(split)
+            fixed_bytes = sum(4 * feature.fixed_size for feature in features.values())
             count = min(max(BATCH_BYTES // fixed_bytes, 1), 256)
             rows = (row for source in own for row in self._sound_records(source, ledger))
-            while batch := list(itertools.islice(rows, count)):
-                yield Batch.of_records(split, *zip(*batch, strict=True))
+            while chunk := list(itertools.islice(rows, count)):
+                by_split: dict[str, list[tuple[Origin, Any]]] = {}
+                for origin, record in chunk:
+                    named = None if "split" in features else record.get("split")
+                    rest = {k: v for k, v in record.items() if k != "split" or k in features}
+                    final = self.held_out(str(named), origin.source) if named else split
+                    by_split.setdefault(final, []).append((origin, rest))
+                for final, records in by_split.items():
+                    yield Batch.of_records(final, *zip(*records, strict=True))
 
     def _sound_records(self, source: Source, ledger: Ledger) -> Iterator[tuple[Origin, Any]]:
         number = 0

@@ -10,9 +10,9 @@ from schemas import har, limits, splits
 from schemas.dataset import Schema
 from transforms import columns as cols
 from transforms.decode.batches import Batch
-from transforms.har.number_lines import read_numbers, split_cells
+from transforms.har.number_lines import has_line_of, read_numbers, split_cells
 from transforms.har.sensors import cut_sensors, find_faults
-from transforms.io.ledger import Ledger
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.text import decode_text
 
@@ -51,14 +51,16 @@ class Har(FileJob):
         )
 
     def takes(self, source: Source) -> bool:
-        return super().takes(source) and splits.from_folder(source.folders[-1]) is not None
+        has_split = self.is_placed_by_options or splits.from_folder(source.folders[-1]) is not None
+        return super().takes(source) and has_split
 
     def what_is_taken(self) -> str:
-        return ".csv files in folders named train, eval, test, val or validation, packed or not"
+        return (
+            ".csv files in folders named train, eval, test, dev, val or validation, packed or not"
+        )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        width = self.steps * self.step_size + len(self.classes)
-        for origins, numbers in read_numbers(sources, width, ledger):
+        for origins, numbers in self._numbers(sources, ledger):
             with np.errstate(over="ignore"):
                 values = numbers.astype(np.float32)
             faults = find_faults(values, len(self.classes), origins)
@@ -74,6 +76,18 @@ class Har(FileJob):
                 ids = {"id": [origins[row].source.name for row in own]}
                 chosen = columns if len(own) == len(origins) else cols.take(columns, own)
                 yield Batch(split, [origins[row] for row in own], {**chosen, **ids})
+
+    def _numbers(
+        self, sources: Sequence[Source], ledger: Ledger
+    ) -> Iterator[tuple[list[Origin], np.ndarray]]:
+        """Where a label is given, a line need not have one. It is lent one until that is set."""
+        size = self.steps * self.step_size
+        bare = {s for s in sources if "label" in (s.given or ()) and has_line_of(s, size)}
+        yield from read_numbers(
+            [s for s in sources if s not in bare], size + len(self.classes), ledger
+        )
+        for origins, numbers in read_numbers([s for s in sources if s in bare], size, ledger):
+            yield origins, np.hstack([numbers, np.eye(len(self.classes))[[0] * len(numbers)]])
 
     def source_of(self, raw: bytes) -> Source:
         """A line to be classified has no label, so it is lent one."""

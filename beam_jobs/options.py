@@ -2,6 +2,7 @@
 the manifest's entry all follow from it, and all are checked here.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -35,6 +36,7 @@ class Option:
     effect: Effect
     serving: bool
     is_recent: bool = False
+    is_table: bool = False
 
 
 def option(
@@ -64,11 +66,16 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def recent_option(default: Any, help: str, **settings: Any) -> Any:
+def recent_option(default: Any, help: str, is_table: bool = False, **settings: Any) -> Any:
     """An option that the first release did not have, so a job of one's own may use its name for
     something else. Shared code reads it with `shared`.
+
+    Args:
+        is_table: It names tables, as `[SPLIT=]FILE`, which may grow from run to run.
     """
-    spec = dataclasses.replace(declared(option(default, help, **settings)), is_recent=True)
+    spec = dataclasses.replace(
+        declared(option(default, help, **settings)), is_recent=True, is_table=is_table
+    )
     return dataclasses.field(default=default, metadata={"option": spec})
 
 
@@ -137,7 +144,10 @@ def _item(kind: type, value: Any, spec: Option) -> Any:
         text = str(value) if isinstance(value, int) else os.fspath(value)
         if spec.choices and text not in spec.choices:
             raise ValueError(f"{text!r} is not one of {', '.join(spec.choices)}")
-        return storage.absolute(text.removeprefix("file://")) if spec.path else text
+        if not spec.path:
+            return text
+        split, path = split_and_path(text) if spec.is_table else (None, text)
+        return (f"{split}=" if split else "") + storage.absolute(path.removeprefix("file://"))
     try:
         number = kind(value)
         valid = math.isfinite(number) and (isinstance(value, str) or number == value)
@@ -150,6 +160,22 @@ def _item(kind: type, value: Any, spec: Option) -> Any:
     if spec.maximum is not None and number > spec.maximum:
         raise ValueError(f"{value} is above the maximum of {spec.maximum:,.10g}")
     return number
+
+
+def split_and_path(text: str) -> tuple[str | None, str]:
+    """Of `SPLIT=FILE` or `FILE`. A file with `=` in its name needs a folder in front: `./a=b`."""
+    found = re.fullmatch(r"([^=/]+)=(.+)", text, re.DOTALL)
+    return (found[1], found[2]) if found else (None, text)
+
+
+def share(value: Any) -> float:
+    """`1%` or `0.01`."""
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 < number <= 1:
+            return number
+    raise ValueError(f"{value!r} is not a share, such as 1% or 0.01")
 
 
 def byte_size(value: Any) -> int:

@@ -13,6 +13,7 @@ from beam_jobs.options import Effect, option, recent_option
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
 from schemas.warnings import DataWarning
+from transforms.decode import sampling
 from transforms.decode.batches import Batch
 from transforms.decode.plan import Plan
 from transforms.io.ledger import Ledger
@@ -82,6 +83,13 @@ class Recipe(_Declared):
         effect="shards",
     )
     seed: int = option(0, "fixes the order of the records", metavar="N")
+    sample: float | None = recent_option(
+        None,
+        "keep only this share of the input records, the same ones in every run",
+        metavar="P%",
+        convert=options.share,
+        serving=False,
+    )
     max_bad_records: int | str = option(
         0,
         "skip and list up to this many bad records, or this share",
@@ -130,6 +138,24 @@ class Recipe(_Declared):
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Turns one unit's sources into batches, and enters every input record in the ledger."""
         raise NotImplementedError
+
+    def final_plan(self) -> Plan:
+        """`plan`, with the options that place records."""
+        return self.plan()
+
+    def final_batches(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
+        """`decode`, with the options that choose and place records. This is what is staged."""
+        return self._sampled(self.decode(sources, schema, ledger), ledger)
+
+    def _sampled(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[Batch]:
+        share = options.shared(self, "sample")
+        return sampling.sampled(batches, share, ledger) if share else batches
+
+    def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterable[str]:
+        """Given all that `ledger.observe` counted, and files or members that were not used."""
+        return ()
 
     def takes(self, source: Source) -> bool:
         """Whether a file in a folder, or a member of an archive, is input."""
@@ -206,7 +232,11 @@ class Recipe(_Declared):
 
     def path_options(self) -> dict[str, tuple[str, ...]]:
         """The paths of each option that names files on which the output depends."""
-        fields = (f.name for f in dataclasses.fields(self) if options.declared(f).path)
+        fields = (
+            f.name
+            for f in dataclasses.fields(self)
+            if options.declared(f).path and not options.declared(f).is_table
+        )
         recorded = self.recorded_options()
         values = {name: recorded.get(name) for name in fields if name != "transform_from"}
         return {n: (v,) if isinstance(v, str) else tuple(v) for n, v in values.items() if v}

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import flag, option
+from beam_jobs.options import flag, option, shared
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
 from shardmill.format.records import framed
+from transforms.decode import sampling
 from transforms.decode.batches import Batch
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
@@ -90,7 +91,7 @@ class Sentinel2(Job):
             try:
                 if "block" in source.details:
                     yield from cut_block(source, schema, ledger)
-                else:
+                elif not sampling.is_passed_over(source, shared(self, "sample"), ledger):
                     yield from self._tile(source, schema, ledger)
             except rasters.RasterError as error:
                 raise JobError(str(error)) from None

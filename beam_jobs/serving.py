@@ -42,7 +42,7 @@ class Transform:
         known = {f.name for f in dataclasses.fields(job_class) if declared(f).serving}
         options = {name: value for name, value in manifest["options"].items() if name in known}
         self._job = job_class(input=(folder,), output=folder, **options)
-        self._schema = Schema.from_json(manifest["schema"])
+        self._schema = Schema.from_json(manifest["schema"]).as_decoded()
         self._saved = SavedTransform(transform_files(manifest), self._schema)
 
     def __call__(
@@ -82,6 +82,10 @@ class Transform:
         parts: dict[str, list[cols.Columns]] = {}
         try:
             for batch in self._job.decode([self._job.source_of(raw)], self._schema, ledger):
+                label = self._schema.label(batch.split)
+                if label and label.name not in batch.columns:  # names or tables gave it in training
+                    blank = ["" if self._schema.labels_are_names else 0] * len(batch.origins)
+                    batch = dataclasses.replace(batch, columns={**batch.columns, label.name: blank})
                 parts.setdefault(batch.split, []).append(admission.admit(batch)[1])
         except JobError as error:
             raise ValueError(str(error)) from None

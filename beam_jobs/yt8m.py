@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import option
+from beam_jobs.options import option, recent_option, shared
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
@@ -53,7 +53,15 @@ class Yt8m(Job):
     )
     vocabulary: str | None = option(None, "a CSV file of class names", metavar="FILE", path=True)
 
+    holdout: tuple[str, ...] = recent_option(
+        (),
+        "move shares of the training videos, by id, to other splits: eval=0.1",
+        metavar="NAME=SHARE",
+        serving=False,
+    )
+
     def check(self) -> None:
+        splits.parse_holdout(shared(self, "holdout"))
         yt8m.check_statistics(self.stats)
         if not self.stats:
             raise ValueError("--stats names nothing")
@@ -104,7 +112,8 @@ class Yt8m(Job):
 
     def expected_splits(self) -> Sequence[str]:
         halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
-        return [f"*/{view}" for view in self.views or halved]
+        held_out = splits.parse_holdout(shared(self, "holdout"))
+        return [*(f"*/{view}" for view in self.views or halved), *held_out]
 
     def takes(self, source: Source) -> bool:
         return tfrecord_input.has_tfrecord_name(source)
@@ -118,11 +127,16 @@ class Yt8m(Job):
             yt8m.dequantization(*self.quantized_range),
             self.short_videos == "skip",
             ledger,
+            shared(self, "holdout"),
+            shared(self, "sample"),
         )
         for split in dict.fromkeys(map(self._split_of, sources)):
             own = (source for source in sources if self._split_of(source) == split)
             records = (r for source in own for r in tfrecord_input.read_source(source, ledger))
             yield from maker.batches(split, records)
+
+    def _sampled(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[Batch]:
+        return batches  # videos are chosen by their ids, before they are pooled
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
         lengths = seen.get(LENGTHS, Counter())

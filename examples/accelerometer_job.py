@@ -3,6 +3,8 @@
 Each line of a log is `user,activity,timestamp,x,y,z`. Run it like any built-in job:
 
     python accelerometer_job.py --input logs/ --output out/wisdm --holdout eval=0.2
+
+`--holdout` then moves whole users, so that nobody is on both sides.
 """
 
 import itertools
@@ -29,7 +31,7 @@ class Accelerometer(FileJob):
             Feature("activity", "int64", label=True),
             Feature("user", "string"),
         ]
-        return Schema.of(features, labels_are_names=True)
+        return Schema.of(features, labels_are_names=True, group_feature="user")
 
     def records(self, source: Source) -> Iterator[dict[str, Any] | BadRecord]:
         rows = [(number, line.strip(" ;").split(",")) for number, line in source.lines() if line]

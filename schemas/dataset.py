@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from schemas.file_tables import FileTables
 from shardmill.format.features import Feature, features_from_json, features_to_json
 
 
@@ -22,6 +23,9 @@ class Schema:
         first_classes: Where the classes are still to be found, these come first, found or not.
         id_feature: Tells input records apart, so that one that comes twice gets a warning.
         group_feature: Records with one value of it belong on one side of training and evaluation.
+        given_features: Those that come from files' names or from tables, and not from decoding.
+        numbered_classes: Classes that are found are sorted as numbers, if all of them are.
+        tables: What `--metadata` and `--split-list` say. The manifest does not keep them.
         true_colour: The channels that the report shows as red, green and blue.
     """
 
@@ -35,6 +39,9 @@ class Schema:
     first_classes: Sequence[str] = ()
     id_feature: str | None = None
     group_feature: str | None = None
+    given_features: Sequence[str] = ()
+    numbered_classes: bool = False
+    tables: FileTables | None = None
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -67,6 +74,15 @@ class Schema:
                     features[name] = Feature(name, "string", feature.shape, feature.axes)
         return features
 
+    def as_decoded(self) -> "Schema":
+        """Without the features that are given from outside."""
+        groups = {
+            pattern: {name: f for name, f in group.items() if name not in self.given_features}
+            for pattern, group in self.groups.items()
+        }
+        group = None if self.group_feature in self.given_features else self.group_feature
+        return dataclasses.replace(self, groups=groups, group_feature=group, given_features=())
+
     def label(self, split: str) -> Feature | None:
         return next((f for f in self.features(split).values() if f.label), None)
 
@@ -86,12 +102,13 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         groups = [[pattern, features_to_json(group)] for pattern, group in self.groups.items()]
-        return vars(self) | {"groups": groups}
+        return vars(self) | {"groups": groups, "tables": self.tables and self.tables.to_json()}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Schema":
         groups = {pattern: features_from_json(group) for pattern, group in entry["groups"]}
-        return cls(**{**entry, "groups": groups})
+        tables = FileTables.from_json(entry["tables"]) if entry.get("tables") else None
+        return cls(**{**entry, "groups": groups, "tables": tables})
 
 
 def by_name(features: Sequence[Feature]) -> dict[str, Feature]:

@@ -8,7 +8,19 @@ from collections.abc import Sequence
 from shardmill.format.split_patterns import is_training
 
 _FOLDERS = frozenset(
-    {"train", "training", "eval", "evaluation", "test", "testing", "val", "valid", "validation"}
+    {
+        "train",
+        "training",
+        "eval",
+        "evaluation",
+        "test",
+        "testing",
+        "val",
+        "valid",
+        "validation",
+        "dev",
+        "devel",
+    }
 )
 _IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)")
 # The output folder has entries of its own beside the splits.
@@ -40,6 +52,30 @@ def checked(name: str) -> str:
     return name
 
 
+def as_given(name: str) -> str:
+    """A split that a table, a name or an option gives. The usual ones count in any letter case."""
+    return checked(from_folder(name) or name)
+
+
+def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
+    """`["test=theo", "lucas", "dev=anna"]` as each group's split."""
+    assigned: dict[str, str] = {}
+    split = ""
+    for text in texts:
+        name, mark, group = (part.strip() for part in text.partition("="))
+        split, group = (name, group) if mark else (split, name)
+        if not split or not group:
+            raise ValueError(f"{text!r} is not SPLIT=GROUP, such as test=lucas")
+        if assigned.setdefault(group, as_given(split)) != as_given(split):
+            raise ValueError(f"the group {group!r} is assigned to two splits")
+    return assigned
+
+
+def is_sampled(key: str, share: float | None) -> bool:
+    """For `--sample`. It depends on nothing else, and a smaller sample lies within a larger one."""
+    return share is None or _point(f"sample/{key}") < share
+
+
 def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
     """`["eval=0.1", "test=10%"]` as a share for each split."""
     parsed: dict[str, float] = {}
@@ -63,14 +99,18 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
     """Where a training record with this key goes. It depends on nothing else, not on the seed."""
     if not holdout or not is_training(split):
         return split
-    digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
-    point = int.from_bytes(digest, "little") / 2**64
+    point = _point(key)
     parent = split.rpartition("/")[0]
     for name, share in _sorted_shares(tuple(holdout)):
         if point < share:
             return f"{parent}/{name}" if parent else name
         point -= share
     return split
+
+
+def _point(key: str) -> float:
+    digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") / 2**64
 
 
 @functools.cache  # `held_out` is called for each record

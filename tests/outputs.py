@@ -93,13 +93,15 @@ class Decoded:
 def decoded(job_class, source, **options):
     """Plans and decodes without a pipeline. The records are as they would be staged."""
     job = job_class(input=source, output="/nowhere", **options)
-    plan = job.plan()
+    plan = job.final_plan()
     result = Decoded(plan, {}, Ledger(), [])
     admission = Admission(plan.schema, result.ledger)
     for unit in into_units(plan.sources, ""):
         for part in archive_units(unit, job.takes) if unit.sources[0].is_archive else [unit]:
             result.unused += part.unused
-            for batch in job.decode(part.sources, plan.schema, result.ledger):
+            for batch in job.final_batches(part.sources, plan.schema, result.ledger):
+                if not batch.origins:
+                    continue
                 origins, columns = admission.admit(batch)
                 records = [{n: c[row] for n, c in columns.items()} for row in range(len(origins))]
                 if records:

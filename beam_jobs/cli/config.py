@@ -40,7 +40,7 @@ def read_config(path: str, job_class: type[Recipe]) -> tuple[dict[str, Any], lis
                 f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}"
             )
         if options.declared(fields[name]).path:
-            value = _beside(path, value)
+            value = _beside(path, value, options.declared(fields[name]).is_table)
         try:
             configured[name] = options.checked(job_class, fields[name], value)
         except UsageError as error:
@@ -54,9 +54,12 @@ def read_config(path: str, job_class: type[Recipe]) -> tuple[dict[str, Any], lis
     return configured, flags
 
 
-def _beside(config: str, value: Any) -> Any:
+def _beside(config: str, value: Any, is_table: bool) -> Any:
     if isinstance(value, list):
-        return [_beside(config, item) for item in value]
+        return [_beside(config, item, is_table) for item in value]
+    if is_table and isinstance(value, str):
+        split, path = options.split_and_path(value)
+        return (f"{split}=" if split else "") + str(_beside(config, path, False))
     if not isinstance(value, str) or not value or is_url(value):
         return value
     return posixpath.join(posixpath.dirname(config), os.path.expanduser(value))

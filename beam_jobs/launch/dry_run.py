@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from isal import isal_zlib
@@ -36,7 +36,7 @@ _SAMPLED_UNITS = 8  # spread evenly over the input
 _WHOLE_INPUT_BYTES = 32 << 20  # up to this much is not sampled
 _ARCHIVE_SAMPLE_BYTES = 32 << 20  # from an archive's start; it cannot be entered elsewhere
 # What is absent from a sample need not be absent from the input.
-_NEED_ALL = ("class_missing", "no_training_split")
+_NEED_ALL = ("class_missing", "row_without_file", "no_training_split")
 _NEED_A_FAIR_SAMPLE = ("one_class", "constant", "drift")
 
 
@@ -46,6 +46,7 @@ def dry_run(
     intent: Intent,
     earlier: Manifest | None,
     summary: Summary,
+    tell: Callable[[Tally], None],
 ) -> Summary:
     """Raises `JobError` if the sample alone would keep the run from being published."""
     total = sum(unit.weight for unit in units)
@@ -60,11 +61,12 @@ def dry_run(
     if tally.stopped or tally.rejected.total() > stages.decoding.reject_limit.count:
         lines = [describe_reject(reject) for reject in tally.first_rejects]
         raise JobError("\n".join([*lines, "The sample is already past --max-bad-records."]))
-    tally = completed(tally, stages.staging, stages.decoding)
+    tally = completed(tally, stages.schema, stages.staging, stages.decoding)
     decoded = Decoded(
         store(stages.staging, "schema", stages.schema, Schema),
         store(stages.staging, "tally", tally, Tally),
     )
+    tell(tally)
     content = _described(decoded, stages, intent, earlier)
     unsure: tuple[str, ...] = _NEED_ALL if count < len(units) else ()
     if len(tally.last_parts) < sum(unit.sources[0].is_archive for unit in chosen):

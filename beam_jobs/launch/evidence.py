@@ -7,13 +7,16 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from beam_jobs.launch import table_changes
 from beam_jobs.launch.holdings import Holdings
 from beam_jobs.launch.provenance import Code
 from beam_jobs.launch.rerun import Evidence
+from beam_jobs.launch.table_changes import TableChanges
 from beam_jobs.output import contents
 from beam_jobs.output.contents import InputFile
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.recipe import Recipe
+from schemas.file_tables import FileTables
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
 from transforms.decode.plan import Plan
 from transforms.io import archives, known_members, links, storage, watching
@@ -23,9 +26,10 @@ from transforms.io.units import Unit
 
 
 def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | None) -> Evidence:
-    roles = (("data", plan.sources), ("side", plan.side_files))
+    roles = (("data", plan.sources), ("side", plan.side_files), ("table", plan.tables))
+    tables = plan.schema.tables
     sources = {source.path: source for _, own in roles for source in own}
-    found = list({s.path: _as_found(s, role) for role, own in roles for s in own}.values())
+    found = list({s.path: _as_found(s, role, tables) for role, own in roles for s in own}.values())
     evidence = Evidence(Code.of(type(job)), found)
     if previous and not job.force:
         evidence.damage = [*previous.faults(), *folder.damage(previous)]
@@ -44,7 +48,7 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
     wanted = [
         sources[file.path]
         for file in touched
-        if file.role == "side" or any((name, file.size) in sizes for name in file.file_names)
+        if file.role != "data" or any((name, file.size) in sizes for name in file.file_names)
     ]
     digests = dict(zip((source.path for source in wanted), _digests(wanted), strict=True))
     for index, file in enumerate(found):
@@ -52,7 +56,22 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
         found[index] = dataclasses.replace(
             file, digest=same.digest if same else digests.get(file.path)
         )
+    if previous and job.append and tables:
+        evidence.tables = _table_changes(previous, evidence, tables)
     return evidence
+
+
+def _table_changes(previous: Manifest, evidence: Evidence, tables: FileTables) -> TableChanges:
+    holdings = Holdings([*evidence.unpacked, *evidence.held], {f.path for f in evidence.found})
+    found, taken = {}, set()
+    for file in (file for file in evidence.found if file.role == "data"):
+        if known := holdings.same_as(file) or (file.is_archive and holdings.at(file.path)):
+            if known.first_path not in found or known.first_path == file.path:
+                found[known.first_path] = file
+        elif not file.is_archive:
+            taken.update(tables.rows_of(file.path, file.name))
+    members = (member for _, member in _members(previous, evidence))
+    return table_changes.compare(tables, evidence.held, members, found, taken)
 
 
 def member_keys(previous: Manifest, evidence: Evidence) -> Iterator[str]:
@@ -66,13 +85,16 @@ def member_keys(previous: Manifest, evidence: Evidence) -> Iterator[str]:
                 posixpath.basename(file.path), file.folder, file.size
             )
     for _, member in _members(previous, evidence):
+        if (member.archive, member.name) in evidence.tables.members_to_retry:
+            continue
         *_, folder, name = f"{archives.stem_of(member.archive)}/{member.name}".split("/")
         yield known_members.content_key(name, folder, member.digest, member.records != 0)
         if member.records != 0:
             yield known_members.place_key(origins.get(member.archive, member.archive), member.name)
 
 
-def _as_found(source: Source, role: str) -> InputFile:
+def _as_found(source: Source, role: str, tables: FileTables | None) -> InputFile:
+    is_loose = role == "data" and not source.is_archive
     is_link = source.known_by and links.is_link(source.path)
     return InputFile(
         source.path,
@@ -83,6 +105,7 @@ def _as_found(source: Source, role: str) -> InputFile:
         lineage=source.lineage if role == "data" else (),
         target=os.path.basename(os.path.realpath(source.path)) if is_link else None,
         is_archive=source.is_archive,
+        said=tables.meaning(source.path, source.name) if tables and is_loose else (None, None),
     )
 
 

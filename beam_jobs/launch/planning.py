@@ -14,7 +14,7 @@ from transforms.io.sources import Source
 
 
 def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
-    plan = job.plan()
+    plan = job.final_plan()
     sources, second_paths = links.without_second_paths(plan.sources)
     notices = list(plan.notices)
     if second_paths:

@@ -133,7 +133,7 @@ class PreparedRun:
             self.decision.inputs,
             self.evidence.old_members,
             [write_list(staging, fingerprints.as_columns(old), every_bucket)] if old else [],
-            list(self.plan.side_files),
+            [*self.plan.side_files, *self.plan.tables],
             checksum_of(self.replaced.json) if self.replaced else None,
             appends=self.decision.action != "write",
             review=Review(

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from beam_jobs.launch.holdings import Holdings
 from beam_jobs.launch.provenance import Code
-from beam_jobs.options import declared, flag
+from beam_jobs.launch.table_changes import TableChanges
+from beam_jobs.options import declared, flag, split_and_path
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
@@ -32,6 +33,7 @@ class Evidence:
         old_members: Members that it holds and does not list yet.
         old_files: The digest and name of each input that it holds and has no fingerprint of yet.
         young: The paths that `--min-age` leaves for the next run.
+        tables: How today's tables differ in what they say of the files that it has seen.
         damage: What is wrong with its own files.
     """
 
@@ -42,6 +44,7 @@ class Evidence:
     old_members: list[Member] = dataclasses.field(default_factory=list)
     old_files: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     young: Sequence[str] = ()
+    tables: TableChanges = dataclasses.field(default_factory=TableChanges)
     damage: Sequence[str] = ()
 
 
@@ -74,7 +77,7 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
         _check_may_append(previous, job, evidence)
         schema = _appended_schema(plan.schema, previous)
         run = len(previous.runs)
-        new = [dataclasses.replace(file, run=run) for file in _new_files(evidence.found, holdings)]
+        new = [dataclasses.replace(file, run=run) for file in _new_files(evidence, holdings)]
         return _adding(new, plan, schema, evidence, holdings)
     changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
     if not changes:
@@ -144,7 +147,16 @@ def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> No
             f"{some(gone)} is gone, and bears on the records that are already written. "
             "Rebuild the data set with --overwrite."
         )
-    if changes := _option_changes(previous, job, _FREE_ON_APPEND):
+    if names := evidence.tables.contradicted:
+        raise JobError(
+            f"{some(names)}: the tables or lists say something else than when it went into the "
+            "data set. Put the row back, or rebuild the data set with --overwrite."
+        )
+    # Each night may have tables of its own.
+    free = [
+        name for name in _table_options(job) if getattr(job, name) and previous["options"].get(name)
+    ]
+    if changes := _option_changes(previous, job, (*_FREE_ON_APPEND, *free)):
         raise UsageError(
             f"--append needs the data set's own options, but {'; '.join(changes)}. "
             "Pass the same ones, or rebuild it with --overwrite."
@@ -162,11 +174,18 @@ def _gone_from_folders(previous: Manifest, job: Recipe, evidence: Evidence) -> l
     return [file.path for file in old if file.name not in names]
 
 
-def _new_files(found: Iterable[InputFile], holdings: Holdings) -> list[InputFile]:
+def _new_files(evidence: Evidence, holdings: Holdings) -> list[InputFile]:
     new, changed = [], []
-    for file in (file for file in found if not holdings.same_as(file)):
-        before = holdings.at(file.path)
-        if before and file.is_archive and before.digest:  # its members are told apart one by one
+    for file in evidence.found:
+        known, before = holdings.same_as(file), holdings.at(file.path)
+        if known:
+            if known.first_path in evidence.tables.to_retry:
+                new.append(
+                    dataclasses.replace(file, origin=known.first_path if file.is_archive else None)
+                )
+        elif file.role == "table":
+            new.append(file)
+        elif before and file.is_archive and before.digest:  # its members are told apart one by one
             new.append(dataclasses.replace(file, origin=before.first_path))
         elif before and before.records != 0:
             changed.append(file.path)
@@ -199,23 +218,27 @@ def _adding(
             run=known.run,
         )
         for file in evidence.found
-        if not holdings.untouched(file) and (known := holdings.same_as(file))
+        if file.path not in paths
+        and not holdings.untouched(file)
+        and (known := holdings.same_as(file))
     ]
     places = paths | {file.path for file in copies}
     kept = [
         old
         for old in evidence.held
         if not (
-            old.path in places if old.role == "copy" else old.path in paths and old.records == 0
+            old.path in places
+            if old.role == "copy"
+            else old.path in paths and (old.records == 0 or old.role == "table")
         )
     ]
     notices = []
     if moved := [f"{c.path} (as {c.origin})" for c in copies if not holdings.at(c.path)]:
         notices.append(f"{counted(len(moved), 'file')} went in before: {some(moved, limit=3)}")
     inputs = [*kept, *copies, *new]
-    if not new:
-        return Decision("relist" if copies else "keep", (), schema, inputs, notices)
     sources = [source for source in plan.sources if source.path in paths]
+    if not sources:
+        return Decision("relist" if copies or new else "keep", (), schema, inputs, notices)
     return Decision("append", sources, schema, inputs, notices)
 
 
@@ -233,8 +256,12 @@ def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()
     defaults = {f.name: f.default for f in dataclasses.fields(job) if declared(f).is_recent}
     before, paths = json.loads(json.dumps(defaults)) | previous["options"], job.path_options()
 
+    tables = _table_options(job)
+
     def differs(name: str, value: Any) -> bool:
-        if name in paths and before.get(name):  # the files are compared, wherever they lie
+        if (
+            (name in paths or name in tables) and value and before.get(name)
+        ):  # the files are compared, wherever they lie
             return _file_names(before[name]) != _file_names(value)
         return bool(before.get(name, value) != value)
 
@@ -245,8 +272,13 @@ def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()
     ]
 
 
+def _table_options(job: Recipe) -> list[str]:
+    return [field.name for field in dataclasses.fields(job) if declared(field).is_table]
+
+
 def _file_names(paths: str | list[str]) -> list[str]:
-    return [posixpath.basename(path) for path in ([paths] if isinstance(paths, str) else paths)]
+    parts = map(split_and_path, [paths] if isinstance(paths, str) else paths)
+    return [f"{split}={posixpath.basename(path)}" for split, path in parts]
 
 
 def _shown(value: Any) -> str:

@@ -24,6 +24,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, counted
 from shardmill.commands.display import size_text
 from transforms.decode.decoded import Planned
+from transforms.decode.tally import Tally
 from transforms.io import storage, store_clients
 from transforms.io.units import Unit
 from transforms.staging.folder import Staging
@@ -80,10 +81,15 @@ def _dry(prepared: PreparedRun, progress: Progress) -> Summary:
     size = size_text(sum(unit.weight for unit in units))
     files = counted(len({source.path for source in sources}), "input")
     progress.notice(f"the plan: {files}, {size}, in {counted(len(units), 'unit')} of work")
+
+    def tell(tally: Tally) -> None:
+        for notice in job.notices_of(tally.seen, [*map(str, prepared.plan.unused), *tally.unused]):
+            progress.notice(notice)
+
     with tempfile.TemporaryDirectory() as scratch:
         stages, intent = prepared.staged(Staging(scratch))
         summary = Summary("dry_run", job.name, job.output, notes=prepared.notes)
-        return dry_run(units, stages, intent, prepared.appended, summary)
+        return dry_run(units, stages, intent, prepared.appended, summary, tell)
 
 
 def _execute(
@@ -127,12 +133,13 @@ def _execute(
     written = outcome.written
     tally, receipts = written.decoded.tally.load(), written.receipts.load()
     manifest = publisher.publish(outcome)
-    for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits):
+    unused = [source.path for source in prepared.plan.unused]
+    for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits, unused):
         progress.notice(notice)
     status = "written"
     if decision.action == "append":
         status = "unchanged" if tally.num_known and not tally.read else "appended"
-    notes = {**prepared.notes, "unused files": len(prepared.plan.unused)}
+    notes = {**prepared.notes, "unused files": len(unused)}
     return summarizing.summary_of(job, status, manifest, tally, receipts, notes, pipeline.metrics)
 
 

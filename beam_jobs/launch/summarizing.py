@@ -53,13 +53,16 @@ def summary_of(
     )
 
 
-def notices_of(job: Recipe, manifest: Manifest, tally: Tally, analyzed: list[str]) -> Iterator[str]:
+def notices_of(
+    job: Recipe, manifest: Manifest, tally: Tally, analyzed: list[str], unused: list[str]
+) -> Iterator[str]:
     by_default = job.analyze in (None, split_patterns.TRAINING)
     if analyzed and by_default and not any(map(split_patterns.is_training, analyzed)):
         yield f"there is no training split, so the statistics come from all: {some(analyzed)}"
     for pattern in job.expected_splits():
         if not split_patterns.matching(pattern, manifest.splits):
             yield f"no record went to {pattern}, so the data set has no such split"
+    yield from job.notices_of(tally.seen, [*unused, *tally.unused])
     if tally.resumed_units:
         yield f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished"
     if tally.unused:

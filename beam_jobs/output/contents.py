@@ -25,13 +25,14 @@ from transforms.io.known_members import Member
 class InputFile:
     """
     Attributes:
-        role: `data`, `side` for a file that all records depend on, or `copy` for a further place
-            or time at which one of those has been seen.
+        role: `data`; `side` for a file that all records depend on; `table` for one with rows about
+            single files; or `copy` for a further place or time at which one has been seen.
         lineage: The folders that its split and class came from. Format 1 did not keep them.
         digest: None where it is not known by its content, as in format 1.
         records: Its input records that went in, where that is known.
         target: The name of the file that it is a link to.
         origin: The path under which it first went in, if that is another.
+        said: What the tables said of it, and what the lists did.
         run: The number of the run in which it first went in, from 0.
     """
 
@@ -47,6 +48,7 @@ class InputFile:
     origin: str | None = None
     is_archive: bool = False
     run: int = 0
+    said: tuple[str | None, str | None] = (None, None)
 
     @property
     def file_names(self) -> set[str]:
@@ -93,7 +95,9 @@ def read_files(manifest: Manifest) -> list[InputFile]:
     if "contents" not in manifest.json:
         return [InputFile(**entry) for entry in manifest["inputs"]]
     rows = _rows(manifest, manifest["contents"]["files"])
-    return [InputFile(**row | {"lineage": _tuple(row["lineage"])}) for row in rows]
+    return [
+        InputFile(**row | {key: _tuple(row[key]) for key in ("lineage", "said")}) for row in rows
+    ]
 
 
 def read_members(manifest: Manifest) -> Iterator[tuple[int, Member]]:
@@ -102,8 +106,8 @@ def read_members(manifest: Manifest) -> Iterator[tuple[int, Member]]:
         yield from ((entry["run"], Member(*row)) for row in _rows(manifest, entry))
 
 
-def _tuple(folders: list[str] | None) -> tuple[str, ...] | None:
-    return None if folders is None else tuple(folders)
+def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
+    return None if items is None else tuple(items)
 
 
 def _rows(manifest: Manifest, entry: dict[str, Any]) -> Iterator[Any]:

@@ -63,7 +63,7 @@ def describe(
         "num_classes": len(classes) if classes else max(known) or None,
         "counts": counts,
         "schema": dataclasses.replace(
-            schema, classes=None, class_ids=None, first_classes=()
+            schema, classes=None, class_ids=None, first_classes=(), tables=None
         ).to_json(),
     }
     found = [

@@ -33,7 +33,11 @@ class Decoded:
         if schema.classes is not None or not schema.labels_are_names:
             return schema.classes
         found = {name for split in self.splits.values() for name in split.labels}
-        return [*schema.first_classes, *sorted(found - {*schema.first_classes})]
+        by_number = schema.numbered_classes and all(name.isdecimal() for name in found)
+        order = (
+            (lambda name: (len(name.lstrip("0")), name.lstrip("0"), name)) if by_number else None
+        )
+        return [*schema.first_classes, *sorted(found - {*schema.first_classes}, key=order)]
 
     def features(self, split: str) -> dict[str, Feature]:
         return self.schema.load().features(split) | self.splits[split].extra

@@ -53,7 +53,7 @@ class Inventory:
             self._spill()
 
     def finish(self, accepted: RecordSet) -> None:
-        tally = self._tally
+        tally, tables = self._tally, self._schema.tables
         records: Counter[tuple[str, str]] = Counter()
         for source, count in accepted.by_source().items():
             records[source.path, source.name] += count
@@ -63,7 +63,14 @@ class Inventory:
                 went_in = records[source.path, source.name] if is_attributed else None
                 splits = sorted(self._splits[source.path, source.name])
                 if digest := source.digest:
-                    members.add(Member(source.path, source.name, source.size, digest, went_in))
+                    said = (
+                        tables.meaning(source.unpacked_path, source.name)
+                        if tables
+                        else (None, None)
+                    )
+                    members.add(
+                        Member(source.path, source.name, source.size, digest, went_in, said)
+                    )
                     self._prints += [Fingerprint("file", digest, str(source), s) for s in splits]
                 else:
                     start = source.span[0] if source.span else 0

@@ -17,6 +17,7 @@ class Plan:
         side_files: Other files that the records depend on, such as a list of classes.
         unused: Files that were found and are of no use to the job.
         max_records: No more input records than this can be read, where that is known.
+        tables: The files behind `schema.tables`.
     """
 
     sources: Sequence[Source]
@@ -26,3 +27,4 @@ class Plan:
     notices: Sequence[str] = ()
     max_records: int | None = None
     warnings: Sequence[DataWarning] = ()
+    tables: Sequence[Source] = ()

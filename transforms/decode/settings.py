@@ -19,7 +19,7 @@ class Decoder(Protocol):
 
     def takes(self, source: Source) -> bool: ...
 
-    def decode(
+    def final_batches(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]: ...
 

@@ -12,9 +12,11 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 
 from schemas import limits
+from schemas.dataset import Schema
 from schemas.errors import JobError, counted, some
 from transforms.decode.decoded import Decoded, Planned
 from transforms.decode.inventory import with_file_fingerprints
+from transforms.decode.placement import check_rows
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
@@ -148,7 +150,7 @@ class _SumTallies(beam.CombineFn):
 def _checked(tally: Tally, planned: Planned, staging: Staging, settings: DecodeSettings) -> Decoded:
     with Mailbox(staging).reporting_errors():
         check(tally, planned.units.load(), settings)
-        tally = completed(tally, staging, settings)
+        tally = completed(tally, planned.schema.load(), staging, settings)
     Marks(staging, "decode").end()
     return Decoded(planned.schema, store(staging, "tally", tally, Tally))
 
@@ -171,15 +173,18 @@ def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None
     if not tally.splits and not settings.may_be_empty:
         lines = ["The input gave no records, so nothing was published.", *rejects]
         lines += [f"Skipped: {count:,} {reason}" for reason, count in tally.skipped.items()]
+        lines += [warning.message for warning in tally.findings.warnings()]
         if tally.unused:
             lines.append(f"Not used: {some(tally.unused, tally.num_unused)}")
         raise JobError("\n".join(lines))
 
 
-def completed(tally: Tally, staging: Staging, settings: DecodeSettings) -> Tally:
+def completed(tally: Tally, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
     """With what shows only in the sum of all units."""
     findings = copy.deepcopy(tally.findings)
     for warning in settings.decoder.check_decoded(tally.seen) or ():
+        findings.add(warning)
+    for warning in check_rows(schema.tables, tally.seen) if schema.tables else ():
         findings.add(warning)
     return with_file_fingerprints(dataclasses.replace(tally, findings=findings), staging).in_order()
 

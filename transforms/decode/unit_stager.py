@@ -125,7 +125,7 @@ class _UnitStager:
     def _decode(self) -> None:
         sources = self._unit.sources
         try:
-            for batch in self._settings.decoder.decode(sources, self._schema, self._ledger):
+            for batch in self._settings.decoder.final_batches(sources, self._schema, self._ledger):
                 self._add(batch)
             self._spill()
             self._check_books()

@@ -1,6 +1,7 @@
 """Lines of numbers in CSV files, however they were saved, as float64 arrays."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -51,6 +52,11 @@ def read_numbers(
                 )
             else:
                 yield [line.origin for line in part], values
+
+
+def has_line_of(source: Source, width: int) -> bool:
+    """Whether one of the file's first lines has that many cells."""
+    return any(len(split_cells(line)) == width for _, line in itertools.islice(source.lines(), 8))
 
 
 def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:

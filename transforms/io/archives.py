@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import lzma
-import re
 import stat
 import zipfile
 import zlib
@@ -18,10 +17,9 @@ from shardmill.format.inflate import StreamError, inflated
 from transforms.io import digests, tar, watching
 from transforms.io.known_members import KnownMembers
 from transforms.io.listing import is_hidden
-from transforms.io.sources import Source
+from transforms.io.sources import ARCHIVE_ENDING, Source
 from transforms.io.units import UNIT_BYTES, Unit, part_id
 
-_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
 _UNIT_MEMBERS = 10_000
 _DAMAGE = (
     *(tar.TarError, StreamError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile),
@@ -32,7 +30,7 @@ _Members = Iterator[tuple[tar.Member, Callable[[], bytes]]]
 
 
 def has_archive_name(name: str) -> bool:
-    return _ENDING.search(name) is not None
+    return ARCHIVE_ENDING.search(name) is not None
 
 
 def is_archive(source: Source) -> bool:
@@ -112,7 +110,7 @@ def _taken_members(
 
 
 def stem_of(name: str) -> str:
-    return _ENDING.sub("", name.rpartition("/")[2])
+    return ARCHIVE_ENDING.sub("", name.rpartition("/")[2])
 
 
 def _member(archive: Source, name: str, size: int) -> Source:

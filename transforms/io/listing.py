@@ -74,7 +74,15 @@ def _above(source: Source, shared: str | None) -> list[str]:
     """
     folders = source.path.split("/")[:-1]
     reach = len(folders) - shared.count("/") if shared else 0
-    return splits.from_the_split_down(folders[-max(reach, 2) : -len(source.folders)])
+    above = splits.from_the_split_down(folders[-max(reach, 2) : -len(source.folders)])
+    if above and reach < 2 and above[0].lower().startswith("dev"):
+        # Many people keep all their work in ~/dev. As a split it has training data beside it.
+        return above if _has_training_folder("/".join(folders[:-2])) else []
+    return above
+
+
+def _has_training_folder(folder: str) -> bool:
+    return any(os.path.isdir(f"{folder}/{name}") for name in ("train", "training"))
 
 
 def in_order(sources: Iterable[Source]) -> list[Source]:

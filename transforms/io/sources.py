@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, Literal
 
@@ -9,6 +10,8 @@ from schemas import limits
 from schemas.errors import JobError
 from transforms.io import storage, text
 from transforms.io.digests import Digester
+
+ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -30,6 +33,7 @@ class Source:
             read in windows, by its size and `time`. None for a source that a job has made up.
         parts: The files that it consists of, if `path` is a folder.
         digest: Of a member's content.
+        given: Its `label`, `split`, `group` and other fields, where its name or a table says.
         digester: Sees what is read of a file while it is decoded.
     """
 
@@ -47,6 +51,7 @@ class Source:
     parts: Sequence["Source"] = ()
     digest: str | None = None
     digester: Digester | None = None
+    given: Mapping[str, str] | None = None
 
     def __str__(self) -> str:
         is_member = self.data is not None and self.path != self.name
@@ -65,6 +70,11 @@ class Source:
     def lineage(self) -> tuple[str, ...]:
         """The folders that its split and class come from, however the input was spelled."""
         return (*self.above, *self.folders)
+
+    @property
+    def unpacked_path(self) -> str:
+        """Its path, with an archive taken for a folder."""
+        return self.path if self.data is None else unpacked_path(self.path, self.name)
 
     @property
     def weight(self) -> int:
@@ -105,6 +115,10 @@ class Source:
     def from_json(cls, entry: Sequence[Any]) -> "Source":
         parts = [cls.from_json(part) for part in entry[-1]]
         return cls(**dict(zip(_PLANNED_FIELDS, entry)), parts=parts)
+
+
+def unpacked_path(archive: str, member: str) -> str:
+    return f"{ARCHIVE_ENDING.sub('', archive)}/{member}"
 
 
 _PLANNED_FIELDS = (

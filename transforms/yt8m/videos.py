@@ -43,6 +43,10 @@ class Video:
     context: dict[str, Any]
 
     @property
+    def key(self) -> str:
+        return self.id.decode(errors="surrogateescape")
+
+    @property
     def num_frames(self) -> int:
         return len(next(iter(self.values.values())))
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from schemas import yt8m
+from schemas import splits, yt8m
 from schemas.errors import BadRecord
 from shardmill.format.protos import kind_of
 from transforms import columns as cols
+from transforms.decode import sampling
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.yt8m.pooling import pool_frames, view_of
@@ -29,6 +30,8 @@ class ViewMaker:
     dequantization: tuple[float, float]
     skip_short: bool
     ledger: Ledger
+    holdout: Sequence[str] = ()
+    sample: float | None = None
 
     def batches(self, split: str, records: Iterable[tuple[Origin, bytes]]) -> Iterator[Batch]:
         rows: list[tuple[Origin, Video]] = []
@@ -44,15 +47,18 @@ class ViewMaker:
             if rows and (
                 size > 2 * BATCH_BYTES or _context_kinds(video) != _context_kinds(rows[0][1])
             ):
-                yield from self._all_views(split, rows)
+                yield from self._by_split(split, rows)
                 rows, size = [], 0
             rows.append((origin, video))
             size += len(data) + (_POOLED_BYTES if self.layout.frame_level else 0)
         if rows:
-            yield from self._all_views(split, rows)
+            yield from self._by_split(split, rows)
 
     def _is_wanted(self, video: Video) -> bool:
         """Whether any view gets a record from this video. Counts it if none does."""
+        if not splits.is_sampled(video.key, self.sample):
+            self.ledger.skip(sampling.SKIPPED)
+            return False
         if not self.layout.frame_level:
             return True
         segments = _segments(video) if "segments" in self.views else []
@@ -71,6 +77,13 @@ class ViewMaker:
         return not (
             self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
         )
+
+    def _by_split(self, split: str, rows: _Rows) -> Iterator[Batch]:
+        parts: dict[str, list[tuple[Origin, Video]]] = {}
+        for row in rows:
+            parts.setdefault(splits.held_out(split, row[1].key, self.holdout), []).append(row)
+        for final, own in parts.items():
+            yield from self._all_views(final, own)
 
     def _all_views(self, split: str, rows: _Rows) -> Iterator[Batch]:
         videos = [video for _, video in rows]

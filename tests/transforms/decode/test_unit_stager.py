@@ -22,7 +22,7 @@ class Windows:
     def __init__(self, fault):
         self.fault = fault
 
-    def decode(self, sources, schema, ledger):
+    def final_batches(self, sources, schema, ledger):
         for number in range(3):
             ledger.read()
             for part in range(3):
@@ -74,7 +74,7 @@ def test_a_unit_whose_files_are_damaged_is_done_again(tmp_path, ending, share):
 
 def test_rejects_are_listed_and_not_held(tmp_path):
     class AllBad:
-        def decode(self, sources, schema, ledger):
+        def final_batches(self, sources, schema, ledger):
             for number in range(20_000):
                 ledger.read()
                 ledger.reject(Origin(sources[0], number), BadRecord("bad", f"{number:0200d}"))

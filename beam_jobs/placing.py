@@ -1,0 +1,132 @@
+"""The options that give records their labels, groups and splits, for the jobs that read files."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from beam_jobs.options import flag, option, recent_option, shared, split_and_path
+from beam_jobs.recipe import Recipe
+from schemas import name_patterns, splits
+from schemas.dataset import Schema
+from schemas.errors import some
+from transforms.decode.batches import Batch
+from transforms.decode.placement import Placement
+from transforms.decode.plan import Plan
+from transforms.io import listing, metadata
+from transforms.io.ledger import Ledger
+from transforms.io.sources import Source
+
+_LIST = re.compile(r"(list|train|test|val|dev|eval)[^/]*\.(txt|lst|list)$", re.IGNORECASE)
+_TABLE = re.compile(r"(\.(csv|tsv|jsonl)|(protocol|label|meta).*\.txt)$", re.IGNORECASE)
+
+
+class Placing(Recipe):
+    holdout: tuple[str, ...] = option(
+        (),
+        "move shares of the training files to other splits: eval=0.1,test=0.1",
+        metavar="NAME=SHARE",
+        serving=False,
+    )
+
+    assign: tuple[str, ...] = recent_option(
+        (), "place groups by hand: test=theo test=lucas", metavar="SPLIT=GROUP", serving=False
+    )
+    name_pattern: str | None = recent_option(
+        None,
+        "fields in the files' names: {label}_{group}_{take}.wav",
+        metavar="PATTERN",
+        serving=False,
+    )
+    metadata: tuple[str, ...] = recent_option(
+        (),
+        "tables with a row for each file: CSV, TSV, JSON Lines, or cells between spaces",
+        metavar="[SPLIT=]FILE",
+        path=True,
+        is_table=True,
+        serving=False,
+    )
+    columns: tuple[str, ...] = recent_option(
+        (),
+        "of --metadata: file=filename label=category group=fold",
+        metavar="NAME=COLUMN",
+        serving=False,
+    )
+    split_list: tuple[str, ...] = recent_option(
+        (),
+        "lists of the files of a split",
+        metavar="SPLIT=FILE",
+        path=True,
+        is_table=True,
+        serving=False,
+    )
+
+    def check(self) -> None:
+        parsers: dict[str, Callable[[Any], object]] = {
+            "assign": splits.parse_assignments,
+            "name_pattern": name_patterns.field_names,
+            "columns": metadata.parse_columns,
+        }
+        given = {"holdout": self.holdout} | {name: shared(self, name) for name in parsers}
+        for name, parse in {"holdout": splits.parse_holdout, **parsers}.items():
+            try:
+                if given[name]:
+                    parse(given[name])
+            except ValueError as error:
+                raise ValueError(f"{flag(name)}: {error}") from None
+        if given["columns"] and not shared(self, "metadata"):
+            raise ValueError("--columns names the columns of --metadata, and none is given")
+        if not all(split for split, _ in self.__tables("split_list")):
+            raise ValueError("--split-list takes SPLIT=FILE, such as test=testing_list.txt")
+
+    def expected_splits(self) -> Sequence[str]:
+        assigned = splits.parse_assignments(shared(self, "assign")).values()
+        return list(dict.fromkeys([*splits.parse_holdout(self.holdout), *assigned]))
+
+    def final_plan(self) -> Plan:
+        plan = self.plan()
+        tables, lists = (
+            [(split, listing.single_file(path, flag(name))) for split, path in self.__tables(name)]
+            for name in ("metadata", "split_list")
+        )
+        read = None
+        if tables or lists:
+            columns = metadata.parse_columns(shared(self, "columns"))
+            loose = [source for source in plan.sources if not source.is_archive]
+            read = metadata.read_tables(tables, lists, columns, loose)
+        schema = self.__placement.extended(plan.schema, read)
+        return dataclasses.replace(plan, schema=schema, tables=[s for _, s in (*tables, *lists)])
+
+    def final_batches(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
+        placement = self.__placement
+        if not (placement.pattern or schema.tables or schema.group_feature):
+            return super().final_batches(sources, schema, ledger)
+        described = list(placement.described(sources, schema, ledger))
+        batches = self._sampled(self.decode(described, schema.as_decoded(), ledger), ledger)
+        return (part for b in batches if b.origins for part in placement.placed(b, schema, ledger))
+
+    def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
+        yield from self.__placement.notices(seen)
+        tables = [name for name in unused if _TABLE.search(name)]
+        if tables:
+            yield f"tables that are not used: {some(tables)}. --metadata takes labels from one."
+        if lists := [name for name in unused if _LIST.search(name) and name not in tables]:
+            yield f"lists that are not used: {some(lists)}. --split-list takes a split from one."
+
+    def table_paths(self) -> set[str]:
+        return {path for name in ("metadata", "split_list") for _, path in self.__tables(name)}
+
+    @property
+    def is_placed_by_options(self) -> bool:
+        """Whether names or tables may say what the folders otherwise must."""
+        return bool(shared(self, "name_pattern") or self.table_paths())
+
+    def __tables(self, name: str) -> list[tuple[str | None, str]]:
+        return [split_and_path(text) for text in shared(self, name)]
+
+    @property
+    def __placement(self) -> Placement:
+        return Placement(shared(self, "name_pattern"), self.holdout, shared(self, "assign"))

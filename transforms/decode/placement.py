@@ -1,0 +1,181 @@
+"""Labels, splits and groups from files' names and from tables, for any job that reads files."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from schemas import name_patterns, splits
+from schemas.dataset import Schema
+from schemas.errors import BadRecord, UsageError, counted, some
+from schemas.file_tables import FileTables, ambiguous_row
+from schemas.warnings import DataWarning
+from shardmill.format.features import Feature
+from transforms.decode import fingerprints
+from transforms.decode.batches import Batch
+from transforms.io.ledger import Ledger, Origin
+from transforms.io.sources import Source
+
+_ROWS, _GROUPS = "rows of members", "groups by split"
+_FEW_GROUPS = 30
+_NO_ROW = "no row of --metadata is about it, so it is left out. Check the table and --columns."
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A table comes before a name, a list before a table, and `--assign` before all."""
+
+    pattern: str | None
+    holdout: Sequence[str]
+    assign: Sequence[str]
+
+    def extended(self, schema: Schema, tables: FileTables | None) -> Schema:
+        """The job's schema with the features that names and tables give."""
+        names = [*name_patterns.field_names(self.pattern)] if self.pattern else []
+        names = list(dict.fromkeys([*names, *(tables.columns if tables else ())]))
+        groups, added = {}, []
+        for pattern, features in schema.groups.items():
+            if "label" in names and not any(f.label and not f.shape for f in features.values()):
+                raise UsageError("a label is given, and this job's records have no single label")
+            fields = [name for name in names if name not in ("label", "split")]
+            if taken := [
+                n for n in fields if n in features and features[n] != Feature(n, "string")
+            ]:
+                raise UsageError(
+                    f"the job has a feature {taken[0]} of its own. Call the field otherwise."
+                )
+            added += [name for name in fields if name not in features and name not in added]
+            groups[pattern] = dict(features) | {name: Feature(name, "string") for name in fields}
+        group = "group" if "group" in names else schema.group_feature
+        if self.assign and not group:
+            raise UsageError("--assign places groups. Name them with --name-pattern or --metadata.")
+        return dataclasses.replace(
+            schema,
+            groups=groups,
+            given_features=added,
+            group_feature=group,
+            numbered_classes="label" in names,
+            tables=tables,
+        )
+
+    def described(
+        self, sources: Iterable[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Source]:
+        """Sets each source's `given`. One that nothing is known of counts as one input record."""
+        for source in sources:
+            try:
+                source.given = self._given(source, schema, ledger)
+            except BadRecord as fault:
+                ledger.read()
+                ledger.reject(Origin(source), fault)
+                continue
+            if source.given is None:
+                ledger.read()
+                ledger.skip("without a row in --metadata")
+                ledger.warn(DataWarning("file_without_row", _NO_ROW), source)
+            else:
+                yield source
+
+    def placed(self, batch: Batch, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """With what is given of its records, and divided by their final splits."""
+        given = [origin.source.given or {} for origin in batch.origins]
+        columns = dict(batch.columns)
+        label = schema.label(batch.split)
+        for name in dict.fromkeys(name for own in given for name in own if name != "split"):
+            values: list[Any] = [own.get(name, "") for own in given]
+            if name == "label" and label:
+                columns[label.name] = [_label(value, schema) for value in values]
+            else:
+                columns[name] = values
+        for name in schema.given_features:
+            columns.setdefault(name, [""] * len(given))
+        group = schema.group_feature
+        groups = fingerprints.texts(columns[group]) if group else [""] * len(given)
+        rows: dict[str, list[int]] = {}
+        for row, origin in enumerate(batch.origins):
+            split = self._split(given[row].get("split") or batch.split, groups[row], origin.source)
+            rows.setdefault(split, []).append(row)
+            if groups[row] and (self.holdout or self.assign):
+                self._observe(split, groups[row], ledger)
+        whole = dataclasses.replace(batch, columns=columns)
+        yield from (whole.take(own, split) for split, own in rows.items())
+
+    def notices(self, seen: Mapping[str, Counter[str]]) -> Iterator[str]:
+        pairs = sorted(key.split("\0", 1) for key in seen.get(_GROUPS, ()))
+        if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):
+            yield f"--assign: no record of this run has the group {some(absent)}"
+        if 0 < len(pairs) < _FEW_GROUPS:
+            by_split: dict[str, list[str]] = {}
+            for split, group in pairs:
+                by_split.setdefault(split, []).append(group)
+            lists = (f"{split}: {', '.join(groups)}" for split, groups in by_split.items())
+            yield f"the groups went to {'; '.join(lists)}"
+
+    def _given(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
+        given: dict[str, str] = {}
+        if tables := schema.tables:
+            indices = tables.rows_of(source.unpacked_path, source.name)
+            for index in indices:
+                given |= tables.rows[index].values
+                if source.data is not None:
+                    ledger.observe(_ROWS, str(index))
+            if tables.has_metadata and all(tables.rows[index].is_listed for index in indices):
+                return None
+            needed = {"label", "group"} & {*tables.columns}
+            if empty := sorted(name for name in needed if not given.get(name)):
+                raise BadRecord(
+                    f"no {empty[0]}", f"its row has none: {tables.rows[indices[0]].place}"
+                )
+        if self.pattern:
+            given = name_patterns.fields_of(self.pattern, source.unpacked_path) | given
+        try:
+            given |= {"split": splits.as_given(given["split"])} if given.get("split") else {}
+        except ValueError as error:
+            raise BadRecord("not a split", str(error)) from None
+        if "label" in given:
+            _label(given["label"], schema)
+        return given
+
+    def _split(self, split: str, group: str, source: Source) -> str:
+        if group in self._assigned:
+            return self._assigned[group]
+        return splits.held_out(split, f"group/{group}" if group else file_key(source), self.holdout)
+
+    def _observe(self, split: str, group: str, ledger: Ledger) -> None:
+        if group in self._assigned or len(ledger.seen.get(_GROUPS, ())) < _FEW_GROUPS:
+            ledger.observe(_GROUPS, f"{split}\0{group}")
+
+    @functools.cached_property
+    def _assigned(self) -> dict[str, str]:
+        return splits.parse_assignments(self.assign)
+
+
+def file_key(source: Source) -> str:
+    """The file's name and its folder's, which packing or moving the input keeps."""
+    return f"{source.folders[-1]}/{source.file_name}"
+
+
+def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+    """Once every archive is read: no row may be about two members, and each should be about one."""
+    members = seen.get(_ROWS, Counter())
+    for index, count in members.items():
+        if count > 1:
+            raise ambiguous_row(tables.rows[int(index)], f"{count} members of archives")
+    rows = [row for i, row in enumerate(tables.rows) if not row.has_file and str(i) not in members]
+    if rows:
+        examples = some((f"{row.file} ({row.place})" for row in rows[:3]), len(rows))
+        message = f"{counted(len(rows), 'row')} about no input file: {examples}. Check --input."
+        yield DataWarning("row_without_file", message, len(rows))
+
+
+def _label(text: str, schema: Schema) -> str | int:
+    """As the job's own labels are handed over: a name or an index."""
+    if schema.labels_are_names:
+        return text
+    if text in (schema.classes or ()):
+        return list(schema.classes or ()).index(text)
+    if not text.isdecimal() or len(text) > 9:
+        known = some(schema.classes, limit=12) if schema.classes else "whole numbers"
+        raise BadRecord("unknown class", f"{text!r} is not among {known}")
+    return int(text)
