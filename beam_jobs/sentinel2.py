@@ -15,10 +15,13 @@ from transforms.decode.batches import Batch
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.sentinel2 import rasters, scene_folders, tiles
-from transforms.sentinel2.mtlcc_folder import has_tile_rasters
-from transforms.sentinel2.plans import plan_scenes, plan_tiles
-from transforms.sentinel2.scene_tiles import cut_block
+from transforms.sentinel2 import rasters
+from transforms.sentinel2.mtlcc import raster_tiles, tiles
+from transforms.sentinel2.mtlcc.folder import has_tile_rasters
+from transforms.sentinel2.mtlcc.plan import plan_tiles
+from transforms.sentinel2.scenes import folders
+from transforms.sentinel2.scenes.cutting import cut_block
+from transforms.sentinel2.scenes.plan import plan_scenes
 
 _FOR_TILES = ("section", "fold", "labels_per_date")
 _FOR_SCENES = ("tile_size", "label_raster", "holdout", "holdout_block", "offset")
@@ -66,7 +69,7 @@ class Sentinel2(Job):
         if self.tile_size % 6:
             raise ValueError("--tile-size must be a multiple of 6, to hold whole 60 m pixels")
         splits.parse_holdout(self.holdout)
-        scene_folders.parse_offsets(self.offset)
+        folders.parse_offsets(self.offset)
 
     def plan(self) -> Plan:
         named, found = listing.list_inputs(self.input, self.output)
@@ -75,7 +78,7 @@ class Sentinel2(Job):
             if any(source.name == "dataset.ini" for source in found) or has_tile_rasters(found):
                 self._refuse(_FOR_SCENES, "a folder of scenes")
                 return plan_tiles(self, found)
-            if scenes := scene_folders.find_scenes(files):
+            if scenes := folders.find_scenes(files):
                 self._refuse(_FOR_TILES, "an MTLCC folder")
                 return plan_scenes(self, scenes, files)
         except rasters.RasterError as error:
@@ -104,8 +107,8 @@ class Sentinel2(Job):
         try:
             place = details["place"]
             if "dates" in details:
-                tile = rasters.read_raster_tile(source, shape)
-                place = place or rasters.place_of_raster_tile(source)
+                tile = raster_tiles.read_raster_tile(source, shape)
+                place = place or raster_tiles.place_of_raster_tile(source)
             else:
                 tile = tiles.read_tile(source, shape)
             if not place:

@@ -13,6 +13,7 @@ from schemas.sentinel2 import NO_LABEL, TileShape
 from shardmill.errors import DataLossError
 from shardmill.format import protos, records
 from transforms.io.sources import Source
+from transforms.sentinel2.classes import label_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,18 +109,3 @@ def tile_record(
     else:
         record["labels"] = label_rows(labels[0], class_ids)
     return record | {"num_observations": count}
-
-
-def label_rows(ids: np.ndarray, class_ids: Sequence[int] | None) -> np.ndarray:
-    """Each id's row in the class list, or -1. With no list an id is its own label. NaN is no id."""
-    known = ids == ids
-    if class_ids is None:
-        wrong = known & ((ids < NO_LABEL) | (ids > 32767) | (ids != np.floor(ids)))
-        if wrong.any():
-            detail = f"{ids[wrong][0]:g} cannot be a label; list the class ids with --classes"
-            raise BadRecord("label out of range", detail)
-        return np.where(known, ids, NO_LABEL).astype(np.int16)
-    order = np.argsort(class_ids)
-    ordered = np.asarray(class_ids)[order]
-    at = np.minimum(np.searchsorted(ordered, ids), len(ordered) - 1)
-    return np.where(ordered[at] == ids, order[at], NO_LABEL).astype(np.int16)

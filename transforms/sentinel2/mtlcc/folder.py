@@ -11,7 +11,7 @@ from schemas.sentinel2 import TileShape
 from shardmill.locations import is_url
 from transforms.io import listing
 from transforms.io.sources import Source
-from transforms.sentinel2 import mtlcc_tables
+from transforms.sentinel2 import tables
 
 UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
 
@@ -52,7 +52,7 @@ class MtlccFolder:
     def sections(self, chosen: Sequence[str]) -> dict[str, tuple[str, TileShape]]:
         """Each chosen section's folder of tiles and their shape."""
         ini = self.side_file("dataset.ini")
-        sections = mtlcc_tables.read_sections(ini)
+        sections = tables.read_sections(ini)
         if not chosen and len(sections) > 1:
             raise UsageError(
                 f"{ini} has several sections. Choose with --section: {', '.join(sections)}"
@@ -62,7 +62,7 @@ class MtlccFolder:
                 raise UsageError(
                     f"{ini} has no section {name}. Its sections: {', '.join(sections)}"
                 )
-        layouts = {n: mtlcc_tables.section_layout(ini, n, sections[n]) for n in chosen or sections}
+        layouts = {n: tables.section_layout(ini, n, sections[n]) for n in chosen or sections}
         forms = {name: [shape.size, *shape.bands] for name, (_, shape) in layouts.items()}
         if len({tuple(form) for form in forms.values()}) > 1:
             raise JobError(f"{ini}: the sections differ in pix10 or their bands: {forms}")
@@ -81,7 +81,7 @@ class MtlccFolder:
         elif absent := [name for name in names.values() if not self.has(name)]:
             self.notices.append(f"these lists of tiles do not exist: {', '.join(absent)}")
         lists = {
-            split: mtlcc_tables.read_tile_ids(self.side_file(name))
+            split: tables.read_tile_ids(self.side_file(name))
             for split, name in names.items()
             if self.has(name) or (split == "train" and not picked)
         }

@@ -12,9 +12,9 @@ from schemas.errors import BadRecord
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
+from transforms.sentinel2.classes import label_rows
 from transforms.sentinel2.rasters import import_rasterio, open_raster
-from transforms.sentinel2.scene_grid import Grid
-from transforms.sentinel2.tiles import label_rows
+from transforms.sentinel2.scenes.grid import Grid
 
 
 def cut_block(source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:

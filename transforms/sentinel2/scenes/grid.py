@@ -10,7 +10,7 @@ import numpy as np
 from schemas import sentinel2
 from schemas.errors import JobError, UsageError
 from transforms.sentinel2.rasters import open_raster, srid_of
-from transforms.sentinel2.scene_folders import Scene
+from transforms.sentinel2.scenes.folders import Scene
 
 _BLOCK_BYTES = 96 << 20  # of pixels, over all dates and bands
 

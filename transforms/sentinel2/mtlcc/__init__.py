@@ -1,0 +1,1 @@
+"""MTLCC folders: tiles that are cut already."""

@@ -1,0 +1,58 @@
+"""Planning for `shardmill sentinel2` on an MTLCC folder."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from schemas import sentinel2
+from schemas.dataset import Schema
+from schemas.errors import BadRecord, JobError, UsageError
+from transforms.decode.plan import Plan
+from transforms.io.sources import Source
+from transforms.sentinel2 import tables
+from transforms.sentinel2.classes import class_file, declared_classes
+from transforms.sentinel2.mtlcc import raster_tiles
+from transforms.sentinel2.mtlcc.folder import MtlccFolder
+from transforms.sentinel2.options import Options
+
+
+def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
+    if len(job.input) > 1:
+        raise UsageError("an MTLCC folder must be the only --input")
+    folder = MtlccFolder(job.input[0], files, job.output)
+    has_ini = folder.has("dataset.ini") or bool(job.section)
+    sections: dict[str, tuple[str, Any]] = (
+        folder.sections(job.section) if has_ini else {"": (".", None)}
+    )
+    lists = folder.tile_lists(job.fold, job.tile_ids)
+    own_list = not job.classes and (has_ini or folder.has("classes.txt"))
+    listed = folder.side_file("classes.txt") if own_list else class_file(job, folder.side_files)
+    has_places = folder.has("geotransforms.csv")
+    places = tables.read_geotransforms(folder.side_file("geotransforms.csv")) if has_places else {}
+
+    sources = []
+    for name, (datadir, shape) in sections.items():
+        present = folder.tiles_in(datadir)
+        parent = name if len(sections) > 1 else ""
+        for split, tile, source in folder.listed_tiles(parent, present, lists):
+            if not source.details and not has_places:
+                folder.side_file("geotransforms.csv")  # raises, and names what there is
+            nobs = shape.observations if shape else None
+            details = {"split": split, "id": tile, "nobs": nobs, "place": places.get(tile)}
+            sources.append(
+                dataclasses.replace(source, details={**(source.details or {}), **details})
+            )
+    if not sources:
+        raise JobError("\n".join([f"{folder.root}: no listed tile is present.", *folder.notices]))
+    try:
+        shapes = [
+            shape or raster_tiles.shape_of_raster_tiles(sources) for _, shape in sections.values()
+        ]
+    except (BadRecord, ValueError) as error:
+        raise JobError(f"{sources[0]}: {error}") from None
+    shape = max(shapes, key=lambda shape: shape.observations)
+    features = sentinel2.features(shape, job.base_year, "date" if job.labels_per_date else "tile")
+    schema = Schema.of(
+        features, **declared_classes(listed), details={"shape": dataclasses.asdict(shape)}
+    )
+    return Plan(sources, schema, folder.side_files, folder.strays, folder.notices, len(sources))

@@ -1,0 +1,1 @@
+"""Scenes and patches: finding them, and cutting them into tiles."""
