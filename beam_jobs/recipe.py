@@ -38,6 +38,9 @@ class Recipe(_Declared):
 
     name: ClassVar[str]
     default_normalize: ClassVar[str] = "minmax"
+    # Features that the job did not always write. A data set without one keeps its own features on
+    # an append and in serving, so `decode` gives such a feature only if its schema has it.
+    later_features: ClassVar[Sequence[str]] = ()
 
     input: tuple[str, ...] = option(
         help="files, folders or globs; may be repeated", metavar="PATH", path=True, effect="none"
@@ -156,6 +159,13 @@ class Recipe(_Declared):
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterable[str]:
         """Given all that `ledger.observe` counted, and files or members that were not used."""
         return ()
+
+    def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
+        """From all that `ledger.observe` counted: by title, the input records in each bin.
+
+        The summary, the run's entry in the manifest and the report show them.
+        """
+        return {}
 
     def takes(self, source: Source) -> bool:
         """Whether a file in a folder, or a member of an archive, is input."""

@@ -23,6 +23,7 @@ class Summary:
         metrics: The job's Beam counters, if the runner reports them.
         warnings: Each with its `code`, `message` and `count`.
         drift: With statistics from an earlier run: a score by feature. Above 1 it is a warning.
+        histograms: By title, this run's input records in each bin, such as the clips' durations.
     """
 
     status: str
@@ -41,6 +42,7 @@ class Summary:
     seconds: float = 0.0
     warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     drift: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    histograms: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -67,6 +69,9 @@ class Summary:
                 f"{self.skipped:,} skipped, {self.rejected:,} rejected."
             )
         lines += [printable(f"  {what}: {count:,}") for what, count in self.notes.items()]
+        for title, counts in self.histograms.items():
+            bins = ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+            lines.append(printable(f"  {title}: {bins}"))
         if self.outside_range:
             shares = (f"{name} {100 * share:.3g}%" for name, share in self.outside_range.items())
             lines.append(printable(f"New values outside the analyzed range: {', '.join(shares)}"))

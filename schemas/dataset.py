@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from schemas.file_tables import FileTables
@@ -76,12 +76,19 @@ class Schema:
 
     def as_decoded(self) -> "Schema":
         """Without the features that are given from outside."""
+        return self.without(self.given_features)
+
+    def without(self, names: Collection[str]) -> "Schema":
         groups = {
-            pattern: {name: f for name, f in group.items() if name not in self.given_features}
+            pattern: {name: f for name, f in group.items() if name not in names}
             for pattern, group in self.groups.items()
         }
-        group = None if self.group_feature in self.given_features else self.group_feature
-        return dataclasses.replace(self, groups=groups, group_feature=group, given_features=())
+        return dataclasses.replace(
+            self,
+            groups=groups,
+            group_feature=None if self.group_feature in names else self.group_feature,
+            given_features=tuple(name for name in self.given_features if name not in names),
+        )
 
     def label(self, split: str) -> Feature | None:
         return next((f for f in self.features(split).values() if f.label), None)

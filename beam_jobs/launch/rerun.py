@@ -75,7 +75,7 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
     holdings = Holdings([*evidence.unpacked, *evidence.held], present)
     if job.append:
         _check_may_append(previous, job, evidence)
-        schema = _appended_schema(plan.schema, previous)
+        schema = _appended_schema(plan.schema, previous, job.later_features)
         run = len(previous.runs)
         new = [dataclasses.replace(file, run=run) for file in _new_files(evidence, holdings)]
         return _adding(new, plan, schema, evidence, holdings)
@@ -242,9 +242,14 @@ def _adding(
     return Decision("append", sources, schema, inputs, notices)
 
 
-def _appended_schema(schema: Schema, previous: Manifest) -> Schema:
-    """The schema with the data set's class order. Raises if the features are not the same."""
-    for pattern, theirs in Schema.from_json(previous["schema"]).groups.items():
+def _appended_schema(schema: Schema, previous: Manifest, later: Sequence[str]) -> Schema:
+    """The schema with the data set's class order, less the `later` features that it lacks.
+
+    Raises if the features are not the same then.
+    """
+    groups = Schema.from_json(previous["schema"]).groups
+    schema = schema.without({*later} - {name for group in groups.values() for name in group})
+    for pattern, theirs in groups.items():
         ours = schema.groups.get(pattern, {})
         if unlike := sorted(n for n in {*ours, *theirs} if ours.get(n) != theirs.get(n)):
             raise JobError(f"the new input differs from {previous.folder} in {', '.join(unlike)}.")

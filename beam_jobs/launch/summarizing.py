@@ -50,6 +50,7 @@ def summary_of(
         metrics=metrics,
         warnings=last_runs_warnings(manifest.json) if is_a_run else [],
         drift=manifest.runs[-1]["drift"] if is_a_run else {},
+        histograms=tally.histograms,
     )
 
 

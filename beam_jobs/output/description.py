@@ -45,6 +45,8 @@ def describe(
     schema, classes = written.decoded.schema.load(), written.decoded.classes()
     tally = written.decoded.tally.load()
     run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(written)}
+    if tally.histograms:
+        run["histograms"] = tally.histograms
     splits = _splits(written, run["splits"], earlier)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
     known = [schema.num_classes, *labels]

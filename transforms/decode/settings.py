@@ -25,6 +25,8 @@ class Decoder(Protocol):
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]: ...
 
+    def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class RejectLimit:

@@ -186,7 +186,9 @@ def completed(tally: Tally, schema: Schema, staging: Staging, settings: DecodeSe
         findings.add(warning)
     for warning in check_rows(schema.tables, tally.seen) if schema.tables else ():
         findings.add(warning)
-    return with_file_fingerprints(dataclasses.replace(tally, findings=findings), staging).in_order()
+    histograms = settings.decoder.histograms_of(tally.seen)
+    tally = dataclasses.replace(tally, findings=findings, histograms=histograms)
+    return with_file_fingerprints(tally, staging).in_order()
 
 
 def _expected_ids(units: Sequence[Unit], last_parts: Sequence[str]) -> Iterator[str]:

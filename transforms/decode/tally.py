@@ -60,6 +60,8 @@ class Tally:
     member_files: list[list[str]] = dataclasses.field(default_factory=list)  # [order, path]
     seen: dict[str, Counter[str]] = dataclasses.field(default_factory=dict)
     findings: Findings = dataclasses.field(default_factory=Findings)
+    # Of the sum of all units only.
+    histograms: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     fingerprints: list[Run] = dataclasses.field(default_factory=list)
     num_known: int = 0
     read: int = 0

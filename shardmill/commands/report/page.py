@@ -8,7 +8,7 @@ from pathlib import Path
 from shardmill import locations
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
-from shardmill.commands.report import counts, distributions, history
+from shardmill.commands.report import counts, distributions, history, inputs
 from shardmill.commands.report.charts import text
 from shardmill.commands.report.gallery import gallery
 from shardmill.commands.report.sampling import sample_splits
@@ -72,6 +72,7 @@ def page(manifest: Manifest) -> str:
         counts.overview(manifest, list(samples)),
         history.over_time(manifest),
         counts.balance(manifest, list(samples)),
+        inputs.histograms(manifest),
         distributions.histograms(manifest, samples),
         distributions.ranges(manifest),
         gallery(manifest, samples),

@@ -12,6 +12,7 @@ from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 
 _TRACES = 3
+_LONGEST_TRACE = 2000
 
 
 def pictures(
@@ -33,13 +34,24 @@ def pictures(
             yield charts.figure(chart, f"{feature.name} by {feature.axes[0]}")
             continue
         values = values.reshape(len(values), -1)
-        if "frequency" not in feature.axes and not feature.varies and values.shape[1] < 100:
+        if values.shape[1] == 1 and len(values) > _LONGEST_TRACE:
+            yield charts.figure(_envelope(values[:, 0]), f"{feature.name} over {feature.axes[0]}")
+        elif "frequency" not in feature.axes and not feature.varies and values.shape[1] < 100:
             lines = [(charts.colour(i), trace) for i, trace in enumerate(values.T[:_TRACES])]
             caption = f"{feature.name}: the first {len(lines)} values over {feature.axes[0]}"
             yield charts.figure(charts.plot(np.arange(len(values)), lines), caption)
         else:
             caption = f"{feature.name}: {feature.axes[0]} across, {feature.axes[1]} up"
             yield charts.figure(charts.heat_map(values.T[::-1], caption), caption)
+
+
+def _envelope(values: np.ndarray) -> str:
+    """The extremes within each column of pixels."""
+    starts = np.linspace(0, len(values), charts.WIDTH, endpoint=False).astype(int)
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    blue = charts.colour(0)
+    x = np.linspace(0, len(values) - 1, len(starts))
+    return charts.plot(x, [(blue, low), (blue, high)], [(blue, low, high)])
 
 
 def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str]) -> str:
