@@ -36,6 +36,7 @@ setup(
         "pillow>=10",
         "xxhash>=3",
         "rich>=13",
+        "av>=16",
         "soundfile>=0.13",
         "soxr>=0.5",
     ],

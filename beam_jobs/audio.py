@@ -1,5 +1,6 @@
 """`shardmill audio`"""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -11,12 +12,15 @@ import numpy as np
 
 from beam_jobs.file_job import FileJob
 from beam_jobs.job import Plan
-from beam_jobs.options import option, shared
+from beam_jobs.options import flag, option, recent_option, shared
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from schemas.warnings import DataWarning
-from transforms.audio.spectrograms import Stft, parse_stft_record
+from shardmill.format.features import Feature
+from transforms.audio import survey
+from transforms.audio.spectrograms import MelBands, Stft, mel_weights, parse_stft_record
+from transforms.audio.waveforms import as_16_bit
 from transforms.decode import sampling
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
@@ -24,6 +28,12 @@ from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 _PACKED_FOLDERS = "folders of clips in archives"
+_MEL_OPTIONS = ("mels", "mel_range")
+_NOT_FOR = {
+    "stft": _MEL_OPTIONS,
+    "mel": ("shape",),
+    "waveform": (*_MEL_OPTIONS, "frame_length", "frame_step", "fft_length", "scale", "shape"),
+}
 _Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record
 
 
@@ -39,10 +49,11 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 class Audio(FileJob):
-    """Clips in a folder for each class, or existing STFT TFRecords, to STFT records."""
+    """Clips in class folders, or existing STFT TFRecords, to spectrograms or waveforms."""
 
     name = "audio"
     patterns = tuple(f"*{ending}" for ending in audio.CLIP_ENDINGS)
+    later_features = ("num_frames",)
 
     sample_rate: int = option(
         16000, "clips are resampled to this", metavar="HZ", minimum=1, maximum=audio.MAX_SAMPLE_RATE
@@ -67,12 +78,41 @@ class Audio(FileJob):
     shape: tuple[int, ...] | None = option(
         None, "of existing STFT records that were stored flat", metavar="N", convert=_shape
     )
+    representation: str = recent_option("stft", "what is stored", choices=tuple(_NOT_FOR))
+    mels: int = recent_option(80, "bands of a mel spectrogram", metavar="N", minimum=1)
+    mel_range: tuple[float, float] | None = recent_option(
+        None,
+        "of the mel bands, in Hz (default: 0 to half the sample rate)",
+        metavar=("LO", "HI"),
+        minimum=0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._is_waveform:  # it is within -1 and 1 as it is, and minmax would move silence off 0
+            object.__setattr__(self, "default_normalize", "none")
 
     def check(self) -> None:
         super().check()
+        self._check_options_apply()
         if 4 * self._num_samples > limits.RECORD:
             what = f"--duration: a window of {self._num_samples:,} samples"
             raise ValueError(limits.over(what, limits.RECORD))
+        if not self._is_waveform:
+            self._check_spectrogram()
+        elif not self._num_samples:
+            raise ValueError("--duration gives no samples")
+
+    def _check_options_apply(self) -> None:
+        representation = shared(self, "representation")
+        for name in _NOT_FOR[representation]:
+            own = (Audio, type(self))
+            defaults = [f.default for c in own for f in dataclasses.fields(c) if f.name == name]
+            value = shared(self, name) if name in _MEL_OPTIONS else getattr(self, name)
+            if value not in defaults:
+                raise ValueError(f"{flag(name)} has no use with --representation {representation}")
+
+    def _check_spectrogram(self) -> None:
         if self._num_samples < self.frame_length:
             raise ValueError(f"--duration gives {self._num_samples} samples, less than one frame")
         if self._stft.fft_length < self.frame_length:
@@ -80,21 +120,30 @@ class Audio(FileJob):
         frames, bins = self._stft.shape(self._num_samples)
         if 4 * frames * bins > limits.RECORD:
             raise ValueError(limits.over(f"a spectrogram of {frames} by {bins}", limits.RECORD))
+        if mel := self._stft.mel:
+            if not mel.low < mel.high <= self.sample_rate / 2:
+                raise ValueError(
+                    "--mel-range: LO must be below HI, and HI at most half the sample rate, "
+                    f"{self.sample_rate / 2:g}"
+                )
+            if 4 * self._stft.bins * max(frames, mel.count) > limits.RECORD:
+                raise ValueError(limits.over("the STFT behind the mel bands", limits.RECORD))
 
     def takes(self, source: Source) -> bool:
         is_file = source.data is None
         return super().takes(source) or (is_file and tfrecord_input.has_tfrecord_name(source))
 
     def what_is_taken(self) -> str:
-        return "WAV, FLAC, OGG or MP3 clips in class folders, packed or not, or STFT TFRecords"
+        return "WAV, FLAC, OGG, MP3 or M4A clips in class folders, packed or not, or STFT TFRecords"
 
     def plan(self) -> Plan:
         sources, unused = self.list_sources()
         stored = [s for s in sources if tfrecord_input.has_tfrecord_name(s) and not s.is_archive]
         if len(stored) == len(sources):
-            features = audio.features(
-                self.shape or _stored_shape(sorted(stored, key=self.is_too_young)), windows=False
-            )
+            if shared(self, "representation") != "stft":
+                raise UsageError("--representation is for clips, and the input is STFT TFRecords.")
+            shape = self.shape or _stored_shape(sorted(stored, key=self.is_too_young))
+            features = audio.features(audio.spectrogram("stft", shape))
             schema = Schema.of(features, classes=self.classes or None)
             return Plan(list(tfrecord_input.divided(stored)), schema, unused=unused)
         if stored:
@@ -109,48 +158,74 @@ class Audio(FileJob):
             s for s in sources if "/" not in s.name and s.root in parents and not s.is_archive
         ]
         sources, unused = listing.in_order({*sources} - {*strays}), [*unused, *strays]
-        features = audio.features(self._stft.shape(self._num_samples), self.windows)
+        features = audio.features(self._sound, self.windows, num_frames=True)
         schema = Schema.of(features, classes=self.classes or None, labels_are_names=True)
         count = None if any(source.is_archive for source in sources) else len(sources)
         warnings = list(listing.split_out_of_reach(self.input, sources))
-        return Plan(sources, schema, unused=unused, max_records=count, warnings=warnings)
+        notices = list(self._empty_bands())
+        return Plan(
+            sources, schema, unused=unused, max_records=count, warnings=warnings, notices=notices
+        )
+
+    def _empty_bands(self) -> Iterator[str]:
+        mel = self._stft.mel
+        if mel and (count := np.sum(~mel_weights(mel, self._stft.bins).any(axis=0))):
+            yield (
+                f"no frequency of the STFT lies in {count} of the {mel.count} mel bands, so they "
+                "hold silence. Lower --mels, or raise --fft-length."
+            )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        stft = schema.features("train")["stft"]
+        name = shared(self, "representation")
+        sound = schema.features("train")[name]
         if schema.labels_are_names:
             rows = self._clips(sources, schema, ledger)
         else:
-            rows = self._stored_records(sources, stft.fixed_shape, ledger)
-        row_bytes = 16 * stft.fixed_size + 4 * self._num_samples  # with the FFT's own arrays
+            rows = self._stored_records(sources, sound.fixed_shape, ledger)
+        size = sound.fixed_shape[0] * self._stft.bins if self._stft.mel else sound.fixed_size
+        row_bytes = 16 * size + 4 * self._num_samples  # with the FFT's own arrays
         count = max(1, BATCH_BYTES // row_bytes)
         while chunk := sorted(itertools.islice(rows, count), key=lambda row: row[0]):
             for split, own in itertools.groupby(chunk, lambda row: row[0]):
                 _, origins, records = zip(*own, strict=True)
                 columns = dict(Batch.of_records(split, origins, records).columns)
                 if schema.labels_are_names:
-                    columns["stft"] = self._stft(np.stack(columns["stft"]))
+                    columns[name] = self._represented(np.stack(columns[name]))
                 yield Batch(split, origins, columns)
 
+    def _represented(self, windows: np.ndarray) -> np.ndarray:
+        return as_16_bit(windows)[..., None] if self._is_waveform else self._stft(windows)
+
     def _clips(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[_Row]:
-        """`stft` is still the waveform."""
-        from transforms.audio.clips import read_windows
+        """The sound is still a window of samples."""
+        from transforms.audio.clips import read_clip
 
         classes = schema.classes or schema.first_classes
+        name, length = shared(self, "representation"), self._num_samples
+        has_num_frames = "num_frames" in schema.features("train")
         for source in sources:
             if sampling.is_passed_over(source, shared(self, "sample"), ledger):
                 continue
             ledger.read()
             try:
                 split, label = self._split_and_class(source, classes)
-                windows = read_windows(source, self.sample_rate, self._num_samples, self.windows)
+                clip = read_clip(source, self.sample_rate, length, self.windows)
             except BadRecord as fault:
                 ledger.reject(Origin(source), fault)
                 continue
             if source.data is not None and not self.classes and not self.is_placed_by_options:
                 ledger.observe(_PACKED_FOLDERS, "\0".join([source.path, *source.folders[1:3]]))
-            for index, window in enumerate(windows):
-                record = {"stft": window, "label": label, "id": source.name}
+            survey.observe(clip, self.sample_rate, source, ledger)
+            if self._is_waveform and np.abs(clip.windows).max() > 1:
+                ledger.note("clips that were clipped to full scale")
+            for index, window in enumerate(clip.windows):
+                record = {name: window, "label": label, "id": source.name}
                 record |= {"window": index} if self.windows else {}
+                if has_num_frames:
+                    real = min(clip.num_samples - index * length, length)
+                    record["num_frames"] = (
+                        real if self._is_waveform else self._stft.real_frames(real, length)
+                    )
                 yield self.held_out(split, source), Origin(source, part=index), record
 
     def _split_and_class(self, source: Source, classes: Sequence[str]) -> tuple[str, str]:
@@ -187,7 +262,10 @@ class Audio(FileJob):
                     "would become a class of their own. Take them out, or list the classes with "
                     "--classes."
                 )
-        return ()
+        return list(survey.warnings(seen))
+
+    def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
+        return survey.histograms(seen)
 
     def source_of(self, raw: bytes) -> Source:
         return Source("class/input", "class/input", len(raw), root="train", data=raw)
@@ -197,9 +275,24 @@ class Audio(FileJob):
         return round(self.duration * self.sample_rate)
 
     @property
+    def _is_waveform(self) -> bool:
+        return bool(shared(self, "representation") == "waveform")
+
+    @property
+    def _sound(self) -> Feature:
+        if self._is_waveform:
+            return audio.waveform(self._num_samples)
+        shape = self._stft.shape(self._num_samples)
+        return audio.spectrogram(shared(self, "representation"), shape)
+
+    @property
     def _stft(self) -> Stft:
         fft_length = self.fft_length or 1 << (self.frame_length - 1).bit_length()
-        return Stft(self.frame_length, self.frame_step, fft_length, self.scale)
+        mel = None
+        if shared(self, "representation") == "mel":
+            low, high = shared(self, "mel_range") or (0, self.sample_rate / 2)
+            mel = MelBands(shared(self, "mels"), low, high, self.sample_rate)
+        return Stft(self.frame_length, self.frame_step, fft_length, self.scale, mel)
 
 
 def _stored_shape(sources: Sequence[Source]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ _LIBRARIES = (
     *("apache-beam", "tensorflow", "tensorflow-transform", "tensorflow-metadata", "tfx-bsl"),
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
     *("soundfile", "soxr", "rasterio", "cattrs", "xxhash", "beautifulsoup4", "gcsfs", "s3fs"),
+    "av",
 )
 
 

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 import shardmill
 from beam_jobs import Audio, JobError, UsageError, load_transform
+from shardmill.commands.report.page import page
+from shardmill.format.manifest import read_manifest
 from tests import inputs
 from tests.inputs import clip, tone, write_files
 from tests.outputs import by_id, decoded, manifest, stored
@@ -41,9 +43,9 @@ def test_the_real_clips(real_data, tmp_path):
 
 def test_the_real_wav_encodings(real_data):
     result = decoded(Audio, real_data / "audio/wav-formats")
-    assert result.counts == {"train": 14}
+    assert result.counts == {"train": 15}
     assert [reject.split("5S-")[1][:21] for reject in result.rejects] == [
-        f"{n}bit.wav: unreadable" for n in (36, 45, 53, 64)
+        f"{n}bit.wav: unreadable" for n in (36, 45, 53)
     ]
 
 
@@ -192,3 +194,74 @@ def test_stft_records_that_do_not_fit(tmp_path):
     ]
     with pytest.raises(JobError, match="record 0 at offset 0: not an STFT record"):
         decoded(Audio, inputs.write_videos(tmp_path / "b.tfrecord", 1))
+
+
+@pytest.mark.parametrize("scale", ["magnitude", "power", "db"])
+@pytest.mark.parametrize(("mels", "edges"), [(80, None), (40, (125, 3800))])
+def test_mel_is_tensorflows(tmp_path, scale, mels, edges):
+    sound = np.random.default_rng(0).normal(0, 0.2, 32_000).astype(np.float32)
+    write_files(tmp_path, {"a/x.wav": clip(sound)})
+    options = {"representation": "mel", "mels": mels, "mel_range": edges, "scale": scale}
+    [record] = decoded(Audio, tmp_path, **options).splits["train"]
+    weights = tf.signal.linear_to_mel_weight_matrix(mels, 257, 16000, *edges or (0, 8000))
+    spectrum = np.abs(tf.signal.stft(sound, 512, 256)) ** (2 if scale == "power" else 1)
+    found = 10 ** (record["mel"] / 20) if scale == "db" else record["mel"]
+    np.testing.assert_allclose(found, spectrum @ weights.numpy(), rtol=1e-3)
+
+
+def test_num_frames_ends_where_only_padding_is_left(tmp_path):
+    write_files(tmp_path, {"a/x.wav": clip(tone(440, 2.5))})
+    records = decoded(Audio, tmp_path, windows=True).splits["train"]
+    assert [r["num_frames"] for r in records] == [124, 32]
+    assert [(r["stft"].max(axis=1) > -99).sum() for r in records] == [124, 32]
+
+
+def test_waveforms_are_read_served_and_reported(tmp_path):
+    sound = np.random.default_rng(0).integers(-9000, 20_000, 12_000) / 32768
+    files = {"a/x.wav": clip(sound), "b/loud.wav": clip(np.tile([2.0, -2.0], 8000))}
+    out = tmp_path / "out"
+    summary = Audio(
+        input=write_files(tmp_path / "in", files), output=out, representation="waveform", duration=1
+    ).run()
+    quiet, loud = sorted(shardmill.iter_examples(out, "train"), key=lambda record: record["id"])
+    assert (quiet["waveform"].dtype, quiet["num_frames"]) == (np.float32, 12_000)
+    np.testing.assert_array_equal(quiet["waveform"][:, 0], np.pad(sound, (0, 4000)))
+    assert {*loud["waveform"].ravel()} == {-1, 32767 / 32768}
+    assert summary.notes == {"clips that were clipped to full scale": 1}
+    served = load_transform(out)(files["a/x.wav"])
+    np.testing.assert_array_equal(served["waveform"], [quiet["waveform"]])
+    assert next(iter(shardmill.load(out, "train", as_supervised=True)))[0].shape == (16_000, 1)
+
+    histograms = {"durations": {"0.5 to 1 s": 2}, "sample rates": {"16000 Hz": 2}}
+    assert summary.histograms == manifest(out)["runs"][0]["histograms"] == histograms
+    assert "sample rates: 16000 Hz (2)" in str(summary) and not summary.warnings
+    report = page(read_manifest(out))
+    assert "16000 Hz" in report and "waveform over time" in report and len(report) < 100_000
+
+
+def test_lost_and_missing_sound_is_warned_of(tmp_path):
+    files = {
+        "a/long.wav": clip(tone(440, 7)),
+        "a/silent.wav": clip(np.zeros(1600)),
+        "b/opposite.wav": clip(np.stack([tone(440, 0.4), -tone(440, 0.4)], axis=1)),
+    }
+    summary = Audio(input=write_files(tmp_path / "in", files), output=tmp_path / "out").run()
+    found = {warning["code"]: warning["message"] for warning in summary.warnings}
+    assert found["cut"].startswith("5 s of 7.5 s were left out")
+    assert found["mostly_padding"].startswith("58%")
+    assert "opposite.wav: the channels cancel" in found["silent"]
+    assert "silent.wav" in found["silent"] and "long.wav" not in found["silent"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mels": 40},
+        {"representation": "waveform", "scale": "power"},
+        {"representation": "waveform", "mel_range": (0, 100)},
+        {"representation": "mel", "mel_range": (0, 8001)},
+    ],
+)
+def test_options_that_do_not_apply_are_refused(options):
+    with pytest.raises(UsageError, match=list(options)[-1].replace("_", "-")):
+        Audio(input="in", output="out", **options)

@@ -1,6 +1,7 @@
 """Short-time Fourier transforms: computing them, and reading those that exist as TFRecords."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,31 @@ from shardmill.format import protos
 
 
 @dataclasses.dataclass(frozen=True)
+class MelBands:
+    """`low` and `high` are in Hz."""
+
+    count: int
+    low: float
+    high: float
+    sample_rate: int
+
+
+@functools.lru_cache(maxsize=4)
+def mel_weights(bands: MelBands, bins: int) -> np.ndarray:
+    """float32 [bins, bands], as `tf.signal.linear_to_mel_weight_matrix` gives them.
+
+    Decoding does not import TensorFlow, which takes seconds.
+    """
+
+    def mel(hertz: Any) -> Any:
+        return 1127 * np.log1p(hertz / 700)
+
+    centres = mel(np.linspace(0, bands.sample_rate / 2, bins))[:, None]
+    edges, step = np.linspace(mel(bands.low), mel(bands.high), bands.count + 2, retstep=True)
+    return np.asarray(np.maximum(0, 1 - np.abs(centres - edges[1:-1]) / step), np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
 class Stft:
     """As `tf.signal.stft` with its defaults: a periodic Hann window, and no padding at the end."""
 
@@ -20,12 +46,22 @@ class Stft:
     frame_step: int
     fft_length: int
     scale: str
+    mel: MelBands | None = None
+
+    @property
+    def bins(self) -> int:
+        return self.fft_length // 2 + 1
 
     def shape(self, num_samples: int) -> tuple[int, int]:
-        return 1 + (num_samples - self.frame_length) // self.frame_step, self.fft_length // 2 + 1
+        frames = 1 + (num_samples - self.frame_length) // self.frame_step
+        return frames, self.mel.count if self.mel else self.bins
+
+    def real_frames(self, real_samples: int, num_samples: int) -> int:
+        """Those that begin before the padding does."""
+        return min(math.ceil(real_samples / self.frame_step), self.shape(num_samples)[0])
 
     def __call__(self, waveforms: np.ndarray) -> np.ndarray:
-        """float32 [clips, samples] to [clips, frames, bins]."""
+        """float32 [clips, samples] to [clips, frames, bins or mel bands]."""
         # For an odd length, TensorFlow's "periodic" window is the symmetric one.
         period = self.frame_length - self.frame_length % 2
         window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.frame_length) / period)
@@ -37,7 +73,9 @@ class Stft:
             values: np.ndarray = np.abs(np.fft.rfft(windowed, self.fft_length, norm="forward"))
             if self.scale == "power":
                 values *= values
-            elif self.scale == "db":
+            if self.mel:
+                values = values @ mel_weights(self.mel, self.bins)
+            if self.scale == "db":
                 np.log(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
                 values *= np.float32(20 / np.log(10))  # `log10` has no vectorized kernel
         return values

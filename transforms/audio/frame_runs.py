@@ -1,0 +1,156 @@
+"""MP3 and AAC files, which are bare frames in a row, divided into the recordings that they join.
+
+FFmpeg takes such a file for one recording. It plays each later encoder's delay as a gap, and passes
+over lost frames.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from schemas.errors import BadRecord
+from transforms.audio.byte_range import ByteRange
+from transforms.audio.tags import tag_size
+
+_HEAD = 64  # holds a frame's header, and the count of frames where it states one
+_KBITS = {  # by whether it is MPEG-1, and the layer
+    (True, 1): (32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 352, 384, 416, 448),
+    (True, 2): (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+    (True, 3): (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+    (False, 1): (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+    (False, 2): (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+    (False, 3): (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+}
+
+
+class _Frame(NamedTuple):
+    size: int
+    demuxer: str
+    layout: tuple[int, ...]  # what the frames of one recording share
+    body: int = 0  # where a Xing header would lie
+
+
+@dataclasses.dataclass
+class Run:
+    """`stated` is the count of frames in its first frame, or 0."""
+
+    first: _Frame
+    start: int
+    end: int
+    stated: int
+    count: int = 0
+
+
+def first_frame(data: ByteRange, offset: int, limit: int) -> int | None:
+    """The first offset below `limit` that begins three like frames, which chance hardly does."""
+    while offset < limit:
+        block = data.at(offset, min(4096, limit - offset))
+        if not block:
+            break
+        found = -1
+        while (found := block.find(b"\xff", found + 1)) >= 0:
+            if _begins_frames(data, offset + found):
+                return offset + found
+        offset += len(block)
+    return None
+
+
+def runs(data: ByteRange, offset: int) -> Iterator[Run]:
+    run = None
+    while offset < data.size:
+        head = data.at(offset, _HEAD)
+        frame = _frame(head)
+        if frame is None:
+            if size := tag_size(head):
+                if run:
+                    yield _checked(run)
+                run, offset = None, offset + size
+                continue
+            following = first_frame(data, offset, data.size)
+            if following is None:
+                break
+            if run and not run.stated and not _is_between_recordings(data, offset, following):
+                raise BadRecord("damaged clip", f"bytes {offset:,} to {following:,} are no sound")
+            if run:
+                yield _checked(run)
+            run, offset = None, following
+            continue
+        if offset + frame.size > data.size:
+            raise BadRecord("cut clip", "it ends within a frame")
+        stated = _stated_count(head, frame)
+        if run and (stated is not None or _ends_before(run, frame, head)):
+            yield _checked(run)
+            run = None
+        run = run or Run(frame, offset, offset, stated or 0)
+        run.count += 1
+        run.end = offset = offset + frame.size
+    if run:
+        yield _checked(run)
+
+
+def _checked(run: Run) -> Run:
+    if run.count < run.stated:
+        raise BadRecord("cut clip", f"{run.count - 1:,} of {run.stated:,} frames of sound")
+    return run
+
+
+def _ends_before(run: Run, frame: _Frame, head: bytes) -> bool:
+    if frame.layout != run.first.layout:
+        return True
+    # A frame that borrows no bits from earlier ones can begin a recording.
+    return bool(run.stated) and run.count == run.stated + 1 and head[4 if head[1] & 1 else 6] == 0
+
+
+def _is_between_recordings(data: ByteRange, start: int, end: int) -> bool:
+    head = data.at(end, _HEAD)
+    frame = _frame(head)
+    if frame and _stated_count(head, frame) is not None:
+        return True
+    gap = data.part(start, end)
+    return any(gap.find(mark, 0) < gap.size for mark in (b"APETAGEX", b"LYRICSBEGIN"))
+
+
+def _begins_frames(data: ByteRange, offset: int) -> bool:
+    layouts: set[tuple[int, ...]] = set()
+    for number in range(3):
+        frame = _frame(data.at(offset, 8))
+        if frame is None:
+            return number == 2 and offset == data.size and len(layouts) == 1
+        layouts.add(frame.layout)
+        offset += frame.size
+    return len(layouts) == 1
+
+
+def _stated_count(head: bytes, frame: _Frame) -> int | None:
+    """None for a frame of sound, and 0 for an encoder's header that was never filled in."""
+    at = frame.body
+    if at and head[at : at + 4] in (b"Xing", b"Info"):
+        return int.from_bytes(head[at + 8 : at + 12]) if head[at + 7] & 1 else 0
+    return int.from_bytes(head[50:54]) if at and head[36:40] == b"VBRI" else None
+
+
+def _frame(head: bytes) -> _Frame | None:
+    if len(head) < 7 or head[0] != 0xFF:
+        return None
+    if head[1] & 0xF6 != 0xF0:
+        return _mpeg_frame(head[1], head[2], head[3] >> 6 == 3)
+    size = int.from_bytes(head[3:6]) >> 5 & 0x1FFF
+    return _Frame(size, "aac", (head[2] & 0xFD, head[3] >> 6)) if size > 7 else None
+
+
+@functools.cache
+def _mpeg_frame(second: int, third: int, is_mono: bool) -> _Frame | None:
+    version, layer = second >> 3 & 3, 4 - (second >> 1 & 3)
+    bits_index, rate_index, padding = third >> 4, third >> 2 & 3, third >> 1 & 1
+    if second < 0xE0 or version == 1 or layer == 4 or bits_index in (0, 15) or rate_index == 3:
+        return None
+    is_first = version == 3
+    rate = (44_100, 48_000, 32_000)[rate_index] // {3: 1, 2: 2, 0: 4}[version]
+    bits = 1000 * _KBITS[is_first, layer][bits_index - 1]
+    if layer == 1:
+        size = 4 * (12 * bits // rate + padding)
+    else:
+        size = (144 if is_first or layer == 2 else 72) * bits // rate + padding
+    body = ((21, 13), (36, 21))[is_first][is_mono]
+    return _Frame(size, "mp3", (layer, rate, is_mono), body if layer == 3 else 0)

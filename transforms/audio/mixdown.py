@@ -1,0 +1,93 @@
+"""Blocks of sound, of any rates and channels, as one mono waveform at one rate."""
+
+import math
+from typing import Any
+
+import numpy as np
+import soxr
+
+from schemas import limits
+from schemas.errors import BadRecord
+
+_BLOCK_VALUES = 1 << 20
+
+
+class Mixdown:
+    """It keeps the `needed` samples, or all, and only measures the rest.
+
+    Attributes:
+        seconds: The duration at each of the clip's own sample rates.
+        channel_peak, mono_peak: Of what is kept, before and after the channels are mixed.
+    """
+
+    def __init__(self, rate: int, needed: int | None) -> None:
+        self.seconds: dict[int, float] = {}
+        self.channel_peak = self.mono_peak = 0.0
+        self._rate, self._needed = rate, needed
+        self._parts: list[np.ndarray] = []
+        self._size = 0
+        self._own_rate = 0
+        self._left = math.inf  # frames at that rate
+        self._resampler: Any = None
+
+    def wanted(self, rate: int, channels: int) -> int:
+        """How many frames the next block should have at most; 0 once there are enough."""
+        self._go_on_at(rate)
+        return int(min(self._left, max(1, _BLOCK_VALUES / max(channels, self._rate / rate))))
+
+    def add(self, block: np.ndarray, rate: int) -> None:
+        """float32 [frames, channels]."""
+        self.pass_over(len(block) / rate, rate)
+        while len(block) and (count := self.wanted(rate, block.shape[1])):
+            self._mix(block[:count])
+            block = block[count:]
+
+    def pass_over(self, seconds: float, rate: int) -> None:
+        if seconds > 0:
+            self.seconds[rate] = self.seconds.get(rate, 0) + seconds
+
+    def waveform(self) -> np.ndarray:
+        if not self._parts:
+            raise BadRecord("empty clip", "it holds no samples")
+        self._flush()
+        waveform = np.concatenate(self._parts)[: self._needed]
+        return waveform if len(waveform) else np.zeros(1, np.float32)  # under one new sample
+
+    def _mix(self, block: np.ndarray) -> None:
+        peak = _peak(block)
+        if not math.isfinite(peak):
+            raise BadRecord("not finite", "a sample is NaN or infinite")
+        is_mono = block.shape[1] == 1
+        mono = block[:, 0] if is_mono else block.mean(axis=1)
+        self.channel_peak = max(self.channel_peak, peak)
+        self.mono_peak = max(self.mono_peak, peak if is_mono else _peak(mono))
+        self._left -= len(block)
+        self._keep(self._resampler.resample_chunk(mono) if self._resampler else mono)
+
+    def _go_on_at(self, rate: int) -> None:
+        if rate == self._own_rate or not self._left:
+            return
+        self._flush()
+        self._own_rate, ratio = rate, self._rate / rate
+        if ratio != 1:
+            self._resampler = soxr.ResampleStream(rate, self._rate, 1, quality="HQ")
+        if self._needed:
+            # The filter looks ahead, so the cut comes after resampling and a little more is read.
+            margin = 0 if ratio == 1 else math.ceil(512 / min(ratio, 1))
+            missing = self._needed - self._size
+            self._left = math.ceil(missing / ratio) + margin if missing > 0 else 0
+
+    def _flush(self) -> None:
+        if self._resampler:
+            self._keep(self._resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+        self._resampler = None
+
+    def _keep(self, samples: np.ndarray) -> None:
+        self._parts.append(samples)
+        self._size += len(samples)
+        if 4 * self._size > limits.MEMBER:
+            raise BadRecord("clip too long", limits.over("the resampled sound", limits.MEMBER))
+
+
+def _peak(values: np.ndarray) -> float:
+    return max(float(values.max()), -float(values.min()))

@@ -1,0 +1,149 @@
+"""The recordings that one file holds: usually one, and several if files were joined.
+
+The decoders stop at the end of the first, or blur the joints, so each gets one at a time.
+"""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from schemas.errors import BadRecord
+from transforms.audio import frame_runs
+from transforms.audio.byte_range import ByteRange
+from transforms.audio.tags import after_tags
+
+UNKNOWN_SIZE = 0x7FFF0000  # and above: what a program that writes to a pipe puts in the header
+_STRAY_BYTES = 4096  # so many may lie around the sound without being any
+_HEADERS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"dns.", b"caff")
+_OTHER_CONTAINERS = (b"\x1aE\xdf\xa3", b"0&\xb2u")  # Matroska and ASF, which may hold MP3 frames
+_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+class Recording(NamedTuple):
+    """`demuxer` is FFmpeg's, where libsndfile is not to try."""
+
+    data: ByteRange
+    demuxer: str | None = None
+
+
+def recordings(data: ByteRange) -> Iterator[Recording]:
+    offset = 0
+    while (offset := after_tags(data, offset)) < data.size:
+        rest = data.part(offset, data.size)
+        head = rest.at(0, 12)
+        demuxer = None
+        if head[:4] == b"RIFF" and head[8:] == b"WAVE":
+            size, demuxer = _wav(rest)
+        elif head[:4] == b"FORM":
+            size = _joint(rest, 8 + int.from_bytes(head[4:8]))
+        elif head[:4] == b".snd":
+            size = _joint(rest, int.from_bytes(head[4:8]) + int.from_bytes(head[8:]))
+        elif head[:4] == b"OggS":
+            size = _ogg_link(rest)
+        elif head[:4] == b"fLaC":
+            size = min(rest.find(b"fLaC%c\0\0\x22" % last, 4) for last in (0, 128))
+        elif head[4:8] == b"ftyp":
+            size, demuxer = _mp4(rest), "mov"
+        elif head[:4] in _HEADERS + _OTHER_CONTAINERS:
+            size = rest.size
+        elif (start := frame_runs.first_frame(rest, 0, 16 * _STRAY_BYTES)) is not None:
+            for run in frame_runs.runs(rest, start):
+                yield Recording(rest.part(run.start, run.end), run.first.demuxer)
+            return
+        elif offset and _is_filler(rest):
+            return
+        else:
+            size = rest.size
+        yield Recording(rest.part(0, size), demuxer)
+        offset += size
+
+
+def _is_filler(data: ByteRange) -> bool:
+    return data.size <= _STRAY_BYTES or not any(data.at(0, 256 * _STRAY_BYTES))
+
+
+def _joint(data: ByteRange, stated_end: int) -> int:
+    """Where the next file begins, or else the size."""
+    for end in (stated_end, stated_end + 1) if 12 < stated_end < data.size else ():
+        if data.at(after_tags(data, end), 4) in (*_HEADERS, b"OggS", b"fLaC"):
+            return end
+    return data.size
+
+
+def _wav(data: ByteRange) -> tuple[int, str | None]:
+    offset = 12
+    while len(head := data.at(offset, 8)) == 8:
+        size = int.from_bytes(head[4:], "little")
+        offset += 8 + size + size % 2
+        if head[:4] == b"data":
+            break
+    else:
+        return data.size, None
+    if offset >= data.size:
+        return data.size, None
+    joint = _joint(data, 8 + int.from_bytes(data.at(4, 4), "little"))
+    # Not every writer pads a chunk to an even size.
+    if joint < data.size or any(_begins_chunk(data, at) for at in (offset, offset - size % 2)):
+        return joint, None
+    if not size:  # the recorder never came back to write it
+        return data.size, "wav"
+    rest = data.part(after_tags(data, offset), data.size)
+    if size < UNKNOWN_SIZE and not _is_filler(rest):
+        detail = f"its header states {size:,} bytes of sound, and {rest.size:,} more follow"
+        raise BadRecord("damaged clip", detail)
+    return data.size, None
+
+
+def _begins_chunk(data: ByteRange, offset: int) -> bool:
+    head = data.at(offset, 8)
+    fits = offset + 8 + int.from_bytes(head[4:], "little") <= data.size + 1
+    return len(head) == 8 and fits and all(32 <= byte < 127 for byte in head[:4])
+
+
+def _mp4(data: ByteRange) -> int:
+    offset = 0
+    while len(head := data.at(offset, 16)) >= 8:
+        if offset and (head[4:8] == b"ftyp" or not head[4:8].isalnum() or head[:3] == b"TAG"):
+            return offset
+        size = int.from_bytes(head[:4])
+        size = int.from_bytes(head[8:]) if size == 1 else size
+        if size < 8:  # the box runs to the end
+            break
+        offset += size
+        if offset > data.size and head[4:8] in (b"mdat", b"moof", b"moov"):
+            raise BadRecord("cut clip", f"{data.size:,} of {offset:,} bytes")
+    return data.size
+
+
+def _ogg_link(data: ByteRange) -> int:
+    """The size of a chain's first link. Decoders skip a damaged or lost page without a word."""
+    offset, has_begun = 0, False
+    numbers: dict[bytes, int] = {}
+    while (head := data.at(offset, 27 + 255))[:4] == b"OggS":
+        size = 27 + head[26] + sum(head[27 : 27 + head[26]]) if len(head) > 26 else 27
+        if offset + size > data.size:
+            raise BadRecord("cut clip", "it ends within a page")
+        is_first = head[5] & 2
+        if is_first and has_begun:
+            break
+        has_begun = not is_first
+        stream, number = head[14:18], int.from_bytes(head[18:22], "little")
+        # A recording of a broadcast goes from the headers, which have no position, to a late page.
+        if numbers.get(stream, number) != number or not _is_intact(data.at(offset, size)):
+            raise BadRecord("damaged clip", f"a page is lost or altered at byte {offset:,}")
+        if any(head[6:14]) and head[6:14] != b"\xff" * 8:
+            numbers[stream] = number + 1
+        elif stream in numbers:
+            numbers[stream] += 1
+        offset += size
+    following = after_tags(data, offset)
+    if data.at(following, 4) != b"OggS" and data.find(b"OggS\0", following) < data.size:
+        raise BadRecord("damaged clip", f"a page is lost or altered at byte {offset:,}")
+    return offset
+
+
+def _is_intact(page: bytes) -> bool:
+    """Ogg's checksum is zlib's with the bits in the other order, and without its inversions."""
+    blanked = (page[:22] + bytes(4) + page[26:]).translate(_BITS_REVERSED)
+    checksum = zlib.crc32(blanked, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4).translate(_BITS_REVERSED) == page[22:26]

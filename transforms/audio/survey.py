@@ -1,0 +1,85 @@
+"""What a run's clips are like: their durations and rates, and the warnings about them."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from schemas.errors import counted
+from schemas.warnings import DataWarning
+from transforms.io.ledger import Ledger
+from transforms.io.sources import Source
+
+if TYPE_CHECKING:
+    from transforms.audio.clips import Clip
+
+_DURATIONS, _RATES, _TOTALS = "clip durations", "clip sample rates", "clip totals"
+_EDGES = (0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 300)  # seconds
+_BINS = (
+    f"up to {_EDGES[0]} s",
+    *(f"{low} to {high} s" for low, high in itertools.pairwise(_EDGES)),
+    f"over {_EDGES[-1]} s",
+)
+_SILENCE = 1e-4  # -80 dB, which is above the dither of 16-bit sound
+_CANCELLED = 0.01  # of the channels' peak
+_ENCODER_SLACK = 0.05  # of a window: lossy encoders add a little to a clip
+_CUT_SHARE = 0.01
+
+
+def observe(clip: "Clip", rate: int, source: Source, ledger: Ledger) -> None:
+    """`rate` is the windows'."""
+    ledger.observe(_DURATIONS, _BINS[bisect.bisect_left(_EDGES, round(clip.seconds, 6))])
+    ledger.observe(_RATES, str(clip.rate))
+    left_out = clip.seconds - clip.num_samples / rate
+    is_cut = left_out > min(0.1, _ENCODER_SLACK * clip.windows.shape[1] / rate)
+    # Whole numbers, so that the sums do not depend on their order.
+    totals = {
+        "microseconds": round(1e6 * clip.seconds),
+        "microseconds cut": round(1e6 * left_out) if is_cut else 0,
+        "clips cut": int(is_cut),
+        "samples": clip.windows.size,
+        "padding": clip.windows.size - clip.num_samples,
+        "clips mostly padding": int(2 * clip.num_samples < clip.windows.size),
+    }
+    for name, count in totals.items():
+        ledger.observe(_TOTALS, name, count)
+    if clip.channel_peak < _SILENCE:
+        message = "the sound that is kept is silence. Check what made it, or take it out."
+        ledger.warn(DataWarning("silent", message), source)
+    elif clip.mono_peak < _CANCELLED * clip.channel_peak:
+        message = "the channels cancel when they are mixed to mono. Invert one, or keep only one."
+        ledger.warn(DataWarning("silent", message), source)
+
+
+def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+    totals = seen.get(_TOTALS, Counter())
+    cut, whole = totals["microseconds cut"] / 1e6, totals["microseconds"] / 1e6
+    if cut > _CUT_SHARE * whole:
+        message = (
+            f"{_seconds(cut)} of {_seconds(whole)} were left out, from the end of "
+            f"{counted(totals['clips cut'], 'clip')}. Pass --windows to keep all of each clip, or "
+            "raise --duration."
+        )
+        yield DataWarning("cut", message, totals["clips cut"])
+    if 2 * totals["padding"] > totals["samples"]:
+        count = totals["clips mostly padding"]
+        message = (
+            f"{totals['padding'] / totals['samples']:.0%} of the records' length is padding, and "
+            f"more than half in {counted(count, 'clip')}. Lower --duration, or mask by num_frames."
+        )
+        yield DataWarning("mostly_padding", message, count)
+
+
+def histograms(seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
+    if _RATES not in seen:
+        return {}
+    durations, rates = seen[_DURATIONS], seen[_RATES]
+    return {
+        "durations": {name: durations[name] for name in _BINS if durations[name]},
+        "sample rates": {f"{rate} Hz": rates[rate] for rate in sorted(rates, key=int)},
+    }
+
+
+def _seconds(value: float) -> str:
+    return f"{value:,.0f} s" if value >= 100 else f"{value:.3g} s"
