@@ -78,7 +78,14 @@ def dry_run(
         name: _estimate(decoded, name, stages, total / max(weight, 1)) for name in tally.splits
     }
     counts: dict[str, Any] = tally.counts()
-    return dataclasses.replace(summary, splits=splits, warnings=warnings, drift=scores, **counts)
+    return dataclasses.replace(
+        summary,
+        splits=splits,
+        warnings=warnings,
+        drift=scores,
+        histograms=tally.histograms,
+        **counts,
+    )
 
 
 def _start_of(unit: Unit, decoding: DecodeSettings) -> Iterator[Unit]:

@@ -51,7 +51,8 @@ def without_young_files(
 ) -> tuple[Plan, list[str]]:
     """For `--min-age`: the plan, and the paths that are left for the next run.
 
-    A file that has gone in as it is stays. A young raster holds back all, since all depend on it.
+    A file that has gone in as it is stays. A young raster holds back all, since all depend on it,
+    and so does a young file whose records a rebuild would lose.
     """
     seen = {(file.path, file.size, file.modified) for file in held}
 
@@ -61,9 +62,9 @@ def without_young_files(
     if rasters := [s.path for s in plan.side_files if s.known_by == "time" and is_young(s)]:
         return dataclasses.replace(plan, sources=()), rasters
     young = dict.fromkeys(source.path for source in plan.sources if is_young(source))
-    return dataclasses.replace(
-        plan, sources=[s for s in plan.sources if s.path not in young]
-    ), list(young)
+    would_lose = not job.append and any(file.path in young for file in held)
+    sources = [] if would_lose else [s for s in plan.sources if s.path not in young]
+    return dataclasses.replace(plan, sources=sources), list(young)
 
 
 def _files_at(path: str, output: str) -> Iterator[Source]:

@@ -54,9 +54,7 @@ class PreparedRun:
         if not plan.sources:
             raise JobError(f"{some(job.input)}: there is no input that this job can use.")
         held = (
-            contents.read_files(previous)
-            if previous and shared(job, "min_age") and not job.force
-            else ()
+            contents.read_files(self.replaced) if self.replaced and shared(job, "min_age") else ()
         )
         self.plan, young = planning.without_young_files(job, plan, held)
         self.notes = {"files younger than --min-age": len(young)} if young else {}
@@ -67,6 +65,12 @@ class PreparedRun:
         self.decision = rerun.decide(previous, self.plan, job, self.evidence)
         for notice in self.decision.notices:
             progress.notice(notice)
+        baseline = self._baseline()
+        if baseline and job.has_preprocessing and not baseline.measurement.statistics:
+            progress.notice(
+                "the features' drift is not measured: the statistics before the job's own "
+                "preprocessing_fn are not known. A rebuild records them."
+            )
         self.appended = previous if self.decision.action == "append" else None
         self.policy = Policy(*(shared(job, name) for name in ("strict", "allow", "max_drift")))
         self._name = run_digest(job, self.evidence.code, self.decision.inputs, previous)

@@ -20,6 +20,7 @@ _ERRORS = 4.0  # standard errors
 _MEAN_TOLERANCE = 0.2  # of the values' standard deviation
 _SPREAD_TOLERANCE = 0.2  # as the logarithm of a ratio
 _LABEL_TOLERANCE = 0.3  # as Cohen's h: a share of 50% may become 35% or 65%
+_STUCK_BY_CHANCE = 0.001
 _MAX_SCORE = 1000.0
 
 
@@ -103,6 +104,20 @@ def _feature_scores(name: str, old: Sample, new: Sample) -> Iterable[Score]:
         )
     if was["std"] > 0 and now["std"] == 0 and now["count"] >= 30:
         yield Score(_MAX_SCORE, spreads)
+    yield from _stuck_channels(was["per_channel"], now["per_channel"], min(old_size, new_size))
+
+
+def _stuck_channels(was: Mapping[str, Any], now: Mapping[str, Any], size: int) -> Iterable[Score]:
+    """A sparse channel may well have one value for a night, so this goes by how likely that is."""
+    for index, (std, value) in enumerate(zip(was["std"], now["min"])):
+        if size >= 5 and std and value is not None and value == now["max"][index]:
+            gap = was["mean"][index] - value
+            reach = max(was["max"][index] - value, value - was["min"][index])
+            # Two bounds on the share of that value: Cantelli's, and one from the range.
+            share = min(std**2 / (std**2 + gap**2), 1 - (std**2 + gap**2) / reach**2)
+            surprise = -size * math.log(max(share, 0.1))
+            reason = f"channel {index} is always {value:.4g}"
+            yield _score(surprise, math.log(len(was["std"]) / _STUCK_BY_CHANCE), reason)
 
 
 def _shared_channels(was: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndarray:

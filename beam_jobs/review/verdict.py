@@ -86,9 +86,11 @@ def reviewed(
         size = _input_records(analyzed, splits.values(), written)
         baseline = drift.sample_of(analyzed, size, measured.analyzed)
     elif written:
-        scores = _drift(
-            content, baseline, drift.sample_of(splits.values(), written, measured.all), found
-        )
+        new = drift.sample_of(splits.values(), written, measured.all)
+        # A test set may well come without labels.
+        if not new.label_shares and any("train" in name for name in splits):
+            new = dataclasses.replace(new, label_shares={"-1": 1.0})
+        scores = _drift(content, baseline, new, found)
     varied = {n for n, s in baseline.measurement.statistics.items() if s["min"] != s["max"]}
     own = {name: values for name, values in measured.all.statistics.items() if name in varied}
     found += whole_set.constant(own, "in this run's records", least=30)
@@ -141,8 +143,8 @@ def _drift(
     ]:
         message = (
             f"the new records are unlike the analyzed ones: {some(above)}. Check what made them. "
-            "If the change is real, rebuild with --overwrite. "
-            "`shardmill rollback` takes the latest append out."
+            "If the change is real, build a data set with statistics of its own. "
+            "`shardmill rollback` undoes an append."
         )
         found.append(DataWarning("drift", message, len(above)))
     return {name: round(score.value, 4) for name, score in scores.items()}

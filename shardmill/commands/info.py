@@ -137,7 +137,8 @@ def _runs(manifest: Manifest) -> str:
 def _statistics(manifest: Manifest) -> str:
     """Each feature's analyzed statistics, and under them those of the runs not analyzed."""
     later = list(enumerate(manifest.runs, start=1))
-    if manifest["transform"]["analyzed_splits"]:
+    has_own_step = runs.has_own_step(manifest)
+    if manifest["transform"]["analyzed_splits"] and not has_own_step:
         later = later[1:]
     later = later[-_RUNS_SHOWN:]
     keys = ("min", "max", "mean", "std")
@@ -149,5 +150,9 @@ def _statistics(manifest: Manifest) -> str:
                 rows.append(("", *(number_text(own[key]) for key in keys), f"run {number}"))
     heading = printable(f"Statistics of {runs.analyzed_text(manifest)}, before normalization")
     if len(rows) > len(manifest["statistics"]):
-        heading += ", and later runs' own"
+        heading += (
+            ", and the runs' own before preprocessing_fn"
+            if has_own_step
+            else ", and later runs' own"
+        )
     return f"{heading}:\n" + table(["feature", *(f">{key}" for key in keys), "records"], rows)

@@ -42,3 +42,8 @@ def analyzed_text(manifest: Manifest) -> str:
         return f"the analyzed run of {manifest['options']['transform_from']}"
     more = f" and {len(splits) - 6:,} more" if len(splits) > 6 else ""
     return f"the analyzed run, from {', '.join(splits[:6])}{more}"
+
+
+def has_own_step(manifest: Manifest) -> bool:
+    """Whether a `preprocessing_fn` lies between the runs' statistics and the analyzed ones."""
+    return manifest.json.get("baseline", {}).get("statistics") is not None

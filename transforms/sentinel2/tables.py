@@ -1,4 +1,4 @@
-"""The text files of Sentinel-2 data sets: `dataset.ini`, classes, geotransforms and lists of tiles."""
+"""The text files: `dataset.ini`, classes, geotransforms and lists of tiles."""
 
 import configparser
 import math

@@ -32,7 +32,8 @@ def warnings(manifest: Manifest) -> Iterator[str]:
 
 def over_time(manifest: Manifest) -> Iterator[str]:
     numbered = list(enumerate(manifest.runs, start=1))
-    yield "<h2>Runs</h2><p>Each run's own records, before normalization."
+    step = "the job's preprocessing_fn and " if runs.has_own_step(manifest) else ""
+    yield f"<h2>Runs</h2><p>Each run's own records, before {step}normalization."
     if len(numbered) > 1:
         yield "A run with warnings has a red ground."
         if len(numbered) > _CHARTED:

@@ -115,6 +115,10 @@ def stuck(features, columns):
     return features, columns | {n: columns[n][[0] * len(columns[n])] for n in features}
 
 
+def one_dead_channel(features, columns):
+    return features, columns | {"acc": columns["acc"] * (np.arange(12) != 1)}
+
+
 def with_range(factor):
     def spoil(features, columns):
         scaled = {
@@ -138,6 +142,7 @@ def swapped(features, columns):
         ("audioset", with_range(2), (3, 10, 100)),
         ("audioset", with_range(0.5), (10, 100)),
         ("sensors", dead, (1, 10, 100)),
+        ("sensors", one_dead_channel, (30, 100)),
         ("sensors", swapped, (1, 10, 100)),
     ],
 )
@@ -146,3 +151,10 @@ def test_a_faulty_night_always_warns(request, name, spoil, sizes):
     lowest = [min(pool.worst_scores(size, spoil, trials=50)) for size in sizes]
     print(name, spoil.__name__, dict(zip(sizes, np.round(lowest, 2).tolist())))
     assert min(lowest) > drift.LIMIT
+
+
+def test_a_rare_channel_may_be_zero_all_night():
+    classes = np.random.default_rng(0).integers(0, 40, 400)
+    features = {"x": Feature("x", shape=(40,), axes=("channel",))}
+    pool = Pool(features, {"x": np.eye(40, dtype=np.float32)[classes]}, classes[:, None] % 2)
+    assert max(max(pool.worst_scores(size, trials=30)) for size in (10, 100)) < drift.LIMIT

@@ -191,6 +191,19 @@ def test_min_age_leaves_young_files_for_the_next_run(tmp_path):
         os.utime(source / name, (time.time() - 700,) * 2)
         job.run()
         assert words(tmp_path / "out") == expected
+    os.utime(source / "cat/1.txt")
+    for rebuild in ("overwrite", "force"):
+        again = Words(input=source, output=tmp_path / "out", min_age="10m", **{rebuild: True})
+        assert again.run().status == "unchanged"
+
+
+def test_training_records_without_labels_are_drift(out, tmp_path):
+    def warned(name):
+        records = (example({"id": b"%d" % n, "mean_rgb": row}) for n, row in enumerate(night(3)))
+        source = write_records(tmp_path / name, records)
+        return codes(Yt8m(input=source, output=out, append=True, dry_run=True).run())
+
+    assert warned("train1.tfrecord") == ["drift"] and warned("test1.tfrecord") == []
 
 
 def test_a_job_may_have_taken_a_later_options_name(tmp_path):
