@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardmill.reading.examples import iter_examples
     from shardmill.reading.follower import Follower
     from shardmill.reading.inverse import original_class_ids, unscale
+    from shardmill.reading.mosaic import write_geotiff
     from shardmill.reading.tf_data import load
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "original_class_ids",
     "read_manifest",
     "unscale",
+    "write_geotiff",
 ]
 
 # Imported on first use, so that the commands start quickly.
@@ -41,6 +43,7 @@ _MODULES = {
     "original_class_ids": "reading.inverse",
     "read_manifest": "format.manifest",
     "unscale": "reading.inverse",
+    "write_geotiff": "reading.mosaic",
 }
 
 

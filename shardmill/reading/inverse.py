@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,13 +56,18 @@ def original_class_ids(path: locations.PathLike, labels: Any) -> np.ndarray:
     class_ids = read_manifest(path).json.get("class_ids")
     if class_ids is None:
         raise ValueError(f"{path} has no class ids of its own: its labels are the source's")
+    return ids_of(class_ids, labels)
+
+
+def ids_of(class_ids: Sequence[int], labels: Any, no_label: int = -1) -> np.ndarray:
+    """Each label's entry in `class_ids`, as int64. The label -1 becomes `no_label`."""
     indices = np.asarray(labels)
     if indices.dtype.kind not in "iu" or ((indices < -1) | (indices >= len(class_ids))).any():
         raise ValueError(
             f"labels must be whole numbers from -1 to {len(class_ids) - 1}; "
             "take the argmax of class scores first"
         )
-    return np.asarray(np.array([*class_ids, -1], np.int64)[indices])
+    return np.asarray(np.array([*class_ids, no_label], np.int64)[indices])
 
 
 def _is_tensor(value: Any) -> bool:
