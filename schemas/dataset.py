@@ -27,6 +27,8 @@ class Schema:
         numbered_classes: Classes that are found are sorted as numbers, if all of them are.
         tables: What `--metadata` and `--split-list` say. The manifest does not keep them.
         true_colour: The channels that the report shows as red, green and blue.
+        parts: Records that several splits list are stored once, as a part. This has each part's
+            splits. Decoding hands over the part's name in place of a split's.
     """
 
     groups: Mapping[str, Mapping[str, Feature]]
@@ -42,6 +44,7 @@ class Schema:
     given_features: Sequence[str] = ()
     numbered_classes: bool = False
     tables: FileTables | None = None
+    parts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -89,6 +92,10 @@ class Schema:
             group_feature=None if self.group_feature in names else self.group_feature,
             given_features=tuple(name for name in self.given_features if name not in names),
         )
+
+    def splits_of(self, part: str) -> Sequence[str]:
+        """A name that is not among `parts` is a split that holds its own records."""
+        return self.parts.get(part, (part,))
 
     def label(self, split: str) -> Feature | None:
         return next((f for f in self.features(split).values() if f.label), None)

@@ -74,8 +74,12 @@ def dry_run(
     warnings = [found for found in last_runs_warnings(content) if found["code"] not in unsure]
     scores = {} if "drift" in unsure else content["runs"][-1]["drift"]
     intent.review.policy.enforce(warnings, scores)
-    splits = {
+    sizes = {
         name: _estimate(decoded, name, stages, total / max(weight, 1)) for name in tally.splits
+    }
+    splits = {
+        name: {key: sum(sizes[part][key] for part in parts) for key in sizes[parts[0]]}
+        for name, parts in decoded.parts_by_split().items()
     }
     counts: dict[str, Any] = tally.counts()
     return dataclasses.replace(
@@ -108,7 +112,7 @@ def _described(
     is_frozen = intent.review.baseline is not None
     pattern = intent.entries["options"]["analyze"]
     try:
-        analyzed = [] if is_frozen else analyzed_splits(pattern, decoded.splits)
+        analyzed = [] if is_frozen else analyzed_splits(pattern, decoded.parts_by_split())
     except JobError:  # the split may lie outside the sample
         analyzed = []
 
@@ -118,7 +122,7 @@ def _described(
         nothing = reduction.of_nothing(reduction.num_columns(features))
         return measurement_of(functools.reduce(reduction.joined, parts, nothing), features)
 
-    measured = Measured(measure(analyzed), measure(list(decoded.splits)))
+    measured = Measured(measure(decoded.parts_of(analyzed)), measure(list(decoded.splits)))
     statistics = Statistics(
         measured.analyzed.statistics, {n: {"scale": 1, "offset": 0} for n in features}
     )
@@ -130,7 +134,7 @@ def _described(
         analyzed,
         store(staging, "measured", measured, Measured),
     )
-    receipts = [Receipt(n, "", "", s.num_records, 0, "", {}) for n, s in decoded.splits.items()]
+    receipts = [Receipt(n, n, "", s.num_records, 0, "", {}) for n, s in decoded.splits.items()]
     written = Written(decoded, analysis, store(staging, "receipts", receipts, list[Receipt]))
     parts = [
         repeats.find_repeats(t, stages.earlier, staging) for t in repeats.repeats_tasks(decoded)

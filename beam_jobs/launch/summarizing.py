@@ -7,6 +7,7 @@ from beam_jobs.recipe import Recipe
 from beam_jobs.review.verdict import last_runs_warnings
 from beam_jobs.summary import Summary
 from schemas.errors import counted, some
+from shardmill.commands.display import sharing_text
 from shardmill.format import split_patterns
 from shardmill.format.manifest import Manifest
 from transforms.decode.tally import Tally
@@ -60,6 +61,9 @@ def notices_of(
     by_default = job.analyze in (None, split_patterns.TRAINING)
     if analyzed and by_default and not any(map(split_patterns.is_training, analyzed)):
         yield f"there is no training split, so the statistics come from all: {some(analyzed)}"
+    if sharing := sharing_text(manifest):
+        yield sharing
+        yield from _about_shared_statistics(manifest, analyzed)
     for pattern in job.expected_splits():
         if not split_patterns.matching(pattern, manifest.splits):
             yield f"no record went to {pattern}, so the data set has no such split"
@@ -73,3 +77,22 @@ def notices_of(
         yield f"rejected {describe_reject(reject)}"
     if tally.rejected:
         yield f"every reject is listed in {manifest.locate(manifest['rejected']['path'])}"
+
+
+def _about_shared_statistics(manifest: Manifest, analyzed: list[str]) -> Iterator[str]:
+    if not analyzed:
+        return
+    shards = {shard for name in analyzed for shard in manifest.splits[name].shards}
+    records = counted(sum(shard.num_records for shard in shards), "record")
+    notice = f"the statistics cover the {records} of {some(analyzed)}, each once"
+    evaluated = [
+        name
+        for name, split in manifest.splits.items()
+        if not split_patterns.is_training(name) and shards.intersection(split.shards)
+    ]
+    if evaluated and len(analyzed) > 1:
+        notice += (
+            f". Some are also in {some(evaluated)}. For those of one split alone, pass "
+            f"--analyze {analyzed[0]}"
+        )
+    yield notice

@@ -3,18 +3,18 @@
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from beam_jobs.review.drift import Sample
-from beam_jobs.review.verdict import Policy, reviewed
+from beam_jobs.review.verdict import Policy, StoredParts, reviewed
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
 from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
-from transforms.write.written import Outcome, Written
+from transforms.write.written import Outcome, Receipt, Written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +44,12 @@ def describe(
     written = outcome.written
     schema, classes = written.decoded.schema.load(), written.decoded.classes()
     tally = written.decoded.tally.load()
-    run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(written)}
+    parts = _run_parts(written)
+    run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(written, parts)}
     if tally.histograms:
         run["histograms"] = tally.histograms
+    if schema.parts:  # the splits' counts add up to more
+        run["num_records"] = sum(part["num_records"] for part in parts.values())
     splits = _splits(written, run["splits"], earlier)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
     known = [schema.num_classes, *labels]
@@ -74,8 +77,9 @@ def describe(
         *outcome.repeats.load().findings.warnings(),
     ]
     measured, earlier_runs = written.analysis.measured.load(), earlier.runs if earlier else []
+    stored = StoredParts(parts, written.decoded.parts_of(written.analysis.splits))
     return reviewed(
-        content, run, measured, found, review.baseline, earlier_runs, review.has_own_step
+        content, run, stored, measured, found, review.baseline, earlier_runs, review.has_own_step
     )
 
 
@@ -95,7 +99,20 @@ def manifest_bytes(content: Mapping[str, Any]) -> bytes:
     return json.dumps(entries, indent=1).encode()
 
 
-def _run_splits(written: Written) -> dict[str, Any]:
+def _run_splits(written: Written, parts: Mapping[str, Any]) -> dict[str, Any]:
+    splits = {}
+    for name, own in written.decoded.parts_by_split().items():
+        labels = sum((Counter(parts[part]["label_counts"]) for part in own), Counter[str]())
+        splits[name] = {
+            "num_records": sum(parts[part]["num_records"] for part in own),
+            "num_shards": sum(parts[part]["num_shards"] for part in own),
+            "label_counts": in_label_order(labels),
+        }
+    return splits
+
+
+def _run_parts(written: Written) -> dict[str, Any]:
+    """The counts as the records are stored, where each counts once."""
     decoded, classes = written.decoded, written.decoded.classes()
     num_shards = Counter(receipt.split for receipt in written.receipts.load())
     indices = {name: str(index) for index, name in enumerate(classes or ())}
@@ -116,11 +133,13 @@ def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -
     normalization = written.analysis.statistics.load().normalization
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
-    for receipt in written.receipts.load():
+    schema, parts = written.decoded.schema.load(), written.decoded.parts_by_split()
+    for receipt in _interleaved(written.receipts.load()):
         keys = ("path", "num_records", "num_bytes", "sha256")
-        shards.setdefault(receipt.split, []).append({key: getattr(receipt, key) for key in keys})
+        for name in schema.splits_of(receipt.split):
+            shards.setdefault(name, []).append({key: getattr(receipt, key) for key in keys})
     for name, own in added.items():
-        declared = written.decoded.features(name)
+        declared = written.decoded.features(parts[name][0])
         features = features_to_json(
             {n: _as_stored(f, normalization) for n, f in declared.items() if f.stored}
         )
@@ -136,6 +155,17 @@ def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -
             "label_counts": in_label_order(labels),
         }
     return dict(sorted(splits.items()))
+
+
+def _interleaved(receipts: Sequence[Receipt]) -> list[Receipt]:
+    """Each part's shards spread evenly over the list, so that reading in order mixes the parts."""
+    totals = Counter(receipt.split for receipt in receipts)
+    seen: Counter[str] = Counter()
+    places = {}
+    for receipt in receipts:
+        places[receipt.path] = (seen[receipt.split] + 0.5) / totals[receipt.split]
+        seen[receipt.split] += 1
+    return sorted(receipts, key=lambda receipt: places[receipt.path])
 
 
 def in_label_order(counts: Mapping[str, int]) -> dict[str, int]:

@@ -97,7 +97,8 @@ class OutputFolder:
         `data`. It may be called again after failing at any point.
         """
         manifest = parse_manifest(self.path, data)
-        old = _owned(previous) if previous else self._unlisted(manifest.splits)
+        folders = {*manifest.splits, *manifest.parts}
+        old = _owned(previous) if previous else self._unlisted(folders)
         journal = checksums.sealed(json.dumps({"new": list(staged), "old": old}).encode())
         storage.write(join(self.staging, _JOURNAL), journal, durable=True)
 

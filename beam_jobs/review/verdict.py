@@ -47,6 +47,19 @@ class Policy:
             raise RefusedError(message, warnings, scores)
 
 
+@dataclasses.dataclass(frozen=True)
+class StoredParts:
+    """A run's records, each once however many splits list it.
+
+    Attributes:
+        counts: `num_records` and `label_counts` of each part, or split with records of its own.
+        analyzed: Those that the statistics come from.
+    """
+
+    counts: Mapping[str, Any]
+    analyzed: Sequence[str]
+
+
 def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
     """The analyzed records. Format 1 knows them only as the job's own step left them."""
     if entry := manifest.json.get("baseline"):
@@ -65,6 +78,7 @@ def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
 def reviewed(
     content: dict[str, Any],
     run: dict[str, Any],
+    stored: StoredParts,
     measured: Measured,
     found: Iterable[DataWarning],
     baseline: Sample | None,
@@ -78,11 +92,11 @@ def reviewed(
         found: The warnings that came up while it worked.
         baseline: The analyzed records, if they were another run's.
     """
-    splits, written = run["splits"], run["counts"]["written"]
+    splits, written = stored.counts, run["counts"]["written"]
     scores: dict[str, float] = {}
     found = list(found)
     if baseline is None:
-        analyzed = [splits[name] for name in content["transform"]["analyzed_splits"]]
+        analyzed = [splits[name] for name in stored.analyzed]
         size = _input_records(analyzed, splits.values(), written)
         baseline = drift.sample_of(analyzed, size, measured.analyzed)
     elif written:

@@ -1,7 +1,7 @@
 """The warnings that follow from a data set as a whole, going by its manifest's content."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from schemas import splits
@@ -35,22 +35,30 @@ def class_name(content: _Content, label: str) -> str:
     return repr(names[int(label)]) if int(label) < len(names) and names[int(label)] else label
 
 
-def _labels(content: _Content, training: bool) -> set[str]:
-    own = (split for name, split in content["splits"].items() if is_training(name) == training)
+def _labels(own: Iterable[_Content]) -> set[str]:
     return {label for split in own for label in split["label_counts"]} - {"-1"}
 
 
+def _untrained_labels(content: _Content) -> set[str]:
+    """A split evaluates only those training splits that it shares no records with."""
+    by_name = content["splits"]
+    paths = {name: {shard["path"] for shard in split["shards"]} for name, split in by_name.items()}
+    training = [name for name in by_name if is_training(name)]
+    missing: set[str] = set()
+    for name in by_name.keys() - training:
+        if apart := [by_name[other] for other in training if paths[name].isdisjoint(paths[other])]:
+            missing |= _labels([by_name[name]]) - _labels(apart)
+    return missing
+
+
 def _classes(content: _Content) -> Iterator[DataWarning]:
-    trained, evaluated = _labels(content, True), _labels(content, False)
-    if len(labels := trained | evaluated) == 1:
+    if len(labels := _labels(content["splits"].values())) == 1:
         yield DataWarning(
             "one_class",
             f"every label is {class_name(content, min(labels))}, so a model has nothing to tell "
             "apart. Check where the labels come from: class folders, for one, lie below the input.",
         )
-    if any(map(is_training, content["splits"])) and (
-        missing := sorted(evaluated - trained, key=int)
-    ):
+    if missing := sorted(_untrained_labels(content), key=int):
         names = some(class_name(content, label) for label in missing)
         yield DataWarning(
             "class_missing",

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from shardmill.format.manifest import Manifest
+
 
 def printable(text: object) -> str:
     """Escapes what a terminal would obey, since names come from other people's files."""
@@ -40,6 +42,18 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         for row in cells
     )
     return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def sharing_text(manifest: Manifest) -> str:
+    """What is on disk, where the splits' sizes add up to more. Otherwise it is empty."""
+    shards = manifest.shards
+    if len(shards) == sum(len(split.shards) for split in manifest.splits.values()):
+        return ""
+    records, size = sum(s.num_records for s in shards), sum(s.num_bytes for s in shards)
+    return (
+        f"the splits share shards, and each record is stored once: {records:,} in all, "
+        f"in {size_text(size)}"
+    )
 
 
 def splits_table(sizes: Mapping[str, Mapping[str, int]]) -> str:

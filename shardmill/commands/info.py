@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmill.commands import invocation, runs
-from shardmill.commands.display import number_text, printable, shape_text, splits_table, table
+from shardmill.commands.display import (
+    number_text,
+    printable,
+    shape_text,
+    sharing_text,
+    splits_table,
+    table,
+)
 from shardmill.format.manifest import Manifest
 
 _CLASSES_SHOWN, _RUNS_SHOWN = 12, 12
@@ -65,6 +72,8 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         f"compression {options['compression']}"
     )
     yield splits_table(manifest.split_sizes())
+    if sharing := sharing_text(manifest):
+        yield f"Note: {sharing}."
 
     features: dict[tuple[str, ...], list[str]] = {}
     for name, split in splits.items():

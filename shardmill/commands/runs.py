@@ -14,6 +14,8 @@ def warnings_of(manifest: Manifest) -> list[dict[str, Any]]:
 
 def num_records(run: Run) -> int:
     """As stored, in all splits together."""
+    if "num_records" in run:  # the splits share records
+        return int(run["num_records"])
     return sum(split["num_records"] for split in run["splits"].values())
 
 

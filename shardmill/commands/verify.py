@@ -26,8 +26,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     found = invocation.resolve(arguments.paths)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         if isinstance(found, Manifest):
-            shards = [shard for split in found.splits.values() for shard in split.shards]
-            results = list(pool.map(lambda shard: _check_shard(found, shard), shards))
+            results = list(pool.map(lambda shard: _check_shard(found, shard), found.shards))
             others = list(_check_the_rest(found))
         else:
             results, others = (

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -58,6 +59,16 @@ class Manifest:
         """Of all splits together."""
         return {n: f for split in self.splits.values() for n, f in split.features.items()}
 
+    @property
+    def shards(self) -> list[Shard]:
+        """Each once, however many splits list it."""
+        return list(dict.fromkeys(s for split in self.splits.values() for s in split.shards))
+
+    @property
+    def parts(self) -> dict[str, list[str]]:
+        """The folders whose shards several splits list, each with those splits."""
+        return dict(self.json.get("schema", {}).get("parts", {}))
+
     def split_sizes(self) -> dict[str, dict[str, int]]:
         return {
             name: {
@@ -104,9 +115,15 @@ class Manifest:
 
     def count_faults(self) -> Iterator[str]:
         """Where the manifest contradicts itself."""
-        listed = Counter(shard.path for split in self.splits.values() for shard in split.shards)
-        for path in (path for path, count in listed.items() if count > 1):
-            yield f"{self.locate(MANIFEST_NAME)} lists the shard {path} twice"
+        listed: dict[str, list[str]] = {}
+        for name, split in self.splits.items():
+            for shard in split.shards:
+                listed.setdefault(shard.path, []).append(name)
+        parts = self.parts
+        for path, names in listed.items():
+            may_share = Counter(parts.get(posixpath.dirname(path), ()))
+            if len(names) > 1 and not Counter(names) <= may_share:
+                yield f"{self.locate(MANIFEST_NAME)} lists the shard {path} twice"
         for name, split in self.splits.items():
             if (total := sum(shard.num_records for shard in split.shards)) != split.num_records:
                 yield (

@@ -15,7 +15,6 @@ from shardmill.format import protos, scaling
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.reading.selection import (
-    CYCLE_LENGTH,
     Selection,
     Slice,
     check_size,
@@ -104,7 +103,7 @@ class Examples(Iterator[dict[str, Any]]):
         slices = list(self._selection.slices)
         if self.seed is not None:
             slices = [slices[i] for i in self._permutation(len(slices), epoch, 0)]
-        turns = _turns(slices)
+        turns = _turns(slices, self._selection.cycle_length)
         first_window, skip = divmod(done, self._window)
         taken = collections.Counter(itertools.islice(turns, done - skip))
         readers: dict[int, Iterator[bytes]] = {}
@@ -134,10 +133,10 @@ class Examples(Iterator[dict[str, Any]]):
         return np.argsort(bits.random_raw(size), kind="stable")
 
 
-def _turns(slices: Sequence[Slice]) -> Iterator[int]:
+def _turns(slices: Sequence[Slice], cycle_length: int) -> Iterator[int]:
     """The slice that each record comes from, in the order of `tf.data`'s `interleave`."""
     waiting = collections.deque(enumerate(part.stop - part.start for part in slices))
-    cycle = collections.deque(waiting.popleft() for _ in range(min(CYCLE_LENGTH, len(waiting))))
+    cycle = collections.deque(waiting.popleft() for _ in range(min(cycle_length, len(waiting))))
     while cycle:
         index, left = cycle.popleft()
         if left:

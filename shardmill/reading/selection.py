@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ from shardmill import locations
 from shardmill.errors import DataLossError, TruncatedError
 from shardmill.format import split_patterns
 from shardmill.format.features import Feature
-from shardmill.format.manifest import Manifest, Split, read_manifest
+from shardmill.format.manifest import Manifest, Shard, Split, read_manifest
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records
 
 # Both readers take a record in turn from this many shards. It is fixed, and not the number of
 # cores, so that the order is the same on every machine.
 CYCLE_LENGTH = 8
+# A shard is a fair sample only of its own part, so a split of many parts is read from more shards
+# at once. Each is an open file.
+_MAX_CYCLE_LENGTH = 64
 
 
 class Slice(NamedTuple):
@@ -38,6 +42,14 @@ class Selection:
     @property
     def num_records(self) -> int:
         return sum(part.stop - part.start for part in self.slices)
+
+    @property
+    def cycle_length(self) -> int:
+        """The shards that take turns."""
+        if not self.manifest.parts:
+            return CYCLE_LENGTH
+        folders = {posixpath.dirname(part.path) for part in self.slices}
+        return min(max(CYCLE_LENGTH, len(folders)), _MAX_CYCLE_LENGTH)
 
     def with_companions(self, names: Sequence[str]) -> dict[str, Feature]:
         """`names`, and the stored features that their values depend on."""
@@ -73,7 +85,7 @@ def select(
     index, count = shard or (0, 1)
     if not 0 <= index < count:
         raise ValueError(f"shard must be (index, count) with 0 <= index < count, not {shard}")
-    slices = _slices(manifest, list(splits.values()), index, count)
+    slices = _slices(manifest, _without_repeats(splits.values()), index, count)
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(check_size, slices))
     return Selection(manifest, available, tuple(wanted), slices)
@@ -123,6 +135,18 @@ def _common_features(splits: dict[str, Split], pattern: str) -> dict[str, Featur
                 f"differ in {', '.join(unlike)}"
             )
     return first.features
+
+
+def _without_repeats(splits: Iterable[Split]) -> list[Split]:
+    """A shard that several of the splits list stays in the first, so a pattern reads it once."""
+    seen: set[Shard] = set()
+    kept = []
+    for split in splits:
+        shards = tuple(shard for shard in split.shards if shard not in seen)
+        seen.update(shards)
+        total = sum(shard.num_records for shard in shards)
+        kept.append(dataclasses.replace(split, shards=shards, num_records=total))
+    return kept
 
 
 def _slices(manifest: Manifest, splits: list[Split], index: int, count: int) -> tuple[Slice, ...]:

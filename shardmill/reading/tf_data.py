@@ -9,7 +9,6 @@ import tensorflow as tf
 from shardmill import locations
 from shardmill.reading.parsing import BatchParser
 from shardmill.reading.selection import (
-    CYCLE_LENGTH,
     Selection,
     read_slice,
     require_positive,
@@ -158,7 +157,7 @@ def _records(
     if shuffle:
         indices = indices.shuffle(len(slices), seed=seed)
     read = through_tensorflow if _tensorflow_reads(slices[0].path) else through_fsspec
-    cycle = min(CYCLE_LENGTH, len(slices))
+    cycle = min(selection.cycle_length, len(slices))
     records = indices.interleave(
         tf.autograph.experimental.do_not_convert(read),
         cycle_length=cycle,

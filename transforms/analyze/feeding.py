@@ -51,6 +51,7 @@ class Feed:
         return cls(inputs, by_record)
 
     def tasks(self, decoded: Decoded, analyzed: list[str]) -> list[RunTask]:
+        analyzed = decoded.parts_of(analyzed)
         splits = analyzed if self.by_record else decoded.splits if REDUCED in self.inputs else ()
         tasks = [
             RunTask(decoded, s, s in analyzed, r) for s in splits for r in decoded.splits[s].runs

@@ -93,7 +93,8 @@ def _analyzed(
 
 def _chosen(decoded: Decoded, pattern: str | None, is_given: bool, staging: Staging) -> _Chosen:
     with Mailbox(staging).reporting_errors():
-        return _Chosen(decoded, [] if is_given else analyzed_splits(pattern, decoded.splits))
+        splits = [] if is_given else analyzed_splits(pattern, decoded.parts_by_split())
+        return _Chosen(decoded, splits)
 
 
 def _as_chosen_for(decoded: Decoded, analysis: Analysis) -> _Chosen:

@@ -1,7 +1,7 @@
 """What the decode stage takes and gives."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from schemas.dataset import Schema
 from shardmill.format.features import Feature
@@ -25,7 +25,22 @@ class Decoded:
 
     @property
     def splits(self) -> dict[str, SplitTally]:
+        """As they are stored, so with each of the schema's `parts` in place of its splits."""
         return self.tally.load().splits
+
+    def parts_by_split(self) -> dict[str, list[str]]:
+        """The splits as the manifest will name them, each with its keys in `splits`."""
+        schema = self.schema.load()
+        parts: dict[str, list[str]] = {}
+        for part in self.splits:
+            for split in schema.splits_of(part):
+                parts.setdefault(split, []).append(part)
+        return dict(sorted(parts.items()))
+
+    def parts_of(self, splits: Iterable[str]) -> list[str]:
+        """The keys in `splits` that hold these splits' records, each once."""
+        parts = self.parts_by_split()
+        return sorted({part for split in splits for part in parts[split]})
 
     def classes(self) -> Sequence[str] | None:
         """The schema's, or else the names that occur."""
