@@ -18,6 +18,7 @@ from transforms.io.sources import Source
 from transforms.sentinel2 import rasters
 from transforms.sentinel2.mtlcc import raster_tiles, tiles
 from transforms.sentinel2.mtlcc.folder import has_tile_rasters
+from transforms.sentinel2.mtlcc.folds import fold_or_all
 from transforms.sentinel2.mtlcc.plan import plan_tiles
 from transforms.sentinel2.scenes import folders
 from transforms.sentinel2.scenes.cutting import cut_block
@@ -34,7 +35,9 @@ class Sentinel2(Job):
     default_normalize = "none"
 
     section: tuple[str, ...] = option((), "of dataset.ini, if it has several", metavar="NAME")
-    fold: int = option(0, "chooses the lists of train and test tiles", metavar="K", minimum=0)
+    fold: int | str = option(
+        0, "chooses the lists of train and test tiles", metavar="K|all", convert=fold_or_all
+    )
     tile_ids: tuple[int, ...] = option((), "only these tiles", metavar="ID")
     labels_per_date: bool = option(False, "keep a label map for each date")
     base_year: int = option(

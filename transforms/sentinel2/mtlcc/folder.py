@@ -16,6 +16,7 @@ from transforms.sentinel2 import tables
 UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
 
 _RECORD = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
+_FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
 _DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
 _RASTER = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
 
@@ -96,6 +97,27 @@ class MtlccFolder:
             lists = {}
             for tile in dict.fromkeys(picked):
                 lists.setdefault(owners.get(tile, UNLISTED), []).append(tile)
+        return lists
+
+    def lists_of_all_folds(self, picked: Sequence[int]) -> dict[str, list[int]]:
+        """The tiles of `fold0/train`, `fold0/test` and so on, and of `eval`, which all share."""
+        folds = {int(found[1]) for found in map(_FOLD_LIST.fullmatch, self._by_name) if found}
+        if not folds:
+            raise JobError(
+                f"--fold all needs lists such as tileids/train_fold0.tileids, and {self.root} "
+                "has none."
+            )
+        lists = {}
+        for fold in sorted(folds):
+            for name, tiles in (self.tile_lists(fold, picked) or {}).items():
+                if name != UNLISTED:
+                    lists[name if name == "eval" else f"fold{fold}/{name}"] = tiles
+        listed = {tile for tiles in lists.values() for tile in tiles}
+        if unlisted := [tile for tile in dict.fromkeys(picked) if tile not in listed]:
+            lists[UNLISTED] = unlisted
+        # Every fold has read the list of evaluation tiles, or missed it.
+        self.side_files[:] = {source.path: source for source in self.side_files}.values()
+        self.notices[:] = dict.fromkeys(self.notices)
         return lists
 
     def tiles_in(self, datadir: str) -> dict[int, Source]:

@@ -11,7 +11,7 @@ from transforms.decode.plan import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import tables
 from transforms.sentinel2.classes import class_file, declared_classes
-from transforms.sentinel2.mtlcc import raster_tiles
+from transforms.sentinel2.mtlcc import folds, raster_tiles
 from transforms.sentinel2.mtlcc.folder import MtlccFolder
 from transforms.sentinel2.options import Options
 
@@ -24,17 +24,26 @@ def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
     sections: dict[str, tuple[str, Any]] = (
         folder.sections(job.section) if has_ini else {"": (".", None)}
     )
-    lists = folder.tile_lists(job.fold, job.tile_ids)
+    if isinstance(job.fold, int):
+        lists = folder.tile_lists(job.fold, job.tile_ids)
+    else:
+        lists = folder.lists_of_all_folds(job.tile_ids)
     own_list = not job.classes and (has_ini or folder.has("classes.txt"))
     listed = folder.side_file("classes.txt") if own_list else class_file(job, folder.side_files)
     has_places = folder.has("geotransforms.csv")
     places = tables.read_geotransforms(folder.side_file("geotransforms.csv")) if has_places else {}
 
     sources = []
+    parts: dict[str, list[str]] = {}
     for name, (datadir, shape) in sections.items():
         present = folder.tiles_in(datadir)
         parent = name if len(sections) > 1 else ""
-        for split, tile, source in folder.listed_tiles(parent, present, lists):
+        part_of, own_parts = folds.shared_parts(parent, lists or {})
+        parts |= own_parts
+        listed_tiles = folder.listed_tiles(parent, present, lists)
+        stored = {tile: part_of.get(tile, split) for split, tile, _ in listed_tiles}
+        for tile, split in stored.items():
+            source = present[tile]
             if not source.details and not has_places:
                 folder.side_file("geotransforms.csv")  # raises, and names what there is
             nobs = shape.observations if shape else None
@@ -53,6 +62,9 @@ def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
     shape = max(shapes, key=lambda shape: shape.observations)
     features = sentinel2.features(shape, job.base_year, "date" if job.labels_per_date else "tile")
     schema = Schema.of(
-        features, **declared_classes(listed), details={"shape": dataclasses.asdict(shape)}
+        features,
+        **declared_classes(listed),
+        details={"shape": dataclasses.asdict(shape)},
+        parts=parts,
     )
     return Plan(sources, schema, folder.side_files, folder.strays, folder.notices, len(sources))
