@@ -41,7 +41,7 @@ setup(
         "soxr>=0.5",
     ],
     extras_require={
-        "geotiff": ["rasterio>=1.4"],
+        "geotiff": ["rasterio>=1.4", "pyogrio>=0.10", "shapely>=2"],
         "gcs": [],  # gs:// needs no extra; the name stays valid
         "s3": ["s3fs"],
         "dev": [

@@ -231,7 +231,7 @@ class Audio(FileJob):
     def _split_and_class(self, source: Source, classes: Sequence[str]) -> tuple[str, str]:
         if source.given and "label" in source.given:
             return self.split_of(source), source.given["label"]
-        return audio.split_and_class(source.lineage, classes)
+        return splits.split_and_class(source.lineage, classes)
 
     def _stored_records(
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger

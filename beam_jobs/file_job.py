@@ -14,7 +14,6 @@ from schemas.errors import BadRecord, JobError, hidden_rest, some
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.decode.placement import file_key
 from transforms.io import archives, listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -79,12 +78,6 @@ class FileJob(Placing, Job):
                 f"{self.what_is_taken()}. There are: {some(source.name for source in unused)}"
             )
         return listing.in_order(used), unused
-
-    def held_out(self, split: str, source: Source) -> str:
-        """For `decode`. With groups, names or tables, it leaves this to `final_batches`."""
-        if source.given is not None:
-            return split
-        return splits.held_out(split, file_key(source), self.holdout)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         def split_of(source: Source) -> str:

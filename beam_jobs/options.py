@@ -86,6 +86,16 @@ def shared(job: Any, name: str) -> Any:
     return getattr(job, name) if fields[0] is ours else ours.default
 
 
+def shared_options(job: Any) -> types.SimpleNamespace:
+    """All of a job's options, the recent ones as `shared` gives them."""
+    values = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
+    fields = (
+        f for base in type(job).__mro__ for f in getattr(base, "__dataclass_fields__", {}).values()
+    )
+    recent = {field.name for field in fields if declared(field).is_recent}
+    return types.SimpleNamespace(**values | {name: shared(job, name) for name in recent})
+
+
 def declared(field: "dataclasses.Field[Any]") -> Option:
     spec: Option = (field.metadata or option().metadata)["option"]
     return spec

@@ -12,7 +12,7 @@ from schemas import name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import some
 from transforms.decode.batches import Batch
-from transforms.decode.placement import Placement
+from transforms.decode.placement import Placement, file_key
 from transforms.decode.plan import Plan
 from transforms.io import listing, metadata
 from transforms.io.ledger import Ledger
@@ -107,6 +107,12 @@ class Placing(Recipe):
         described = list(placement.described(sources, schema, ledger))
         batches = self._sampled(self.decode(described, schema.as_decoded(), ledger), ledger)
         return (part for b in batches if b.origins for part in placement.placed(b, schema, ledger))
+
+    def held_out(self, split: str, source: Source) -> str:
+        """For `decode`. With groups, names or tables, it leaves this to `final_batches`."""
+        if source.given is not None:
+            return split
+        return splits.held_out(split, file_key(source), self.holdout)
 
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
         yield from self.__placement.notices(seen)

@@ -38,6 +38,8 @@ class Recipe(_Declared):
 
     name: ClassVar[str]
     default_normalize: ClassVar[str] = "minmax"
+    # While `plan` runs: the schema of the data set that this job has written to the output before.
+    previous_schema: ClassVar[Schema | None] = None
     # Features that the job did not always write. A data set without one keeps its own features on
     # an append and in serving, so `decode` gives such a feature only if its schema has it.
     later_features: ClassVar[Sequence[str]] = ()

@@ -1,34 +1,47 @@
 """`shardmill sentinel2`"""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import flag, option, shared
-from schemas import splits
+from beam_jobs.options import flag, option, recent_option, share, shared_options
+from beam_jobs.placing import Placing
+from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
+from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from transforms.decode import sampling
 from transforms.decode.batches import Batch
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.sentinel2 import rasters
+from transforms.sentinel2 import classes, offsets, rasters
 from transforms.sentinel2.mtlcc import raster_tiles, tiles
 from transforms.sentinel2.mtlcc.folder import has_tile_rasters
 from transforms.sentinel2.mtlcc.folds import fold_or_all
 from transforms.sentinel2.mtlcc.plan import plan_tiles
-from transforms.sentinel2.scenes import folders
-from transforms.sentinel2.scenes.cutting import cut_block
+from transforms.sentinel2.scenes import labelling, patches
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.cutting import Cutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
+from transforms.staging.stored import from_plain
 
-_FOR_TILES = ("section", "fold", "labels_per_date")
-_FOR_SCENES = ("tile_size", "label_raster", "holdout", "holdout_block", "offset")
+_OF_BANDS = ("bands", "band_order", "resample", "mask_scl", "max_cloud", "holdout", "assign")
+_OF_MAPS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
+_OWN_OPTIONS = {
+    "an MTLCC folder": ("section", "fold", "labels_per_date", "tile_ids"),
+    "a folder of scenes": (*_OF_BANDS, *_OF_MAPS, "tile_size", "holdout_block", "tile_ids"),
+    "--patches": (*_OF_BANDS, "name_pattern", "metadata", "split_list"),
+}
 
 
-class Sentinel2(Job):
+class Sentinel2(Placing, Job):
     """An MTLCC folder, or a folder of GeoTIFF or JPEG 2000 scenes, to time-series tiles."""
 
     name = "sentinel2"
@@ -46,13 +59,13 @@ class Sentinel2(Job):
     classes: str | None = option(
         None, "id|name lines (default: an MTLCC folder's classes.txt)", metavar="FILE", path=True
     )
-    tile_size: int = option(24, "scenes: a tile's side in 10 m pixels", metavar="PX", minimum=6)
+    tile_size: int = option(24, "scenes: a tile's side in 10 m pixels", metavar="PX", minimum=1)
     label_raster: str | None = option(
-        None, "scenes: class ids, on any grid", metavar="FILE", path=True
+        None, "scenes: class ids, on any grid; a glob for several", metavar="FILE", path=True
     )
     holdout: tuple[str, ...] = option(
         (),
-        "scenes: shares of spatial blocks for other splits: eval=0.1",
+        "shares of locations, or of one's spatial blocks, for other splits: eval=0.1",
         metavar="NAME=SHARE",
         serving=False,
     )
@@ -64,43 +77,132 @@ class Sentinel2(Job):
     )
     offset: tuple[str, ...] = option(
         (),
-        "scenes: -1000 if values carry baseline 04.00's offset, or 0 (default: from the metadata)",
+        "-1000 if values carry baseline 04.00's offset, or 0 (default: from the metadata)",
         metavar="[SCENE=]N",
     )
 
+    bands: tuple[str, ...] = recent_option(
+        (), "only these, in this order: B4 B3 B2", metavar="BAND"
+    )
+    band_order: tuple[str, ...] = recent_option(
+        (), "the bands of a file that has many and does not name them", metavar="BAND"
+    )
+    resample: int | None = recent_option(
+        None, "one feature x with all bands at 10 m", metavar="10", minimum=10, maximum=10
+    )
+    patches: bool = recent_option(False, "one labelled record of each file or patch folder")
+    mask_scl: tuple[int, ...] = recent_option(
+        (), "make no-data of these scene classes: 3 8 9 10", metavar="N", minimum=0, maximum=11
+    )
+    max_cloud: float | None = recent_option(
+        None,
+        "drop a tile's observation above this share of cloud",
+        metavar="SHARE",
+        minimum=0,
+        maximum=1,
+    )
+    label_polygons: str | None = recent_option(
+        None, "scenes: GeoJSON, a GeoPackage or a shapefile", metavar="FILE", path=True
+    )
+    label_field: str | None = recent_option(None, "the polygons' class", metavar="NAME")
+    aoi: str | None = recent_option(
+        None, "scenes: skip tiles outside these polygons", metavar="FILE", path=True
+    )
+    min_labelled: float | None = recent_option(
+        None,
+        "scenes: skip tiles with a smaller share of labelled pixels",
+        metavar="SHARE",
+        convert=share,
+    )
+
     def check(self) -> None:
-        if self.tile_size % 6:
-            raise ValueError("--tile-size must be a multiple of 6, to hold whole 60 m pixels")
-        splits.parse_holdout(self.holdout)
-        folders.parse_offsets(self.offset)
+        super().check()
+        offsets.parse_offsets(self.offset)
+        own = self.__options
+        if wrong := [
+            band for band in own.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
+        ]:
+            raise ValueError(f"--bands: {wrong[0]!r} is not one of {', '.join(sentinel2.FACTORS)}")
+        bands = self.__bands
+        if len({*bands.asked}) < len(bands.asked):
+            raise ValueError("--bands: a band is given twice")
+        if self.tile_size % bands.side_step:
+            raise ValueError(
+                f"--tile-size must be a multiple of {bands.side_step}, to hold whole "
+                f"{10 * bands.side_step} m pixels. With --resample 10 it may be any."
+            )
+        if bool(own.label_polygons) != bool(own.label_field) or (
+            own.label_polygons and self.label_raster
+        ):
+            raise ValueError("give --label-polygons with --label-field, or else --label-raster")
+        if own.min_labelled and not (own.label_polygons or self.label_raster):
+            raise ValueError("--min-labelled needs --label-polygons or --label-raster")
 
     def plan(self) -> Plan:
         named, found = listing.list_inputs(self.input, self.output)
-        files = listing.in_order([*named, *found])
+        tables, own, earlier = self.table_paths(), self.__options, self.previous_schema
+        files = [
+            source for source in listing.in_order([*named, *found]) if source.path not in tables
+        ]
         try:
-            if any(source.name == "dataset.ini" for source in found) or has_tile_rasters(found):
-                self._refuse(_FOR_SCENES, "a folder of scenes")
-                return plan_tiles(self, found)
-            if scenes := folders.find_scenes(files):
-                self._refuse(_FOR_TILES, "an MTLCC folder")
-                return plan_scenes(self, scenes, files)
+            if own.patches:
+                self._refuse_all_but("--patches")
+                plan = patches.plan_patches(own, self.__bands, files, earlier)
+            elif any(source.name == "dataset.ini" for source in found) or has_tile_rasters(found):
+                self._refuse_all_but("an MTLCC folder")
+                plan = plan_tiles(own, found, earlier)
+            else:
+                self._refuse_all_but("a folder of scenes")
+                plan = plan_scenes(own, self.__bands, files, earlier)
         except rasters.RasterError as error:
             raise JobError(str(error)) from None
-        raise JobError(
-            f"{some(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no "
-            f"scenes with band files such as B02.tif. There are: {some(s.name for s in files)}"
-        )
+        if plan is None:
+            raise JobError(
+                f"{some(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no dated "
+                "scenes, with band files such as B02.tif or many bands in a file. For images "
+                f"without dates, pass --patches. There are: {some(s.name for s in files)}"
+            )
+        return plan
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        own = self.__options
+        aoi = labelling.polygon_files(own.aoi, "--aoi")
+        area = labelling.polygons_of(aoi) if aoi else None
+        cutter = Cutter(
+            self.__bands, self.tile_size, self.tile_ids, area, own.min_labelled, own.sample
+        )
         for source in sources:
-            assert source.details
             try:
-                if "block" in source.details:
-                    yield from cut_block(source, schema, ledger)
-                elif not sampling.is_passed_over(source, shared(self, "sample"), ledger):
-                    yield from self._tile(source, schema, ledger)
+                if source.details and "window" in source.details:
+                    window = from_plain(source.details["window"], Window)
+                    yield from cutter.cut(source, window, schema, ledger)
+                elif not sampling.is_passed_over(source, own.sample, ledger):
+                    yield from (self._patch if own.patches else self._tile)(source, schema, ledger)
             except rasters.RasterError as error:
                 raise JobError(str(error)) from None
+
+    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+        yield from offsets.warnings(seen)
+        yield from classes.warnings(seen)
+
+    def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
+        yield from offsets.notices(seen)
+        yield from super().notices_of(seen, unused if self.__options.patches else ())
+
+    def _patch(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        ledger.read()
+        try:
+            split, label = patches.split_and_class(source, schema)
+            given = offsets.parse_offsets(self.offset)
+            record = patches.read_patch(source, self.__bands, given, schema, ledger)
+        except BadRecord as fault:
+            ledger.reject(Origin(source), fault)
+            return
+        if record is None:
+            ledger.skip("without any observation")
+        else:
+            split = self.held_out(split, source)
+            yield Batch.of_records(split, [Origin(source)], [record | {"label": label}])
 
     def _tile(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         details = source.details or {}
@@ -110,14 +212,16 @@ class Sentinel2(Job):
         try:
             place = details["place"]
             if "dates" in details:
-                tile = raster_tiles.read_raster_tile(source, shape)
+                tile = raster_tiles.read_raster_tile(
+                    source, shape, offsets.parse_offsets(self.offset), ledger
+                )
                 place = place or raster_tiles.place_of_raster_tile(source)
             else:
                 tile = tiles.read_tile(source, shape)
             if not place:
                 raise BadRecord("no geotransform", f"geotransforms.csv has no row {details['id']}")
             record = tiles.tile_record(
-                tile, longest.observations, schema.class_ids, self.labels_per_date
+                tile, longest.observations, schema.class_ids, self.labels_per_date, ledger
             )
         except BadRecord as fault:
             ledger.reject(Origin(source), fault)
@@ -125,6 +229,14 @@ class Sentinel2(Job):
             ledger.reject(Origin(source), BadRecord("unreadable raster", str(error)))
         else:
             record |= {"tile_id": details["id"], "geotransform": place[0], "srid": place[1]}
+            offset = record.pop("offset", np.zeros(longest.observations, np.int16))
+            if "offset" in schema.transform_inputs:
+                record["offset"] = offset
+            elif offset.any():
+                raise JobError(
+                    f"{source} has an offset, and the data set's records have none. "
+                    "Rebuild it with --overwrite."
+                )
             yield Batch.of_records(details["split"], [Origin(source)], [record])
 
     def source_of(self, raw: bytes) -> Source:
@@ -132,7 +244,21 @@ class Sentinel2(Job):
         details = {"split": "train", "id": 0, "nobs": None, "place": ([0.0] * 6, 0)}
         return dataclasses.replace(super().source_of(b"".join(framed(raw))), details=details)
 
-    def _refuse(self, names: Sequence[str], what: str) -> None:
-        for name in names:
-            if getattr(self, name) != getattr(Sentinel2, name):
-                raise UsageError(f"{flag(name)} is for {what}, and {some(self.input)} is none")
+    def _refuse_all_but(self, layout: str) -> None:
+        own = self.__options
+        for other, names in _OWN_OPTIONS.items():
+            for name in (name for name in names if name not in _OWN_OPTIONS[layout]):
+                if getattr(own, name) != getattr(Sentinel2, name):
+                    raise UsageError(
+                        f"{flag(name)} is for {other}, and {some(self.input)} is read as {layout}"
+                    )
+
+    @property
+    def __options(self) -> Any:
+        return shared_options(self)
+
+    @property
+    def __bands(self) -> Bands:
+        own = self.__options
+        asked = [str(sentinel2.band_name(band)) for band in own.bands]
+        return Bands(asked, own.band_order, bool(own.resample), own.mask_scl, own.max_cloud)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from beam_jobs.cli import synthetic
 from benchmarks.agreement import check_agreement, size_against_zlib
 from benchmarks.measuring import Cost, measure
+from benchmarks.scenes import write_scenes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,10 @@ def _tiny_files(folder: Path, count: int) -> None:
     synthetic.write_videos(folder, count, 1, frames=(11, 21))
 
 
+def _scenes(folder: Path, count: int) -> None:
+    write_scenes(folder, dates=12, side=24 * math.isqrt(count))
+
+
 CASES = {
     "tiny": Case("yt8m", 10, "videos", _videos),
     "yt8m": Case("yt8m", 30_000, "videos", _videos, ("script", "textbook", "floor"), epochs=True),
@@ -45,6 +51,7 @@ CASES = {
         "sentinel2", 5000, "tiles", synthetic.write_tiles, ("script", "floor"), epochs=True
     ),
     "sentinel2-tenth": Case("sentinel2", 500, "tiles", synthetic.write_tiles),
+    "scenes": Case("sentinel2", 16_384, "tiles of scenes", _scenes),
     "files": Case("yt8m", 12_000, "files", _tiny_files),
     "files-tenth": Case("yt8m", 1200, "files", _tiny_files),
 }

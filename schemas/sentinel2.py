@@ -1,6 +1,7 @@
 """Sentinel-2 time series: the bands, the shapes of a tile, and the features written for it."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 
 from shardmill.format.features import Feature
@@ -13,6 +14,10 @@ BANDS = {
 TRUE_COLOUR = ("B4", "B3", "B2")
 OPTIONAL_BAND = "B10"  # Level-2A products have none
 PIXEL_FACTORS = {"x10": 1, "x20": 2, "x60": 6}  # a pixel's side, in 10 m pixels
+FACTORS = {band: PIXEL_FACTORS[name] for name, bands in BANDS.items() for band in bands}
+SCL = "SCL"  # Level-2A's scene classification
+CLOUD_CLASSES = (3, 8, 9, 10)  # shadow, cloud, cloud, cirrus
+SATURATED = 65535
 REFLECTANCE_SCALE = 1e-4
 BASELINE_WITH_OFFSET = 4.0
 BASELINE_OFFSET = -1000
@@ -42,67 +47,78 @@ class TileShape:
         return sum(2 * n * y * x * bands for n, y, x, bands in self.images().values())
 
 
+def band_name(text: str) -> str | None:
+    """`B2` for `B02` or `b2`; None for what is neither a band nor the scene classification."""
+    name = re.sub(r"^B0", "B", text.strip().upper())
+    return name if name in FACTORS or name == SCL else None
+
+
 def features(
-    shape: TileShape,
+    images: Mapping[str, tuple[int, ...]],
     base_year: int,
-    labels: str | None,
+    labels: Mapping[str, int] | None,
+    has_offset: bool = False,
     band_names: Mapping[str, Sequence[str]] | None = None,
 ) -> list[Feature]:
-    """`labels` is `tile`, `date` or None. Only scenes have band names, no-data and an offset."""
+    """
+    Args:
+        images: Each one's shape: [observations, y, x, bands], or [y, x, bands] for a patch.
+        labels: The axes and sizes of a map of labels.
+        has_offset: The values come from rasters, so they have an offset, and 0 is no-data.
+    """
+    time = next(iter(images.values()))[:-3]
+    time_axes, length = (("time",), "num_observations") if time else ((), None)
 
     def per_date(name: str, dtype: str, scale: float = 1.0, offset: float = 0.0) -> Feature:
         return Feature(
             name,
             dtype,
-            (shape.observations,),
-            ("time",),
+            time,
+            time_axes,
             encoding="raw",
             stored_dtype="int16",
             scale=scale,
             offset=offset,
             analyzed=False,
-            length="num_observations",
+            length=length,
         )
 
     declared = [
         Feature(
             name,
-            shape=image_shape,
-            axes=("time", "y", "x", "band"),
+            shape=shape,
+            axes=(*time_axes, "y", "x", "band"),
             encoding="raw",
             stored_dtype="uint16",
             scale=REFLECTANCE_SCALE,
-            length="num_observations",
-            nodata=0 if band_names else None,
-            shift="offset" if band_names else None,
+            length=length,
+            nodata=0 if has_offset else None,
+            shift="offset" if has_offset else None,
             channels=tuple(band_names[name]) if band_names else None,
         )
-        for name, image_shape in shape.images().items()
+        for name, shape in images.items()
     ]
-    declared += [per_date("doy", "float32", scale=1 / 365)]
-    declared += [per_date("year", "float32", offset=float(-base_year))]
-    if band_names:
-        declared += [per_date("offset", "int64")]
+    declared.append(per_date("doy", "float32", scale=1 / 365))
+    declared.append(per_date("year", "float32", offset=float(-base_year)))
+    if has_offset:
+        declared.append(per_date("offset", "int64"))
     if labels:
-        dated = labels == "date"
-        sizes = {"time": shape.observations} if dated else {}
-        sizes |= {"y": shape.size, "x": shape.size}
-        declared += [
+        declared.append(
             Feature(
                 "labels",
                 "int64",
-                tuple(sizes.values()),
-                tuple(sizes),
+                tuple(labels.values()),
+                tuple(labels),
                 encoding="raw",
                 stored_dtype="int16",
                 label=True,
-                length="num_observations" if dated else None,
+                length=length if "time" in labels else None,
             )
-        ]
+        )
+    if time:
+        declared += [Feature("num_observations", "int64"), Feature("tile_id", "int64")]
     return [
         *declared,
-        Feature("num_observations", "int64"),
-        Feature("tile_id", "int64"),
         Feature("geotransform", "float64", (6,), ("term",), encoding="raw", stored_dtype="float64"),
         Feature("srid", "int64"),
     ]

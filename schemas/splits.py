@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from schemas.errors import BadRecord
 from shardmill.format.split_patterns import is_training
 
 _FOLDERS = frozenset(
@@ -35,6 +36,30 @@ def from_the_split_down(folders: Sequence[str]) -> list[str]:
     """The last of the folders that has a split's name, and those below it. Or none."""
     named = [depth for depth, name in enumerate(folders) if from_folder(name)]
     return list(folders[named[-1] :]) if named else []
+
+
+def split_and_class(
+    folders: Sequence[str], classes: Collection[str], what: str = "clip"
+) -> tuple[str, str]:
+    """From the folders above a file, outermost first.
+
+    The class is the folder below the split's, or, with no split folder, the one that holds the
+    file. A folder that is a known class is never taken for a split.
+    """
+    at = max(
+        (i for i, name in enumerate(folders) if from_folder(name) and name not in classes),
+        default=None,
+    )
+    below = folders if at is None else folders[at + 1 :]
+    if not below:
+        raise BadRecord(
+            "no class folder",
+            f"the {what} lies directly in the split folder {folders[-1]!r}; if that is a class, "
+            "list the classes with --classes",
+        )
+    split = "train" if at is None else folders[at].lower()
+    known = [name for name in below if name in classes]
+    return split, known[-1] if known else below[-1] if at is None else below[0]
 
 
 def from_file_name(name: str) -> str | None:

@@ -26,7 +26,11 @@ from transforms.io.units import Unit
 
 
 def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | None) -> Evidence:
-    roles = (("data", plan.sources), ("side", plan.side_files), ("table", plan.tables))
+    roles = (
+        ("part", plan.parts) if plan.parts else ("data", plan.sources),
+        ("side", plan.side_files),
+        ("table", plan.tables),
+    )
     tables = plan.schema.tables
     sources = {source.path: source for _, own in roles for source in own}
     found = list({s.path: _as_found(s, role, tables) for role, own in roles for s in own}.values())

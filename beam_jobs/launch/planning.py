@@ -1,11 +1,13 @@
 """A job's own plan, completed with what holds for every job."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 from beam_jobs.launch import reference
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
+from schemas.dataset import Schema
 from schemas.errors import counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
@@ -13,7 +15,10 @@ from transforms.io import links, listing, storage
 from transforms.io.sources import Source
 
 
-def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
+def complete_plan(job: Recipe, previous: Manifest | None, transform_from: Manifest | None) -> Plan:
+    if previous and previous["job"] == job.name and not job.force and not any(previous.faults()):
+        job = copy.copy(job)
+        object.__setattr__(job, "previous_schema", Schema.from_json(previous["schema"]))
     plan = job.final_plan()
     sources, second_paths = links.without_second_paths(plan.sources)
     notices = list(plan.notices)
@@ -24,7 +29,7 @@ def complete_plan(job: Recipe, transform_from: Manifest | None) -> Plan:
     side_files = {source.path: source for source in plan.side_files}
     named = {path for paths in job.path_options().values() for path in paths}
     sources = [source for source in sources if source.path not in named or source.span]
-    data = {source.path for source in sources}
+    data = {source.path for source in (*sources, *plan.parts)}
     for source in (source for path in sorted(named) for source in _files_at(path, job.output)):
         if source.path not in data:
             side_files.setdefault(source.path, source)
@@ -59,7 +64,7 @@ def without_young_files(
     def is_young(source: Source) -> bool:
         return job.is_too_young(source) and (source.path, source.size, source.modified) not in seen
 
-    if rasters := [s.path for s in plan.side_files if s.known_by == "time" and is_young(s)]:
+    if rasters := [s.path for s in plan.parts if s.known_by == "time" and is_young(s)]:
         return dataclasses.replace(plan, sources=()), rasters
     young = dict.fromkeys(source.path for source in plan.sources if is_young(source))
     would_lose = not job.append and any(file.path in young for file in held)

@@ -48,10 +48,12 @@ class PreparedRun:
         self.replaced = None if previous and any(previous.faults()) else previous
         self._reference = reference.reference_of(job, previous)
         self.job = job = reference.with_scaling_settled(job, self._reference)
-        plan = planning.complete_plan(job, None if self._reference is previous else self._reference)
+        plan = planning.complete_plan(
+            job, previous, None if self._reference is previous else self._reference
+        )
         for notice in plan.notices:
             progress.notice(notice)
-        if not plan.sources:
+        if not plan.sources and not plan.parts:
             raise JobError(f"{some(job.input)}: there is no input that this job can use.")
         held = (
             contents.read_files(self.replaced) if self.replaced and shared(job, "min_age") else ()
@@ -84,7 +86,7 @@ class PreparedRun:
             self.appended and checksum_of(self.appended.json),
             self.job.options_with_effect("records"),
             self.decision.schema.to_json(),
-            [source.to_json() for source in self.plan.side_files],
+            [source.to_json() for source in (*self.plan.side_files, *self.plan.parts)],
         )
         return into_units(self.decision.sources, decoding)
 
@@ -137,7 +139,7 @@ class PreparedRun:
             self.decision.inputs,
             self.evidence.old_members,
             [write_list(staging, fingerprints.as_columns(old), every_bucket)] if old else [],
-            [*self.plan.side_files, *self.plan.tables],
+            [*self.plan.side_files, *self.plan.tables, *self.plan.parts],
             checksum_of(self.replaced.json) if self.replaced else None,
             appends=self.decision.action != "write",
             review=Review(

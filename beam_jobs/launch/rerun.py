@@ -67,7 +67,7 @@ class Decision:
 def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidence) -> Decision:
     """Raises `JobError` where the run is refused."""
     everything = Decision("write", plan.sources, plan.schema, evidence.found)
-    if not plan.sources:  # all are too young
+    if not plan.sources and evidence.young:
         return Decision("keep", (), plan.schema, evidence.held)
     if previous is None or job.force:
         return everything
@@ -81,7 +81,7 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
         return _adding(new, plan, schema, evidence, holdings)
     changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
     if not changes:
-        return _adding([], plan, plan.schema, evidence, holdings)
+        return _adding([], dataclasses.replace(plan, sources=()), plan.schema, evidence, holdings)
     if not job.overwrite:
         raise UsageError(
             f"{job.output} holds a data set that is not what this run would write:\n"
@@ -105,7 +105,9 @@ def _changes(previous: Manifest, job: Recipe, evidence: Evidence, holdings: Hold
 def _file_changes(evidence: Evidence, holdings: Holdings) -> dict[str, list[str]]:
     """Each file must pair off with one that went in: the same content, in the same folders."""
     unpaired: dict[str, list[InputFile]] = {}
-    for old in (old for old in evidence.held if old.role != "copy"):
+    # Format 1 lists a stand-in for the sources that are cut from parts.
+    ignored = ("copy", "data") if any(file.role == "part" for file in evidence.found) else ("copy",)
+    for old in (old for old in evidence.held if old.role not in ignored):
         unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
     changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
     accounted = set(evidence.young)
@@ -236,7 +238,7 @@ def _adding(
     if moved := [f"{c.path} (as {c.origin})" for c in copies if not holdings.at(c.path)]:
         notices.append(f"{counted(len(moved), 'file')} went in before: {some(moved, limit=3)}")
     inputs = [*kept, *copies, *new]
-    sources = [source for source in plan.sources if source.path in paths]
+    sources = [source for source in plan.sources if source.path in paths or plan.parts]
     if not sources:
         return Decision("relist" if copies or new else "keep", (), schema, inputs, notices)
     return Decision("append", sources, schema, inputs, notices)

@@ -26,7 +26,8 @@ class InputFile:
     """
     Attributes:
         role: `data`; `side` for a file that all records depend on; `table` for one with rows about
-            single files; or `copy` for a further place or time at which one has been seen.
+            single files; `part` for one of several that records are cut from; or `copy`
+            for a further place or time at which one has been seen.
         lineage: The folders that its split and class came from. Format 1 did not keep them.
         digest: None where it is not known by its content, as in format 1.
         records: Its input records that went in, where that is known.

@@ -8,7 +8,18 @@ import shardmill
 _LIBRARIES = (
     *("apache-beam", "tensorflow", "tensorflow-transform", "tensorflow-metadata", "tfx-bsl"),
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
-    *("soundfile", "soxr", "rasterio", "cattrs", "xxhash", "beautifulsoup4", "gcsfs", "s3fs"),
+    *(
+        "soundfile",
+        "soxr",
+        "rasterio",
+        "pyogrio",
+        "shapely",
+        "cattrs",
+        "xxhash",
+        "beautifulsoup4",
+        "gcsfs",
+        "s3fs",
+    ),
     "av",
 )
 

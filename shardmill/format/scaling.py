@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.format.features import Feature
-from shardmill.format.padding import along_steps, real_values
+from shardmill.format.padding import real_values
 
 _NARROW = ("uint8", "int8", "uint16", "int16")  # float32 holds them, and sums of two, exactly
 
@@ -21,7 +21,8 @@ def cast(values: Any, dtype: str, xp: Any) -> Any:
 def shifted(feature: Feature, batch: Mapping[str, Any], dtype: str, xp: Any) -> Any:
     values = cast(batch[feature.name], dtype, xp)
     if feature.shift:
-        values = values + along_steps(cast(batch[feature.shift], dtype, xp), feature)
+        shift = cast(batch[feature.shift], dtype, xp)  # for each step, or for the whole record
+        values = values + shift[(..., *[None] * (len(values.shape) - len(shift.shape)))]
     return values
 
 

@@ -261,7 +261,9 @@ def test_geotiff_tiles_give_the_same_records(tmp_path, layout, labels):
             inputs.write_raster(
                 folder / layout.format(date=f"{date:%Y%m%d}", m=name[1:]), arrays[name][step], terms
             )
-    np.testing.assert_equal(decoded(Sentinel2, tmp_path).splits, expected)
+    found = decoded(Sentinel2, tmp_path).splits
+    assert not any(record.pop("offset").any() for own in found.values() for record in own)
+    np.testing.assert_equal(found, expected)
     # With no text files, the rasters tell the shape and the place.
     [record] = decoded(Sentinel2, tmp_path / "data2016", classes=tmp_path / "classes.txt").splits[
         "train"

@@ -2,7 +2,7 @@ import collections
 
 import pytest
 
-from schemas import audio, splits
+from schemas import splits
 from schemas.errors import BadRecord
 
 
@@ -59,9 +59,9 @@ def test_wrong_holdouts(shares):
     ],
 )
 def test_a_clips_split_and_class(folders, classes, expected):
-    assert audio.split_and_class(folders, classes) == expected
+    assert splits.split_and_class(folders, classes) == expected
 
 
 def test_a_clip_needs_a_class_folder():
     with pytest.raises(BadRecord, match="--classes"):
-        audio.split_and_class(["clips", "train"], [])
+        splits.split_and_class(["clips", "train"], [])

@@ -18,6 +18,8 @@ class Plan:
         unused: Files that were found and are of no use to the job.
         max_records: No more input records than this can be read, where that is known.
         tables: The files behind `schema.tables`.
+        parts: The files that the sources are cut from, where those are no files themselves. For
+            `--append`, the job then plans only the sources that are new.
     """
 
     sources: Sequence[Source]
@@ -28,3 +30,4 @@ class Plan:
     max_records: int | None = None
     warnings: Sequence[DataWarning] = ()
     tables: Sequence[Source] = ()
+    parts: Sequence[Source] = ()

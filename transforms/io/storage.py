@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import io
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from shardmill.locations import is_url
 from transforms.io.store_clients import filesystem_of
 
 _BLOCK_BYTES = 16 << 20  # of an object that is streamed, for each request
+_SEEK_BYTES = 4096
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -50,6 +52,36 @@ def open_read(path: str) -> IO[bytes]:
     filesystem, inner = filesystem_of(path)
     stream: IO[bytes] = filesystem.open(inner, "rb", block_size=_BLOCK_BYTES)
     return stream
+
+
+def open_for_seeking(path: str, size: int | None = None) -> IO[bytes]:
+    """For a reader that jumps about: it fetches what is asked for, and little ahead."""
+    found = None if size else entry(path)
+    if not size and not found:
+        raise FileNotFoundError(path)
+    return io.BufferedReader(_Ranges(path, found.size if found else size or 0), _SEEK_BYTES)
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._position = path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        if count:
+            buffer[:count] = read_range(self._path, self._position, count)
+        self._position += count
+        return count
 
 
 def create(path: str) -> IO[bytes]:

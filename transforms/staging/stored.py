@@ -48,6 +48,15 @@ def to_bytes(value: _T, kind: type[_T]) -> bytes:
     )
 
 
+def to_plain(value: Any, kind: Any) -> Any:
+    """As JSON would give it back."""
+    return json.loads(json.dumps(_converter.unstructure(value, kind)))
+
+
+def from_plain(entry: Any, kind: type[_T]) -> _T:
+    return _converter.structure(entry, kind)
+
+
 def read_value(path: str, kind: type[_T]) -> _T:
     return _converter.structure(json.loads(checksums.unsealed(storage.read(path), path)), kind)
 

@@ -9,14 +9,14 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from transforms.decode.plan import Plan
 from transforms.io.sources import Source
-from transforms.sentinel2 import tables
+from transforms.sentinel2 import offsets, tables
 from transforms.sentinel2.classes import class_file, declared_classes
 from transforms.sentinel2.mtlcc import folds, raster_tiles
 from transforms.sentinel2.mtlcc.folder import MtlccFolder
 from transforms.sentinel2.options import Options
 
 
-def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
+def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) -> Plan:
     if len(job.input) > 1:
         raise UsageError("an MTLCC folder must be the only --input")
     folder = MtlccFolder(job.input[0], files, job.output)
@@ -60,7 +60,16 @@ def plan_tiles(job: Options, files: Sequence[Source]) -> Plan:
     except (BadRecord, ValueError) as error:
         raise JobError(f"{sources[0]}: {error}") from None
     shape = max(shapes, key=lambda shape: shape.observations)
-    features = sentinel2.features(shape, job.base_year, "date" if job.labels_per_date else "tile")
+    labels = {"time": shape.observations} if job.labels_per_date else {}
+    labels |= {"y": shape.size, "x": shape.size}
+    dates = {date for source in sources for date in (source.details or {}).get("dates", ())}
+    if job.offset and not dates:
+        raise UsageError("--offset is for rasters, and these tiles are TFRecords.")
+    if dates and not job.append:
+        offsets.check_given(offsets.parse_offsets(job.offset), sorted(dates))
+    # An append keeps the data set's own features, and tiles of format 1 have no offset.
+    has_offset = "offset" in earlier.transform_inputs if earlier and job.append else bool(dates)
+    features = sentinel2.features(shape.images(), job.base_year, labels, has_offset)
     schema = Schema.of(
         features,
         **declared_classes(listed),

@@ -1,13 +1,18 @@
 """A tile that is stored as a folder of GeoTIFFs."""
 
 import datetime
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from schemas.errors import BadRecord
-from schemas.sentinel2 import PIXEL_FACTORS, TileShape
+from schemas.sentinel2 import NO_LABEL, PIXEL_FACTORS, TileShape
+from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+from transforms.sentinel2 import offsets
 from transforms.sentinel2.mtlcc.tiles import RawTile
+from transforms.sentinel2.pixels import calibrations, read_stored
 from transforms.sentinel2.rasters import open_raster, srid_of
 
 
@@ -28,24 +33,27 @@ def place_of_raster_tile(source: Source) -> tuple[list[float], int]:
         return list(raster.transform.to_gdal()), srid_of(raster)
 
 
-def read_raster_tile(source: Source, shape: TileShape) -> RawTile:
+def read_raster_tile(
+    source: Source, shape: TileShape, given: Mapping[str, int], ledger: Ledger
+) -> RawTile:
     dated = _files_by_date(source)
     if len(dated) > shape.observations:
         detail = f"{len(dated)} dates, and dataset.ini calls for at most {shape.observations}"
         raise BadRecord("wrong shape", detail)
-    images = {
-        name: np.stack([_pixels(files[name], expected[1:]) for _, files in dated])
-        for name, expected in shape.images().items()
-    }
+    observed = [_observation(source, *entry, shape, given, ledger) for entry in dated]
+    images = {name: np.stack([own[name] for own, _ in observed]) for name in PIXEL_FACTORS}
+    is_real = np.any([image.any((1, 2, 3)) for image in images.values()], axis=0)
+    ledger.note("observations of a tile that are empty", int(np.count_nonzero(~is_real)))
     assert source.details
     if not source.details["labels"]:
         raise BadRecord("missing file", "the tile has neither y.tif nor labels.tif")
-    labels = _pixels(f"{source.path}/{source.details['labels']}", (shape.size, shape.size, 1))
+    labels = _label_ids(f"{source.path}/{source.details['labels']}", shape.size)
     return RawTile(
         images,
-        np.array([date.timetuple().tm_yday for date, _ in dated]),
+        np.array([date.timetuple().tm_yday for date, _ in dated]) * is_real,
         np.array([date.year for date, _ in dated]),
-        np.broadcast_to(labels[..., 0], (len(dated), shape.size, shape.size)),
+        np.broadcast_to(labels, (len(dated), shape.size, shape.size)),
+        np.array([offset for _, offset in observed], np.int16),
     )
 
 
@@ -65,17 +73,42 @@ def _files_by_date(source: Source) -> list[tuple[datetime.date, dict[str, str]]]
     return dated
 
 
-def _pixels(path: str, expected: tuple[int, ...]) -> np.ndarray:
-    """int64 [y, x, bands]."""
+def _observation(
+    source: Source,
+    date: datetime.date,
+    files: Mapping[str, str],
+    shape: TileShape,
+    given: Mapping[str, int],
+    ledger: Ledger,
+) -> tuple[dict[str, np.ndarray], int]:
+    """uint16 [y, x, bands] for each resolution, and the offset."""
+    name = f"{date:%Y%m%d}"
+    images, declared = {}, []
+    for key, (_, height, width, count) in shape.images().items():
+        with open_raster(files[key]) as raster:
+            _check_shape(raster, files[key], [height, width, count])
+            own = calibrations(raster, raster.indexes, files[key])
+            bands = list(zip(raster.indexes, own, strict=True))
+            stored = read_stored(raster, bands, (0, 0, height, width), files[key], ledger)
+        images[key] = np.moveaxis(stored, 0, -1)
+        declared += own
+    offset = offsets.offset_of(f"{source.path}/{name}", date, given, declared)
+    offsets.observe(name, offset, ledger)
+    for image in images.values():
+        offsets.observe_values(name, image, offset.value, ledger)
+    return images, offset.value
+
+
+def _label_ids(path: str, side: int) -> np.ndarray:
+    """int64 [y, x], with -1 where the raster has no data."""
     with open_raster(path) as raster:
-        found = (raster.height, raster.width, raster.count)
-        if found != expected:
-            raise BadRecord(
-                "wrong shape", f"{path} is {list(found)}, and {list(expected)} is called for"
-            )
-        values = np.moveaxis(raster.read(), 0, -1)
-    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.floor(values))).all():
-        raise BadRecord(
-            "not whole numbers", f"{path} must hold the stored integers, not reflectances"
-        )
-    return np.asarray(values, np.int64)
+        _check_shape(raster, path, [side, side, 1])
+        ids = raster.read(1, masked=True).astype(np.float64).filled(NO_LABEL)
+    if not (np.isfinite(ids) & (ids == np.floor(ids))).all():
+        raise BadRecord("not whole numbers", f"{path} must hold class ids")
+    return np.asarray(ids, np.int64)
+
+
+def _check_shape(raster: Any, path: str, expected: list[int]) -> None:
+    if (found := [raster.height, raster.width, raster.count]) != expected:
+        raise BadRecord("wrong shape", f"{path} is {found}, and {expected} is called for")

@@ -12,6 +12,7 @@ from schemas.errors import BadRecord
 from schemas.sentinel2 import NO_LABEL, TileShape
 from shardmill.errors import DataLossError
 from shardmill.format import protos, records
+from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2.classes import label_rows
 
@@ -23,12 +24,14 @@ class RawTile:
     Attributes:
         images: `x10`, `x20` and `x60`, each [observations, y, x, bands].
         labels: Class ids, [observations, y, x].
+        offset: For each observation, if the tile comes from rasters.
     """
 
     images: dict[str, np.ndarray]
     doy: np.ndarray
     year: np.ndarray
     labels: np.ndarray
+    offset: np.ndarray | None = None
 
 
 def read_tile(source: Source, shape: TileShape) -> RawTile:
@@ -75,7 +78,11 @@ def read_tile(source: Source, shape: TileShape) -> RawTile:
 
 
 def tile_record(
-    tile: RawTile, observations: int, class_ids: Sequence[int] | None, labels_per_date: bool
+    tile: RawTile,
+    observations: int,
+    class_ids: Sequence[int] | None,
+    labels_per_date: bool,
+    ledger: Ledger,
 ) -> dict[str, Any]:
     """The real observations first, in date order, and zeros behind them up to `observations`."""
     real = np.flatnonzero(tile.doy > 0)
@@ -99,13 +106,15 @@ def tile_record(
     }
     record["doy"] = padded("doy", tile.doy, "int16", 366)
     record["year"] = padded("year", tile.year, "int16", 9999)
+    if tile.offset is not None:
+        record["offset"] = np.pad(tile.offset[chosen], (0, observations - count))
     labels = tile.labels[chosen] if count else tile.labels[:1]
     if labels_per_date:
         record["labels"] = np.full((observations, *labels.shape[1:]), NO_LABEL, np.int16)
-        record["labels"][:count] = label_rows(labels[:count], class_ids)
+        record["labels"][:count] = label_rows(labels[:count], class_ids, ledger)
     elif (changed := (labels != labels[0]).any(axis=0)).any():
         detail = f"in {changed.sum()} pixels; --labels-per-date keeps each date's"
         raise BadRecord("labels change between dates", detail)
     else:
-        record["labels"] = label_rows(labels[0], class_ids)
+        record["labels"] = label_rows(labels[0], class_ids, ledger)
     return record | {"num_observations": count}

@@ -1,102 +1,212 @@
-"""Cut one block of the scenes into time-series tiles, with windowed reads."""
+"""Cut one window of a location into time-series tiles, reading each file's part of it once."""
 
+import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord
+from transforms.decode import sampling
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.sentinel2.classes import label_rows
-from transforms.sentinel2.rasters import import_rasterio, open_raster
-from transforms.sentinel2.scenes.grid import Grid
+from transforms.sentinel2 import offsets
+from transforms.sentinel2.classes import label_rows, observe_labelled
+from transforms.sentinel2.grid import Grid
+from transforms.sentinel2.label_maps import LabelMaps
+from transforms.sentinel2.polygons import Polygons
+from transforms.sentinel2.scenes import observations, windows
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.observations import SceneFiles
 
 
-def cut_block(source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-    """`schema.details` has the scenes and their grid, and `source.details` the block."""
-    plan = schema.details
-    assert source.details
-    block = top, left, rows, columns = source.details["block"]
-    grid, size, scenes = Grid(**plan["grid"]), plan["tile_size"], plan["scenes"]
-    images = {
-        name: _stack(scenes, bands, block, size // sentinel2.PIXEL_FACTORS[name])
-        for name, bands in sentinel2.BANDS.items()
-    }
-    ids = _label_ids(plan["label_raster"], grid, block, size) if plan["label_raster"] else None
-    dates = [datetime.date.fromisoformat(scene["date"]) for scene in scenes]
-    shared = {
-        "doy": np.array([date.timetuple().tm_yday for date in dates], np.int16),
-        "year": np.array([date.year for date in dates], np.int16),
-        "offset": np.array([scene["offset"] for scene in scenes], np.int16),
-        "num_observations": len(scenes),
-        "srid": grid.srid,
-    }
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """
+    Attributes:
+        grid: The location's, of which `columns` tiles fit across.
+        tiles: Its first row and column, and its rows and columns, in tiles.
+        splits: For each square of `block` tiles, if the location is divided.
+    """
 
-    picked = set(plan["tile_ids"])
-    by_split: dict[str, list[tuple[Origin, dict[str, Any]]]] = {}
-    for index in range(rows * columns):
-        row, column = top + index // columns, left + index % columns
-        tile = row * plan["columns"] + column
-        if picked and tile not in picked:
-            continue
-        ledger.read()
-        origin = Origin(source, tile, place=f"tile {tile}")
-        record = shared | {name: values[index] for name, values in images.items()}
-        record |= {"tile_id": tile, "geotransform": grid.corner(row * size, column * size)}
-        try:
-            if ids is not None:
-                record["labels"] = label_rows(ids[index], schema.class_ids)
-        except BadRecord as fault:
-            ledger.reject(origin, fault)
-            continue
-        split = plan["splits"][row // plan["holdout_block"]][column // plan["holdout_block"]]
-        by_split.setdefault(split, []).append((origin, record))
-    count = max(1, BATCH_BYTES // images["x10"][0].nbytes)
-    for split, tiles in by_split.items():
-        for start in range(0, len(tiles), count):
-            yield Batch.of_records(split, *zip(*tiles[start : start + count], strict=True))
+    location: str
+    grid: Grid
+    columns: int
+    tiles: list[int]
+    dates: list[str]
+    observations: list[list[SceneFiles]]
+    labels: LabelMaps | None
+    block: int
+    splits: list[list[str]] | None
 
 
-def _stack(
-    scenes: Sequence[Mapping[str, Any]], bands: Sequence[str], block: Sequence[int], side: int
-) -> np.ndarray:
-    """uint16 [tiles, dates, side, side, bands]. A band that a scene lacks is no-data."""
-    top, left, rows, columns = block
-    window = ((top * side, (top + rows) * side), (left * side, (left + columns) * side))
-    stack = np.zeros((rows, columns, len(scenes), side, side, len(bands)), np.uint16)
-    for date, scene in enumerate(scenes):
-        for index, band in enumerate(bands):
-            if band in scene["bands"]:
-                with open_raster(scene["bands"][band]) as raster:
-                    pixels = raster.read(1, window=window)
-                    if raster.nodata:  # some exports mark it with 65535
-                        pixels[pixels == raster.nodata] = 0
-                stack[:, :, date, :, :, index] = _as_tiles(pixels, side)
-    return stack.reshape(-1, *stack.shape[2:])
+@dataclasses.dataclass(frozen=True)
+class Cutter:
+    """`picked` are the only tile ids to cut, if there are any."""
+
+    bands: Bands
+    side: int
+    picked: Sequence[int]
+    aoi: Polygons | None
+    min_labelled: float | None
+    sample: float | None
+
+    def cut(
+        self, source: Source, window: Window, schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
+        area = [self.side * tiles for tiles in window.tiles]
+        records = dict(self._wanted(source, window, area, schema, ledger))
+        if not records:
+            return
+        length = next(iter(schema.analyzed.values())).fixed_shape[0]
+        tile_bytes = sum(2 * feature.fixed_size for feature in schema.analyzed.values())
+        # A window of many dates is larger than the memory, so its planes wait in a file.
+        with tempfile.SpooledTemporaryFile(windows.BLOCK_BYTES) as spool:
+            planes = self._spooled(window, area, spool, ledger)
+            step = max(1, 4 * BATCH_BYTES // tile_bytes)
+            for start in range(0, max(records) + 1, step):
+                chosen = [index for index in range(start, start + step) if index in records]
+                if chosen:
+                    images = self._images(planes, spool, chosen, len(window.dates), ledger)
+                    yield from self._batches(
+                        window, [records[i] for i in chosen], images, length, schema, ledger
+                    )
+
+    def _wanted(
+        self, source: Source, window: Window, area: list[int], schema: Schema, ledger: Ledger
+    ) -> Iterator[tuple[int, tuple[str, Origin, dict[str, Any]]]]:
+        """By index in the window: each tile that needs its pixels, with what is known without."""
+        top, left, rows, columns = window.tiles
+        grid, picked = window.grid.part(*area), set(self.picked)
+        inside = _as_tiles(self.aoi.covers(grid), self.side) if self.aoi else None
+        ids = None
+        if window.labels:
+            ids = _as_tiles(window.labels.ids_on(grid), self.side)
+            observe_labelled(window.location, ids, ledger)
+        for index in range(rows * columns):
+            row, column = top + index // columns, left + index % columns
+            tile = row * window.columns + column
+            if picked and tile not in picked:
+                continue
+            ledger.read()
+            origin = Origin(source, tile, place=f"tile {tile}")
+            corner = window.grid.corner(row * self.side, column * self.side)
+            record: dict[str, Any] = {"tile_id": tile, "geotransform": corner}
+            if not sampling.is_sampled(origin, self.sample):
+                ledger.skip(sampling.SKIPPED)
+                continue
+            if inside is not None and not inside[index].any():
+                ledger.skip("outside --aoi")
+                continue
+            try:
+                if ids is not None:
+                    record["labels"] = label_rows(ids[index], schema.class_ids, ledger)
+            except BadRecord as fault:
+                ledger.reject(origin, fault)
+                continue
+            if self.min_labelled and (record["labels"] >= 0).mean() < self.min_labelled:
+                ledger.skip("below --min-labelled")
+                continue
+            splits = window.splits
+            split = splits[row // window.block][column // window.block] if splits else "train"
+            yield index, (split, origin, record)
+
+    def _spooled(
+        self, window: Window, area: list[int], spool: IO[bytes], ledger: Ledger
+    ) -> dict[tuple[int, str], tuple[int, int]]:
+        """Writes each date's bands tile by tile. Gives where each starts, and a tile's side."""
+        planes = {}
+        for date, parts in enumerate(window.observations):
+            for part in parts:
+                offsets.observe(part.name, part.offset, ledger)
+            for band, plane in observations.read_planes(parts, self.bands, area, ledger):
+                side = self.side * len(plane) // area[2]
+                planes[date, band] = spool.tell(), side
+                spool.write(_as_tiles(plane, side).tobytes())
+        return planes
+
+    def _images(
+        self,
+        planes: dict[tuple[int, str], tuple[int, int]],
+        spool: IO[bytes],
+        chosen: list[int],
+        dates: int,
+        ledger: Ledger,
+    ) -> dict[str, np.ndarray]:
+        """uint16 [tiles, dates, y, x, bands] for each image."""
+        rows = np.array(chosen) - chosen[0]
+
+        def stacked(bands: Sequence[str]) -> np.ndarray:
+            side = planes[0, bands[0]][1]
+            stack = np.empty((len(chosen), dates, side, side, len(bands)), np.uint16)
+            for date in range(dates):
+                for index, band in enumerate(bands):
+                    spool.seek(planes[date, band][0] + 2 * side * side * chosen[0])
+                    data = spool.read(2 * side * side * (int(rows[-1]) + 1))
+                    stack[:, date, :, :, index] = np.frombuffer(data, np.uint16).reshape(
+                        -1, side, side
+                    )[rows]
+            return stack
+
+        images = {name: stacked(bands) for name, bands in self.bands.images.items()}
+        if self.bands.has_clouds:
+            observations.without_clouds(
+                images, stacked([sentinel2.SCL])[..., 0], self.bands, ledger
+            )
+        return images
+
+    def _batches(
+        self,
+        window: Window,
+        tiles: Sequence[tuple[str, Origin, dict[str, Any]]],
+        images: dict[str, np.ndarray],
+        length: int,
+        schema: Schema,
+        ledger: Ledger,
+    ) -> Iterator[Batch]:
+        dates = [datetime.date.fromisoformat(text) for text in window.dates]
+        by_date = {
+            "doy": np.array([date.timetuple().tm_yday for date in dates], np.int16),
+            "year": np.array([date.year for date in dates], np.int16),
+            "offset": np.array(
+                list(map(observations.shared_offset, window.observations)), np.int16
+            ),
+        }
+        is_real = np.any([image.any((2, 3, 4)) for image in images.values()], axis=0)
+        by_split: dict[str, list[tuple[Origin, dict[str, Any]]]] = {}
+        for row, (split, origin, known) in enumerate(tiles):
+            real = np.flatnonzero(is_real[row])
+            if not len(real):
+                ledger.skip("without any observation")
+                continue
+            ledger.note("observations of a tile that are empty", len(dates) - len(real))
+            series = by_date | {name: image[row] for name, image in images.items()}
+            record = known | {
+                name: _padded(values, real, length) for name, values in series.items()
+            }
+            record |= {"num_observations": len(real), "srid": window.grid.srid}
+            if "location" in schema.features(split):
+                record["location"] = window.location
+            by_split.setdefault(split, []).append((origin, record))
+        for split, own in by_split.items():
+            yield Batch.of_records(split, *zip(*own, strict=True))
 
 
-def _label_ids(path: str, grid: Grid, block: Sequence[int], side: int) -> np.ndarray:
-    """float64 [tiles, side, side]: the class id under each pixel's centre, or NaN."""
-    rasterio = import_rasterio()
-    top, left, rows, columns = block
-    ids = np.full((rows * side, columns * side), np.nan)
-    with open_raster(path) as raster:
-        rasterio.warp.reproject(
-            rasterio.band(raster, 1),
-            ids,
-            dst_transform=rasterio.Affine.from_gdal(*grid.corner(top * side, left * side)),
-            dst_crs=grid.crs,
-            dst_nodata=np.nan,
-            resampling=rasterio.warp.Resampling.nearest,
-        )
-    return _as_tiles(ids, side).reshape(-1, side, side)
+def _padded(values: np.ndarray, real: np.ndarray, length: int) -> np.ndarray:
+    if len(real) == length:
+        return values
+    padded = np.zeros((length, *values.shape[1:]), values.dtype)
+    padded[: len(real)] = values[real]
+    return padded
 
 
 def _as_tiles(pixels: np.ndarray, side: int) -> np.ndarray:
-    """[rows, columns, side, side]"""
-    return pixels.reshape(len(pixels) // side, side, -1, side).swapaxes(1, 2)
+    """[tiles, side, side], row by row."""
+    return (
+        pixels.reshape(len(pixels) // side, side, -1, side).swapaxes(1, 2).reshape(-1, side, side)
+    )

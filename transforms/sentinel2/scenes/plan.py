@@ -1,90 +1,276 @@
-"""Planning for scenes."""
+"""Planning for scenes: their locations, the features, and the windows to cut."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, some
-from schemas.sentinel2 import TileShape
+from schemas.errors import JobError, UsageError, counted, some
+from schemas.warnings import DataWarning
+from shardmill.format.features import Feature
 from transforms.decode.plan import Plan
-from transforms.io import listing
 from transforms.io.sources import Source
-from transforms.sentinel2 import rasters
-from transforms.sentinel2.classes import class_file, declared_classes
-from transforms.sentinel2.options import Options
-from transforms.sentinel2.scenes import folders
-from transforms.sentinel2.scenes import grid as grids
+from transforms.sentinel2 import offsets, polygons
+from transforms.sentinel2.grid import Grid
+from transforms.sentinel2.options import SceneOptions
+from transforms.sentinel2.scenes import labelling, windows
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.cache import HeaderCache
+from transforms.sentinel2.scenes.cutting import Window
+from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
+from transforms.sentinel2.scenes.headers import Header, NoBandsError, header_of
+from transforms.sentinel2.scenes.locations import Location, find_locations
+from transforms.sentinel2.scenes.observations import SceneFiles
+from transforms.staging.stored import from_plain, to_plain
+
+_Known = dict[str, tuple[Grid, list[str]]]  # a location's grid and its scenes' dates, by name
 
 
-def plan_scenes(job: Options, scenes: Sequence[folders.Scene], files: Sequence[Source]) -> Plan:
-    side_files = [_windowed(band) for scene in scenes for band in scene.bands.values()]
-    side_files += [source for scene in scenes for source in scene.metadata]
-    offsets, notices = folders.scene_offsets(scenes, folders.parse_offsets(job.offset))
-    grid, height, width = grids.shared_grid(scenes)
-    shape = TileShape(len(scenes), job.tile_size, [len(b) for b in sentinel2.BANDS.values()])
-    rows, columns = height // job.tile_size, width // job.tile_size
-    if not rows * columns:
-        raise UsageError(
-            f"--tile-size {job.tile_size} is more than the scenes' {width} x {height} px"
+def plan_scenes(
+    job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
+) -> Plan | None:
+    """None if there are no scenes. `earlier` is the schema of the data set that is there."""
+    rasters = labelling.label_rasters(job)
+    not_scenes = {job.label_polygons, job.aoi, *(raster.path for raster in rasters)}
+    found = find_scenes([file for file in files if file.path not in not_scenes])
+    if not found:
+        return None
+    settings = [dataclasses.asdict(bands), job.offset, job.label_field]
+    cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
+    scenes = _with_headers(found, bands, offsets.parse_offsets(job.offset), cache)
+    if not job.append:  # a later night need not have the scenes that the option names
+        offsets.check_given(offsets.parse_offsets(job.offset), [scene.path for scene, _ in scenes])
+    labels = labelling.Labelling(job, rasters, cache)
+    aoi = labelling.polygon_files(job.aoi, "--aoi")
+    if aoi:
+        cache.get(aoi, bool | None, functools.partial(polygons.check, aoi[0].path))
+    if (labels.has_labels or aoi) and (unplaced := [s.path for s, h in scenes if not h.grid.crs]):
+        raise JobError(
+            f"{unplaced[0]} needs a reference system to be matched with labels or --aoi."
         )
-    if shape.num_bytes > limits.RECORD:
-        raise UsageError(limits.over("--tile-size: a tile with all its dates", limits.RECORD))
-    if outside := [tile for tile in job.tile_ids if not 0 <= tile < rows * columns]:
-        raise UsageError(f"--tile-ids: {some(outside)} is not from 0 to {rows * columns - 1}")
-    right, bottom = grid.width - columns * job.tile_size, grid.height - rows * job.tile_size
-    if right or bottom:
-        notices.append(
-            f"edge pixels that fill no tile are left out: {right} columns on the right "
-            f"and {bottom} rows at the bottom"
-        )
-    if lacking := [scene.name for scene in scenes if sentinel2.OPTIONAL_BAND not in scene.bands]:
-        notices.append(f"B10 is no-data where a scene lacks it, as Level-2A does: {some(lacking)}")
-    if job.label_raster:
-        side_files.append(_windowed(listing.single_file(job.label_raster, "--label-raster")))
-        with rasters.open_raster(job.label_raster) as raster:
-            if not raster.crs or not grid.crs:
-                raise JobError(f"{job.label_raster} and the scenes each need a reference system.")
-    elif job.classes:
-        raise UsageError("--classes names the ids in a --label-raster, and none is given")
 
-    side = job.holdout_block or max(4, max(rows, columns) // 16)
-    details = {
-        "grid": dataclasses.asdict(grid),
-        "tile_size": job.tile_size,
-        "columns": columns,
-        "tile_ids": job.tile_ids,
-        "label_raster": job.label_raster,
-        "holdout_block": side,
-        "splits": grids.block_splits(rows, columns, side, splits.parse_holdout(job.holdout)),
-        "scenes": [
-            {
-                "date": str(s.date),
-                "offset": offset,
-                "bands": {b: f.path for b, f in s.bands.items()},
-            }
-            for s, offset in zip(scenes, offsets, strict=True)
-        ],
-    }
-    features = sentinel2.features(
-        shape, job.base_year, job.label_raster and "tile", sentinel2.BANDS
-    )
+    continued = earlier if job.append else None
+    known = _known_locations(continued)
+    locations = find_locations(scenes, {name: grid for name, (grid, _) in known.items()})
+    new = [location for location in locations if not _is_in_already(location, known)]
+    is_alone = len(locations) == 1 and not known
+    features = _features(job, bands, new, labels.has_labels, continued)
+    known |= {it.name: (it.grid, [str(scene.date) for scene, _ in it.scenes]) for it in new}
+    is_by_location = bool(job.assign) or not is_alone
     schema = Schema.of(
         features,
-        **declared_classes(class_file(job, side_files)),
-        details=details,
+        **labels.classes,
+        details={
+            "locations": to_plain(known, _Known),
+            "headers": dict(sorted(cache.entries.items())),
+        },
         true_colour=sentinel2.TRUE_COLOUR,
+        group_feature="location" if is_by_location else None,
     )
-    sources, start = [], 0
-    for block in grids.blocks(rows, columns, shape.num_bytes, grid.striped):
-        span = [start, start + block[2] * block[3] * shape.num_bytes]
+    tile_bytes = sum(2 * feature.fixed_size for feature in schema.analyzed.values())
+    if tile_bytes > limits.RECORD:
+        raise UsageError(limits.over("--tile-size: a tile with all its dates", limits.RECORD))
+    if job.holdout_block and is_by_location:
+        raise UsageError("--holdout-block divides one location, and here whole ones are held out.")
+    sizes = [_tiles_of(location, job.tile_size) for location in new]
+    most = max((rows * columns for rows, columns in sizes), default=0)
+    if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
+        raise UsageError(f"--tile-ids: {some(outside)} is not from 0 to {most - 1}")
+    sources = [
+        source
+        for location in new
+        for source in _sources(job, location, labels, tile_bytes, is_alone, not is_by_location)
+    ]
+    parts = [*rasters, *_files_read(scenes)]
+    side_files = [*labels.side_files, *aoi]
+    used = {source.path for source in (*parts, *side_files)}
+    return Plan(
+        sources,
+        schema,
+        side_files,
+        [source for source in files if source.path not in used],
+        list(_notices(job, bands, locations, new)),
+        sum(rows * columns for rows, columns in sizes),
+        warnings=list(_warnings(new, labels.unlisted)),
+        parts=parts,
+    )
+
+
+def _with_headers(
+    scenes: Sequence[Scene], bands: Bands, given: Mapping[str, int], cache: HeaderCache
+) -> list[tuple[Scene, Header]]:
+    """Without the rasters that turn out to be no scenes."""
+
+    def read(scene: Scene) -> Header | None:
+        try:
+            return header_of(scene, bands, given)
+        except NoBandsError:
+            return None
+
+    def cached(scene: Scene) -> Header | None:
+        return cache.get(scene.sources, Header | None, functools.partial(read, scene))
+
+    with ThreadPoolExecutor(8) as pool:
+        found = [(s, header) for s, header in zip(scenes, pool.map(cached, scenes)) if header]
+    return found or [(scenes[0], header_of(scenes[0], bands, given))]  # which says why not
+
+
+def _files_read(scenes: Sequence[tuple[Scene, Header]]) -> list[Source]:
+    files = {}
+    for scene, header in scenes:
+        for band, source in scene.files.items():
+            if band == ALL_BANDS or band in header.bands:
+                files[source.path] = dataclasses.replace(source, known_by="time")
+        files |= {source.path: source for source in scene.metadata}
+    return list(files.values())
+
+
+def _known_locations(schema: Schema | None) -> _Known:
+    details = schema.details if schema else {}
+    if "grid" not in details:
+        return from_plain(details.get("locations", {}), _Known)
+    old = details["grid"]  # format 1 has one location
+    crs = f"EPSG:{old['srid']}" if old["srid"] else old["crs"]
+    grid = Grid(old["terms"], old["width"], old["height"], crs, old["srid"])
+    return {"scenes": (grid, [scene["date"] for scene in details["scenes"]])}
+
+
+def _is_in_already(location: Location, known: _Known) -> bool:
+    if not location.is_known:
+        return False
+    dates = list(known[location.name][1])
+    for scene, _ in location.scenes:
+        if str(scene.date) not in dates:
+            raise JobError(
+                f"{scene.path} is new, and bears on the records of the location {location.name} "
+                "that are already written. Rebuild the data set with --overwrite."
+            )
+        dates.remove(str(scene.date))
+    return True
+
+
+def _features(
+    job: SceneOptions,
+    bands: Bands,
+    new: Sequence[Location],
+    has_labels: bool,
+    earlier: Schema | None,
+) -> list[Feature]:
+    longest = max(new, key=lambda location: len(location.observations), default=None)
+    length = len(longest.observations) if longest else 0
+    if earlier:
+        room = next(iter(earlier.analyzed.values())).fixed_shape[0]
+        if longest and length > room:
+            raise JobError(
+                f"the location {longest.name} has {length} observations, and the data set's "
+                f"records have room for {room}. Rebuild it with --overwrite."
+            )
+        length = room
+    side = job.tile_size
+    images = {name: (length, *shape) for name, shape in bands.shapes(side, side).items()}
+    labels = {"y": side, "x": side} if has_labels else None
+    features = sentinel2.features(images, job.base_year, labels, True, bands.images)
+    if earlier and "location" not in earlier.features("train"):
+        if new:
+            raise JobError(
+                f"{new[0].scenes[0][0].path} is a new location, and the data set is of format 1, "
+                "whose records name none. Rebuild it with --overwrite."
+            )
+        return features
+    return [*features, Feature("location", "string")]
+
+
+def _tiles_of(location: Location, side: int) -> tuple[int, int]:
+    height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
+    if min(height, width) < side:
+        raise UsageError(
+            f"--tile-size {side} is more than the scenes' {width} x {height} px in {location.name}"
+        )
+    return height // side, width // side
+
+
+def _sources(
+    job: SceneOptions,
+    location: Location,
+    labels: labelling.Labelling,
+    tile_bytes: int,
+    is_alone: bool,
+    is_divided: bool,
+) -> Iterator[Source]:
+    rows, columns = _tiles_of(location, job.tile_size)
+    block = job.holdout_block or max(4, max(rows, columns) // 16)
+    shares = splits.parse_holdout(job.holdout) if is_divided else {}
+    observations = location.observations
+    whole = Window(
+        location.name,
+        location.grid,
+        columns,
+        [],
+        [str(parts[0][0].date) for parts in observations],
+        [[SceneFiles.of(*part) for part in parts] for parts in observations],
+        labels.maps_for(location.grid),
+        block,
+        windows.block_splits(rows, columns, block, shares) if shares else None,
+    )
+    plain = to_plain(whole, Window)
+    own = (band for _, header in location.scenes for band in header.bands.values())
+    blocks = [(*band.block, band.factor**-2) for band in own]
+    name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
+    start = 0
+    for tiles in windows.windows(rows, columns, job.tile_size, tile_bytes, blocks):
+        span = [start, start + tiles[2] * tiles[3] * tile_bytes]
         start = span[1]
-        total = rows * columns * shape.num_bytes
-        sources.append(Source("scenes", min(job.input), total, span=span, details={"block": block}))
-    used = {source.path for source in side_files}
-    unused = [source for source in files if source.path not in used]
-    return Plan(sources, schema, side_files, unused, notices, rows * columns)
+        details = {"window": plain | {"tiles": tiles}}
+        yield Source(name, path, rows * columns * tile_bytes, span=span, details=details)
 
 
-def _windowed(raster: Source) -> Source:
-    return dataclasses.replace(raster, known_by="time")
+def _notices(
+    job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
+) -> Iterator[str]:
+    if len(locations) > 1:
+        yield f"{counted(len(locations), 'location')}: {some(it.name for it in locations)}"
+    if old := [location.name for location in locations if location.is_known]:
+        yield f"{counted(len(old), 'location')} went in before: {some(old)}"
+    edges: dict[tuple[int, int], list[str]] = {}
+    for location in new:
+        rows, columns = _tiles_of(location, job.tile_size)
+        edge = (
+            location.grid.width - columns * job.tile_size,
+            location.grid.height - rows * job.tile_size,
+        )
+        edges.setdefault(edge, []).append(location.name)
+    for (right, bottom), names in [item for item in edges.items() if any(item[0])][:3]:
+        where = f" of {some(names)}" if len(locations) > 1 else ""
+        yield (
+            f"edge pixels that fill no tile are left out: {right} columns on the right "
+            f"and {bottom} rows at the bottom{where}"
+        )
+    optional = sentinel2.OPTIONAL_BAND
+    lacking = [
+        scene.name for it in new for scene, header in it.scenes if optional not in header.bands
+    ]
+    if lacking and optional in bands.spectral:
+        yield f"B10 is no-data where a scene lacks it, as Level-2A does: {some(lacking)}"
+    if joined := [" + ".join(s.name for s, _ in o) for it in new for o in it.observations if o[1:]]:
+        yield f"parts of one acquisition, joined into one observation: {some(joined)}"
+
+
+def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
+    mixed = []
+    for location in locations:
+        levels = {scene.level: scene.name for scene, _ in location.scenes}
+        if "1C" in levels and "2A" in levels:
+            mixed.append(f"{location.name} ({levels['1C']} and {levels['2A']})")
+    if mixed:
+        message = (
+            f"Level-1C and Level-2A are in one series: {some(mixed)}. Their reflectances differ by "
+            "the atmosphere. Keep to one level."
+        )
+        yield DataWarning("mixed_levels", message, len(mixed))
+    if unlisted:
+        message = (
+            f"the list of classes lacks {some(unlisted)}, which became -1. Add them to --classes."
+        )
+        yield DataWarning("unlisted_labels", message, len(unlisted))

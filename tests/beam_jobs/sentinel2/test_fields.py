@@ -1,0 +1,80 @@
+"""Labels from polygons, and tiles that are skipped by place."""
+
+import json
+
+import numpy as np
+import pyogrio
+import pytest
+import rasterio.features
+import shapely
+
+import shardmill
+from beam_jobs import JobError, Sentinel2
+from tests.inputs import write_scene
+from tests.outputs import decoded
+
+
+def write_polygons(path, shapes, values, crs="EPSG:32632"):
+    options = {"geometry_type": "Unknown" if path.suffix != ".shp" else "Polygon", "crs": crs}
+    pyogrio.raw.write(path, shapely.to_wkb(shapes), [np.array(values)], ["crop"], **options)
+    return path
+
+
+def box(left, top, right, bottom):
+    """In pixels of `write_scene`."""
+    return shapely.box(500000 + 10 * left, 5e6 - 10 * bottom, 500000 + 10 * right, 5e6 - 10 * top)
+
+
+def test_polygons_over_the_real_dates_go_to_tiles_and_back_to_a_map(real_data, tmp_path):
+    scenes, out = real_data / "sentinel2/scenes", tmp_path / "out"
+    with rasterio.open(next(scenes.rglob("B2.tif"))) as raster:
+        transform, random = raster.transform, np.random.default_rng(0)
+        corners = random.uniform(0, 264, (40, 1, 2)) + random.uniform(-40, 40, (40, 3, 2))
+    shapes = [shapely.Polygon([transform * tuple(point) for point in own]) for own in corners]
+    ids = random.choice([7, 451, 33101], 40).tolist()
+    features = [
+        {"type": "Feature", "geometry": shape.__geo_interface__, "properties": {"crop": crop}}
+        for shape, crop in zip(shapes, ids)
+    ]
+    fields = tmp_path / "fields.geojson"
+    fields.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    Sentinel2(input=scenes, output=out, label_polygons=fields, label_field="crop").run()
+    shardmill.write_geotiff(out, shardmill.load(out, "train", batch_size=16), tmp_path / "map.tif")
+    expected = rasterio.features.rasterize(
+        zip(shapes, ids), (264, 264), fill=-1, transform=transform, dtype="int32"
+    )
+    with rasterio.open(tmp_path / "map.tif") as found:
+        np.testing.assert_array_equal(found.read(1), expected)
+        assert found.transform.almost_equals(transform, 1e-12)
+
+
+@pytest.mark.parametrize("name", ["f.gpkg", "f.shp", "f.geojson"])
+def test_each_format_in_another_system_with_names_for_classes(tmp_path, name):
+    write_scene(tmp_path / "in/20200101", 0, size=24)
+    shapes = shapely.transform(
+        [box(0, 0, 10, 5), box(12, 3, 20, 30)],
+        lambda xy: np.transpose(rasterio.warp.transform("EPSG:32632", "EPSG:3035", *xy.T)),
+    )
+    path = write_polygons(tmp_path / name, shapes, np.array(["rye", "höp"], object), "EPSG:3035")
+    result = decoded(Sentinel2, tmp_path / "in", label_polygons=path, label_field="crop")
+    expected = np.full((24, 24), -1)
+    expected[:5, :10], expected[3:, 12:20] = 1, 0
+    assert list(result.plan.schema.classes) == ["höp", "rye"]
+    np.testing.assert_array_equal(result.splits["train"][0]["labels"], expected)
+    with pytest.raises(JobError, match="has no field 'kind'. It has: crop"):
+        decoded(Sentinel2, tmp_path / "in", label_polygons=path, label_field="kind")
+
+
+def test_aoi_and_min_labelled_skip_tiles_and_count_them(tmp_path):
+    write_scene(tmp_path / "in/20200101", 0)
+    result = decoded(
+        Sentinel2,
+        tmp_path / "in",
+        tile_size=12,
+        label_polygons=write_polygons(tmp_path / "f.gpkg", [box(0, 0, 27, 48)], [3]),
+        label_field="crop",
+        aoi=write_polygons(tmp_path / "aoi.gpkg", [box(1, 1, 47, 13)], [0]),
+        min_labelled=0.5,
+    )
+    assert [record["tile_id"] for record in result.splits["train"]] == [0, 1, 4, 5]
+    assert result.ledger.skipped == {"outside --aoi": 8, "below --min-labelled": 4}

@@ -1,0 +1,56 @@
+"""Each pixel is fetched and decoded about once."""
+
+import math
+
+import fsspec
+import pytest
+import rasterio
+
+from beam_jobs import JobError, Sentinel2
+from benchmarks.scenes import write_scenes
+from tests.outputs import decoded
+from transforms.io import storage
+from transforms.sentinel2.scenes import observations, windows
+
+
+def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypatch):
+    """A real product at a sixteenth of its side, with blocks and memory in proportion."""
+    write_scenes(tmp_path, dates=12, side=684, block=64, bands=["B2", "B5"])
+    fsspec.filesystem("memory").put(f"{tmp_path}/", "/scenes", recursive=True)
+    monkeypatch.setattr(windows, "BLOCK_BYTES", windows.BLOCK_BYTES // 16**2)
+    fetched, pixels = [], []
+    read_range, read_stored = storage.read_range, observations.read_stored
+
+    def fetch(path, start, count):
+        fetched.append(count)
+        return read_range(path, start, count)
+
+    def decode(raster, bands, window, *others):
+        top, left, height, width = window
+        sides = [
+            min(math.ceil((start + size) / block) * block, whole) - start // block * block
+            for start, size, block, whole in zip(
+                (top, left), (height, width), raster.block_shapes[0], raster.shape
+            )
+        ]
+        pixels.append(math.prod(sides))
+        return read_stored(raster, bands, window, *others)
+
+    monkeypatch.setattr(storage, "read_range", fetch)
+    monkeypatch.setattr(observations, "read_stored", decode)
+    result = decoded(Sentinel2, "memory://scenes", tile_size=6, bands=["B2", "B5"])
+    assert len(result.plan.sources) > 3 and result.counts == {"train": 114**2}
+    size = sum(path.stat().st_size for path in tmp_path.rglob("*.jp2"))
+    print(sum(fetched) / size, sum(pixels) / (12 * (684**2 + 342**2)))
+    assert size <= sum(fetched) <= 1.5 * size
+    assert 1 <= sum(pixels) / (12 * (684**2 + 342**2)) <= 1.5
+
+
+def test_a_small_file_that_claims_to_be_huge_is_refused(tmp_path):
+    (tmp_path / "20200101").mkdir()
+    sparse = {"tiled": True, "blockxsize": 8192, "blockysize": 8192, "sparse_ok": True}
+    place = {"crs": "EPSG:32632", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}
+    shape = {"width": 1_200_000, "height": 1_200_000, "count": 1, "dtype": "uint16"}
+    rasterio.open(tmp_path / "20200101/B02.tif", "w", **shape, **sparse, **place).close()
+    with pytest.raises(JobError, match="B02.tif: .* over the limit of 65,536 px"):
+        decoded(Sentinel2, tmp_path, bands=["B2"])

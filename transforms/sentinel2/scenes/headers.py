@@ -1,0 +1,121 @@
+"""What a scene's files say of themselves: their grid, bands, blocks and offset."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from schemas import limits, sentinel2
+from schemas.errors import JobError, UsageError, some
+from transforms.io.sources import Source
+from transforms.sentinel2 import offsets
+from transforms.sentinel2.grid import Grid
+from transforms.sentinel2.pixels import Calibration, calibrations
+from transforms.sentinel2.rasters import RasterError, open_raster
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
+
+
+class BandInFile(NamedTuple):
+    """`number` counts from 1. `factor` is a pixel's side, and `block` a block's, in 10 m pixels."""
+
+    number: int
+    factor: int
+    block: tuple[int, int]
+    calibration: Calibration
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """`grid` is at 10 m. `covered` is the height and width of what all bands have of it."""
+
+    grid: Grid
+    covered: tuple[int, int]
+    bands: dict[str, BandInFile]
+    offset: offsets.Offset
+
+
+class NoBandsError(UsageError):
+    """A raster that does not say which bands it has, and may be no scene at all."""
+
+
+def header_of(
+    scene: Scene, bands: Bands, given: Mapping[str, int], is_placed: bool = True
+) -> Header:
+    """`is_placed`: The files must be georeferenced."""
+    found: dict[str, tuple[Source, Grid, int, tuple[int, int], Calibration]] = {}
+    for key, source in scene.files.items():
+        if key == ALL_BANDS or key in bands.wanted:
+            with open_raster(source.path, source.size) as raster:
+                numbers = _numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
+                _check(raster, source, key != ALL_BANDS, is_placed)
+                spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
+                hows = dict(
+                    zip(spectral, calibrations(raster, spectral, source.path) if spectral else ())
+                )
+                grid, block = Grid.of(raster), raster.block_shapes[0]
+            found |= {
+                b: (source, grid, n, block, hows.get(n, Calibration())) for b, n in numbers.items()
+            }
+    if missing := [b for b in bands.wanted if b not in found and not bands.is_optional(b)]:
+        has = "" if ALL_BANDS in scene.files else f" It has {', '.join(scene.files)}."
+        raise JobError(f"{scene.path} lacks {', '.join(missing)}.{has} See --bands.")
+
+    finest = min((b for b in bands.spectral if b in found), key=lambda b: sentinel2.FACTORS[b])
+    reference, grid = found[finest][:2]
+    is_at_10_m = ALL_BANDS in scene.files or abs(grid.pixel_size - 10) < 1
+    grid = grid if is_at_10_m else grid.scaled(1 / sentinel2.FACTORS[finest])
+    firsts: dict[int, tuple[Source, Grid]] = {}
+    described = {}
+    for band in (band for band in (finest, *bands.wanted) if band in found):
+        source, own, number, block, how = found[band]
+        factor = min((1, 2, 6), key=lambda f: abs(own.width * f - grid.width))
+        first, first_grid = firsts.setdefault(factor, (source, own))
+        if not first_grid.is_like(own) or (is_placed and not grid.is_like(own, factor)):
+            other = (first, first_grid) if first is not source else (reference, grid)
+            raise another_grid(source.path, own, other[0].path, other[1])
+        if not bands.is_resampled and factor != sentinel2.FACTORS.get(band, factor):
+            raise UsageError(f"{source} has {band} at {10 * factor} m. Pass --resample 10.")
+        described[band] = BandInFile(number, factor, (block[0] * factor, block[1] * factor), how)
+    height = min(grid.height, *(own.height * factor for factor, (_, own) in firsts.items()))
+    width = min(grid.width, *(own.width * factor for factor, (_, own) in firsts.items()))
+    hows_of_bands = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
+    offset = offsets.offset_of(scene.path, scene.date, given, hows_of_bands, scene.metadata)
+    return Header(grid, (height, width), described, offset)
+
+
+def another_grid(path: str, grid: Grid, other_path: str, other: Grid) -> JobError:
+    return JobError(
+        f"{path} is on another grid than {other_path}: {grid}, against {other}. Convert those "
+        "scenes apart, or warp them onto one grid."
+    )
+
+
+def _check(raster: Any, source: Source, is_one_band: bool, is_placed: bool) -> None:
+    if max(raster.shape) > limits.RASTER_SIDE:
+        raise JobError(
+            f"{source}: {raster.width:,} x {raster.height:,} px is over the limit of "
+            f"{limits.RASTER_SIDE:,} px a side."
+        )
+    if (is_one_band and raster.count > 1) or raster.dtypes[0].startswith("complex"):
+        raise RasterError(f"{source} must have one band of numbers, and has {some(raster.dtypes)}.")
+    if raster.transform.is_degenerate or (is_placed and raster.transform.is_identity):
+        raise JobError(f"{source} is not georeferenced.")
+
+
+def _numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
+    """The wanted bands of a file that has many."""
+    names = [sentinel2.band_name(text or "") for text in raster.descriptions]
+    if bands.order:
+        if len(bands.order) != raster.count:
+            kind = NoBandsError if raster.count == 1 else UsageError
+            raise kind(
+                f"--band-order names {len(bands.order)} bands, and {source} has {raster.count}."
+            )
+        names = [sentinel2.band_name(name) for name in bands.order]
+    if not any(names):
+        raise NoBandsError(
+            f"{source} does not name its {raster.count} bands. Give their order with --band-order."
+        )
+    if twice := [name for name in bands.wanted if names.count(name) > 1]:
+        raise JobError(f"{source} has {twice[0]} twice.")
+    return {name: names.index(name) + 1 for name in bands.wanted if name in names}

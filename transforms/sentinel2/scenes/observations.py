@@ -1,0 +1,118 @@
+"""One window of one observation, read from its files and brought onto the images' grids."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from schemas import sentinel2
+from transforms.io.ledger import Ledger
+from transforms.sentinel2 import offsets
+from transforms.sentinel2.pixels import read_stored
+from transforms.sentinel2.rasters import RasterError, open_raster
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
+from transforms.sentinel2.scenes.headers import BandInFile, Header
+
+
+@dataclasses.dataclass(frozen=True)
+class SceneFiles:
+    """All that decoding needs of a scene. `files` has each band's path, size and place in it."""
+
+    name: str
+    offset: offsets.Offset
+    files: dict[str, tuple[str, int, BandInFile]]
+
+    @classmethod
+    def of(cls, scene: Scene, header: Header) -> "SceneFiles":
+        sources = {band: scene.files.get(band) or scene.files[ALL_BANDS] for band in header.bands}
+        files = {band: (s.path, s.size, header.bands[band]) for band, s in sources.items()}
+        return cls(scene.name, header.offset, files)
+
+
+def shared_offset(parts: Sequence[SceneFiles]) -> int:
+    return min(part.offset.value for part in parts)
+
+
+def read_planes(
+    parts: Sequence[SceneFiles], bands: Bands, window: Sequence[int], ledger: Ledger
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each wanted band as uint16 [y, x]; the scene classification at 10 m.
+
+    Args:
+        parts: Of one acquisition. The first that has a pixel gives it.
+        window: Top, left, height and width in 10 m pixels.
+    """
+    factors = {band: bands.factor_of(image) for image, own in bands.images.items() for band in own}
+    waiting: list[dict[str, np.ndarray]] = [{} for _ in parts]
+    for band in bands.wanted:
+        factor = factors.get(band, 1)
+        merged = np.zeros((window[2] // factor, window[3] // factor), np.uint16)
+        for part, read in zip(parts, waiting, strict=True):
+            if band not in part.files:
+                continue
+            if band not in read:
+                read.update(_read_file(part, part.files[band][0], window, ledger))
+            plane = _on_grid(read.pop(band), part.files[band][2].factor, factor, window)
+            if band != sentinel2.SCL:
+                offsets.observe_values(part.name, plane, part.offset.value, ledger)
+                plane = _raised(plane, part.offset.value - shared_offset(parts), part.name)
+            merged = plane if part is parts[0] else np.where(merged == 0, plane, merged)
+        yield band, merged
+
+
+def without_clouds(
+    images: dict[str, np.ndarray], classes: np.ndarray, bands: Bands, ledger: Ledger
+) -> None:
+    """Makes no-data of what `--mask-scl` and `--max-cloud` leave out.
+
+    Args:
+        images: Each [..., y, x, bands].
+        classes: The scene classification, [..., y, x] at 10 m.
+    """
+    is_cloud = np.isin(classes, bands.masked or sentinel2.CLOUD_CLASSES)
+    if bands.max_cloud is not None:
+        is_dropped = is_cloud.sum((-2, -1)) > bands.max_cloud * np.count_nonzero(classes, (-2, -1))
+        ledger.note("observations dropped by --max-cloud", int(is_dropped.sum()))
+        is_cloud[is_dropped] = False
+        for image in images.values():
+            image[is_dropped] = 0
+    if bands.masked:
+        ledger.note("10 m pixels masked by --mask-scl", int(is_cloud.sum()))
+        for name, image in images.items():
+            factor, (*lead, height, width, _) = bands.factor_of(name), image.shape
+            image[is_cloud.reshape(*lead, height, factor, width, factor).any((-3, -1))] = 0
+
+
+def _read_file(
+    scene: SceneFiles, path: str, window: Sequence[int], ledger: Ledger
+) -> dict[str, np.ndarray]:
+    """All its bands at once, since a block may hold them all."""
+    own = {band: about for band, about in scene.files.items() if about[0] == path}
+    _, size, (_, factor, _, _) = next(iter(own.values()))
+    top, left, height, width = window
+    start = top // factor, left // factor
+    stop = math.ceil((top + height) / factor), math.ceil((left + width) / factor)
+    numbers = [(band.number, band.calibration) for _, _, band in own.values()]
+    with open_raster(path, size) as raster:
+        area = (*start, stop[0] - start[0], stop[1] - start[1])
+        return dict(zip(own, read_stored(raster, numbers, area, path, ledger), strict=True))
+
+
+def _on_grid(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> np.ndarray:
+    """By nearest neighbour, which changes no value."""
+    if has == needs:
+        return plane
+    top, left, height, width = window
+    return plane[(top % has + np.arange(height)) // has][:, (left % has + np.arange(width)) // has]
+
+
+def _raised(plane: np.ndarray, by: int, name: str) -> np.ndarray:
+    if not by:
+        return plane
+    if int(plane.max()) + by >= sentinel2.SATURATED:
+        raise RasterError(
+            f"{name}: its values do not fit the offset of its acquisition's other part."
+        )
+    return np.where(plane > 0, plane + np.uint16(by), plane)

@@ -1,0 +1,147 @@
+"""`--patches`: each file with many bands, or folder of band files, is one labelled record."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from schemas import limits, sentinel2, splits
+from schemas.dataset import Schema
+from schemas.errors import BadRecord, JobError, UsageError
+from shardmill.format.features import Feature
+from transforms.decode.plan import Plan
+from transforms.io.ledger import Ledger
+from transforms.io.sources import Source
+from transforms.sentinel2 import offsets
+from transforms.sentinel2.classes import class_file, declared_classes
+from transforms.sentinel2.options import SceneOptions
+from transforms.sentinel2.rasters import RasterError
+from transforms.sentinel2.scenes import observations
+from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.scenes.cache import HeaderCache
+from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
+from transforms.sentinel2.scenes.headers import header_of
+
+_SAMPLED = 9  # patches, for the size that most have
+
+
+def plan_patches(
+    job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
+) -> Plan | None:
+    """None if there are none. Only a few are opened."""
+    scenes = find_scenes(files, needs_date=False)
+    if not scenes:
+        return None
+    given = offsets.parse_offsets(job.offset)
+    cache = HeaderCache(
+        earlier.details.get("headers", {}) if earlier else {}, dataclasses.asdict(bands)
+    )
+    if earlier and job.append and "size" in earlier.details:
+        height, width = earlier.details["size"]
+    else:
+        offsets.check_given(given, [scene.path for scene in scenes])
+        sample = scenes[:: max(1, len(scenes) // _SAMPLED)][:_SAMPLED]
+        own = [source for scene in sample for source in scene.sources]
+        height, width = cache.get(own, tuple[int, int], lambda: _commonest_size(sample, bands))
+    if height % bands.side_step or width % bands.side_step:
+        raise UsageError(
+            f"patches of {width} x {height} px hold no whole coarse pixels. Pass --resample 10."
+        )
+    images = bands.shapes(height, width)
+    if 2 * sum(np.prod(shape) for shape in images.values()) > limits.RECORD:
+        raise UsageError(limits.over(f"--patches: one of {width:,} x {height:,} px", limits.RECORD))
+    side_files: list[Source] = []
+    schema = Schema.of(
+        [
+            *sentinel2.features(images, job.base_year, None, True, bands.images),
+            Feature("label", "int64", label=True),
+            Feature("id", "string"),
+        ],
+        **declared_classes(class_file(job, side_files)),
+        labels_are_names=True,
+        details={"size": [height, width], "headers": cache.entries},
+        true_colour=sentinel2.TRUE_COLOUR,
+    )
+    used = {source.path for scene in scenes for source in scene.sources}
+    unused = [source for source in files if source.path not in used]
+    sources = sorted(map(_as_source, scenes), key=lambda source: (source.name, source.path))
+    return Plan(sources, schema, side_files, unused, max_records=len(sources))
+
+
+def read_patch(
+    source: Source, bands: Bands, given: Mapping[str, int], schema: Schema, ledger: Ledger
+) -> dict[str, Any] | None:
+    """Without its label. None if nothing of it is left."""
+    [scene] = find_scenes(source.parts or [source], needs_date=False)
+    height, width = schema.details["size"]
+    try:
+        header = header_of(scene, bands, given, is_placed=False)
+        if header.covered != (height, width):
+            found = f"{header.covered[1]} x {header.covered[0]} px"
+            raise BadRecord("wrong shape", f"it has {found}, and most have {width} x {height}")
+        # Counts by name would grow with the patches.
+        parts = [dataclasses.replace(observations.SceneFiles.of(scene, header), name="the patches")]
+        planes = dict(observations.read_planes(parts, bands, (0, 0, height, width), ledger))
+    except (RasterError, JobError) as error:
+        raise BadRecord("unreadable patch", str(error)) from None
+    offsets.observe("", header.offset, ledger)
+    images = {
+        name: np.stack([planes[b] for b in own], -1)[None] for name, own in bands.images.items()
+    }
+    if bands.has_clouds:
+        observations.without_clouds(images, planes[sentinel2.SCL][None], bands, ledger)
+    if not any(image.any() for image in images.values()):
+        return None
+    date, base_year = scene.date, -int(np.ravel(schema.features("train")["year"].offset)[0])
+    return {name: image[0] for name, image in images.items()} | {
+        "doy": date.timetuple().tm_yday if date else 0,
+        "year": date.year if date else base_year,
+        "offset": header.offset.value,
+        "geotransform": header.grid.terms,
+        "srid": header.grid.srid,
+        "id": source.name,
+    }
+
+
+def split_and_class(source: Source, schema: Schema) -> tuple[str, str]:
+    if source.given and "label" in source.given:
+        above = splits.from_the_split_down(source.lineage)
+        return above[0].lower() if above else "train", source.given["label"]
+    return splits.split_and_class(source.lineage, schema.classes or schema.first_classes, "patch")
+
+
+def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
+    sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+    faults: list[Exception] = []
+    for scene in scenes:
+        try:
+            sizes[header_of(scene, bands, {"": 0}, is_placed=False).covered] += 1
+        except (RasterError, JobError) as error:
+            faults.append(error)
+    if not sizes:
+        raise faults[0]
+    return sizes.most_common(1)[0][0]
+
+
+def _as_source(scene: Scene) -> Source:
+    """A file alone stands for itself. Several are the parts of one source."""
+    first = scene.sources[0]
+    if len(scene.sources) == 1 and ALL_BANDS in scene.files:
+        return first
+    path = first.path if ALL_BANDS in scene.files else scene.path
+    below = first.path.count("/") - path.count("/")
+    folders = [*first.lineage, first.file_name][: -1 - below]
+    inner = first.name.split("/")[: -1 - below]
+    *above, root = folders[: len(folders) - len(inner)] or path.split("/")[-2:-1]
+    return Source(
+        "/".join([*inner, path.rpartition("/")[2]]),
+        path,
+        sum(source.size for source in scene.sources),
+        max(source.modified for source in scene.sources),
+        root,
+        above=above,
+        known_by="content",
+        parts=scene.sources,
+    )
