@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import io
 import json
 import os
@@ -64,7 +65,10 @@ def open_for_seeking(path: str, size: int | None = None) -> IO[bytes]:
 
 class _Ranges(io.RawIOBase):
     def __init__(self, path: str, size: int) -> None:
-        self._path, self._size, self._position = path, size, 0
+        self._size, self._position = size, 0
+        self._fetch = functools.partial(read_range, path)
+        # For each block of a JPEG 2000 file, its reader visits the heads of all the earlier ones.
+        self._fetch_small = functools.lru_cache(2048)(self._fetch)
 
     def readable(self) -> bool:
         return True
@@ -79,7 +83,8 @@ class _Ranges(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
         if count:
-            buffer[:count] = read_range(self._path, self._position, count)
+            fetch = self._fetch_small if count <= _SEEK_BYTES else self._fetch
+            buffer[:count] = fetch(self._position, count)
         self._position += count
         return count
 

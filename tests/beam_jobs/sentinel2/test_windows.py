@@ -14,10 +14,10 @@ from transforms.sentinel2.scenes import observations, windows
 
 
 def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypatch):
-    """A real product at a sixteenth of its side, with blocks and memory in proportion."""
-    write_scenes(tmp_path, dates=12, side=684, block=64, bands=["B2", "B5"])
+    """Blocks have a quarter of a real product's side, and the memory is in proportion."""
+    write_scenes(tmp_path, dates=12, side=1368, block=256, bands=["B2", "B5"])
     fsspec.filesystem("memory").put(f"{tmp_path}/", "/scenes", recursive=True)
-    monkeypatch.setattr(windows, "BLOCK_BYTES", windows.BLOCK_BYTES // 16**2)
+    monkeypatch.setattr(windows, "BLOCK_BYTES", windows.BLOCK_BYTES // 4**2)
     fetched, pixels = [], []
     read_range, read_stored = storage.read_range, observations.read_stored
 
@@ -38,12 +38,11 @@ def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypat
 
     monkeypatch.setattr(storage, "read_range", fetch)
     monkeypatch.setattr(observations, "read_stored", decode)
-    result = decoded(Sentinel2, "memory://scenes", tile_size=6, bands=["B2", "B5"])
-    assert len(result.plan.sources) > 3 and result.counts == {"train": 114**2}
+    result = decoded(Sentinel2, "memory://scenes", tile_size=24, bands=["B2", "B5"])
+    assert len(result.plan.sources) > 3 and result.counts == {"train": 57**2}
     size = sum(path.stat().st_size for path in tmp_path.rglob("*.jp2"))
-    print(sum(fetched) / size, sum(pixels) / (12 * (684**2 + 342**2)))
     assert size <= sum(fetched) <= 1.5 * size
-    assert 1 <= sum(pixels) / (12 * (684**2 + 342**2)) <= 1.5
+    assert 1 <= sum(pixels) / (12 * (1368**2 + 684**2)) <= 1.5
 
 
 def test_a_small_file_that_claims_to_be_huge_is_refused(tmp_path):
