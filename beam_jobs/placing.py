@@ -135,4 +135,8 @@ class Placing(Recipe):
 
     @property
     def __placement(self) -> Placement:
-        return Placement(shared(self, "name_pattern"), self.holdout, shared(self, "assign"))
+        pattern, assign = shared(self, "name_pattern"), shared(self, "assign")
+        if shared(self, "metadata") and "{group" not in (pattern or ""):
+            pairs = splits.parse_assignments(assign).items()
+            assign = [f"{split}={metadata.as_meant(group)}" for group, split in pairs]
+        return Placement(pattern, self.holdout, assign)

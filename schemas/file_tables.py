@@ -20,6 +20,7 @@ class Row:
         is_listed: It comes from a `--split-list`, and not from `--metadata`.
         path: The file that `file` names from the table's own folder, if that is among the input.
         has_file: Planning has found a file for it.
+        within: What its file's path starts with, where the table lies among its own files.
     """
 
     file: str
@@ -28,6 +29,7 @@ class Row:
     is_listed: bool = False
     path: str | None = None
     has_file: bool = False
+    within: str = ""
 
 
 @dataclasses.dataclass
@@ -50,7 +52,9 @@ class FileTables:
         for is_listed in (False, True):
             own = [i for i in found if self.rows[i].is_listed == is_listed]
             bound = [i for i in own if self.rows[i].path == path]
-            free = [i for i in own if self.rows[i].path is None]
+            free = [
+                i for i in own if self.rows[i].path is None and path.startswith(self.rows[i].within)
+            ]
             exact = [i for i in free if self.rows[i].file in (name, without_extension(name))]
             best = bound or exact or free
             if rivals := [i for i in best if self.rows[i].values != self.rows[best[0]].values]:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from beam_jobs.launch import reference
+from beam_jobs.options import shared
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
@@ -41,6 +42,11 @@ def complete_plan(job: Recipe, previous: Manifest | None, transform_from: Manife
         side_files[""] = reference.transform_file(transform_from)
         schema, about_classes = reference.with_class_order(schema, transform_from)
         notices += about_classes
+    elif shared(job, "sample") and schema.labels_are_names and not schema.classes:
+        notices.append(
+            "--sample: only the classes that it draws are numbered. To have the numbers of a full "
+            "run, list the classes, or pass --transform-from that run."
+        )
     return dataclasses.replace(
         plan,
         sources=sources,

@@ -325,3 +325,18 @@ def test_a_sample_is_the_same_however_the_files_come(tmp_path):
     )
     sounds = write_files(tmp_path / "clips", clips(*(f"cat/{n}.wav" for n in range(100))))
     assert 8 < len(sample(Audio, sounds, "id", duration=0.1)) < 35
+
+
+def test_a_table_among_its_files_is_about_no_others(tmp_path):
+    table = "file_name,label\n1.wav,dog\n2.wav,cat\n"
+    write_files(tmp_path, clips("test/1.wav", "train/2.wav") | {"test/metadata.csv": table})
+    result = decoded(Audio, tmp_path, metadata=tmp_path / "test/metadata.csv")
+    assert result.counts == {"test": 1}
+    assert result.ledger.skipped == {"without a row in --metadata": 1}
+
+
+def test_a_tsv_may_have_stray_quotes_and_a_group_is_assigned_as_it_is_written(tmp_path):
+    rows = 'file_name|text|label|group\n1.wav|"Hi|a|1.0\n2.wav|x|b|2.0\n3.wav|bye"|c|2.0\n'
+    write_files(tmp_path, clips("1.wav", "2.wav", "3.wav") | {"t.tsv": rows.replace("|", "\t")})
+    result = decoded(Audio, tmp_path, metadata=tmp_path / "t.tsv", assign="test=1.0")
+    assert result.counts == {"test": 1, "train": 2}

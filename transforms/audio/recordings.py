@@ -10,11 +10,12 @@ from typing import NamedTuple
 from schemas.errors import BadRecord
 from transforms.audio import frame_runs
 from transforms.audio.byte_range import ByteRange
+from transforms.audio.stated_sizes import flac_goes_on, stated_size
 from transforms.audio.tags import after_tags
 
 UNKNOWN_SIZE = 0x7FFF0000  # and above: what a program that writes to a pipe puts in the header
 _STRAY_BYTES = 4096  # so many may lie around the sound without being any
-_HEADERS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"dns.", b"caff")
+_HEADERS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"dns.", b"caff", b"NIST")
 _OTHER_CONTAINERS = (b"\x1aE\xdf\xa3", b"0&\xb2u")  # Matroska and ASF, which may hold MP3 frames
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -34,14 +35,13 @@ def recordings(data: ByteRange) -> Iterator[Recording]:
         demuxer = None
         if head[:4] == b"RIFF" and head[8:] == b"WAVE":
             size, demuxer = _wav(rest)
-        elif head[:4] == b"FORM":
-            size = _joint(rest, 8 + int.from_bytes(head[4:8]))
-        elif head[:4] == b".snd":
-            size = _joint(rest, int.from_bytes(head[4:8]) + int.from_bytes(head[8:]))
+        elif (stated := stated_size(rest)) is not None:
+            size = _checked_end(rest, stated)
         elif head[:4] == b"OggS":
             size = _ogg_link(rest)
         elif head[:4] == b"fLaC":
             size = min(rest.find(b"fLaC%c\0\0\x22" % last, 4) for last in (0, 128))
+            demuxer = "flac" if flac_goes_on(rest.part(0, size)) else None
         elif head[4:8] == b"ftyp":
             size, demuxer = _mp4(rest), "mov"
         elif head[:4] in _HEADERS + _OTHER_CONTAINERS:
@@ -49,7 +49,9 @@ def recordings(data: ByteRange) -> Iterator[Recording]:
         elif (start := frame_runs.first_frame(rest, 0, 16 * _STRAY_BYTES)) is not None:
             for run in frame_runs.runs(rest, start):
                 yield Recording(rest.part(run.start, run.end), run.first.demuxer)
-            return
+            size = _joint(rest, run.end)
+            offset += size
+            continue
         elif offset and _is_filler(rest):
             return
         else:
@@ -68,6 +70,17 @@ def _joint(data: ByteRange, stated_end: int) -> int:
         if data.at(after_tags(data, end), 4) in (*_HEADERS, b"OggS", b"fLaC"):
             return end
     return data.size
+
+
+def _checked_end(data: ByteRange, stated: int) -> int:
+    if stated > data.size + 8:  # some writers count the header twice
+        raise BadRecord("cut clip", f"{data.size:,} of {stated:,} bytes")
+    joint, rest = _joint(data, stated), data.part(after_tags(data, stated), data.size)
+    if joint == data.size and not _is_filler(rest):
+        raise BadRecord(
+            "damaged clip", f"it states {stated:,} bytes, and {rest.size:,} more follow"
+        )
+    return joint
 
 
 def _wav(data: ByteRange) -> tuple[int, str | None]:

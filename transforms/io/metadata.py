@@ -40,9 +40,10 @@ def read_tables(
     by_stem: dict[str, str | None] = {}
     for path in paths:
         by_stem[without_extension(path)] = None if without_extension(path) in by_stem else path
-    rows = []
+    rows: list[Row] = []
     for is_listed, own in ((False, tables), (True, lists)):
         for split, source in own:
+            start, folder = len(rows), normalized(posixpath.dirname(source.path)) + "/"
             for line, values in _listed(source) if is_listed else _table(source, columns):
                 place = f"{source}: line {line}"
                 file = normalized(values.pop("file"))
@@ -50,6 +51,9 @@ def read_tables(
                 bound = beside if beside in paths else by_stem.get(beside)
                 values |= {"split": split} if split else {}
                 rows.append(Row(file, _checked(values, place), place, is_listed, bound))
+            if any(row.path and row.path.startswith(folder) for row in rows[start:]):
+                for row in rows[start:]:
+                    row.within = folder
     names = dict.fromkeys(name for row in rows if not row.is_listed for name in row.values)
     result = FileTables(rows, list(names), bool(tables))
     matched: dict[int, Source] = {}
@@ -63,7 +67,7 @@ def read_tables(
 
 def _checked(values: dict[str, str], place: str) -> dict[str, str]:
     for name in values.keys() & _KNOWN:
-        values[name] = _as_meant(values[name])
+        values[name] = as_meant(values[name])
         if re.fullmatch(r"#[A-Z/0]+[!?]|#N/?A", values[name]):
             raise JobError(f"{place}: the {name} is a spreadsheet's error, {values[name]}.")
     if values.get("split"):
@@ -74,7 +78,7 @@ def _checked(values: dict[str, str], place: str) -> dict[str, str]:
     return values
 
 
-def _as_meant(cell: str) -> str:
+def as_meant(cell: str) -> str:
     """A spreadsheet or pandas may have written the fold 10 as 10.0 or as 1.0E+01."""
     if (
         re.fullmatch(r"-?\d+([.,]0+|[.,]\d+[eE]\+\d+)", cell)

@@ -41,6 +41,12 @@ def read_rows(
     lines = [line for line in head if line.strip() and not is_remark(line)]
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
     separator = max(separators, key=lambda mark: sum(mark in line for line in unquoted))
+    if long_cells and separator == "\t" and _has_even_tabs(source):
+        for number, line in source.lines():
+            cells = [_unquoted(cell.strip()) for cell in line.split("\t")]
+            if any(cells) and not is_remark(line):
+                yield number, cells
+        return
     ended = (f"{line}\n" for _, line in source.lines())
     number = 0
     try:
@@ -50,7 +56,19 @@ def read_rows(
             for row in reader:
                 number = start + reader.line_num
                 cells = [cell.strip() for cell in row]
+                if separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                    raise JobError(f"{source}: line {number}: a quote has taken in several rows.")
                 if any(cells) and not is_remark(separator.join(cells)):
                     yield number, cells
     except csv.Error as error:
         raise JobError(f"{source}: line {number + 1}: {error}") from None
+
+
+def _has_even_tabs(source: Source) -> bool:
+    """Then each line is a row, whatever its quotes: TSV is often written without quoting."""
+    rows = (line for _, line in source.lines() if line.strip() and not is_remark(line))
+    return len({row.count("\t") for row in rows}) == 1
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"').strip() if re.fullmatch(r'"([^"]|"")*"', cell) else cell

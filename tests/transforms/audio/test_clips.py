@@ -6,6 +6,7 @@ import pytest
 import soundfile
 
 from schemas.errors import BadRecord
+from tests.inputs import clip, tone
 from transforms.audio.clips import read_clip
 from transforms.io.sources import Source
 
@@ -122,3 +123,18 @@ def test_the_known_cases(real_data, name, seconds):
     assert clip.seconds == pytest.approx(seconds, abs=0.04)
     loudness = clip.windows[1 : 20 * seconds - 1].std(axis=1)
     assert loudness.min() > 0.5 * np.median(loudness) > 0
+
+
+@pytest.mark.parametrize("format", ["AIFF", "AU", "CAF", "RF64", "W64", "NIST"])
+def test_a_stated_size_is_held_against_the_bytes(format):
+    whole = clip(tone(500, 2, RATE), RATE, format)
+    assert read(whole).seconds == 2 and read(whole + whole).seconds == 4
+    with pytest.raises(BadRecord, match="cut clip"):
+        read(whole[:-2000])
+    with pytest.raises(BadRecord, match="damaged clip"):
+        read(whole[: len(whole) // 2] + whole)
+
+
+def test_a_flac_that_states_too_few_samples_is_read_whole():
+    whole = clip(tone(500, 2, RATE), RATE, "FLAC")
+    assert read(whole[:22] + RATE.to_bytes(4) + whole[26:]).seconds == 2
