@@ -83,7 +83,14 @@ def shared(job: Any, name: str) -> Any:
     """A `recent_option`'s value, or its default where the job has taken the name for itself."""
     fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in type(job).__mro__]
     ours = next(field for field in fields if field and declared(field).is_recent)
-    return getattr(job, name) if fields[0] is ours else ours.default
+    return ours.default if has_taken(job, name) else getattr(job, name)
+
+
+def has_taken(job: Any, name: str) -> bool:
+    """Whether the job uses the name of a `recent_option` for something of its own."""
+    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in type(job).__mro__]
+    ours = next((field for field in fields if field and declared(field).is_recent), fields[0])
+    return fields[0] is not ours
 
 
 def shared_options(job: Any) -> types.SimpleNamespace:

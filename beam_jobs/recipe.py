@@ -43,17 +43,19 @@ class Recipe(_Declared):
     # Features that the job did not always write. A data set without one keeps its own features on
     # an append and in serving, so `decode` gives such a feature only if its schema has it.
     later_features: ClassVar[Sequence[str]] = ()
+    # What `preprocessing_fn` gets besides the analyzed features.
+    preprocessing_inputs: ClassVar[Sequence[str]] = ()
 
     input: tuple[str, ...] = option(
         help="files, folders or globs; may be repeated", metavar="PATH", path=True, effect="none"
     )
     output: str = option(help="the data set's folder", metavar="DIR", path=True, effect="none")
     normalize: str | None = option(
-        None, "how to scale", choices=("minmax", "zscore", "none"), effect="transform"
+        None, "how to scale", choices=("minmax", "zscore", "percentile", "none"), effect="transform"
     )
     range: tuple[float, float] | None = option(
         None,
-        "the target of minmax (default: -1 1)",
+        "the target of minmax and percentile (default: -1 1)",
         metavar=("LO", "HI"),
         minimum=-1e30,
         maximum=1e30,
@@ -61,6 +63,25 @@ class Recipe(_Declared):
     )
     per_channel: bool | None = option(
         None, "scale along the last axis, not over the whole feature", effect="transform"
+    )
+    percentiles: tuple[float, float] | None = recent_option(
+        None,
+        "those that percentile maps onto --range (default: 2 98), or that --clip cuts at",
+        metavar=("LO", "HI"),
+        minimum=0,
+        maximum=100,
+        effect="transform",
+    )
+    clip: bool | None = recent_option(
+        None, "hold values within the analyzed range, or within --percentiles", effect="transform"
+    )
+    preprocess: str | None = recent_option(
+        None,
+        "a Python file with a tf.Transform preprocessing_fn",
+        metavar="FILE.py",
+        path=True,
+        effect="transform",
+        serving=False,
     )
     analyze: str | None = option(
         None,
@@ -180,8 +201,8 @@ class Recipe(_Declared):
     def preprocessing_fn(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tf.Transform step in front of the shared analysis and scaling.
 
-        It gets the analyzed features as batched tensors, and returns those that it changes, in
-        the same shape. It may use tf.Transform's analyzers.
+        It gets the analyzed features, dequantized, and `preprocessing_inputs` as batched tensors.
+        It returns those that it changes or adds, and None for one to drop.
         """
         return {}
 
@@ -221,6 +242,10 @@ class Recipe(_Declared):
             raise UsageError("give --shard-size or --num-shards, not both")
         if self.range and not self.range[0] < self.range[1]:
             raise UsageError("--range: LO must be below HI")
+        if (ends := options.shared(self, "percentiles")) and not ends[0] < ends[1]:
+            raise UsageError("--percentiles: LO must be below HI")
+        if options.shared(self, "preprocess") and self.__has_own_step:
+            raise UsageError("--preprocess does not go with this job's own preprocessing_fn")
         if self.analyze and self.transform_from:
             raise UsageError("--analyze has no use with --transform-from, which analyzes nothing")
         try:
@@ -255,4 +280,8 @@ class Recipe(_Declared):
 
     @property
     def has_preprocessing(self) -> bool:
+        return self.__has_own_step or bool(options.shared(self, "preprocess"))
+
+    @property
+    def __has_own_step(self) -> bool:
         return type(self).preprocessing_fn is not Recipe.preprocessing_fn

@@ -12,12 +12,14 @@ from beam_jobs.job import Job
 from beam_jobs.options import declared
 from beam_jobs.output.folder import OutputFolder, transform_files
 from beam_jobs.recipe import Recipe
+from schemas import step_outputs
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.locations import PathLike
 from transforms import columns as cols
+from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
 from transforms.decode.admission import Admission
 from transforms.io import storage
@@ -43,6 +45,7 @@ class Transform:
         options = {name: value for name, value in manifest["options"].items() if name in known}
         self._job = job_class(input=(folder,), output=folder, **options)
         self._schema = Schema.from_json(manifest["schema"]).as_decoded()
+        self._made = Statistics.of(manifest).made()
         self._saved = SavedTransform(transform_files(manifest), self._schema)
 
     def __call__(
@@ -66,11 +69,17 @@ class Transform:
             return self._saved({name: cols.as_column(inputs[name], raw[name]) for name in raw})
         split, columns = self._decoded(raw.encode() if isinstance(raw, str) else raw, view)
         features = self._schema.features(split)
+        unlabelled = {name: feature for name, feature in features.items() if not feature.label}
+        features = step_outputs.finished(unlabelled, self._made)
         transformed = self._saved(columns)
         result = {}
         for name, feature in features.items():
-            if feature.stored and not feature.label:
-                values = transformed[name] if feature.analyzed else _read_back(feature, columns)
+            if feature.stored:
+                values = (
+                    transformed[name]
+                    if feature.analyzed or name in self._made
+                    else _read_back(feature, columns)
+                )
                 result[name] = (
                     np.stack(list(values)) if feature.varies and len(values) == 1 else values
                 )

@@ -29,6 +29,8 @@ class Schema:
         true_colour: The channels that the report shows as red, green and blue.
         parts: Records that several splits list are stored once, as a part. This has each part's
             splits. Decoding hands over the part's name in place of a split's.
+        step_inputs: What a `preprocessing_fn` gets besides the analyzed features, as it is staged.
+        step_file: The SHA-256 of the file of `--preprocess`.
     """
 
     groups: Mapping[str, Mapping[str, Feature]]
@@ -45,6 +47,8 @@ class Schema:
     numbered_classes: bool = False
     tables: FileTables | None = None
     parts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    step_inputs: Mapping[str, Feature] = dataclasses.field(default_factory=dict)
+    step_file: str | None = None
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -70,12 +74,18 @@ class Schema:
 
     def staged_features(self, split: str) -> dict[str, Feature]:
         """As `features`, but labels are strings while the classes are still to be found."""
-        features = self.features(split)
-        if self.labels_are_names and self.classes is None:
-            for name, feature in features.items():
-                if feature.label:
-                    features[name] = Feature(name, "string", feature.shape, feature.axes)
-        return features
+        return self._staged(self.features(split))
+
+    def all_staged(self) -> dict[str, Feature]:
+        """The staged features of any split."""
+        return {n: f for group in self.groups.values() for n, f in self._staged(group).items()}
+
+    def _staged(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
+        are_names = self.labels_are_names and self.classes is None
+        return {
+            name: Feature(name, "string", f.shape, f.axes) if f.label and are_names else f
+            for name, f in features.items()
+        }
 
     def as_decoded(self) -> "Schema":
         """Without the features that are given from outside."""
@@ -106,23 +116,25 @@ class Schema:
 
     @property
     def transform_inputs(self) -> dict[str, Feature]:
-        """The analyzed features, and those that their values depend on."""
-        inputs = self.analyzed
+        """The analyzed features, a step's other inputs, and those that their values depend on."""
+        inputs = self.analyzed | dict(self.step_inputs)
         for group in self.groups.values():
             for feature in group.values():
-                if feature.analyzed:
+                if feature.analyzed or feature.name in self.step_inputs:
                     inputs.update({name: group[name] for name in feature.companions})
         return inputs
 
     def to_json(self) -> dict[str, Any]:
         groups = [[pattern, features_to_json(group)] for pattern, group in self.groups.items()]
-        return vars(self) | {"groups": groups, "tables": self.tables and self.tables.to_json()}
+        tables, inputs = self.tables and self.tables.to_json(), features_to_json(self.step_inputs)
+        return vars(self) | {"groups": groups, "tables": tables, "step_inputs": inputs}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Schema":
         groups = {pattern: features_from_json(group) for pattern, group in entry["groups"]}
         tables = FileTables.from_json(entry["tables"]) if entry.get("tables") else None
-        return cls(**{**entry, "groups": groups, "tables": tables})
+        inputs = features_from_json(entry.get("step_inputs", {}))
+        return cls(**{**entry, "groups": groups, "tables": tables, "step_inputs": inputs})
 
 
 def by_name(features: Sequence[Feature]) -> dict[str, Feature]:

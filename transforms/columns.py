@@ -45,7 +45,11 @@ def flattened(feature: Feature, columns: Columns) -> Columns:
 
 def as_records(flat: np.ndarray, like: np.ndarray) -> np.ndarray:
     """Undoes `flat_values`, with the lengths of the records in the column `like`."""
-    return _objects(np.split(flat, np.cumsum([len(row) for row in like])[:-1]))
+    return with_lengths(flat, [len(row) for row in like])
+
+
+def with_lengths(flat: np.ndarray, lengths: Any) -> np.ndarray:
+    return _objects(np.split(flat, np.cumsum(lengths)[:-1]))
 
 
 def take_steps(column: np.ndarray, steps: slice) -> np.ndarray:

@@ -11,12 +11,14 @@ from beam_jobs.launch.graph import Stages
 from beam_jobs.output.description import describe
 from beam_jobs.output.publishing import Intent
 from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.runners import process_settings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
 from transforms.analyze.measurement import Measured, Measurement, measurement_of
+from transforms.analyze.step import Step
 from transforms.decode import reduction
 from transforms.decode.decoded import Decoded
 from transforms.decode.settings import DecodeSettings
@@ -92,6 +94,17 @@ def dry_run(
     )
 
 
+def traced_outputs(step: Step, schema: Schema) -> str:
+    """A notice of what a `preprocessing_fn` makes. Raises `JobError` for an error in it."""
+    with process_settings.native_noise_muted():
+        from transforms.analyze.step_tracing import traced
+    texts = [
+        f"{name} {made.feature.dtype} {list(made.feature.shape)}" if made.feature else f"no {name}"
+        for name, made in traced(step, schema).outputs.items()
+    ]
+    return f"preprocessing_fn gives {', '.join(texts) or 'nothing new'}"
+
+
 def _start_of(unit: Unit, decoding: DecodeSettings) -> Iterator[Unit]:
     if not unit.sources[0].is_archive:
         yield unit
@@ -127,7 +140,7 @@ def _described(
         measured.analyzed.statistics, {n: {"scale": 1, "offset": 0} for n in features}
     )
     if earlier:
-        statistics = Statistics(earlier["statistics"], earlier["transform"]["normalization"])
+        statistics = Statistics.of(earlier)
     analysis = Analysis(
         "",
         store(staging, "statistics", statistics, Statistics),

@@ -1,7 +1,6 @@
 """The stages that every job shares, and what passes between them."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import apache_beam as beam
@@ -9,6 +8,7 @@ import numpy as np
 
 from schemas.dataset import Schema
 from transforms.analyze.analysis import Analysis, Scaling
+from transforms.analyze.step import Step
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.stage import Decode
 from transforms.shuffle.merging import MergeRuns
@@ -24,13 +24,12 @@ class AnalysisSettings:
     """
     Attributes:
         pattern: Of the splits to analyze; None for the default.
-        own_fn: The job's `preprocessing_fn`.
         given: Another run's statistics, to build the transform from.
     """
 
     scaling: Scaling
     pattern: str | None = None
-    own_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    step: Step | None = None
     given: np.ndarray | None = None
 
 
@@ -66,6 +65,7 @@ class Stages:
     def _analyzed(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
         from transforms.analyze.graph import Preprocessing
         from transforms.analyze.stage import Analyze, Measure
+        from transforms.analyze.step_tracing import traced
 
         how = self.analysis
         if isinstance(how, Analysis):
@@ -73,7 +73,8 @@ class Stages:
             if not self.schema.analyzed:
                 return frozen
             return (decoded, frozen) | Measure(self.staging, self.schema, temp_dir)
-        steps = Preprocessing(self.schema, how.scaling, how.own_fn, how.given)
+        own = traced(how.step, self.schema) if how.step else None
+        steps = Preprocessing(self.schema, how.scaling, own, how.given)
         return decoded | Analyze(self.staging, steps, how.pattern, temp_dir)
 
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from beam_jobs.launch import reference
+from beam_jobs.launch import own_step, reference
 from beam_jobs.options import shared
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
@@ -47,6 +47,9 @@ def complete_plan(job: Recipe, previous: Manifest | None, transform_from: Manife
             "--sample: only the classes that it draws are numbered. To have the numbers of a full "
             "run, list the classes, or pass --transform-from that run."
         )
+    schema = own_step.with_step_inputs(
+        schema, job, previous if job.append and previous else transform_from
+    )
     return dataclasses.replace(
         plan,
         sources=sources,

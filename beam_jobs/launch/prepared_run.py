@@ -4,7 +4,7 @@ import copy
 import dataclasses
 
 import shardmill
-from beam_jobs.launch import evidence, planning, reference, rerun
+from beam_jobs.launch import evidence, own_step, planning, reference, rerun
 from beam_jobs.launch.graph import AnalysisSettings, Stages
 from beam_jobs.launch.progress import Progress
 from beam_jobs.launch.provenance import run_digest
@@ -20,7 +20,7 @@ from beam_jobs.runners.versions import library_versions
 from schemas.errors import JobError, counted, some
 from shardmill.format.manifest import FORMAT_VERSION, checksum_of
 from transforms.analyze import statistics
-from transforms.analyze.analysis import Analysis, Scaling
+from transforms.analyze.analysis import Analysis
 from transforms.decode import fingerprints
 from transforms.decode.settings import DecodeSettings, RejectLimit
 from transforms.io import known_members, storage
@@ -53,6 +53,7 @@ class PreparedRun:
         )
         for notice in plan.notices:
             progress.notice(notice)
+        self._has_step = job.has_preprocessing or bool(plan.schema.step_file)
         if not plan.sources and not plan.parts:
             raise JobError(f"{some(job.input)}: there is no input that this job can use.")
         held = (
@@ -68,7 +69,12 @@ class PreparedRun:
         for notice in self.decision.notices:
             progress.notice(notice)
         baseline = self._baseline()
-        if baseline and job.has_preprocessing and not baseline.measurement.statistics:
+        if (
+            baseline
+            and self._has_step
+            and plan.schema.analyzed
+            and not baseline.measurement.statistics
+        ):
             progress.notice(
                 "the features' drift is not measured: the statistics before the job's own "
                 "preprocessing_fn are not known. A rebuild records them."
@@ -78,6 +84,8 @@ class PreparedRun:
         self._name = run_digest(job, self.evidence.code, self.decision.inputs, previous)
 
     def units(self) -> list[Unit]:
+        # A run that its --preprocess has failed keeps its decoding while the file is mended.
+        files, step_file = (*self.plan.side_files, *self.plan.parts), shared(self.job, "preprocess")
         decoding = digest(
             shardmill.__version__,
             self.job.name,
@@ -85,8 +93,8 @@ class PreparedRun:
             dataclasses.asdict(self.evidence.code),
             self.appended and checksum_of(self.appended.json),
             self.job.options_with_effect("records"),
-            self.decision.schema.to_json(),
-            [source.to_json() for source in (*self.plan.side_files, *self.plan.parts)],
+            dataclasses.replace(self.decision.schema, step_file=None).to_json(),
+            [source.to_json() for source in files if source.path != step_file],
         )
         return into_units(self.decision.sources, decoding)
 
@@ -142,15 +150,13 @@ class PreparedRun:
             [*self.plan.side_files, *self.plan.tables, *self.plan.parts],
             checksum_of(self.replaced.json) if self.replaced else None,
             appends=self.decision.action != "write",
-            review=Review(
-                self.policy, list(self.plan.warnings), self._baseline(), job.has_preprocessing
-            ),
+            review=Review(self.policy, list(self.plan.warnings), self._baseline(), self._has_step),
         )
 
     def _baseline(self) -> Sample | None:
         if not self._reference:
             return None
-        baseline = baseline_of(self._reference, self.job.has_preprocessing)
+        baseline = baseline_of(self._reference, self._has_step)
         theirs, schema = self._reference["classes"] or [], self.decision.schema
         ours = list(schema.classes or schema.first_classes)
         if self.job.name != self._reference["job"] or ours[: len(theirs)] != theirs:
@@ -176,7 +182,5 @@ class PreparedRun:
             if reference.transform_fits(job, schema, self._reference):
                 return reference.staged_analysis(self._reference, staging)
             given = statistics.channel_table(self._reference["statistics"], schema.analyzed)
-        assert job.normalize and job.range
-        scaling = Scaling(job.normalize, job.range, bool(job.per_channel))
-        own_fn = job.preprocessing_fn if job.has_preprocessing else None
-        return AnalysisSettings(scaling, job.analyze, own_fn, given)
+        step = own_step.step_of(job) if schema.transform_inputs else None
+        return AnalysisSettings(reference.scaling_of(job), job.analyze, step, given)

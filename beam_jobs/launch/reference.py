@@ -1,21 +1,25 @@
 """The reference: the data set whose statistics a run takes, by `--transform-from` or `--append`."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
+from beam_jobs.options import has_taken, shared
 from beam_jobs.output.folder import OutputFolder, transform_files
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
+from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
-from transforms.analyze.analysis import Analysis, Statistics
+from transforms.analyze.analysis import Analysis, Scaling, Statistics
 from transforms.analyze.measurement import Measured
 from transforms.io import listing, storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
 from transforms.staging.stored import store
 
-_SCALING = ("normalize", "range", "per_channel")
+_PERCENTILES = (2, 98)
+_SCALING = ("normalize", "range", "per_channel", "percentiles", "clip")
 
 
 def reference_of(job: Recipe, previous: Manifest | None) -> Manifest | None:
@@ -39,17 +43,35 @@ def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
         "per_channel": False,
     }
     if reference:
-        names = list(_SCALING)
+        names = _scaling_names(job)
         if job.append and reference.folder == job.output:
             names += ["analyze", "transform_from"]
-        settled = {name: reference["options"][name] for name in names}
+        settled = {name: reference["options"].get(name) for name in names}
     not_given = {name: value for name, value in settled.items() if getattr(job, name) is None}
     result = dataclasses.replace(job, **not_given)
-    if job.range and result.normalize != "minmax" and job.range != (-1, 1):
+    if shared(result, "clip") is False:
+        result = dataclasses.replace(result, clip=None)
+    if result.normalize == "percentile" and not has_taken(job, "percentiles"):
+        result = dataclasses.replace(result, percentiles=result.percentiles or _PERCENTILES)
+    if shared(job, "percentiles") and not scaling_of(result).percentiles:
+        raise UsageError("--percentiles goes with --normalize percentile, or with --clip.")
+    if job.range and result.normalize not in ("minmax", "percentile") and job.range != (-1, 1):
         raise UsageError(
             f"--range is the target of --normalize minmax, and here it is {result.normalize}."
         )
     return result
+
+
+def scaling_of(job: Recipe) -> Scaling:
+    """Of a job whose scaling is settled."""
+    assert job.normalize and job.range
+    ends, clip = shared(job, "percentiles"), bool(shared(job, "clip"))
+    ends = ends or _PERCENTILES if job.normalize == "percentile" else ends if clip else None
+    return Scaling(job.normalize, job.range, bool(job.per_channel), ends, clip)
+
+
+def _scaling_names(job: Recipe) -> list[str]:
+    return [name for name in _SCALING if not has_taken(job, name)]
 
 
 def transform_file(reference: Manifest) -> Source:
@@ -83,17 +105,24 @@ def transform_fits(job: Recipe, schema: Schema, reference: Manifest) -> bool:
                 f"{name} has {feature.num_channels} channels, and {count} in {folder}."
             )
     options = job.options_with_effect("transform")
+    made = Statistics.of(reference).made()
+    needs = {name for output in made.values() for name in output.needs}
     fits = (
         job.name == reference["job"]
-        and theirs.transform_inputs == schema.transform_inputs
-        and all(options[name] == reference["options"][name] for name in _SCALING)
+        and _inputs(theirs, needs) == _inputs(schema, needs)
+        and all(options[name] == reference["options"].get(name) for name in _scaling_names(job))
     )
-    if not fits and job.has_preprocessing:
+    if not fits and (job.has_preprocessing or made or scaling_of(job).percentiles):
         raise UsageError(
-            f"this job's preprocessing_fn may have analyzers of its own, so it can use the "
-            f"transform of {folder} only with the same features and scaling options."
+            "a preprocessing_fn and percentiles have analyzers of their own, so this run can use "
+            f"the transform of {folder} only with the same features and scaling options."
         )
     return fits
+
+
+def _inputs(schema: Schema, needs: Collection[str]) -> dict[str, Feature]:
+    own = {name: feature for name, feature in schema.step_inputs.items() if name in needs}
+    return dataclasses.replace(schema, step_inputs=own).transform_inputs
 
 
 def staged_analysis(reference: Manifest, staging: Staging) -> Analysis:
@@ -101,6 +130,5 @@ def staged_analysis(reference: Manifest, staging: Staging) -> Analysis:
     folder = staging.locate(staging.new_name("transform"))
     for name, data in transform_files(reference).items():
         storage.write(f"{folder}/{name}", data)
-    statistics = Statistics(reference["statistics"], reference["transform"]["normalization"])
-    stored = store(staging, "statistics", statistics, Statistics)
+    stored = store(staging, "statistics", Statistics.of(reference), Statistics)
     return Analysis(folder, stored, [], store(staging, "measured", Measured(), Measured))

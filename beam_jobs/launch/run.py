@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from beam_jobs.launch import host_process, summarizing
-from beam_jobs.launch.dry_run import dry_run
+from beam_jobs.launch.dry_run import dry_run, traced_outputs
+from beam_jobs.launch.graph import AnalysisSettings
 from beam_jobs.launch.pipeline import JobPipeline, shared_temp_dir
 from beam_jobs.launch.prepared_run import PreparedRun
 from beam_jobs.launch.progress import Progress
@@ -88,6 +89,8 @@ def _dry(prepared: PreparedRun, progress: Progress) -> Summary:
 
     with tempfile.TemporaryDirectory() as scratch:
         stages, intent = prepared.staged(Staging(scratch))
+        if isinstance(stages.analysis, AnalysisSettings) and stages.analysis.step:
+            progress.notice(traced_outputs(stages.analysis.step, stages.schema))
         summary = Summary("dry_run", job.name, job.output, notes=prepared.notes)
         return dry_run(units, stages, intent, prepared.appended, summary, tell)
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from beam_jobs.review.drift import Sample
 from beam_jobs.review.verdict import Policy, StoredParts, reviewed
+from schemas import step_outputs
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
 from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
+from transforms.analyze.analysis import Statistics
 from transforms.write.written import Outcome, Receipt, Written
 
 
@@ -130,7 +132,7 @@ def _run_parts(written: Written) -> dict[str, Any]:
 
 
 def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -> dict[str, Any]:
-    normalization = written.analysis.statistics.load().normalization
+    statistics = written.analysis.statistics.load()
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
     schema, parts = written.decoded.schema.load(), written.decoded.parts_by_split()
@@ -139,9 +141,11 @@ def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -
         for name in schema.splits_of(receipt.split):
             shards.setdefault(name, []).append({key: getattr(receipt, key) for key in keys})
     for name, own in added.items():
-        declared = written.decoded.features(parts[name][0])
+        declared = step_outputs.finished(
+            written.decoded.features(parts[name][0]), statistics.made()
+        )
         features = features_to_json(
-            {n: _as_stored(f, normalization) for n, f in declared.items() if f.stored}
+            {n: _as_stored(f, statistics) for n, f in declared.items() if f.stored}
         )
         before = splits.get(name, {"features": {}, "label_counts": {}})
         for key, entry in before["features"].items():
@@ -172,12 +176,16 @@ def in_label_order(counts: Mapping[str, int]) -> dict[str, int]:
     return {label: counts[label] for label in sorted(counts, key=int)}
 
 
-def _as_stored(feature: Feature, normalization: dict[str, Any]) -> Feature:
+def _as_stored(feature: Feature, statistics: Statistics) -> Feature:
     """The feature as the reader meets it: floats are finished, narrow integers are not."""
-    if not feature.analyzed:
+    if not feature.analyzed or feature.name in statistics.outputs:
         return feature
     if feature.encoding != "raw":
         return dataclasses.replace(feature, scale=1.0, offset=0.0)
-    factor, shift = (np.array(normalization[feature.name][key]) for key in ("scale", "offset"))
+    line = statistics.normalization[feature.name]
+    factor, shift = np.array(line["scale"]), np.array(line["offset"])
+    low, high = line.get("clip", (None, None))
     scale, offset = factor * feature.scale, factor * feature.offset + shift
-    return dataclasses.replace(feature, scale=scale.tolist(), offset=offset.tolist())
+    return dataclasses.replace(
+        feature, scale=scale.tolist(), offset=offset.tolist(), clip_low=low, clip_high=high
+    )

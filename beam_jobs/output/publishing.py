@@ -199,6 +199,7 @@ class _Draft:
             "files": files,
             "analyzed_splits": analysis.splits,
             "normalization": analysis.statistics.load().normalization,
+            "outputs": analysis.statistics.load().outputs,
         }
 
 

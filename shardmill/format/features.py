@@ -32,8 +32,9 @@ class Feature:
         mask: A feature with 1 for each real step and 0 for padding, where padding can lie anywhere.
         stored: False for a feature that only serves the transform, as a mask does.
         nodata: A stored value that stands for no value.
-        shift: A feature with one integer for each step, added to the stored values of that step.
+        shift: A feature with an integer for each step, or for the record, to add to stored values.
         channels: Names along the last axis.
+        clip_low, clip_high: In the manifest: the reader holds the scaled values between these.
     """
 
     name: str
@@ -53,9 +54,11 @@ class Feature:
     nodata: int | None = None
     shift: str | None = None
     channels: tuple[str, ...] | None = None
+    clip_low: float | tuple[float, ...] | None = None
+    clip_high: float | tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        for field in ("shape", "axes", "scale", "offset", "channels"):
+        for field in ("shape", "axes", "scale", "offset", "channels", "clip_low", "clip_high"):
             if isinstance(getattr(self, field), list):
                 object.__setattr__(self, field, tuple(getattr(self, field)))
         if self.analyzed is None:

@@ -4,7 +4,7 @@ import re
 
 _DIGEST = "[0-9a-f]{8}"
 SHARD = re.compile(rf"(?P<split>.+)/[^/]+-{_DIGEST}-\d{{5,}}-of-\d{{5,}}\.tfrecord(\.gz)?")
-TRANSFORM_FILE = re.compile(rf"transform-{_DIGEST}/(transform_fn|transformed_metadata)/.+")
+TRANSFORM_FILE = re.compile(rf"transform-{_DIGEST}/(transform_fn|(transformed_)?metadata)/.+")
 LIST = re.compile(
     rf"rejected-{_DIGEST}\.jsonl|(inputs|members)-{_DIGEST}\.jsonl\.gz"
     rf"|fingerprints-{_DIGEST}(-\d+)?\.arrow"

@@ -37,14 +37,20 @@ def is_narrow(feature: Feature, batch: Mapping[str, Any]) -> bool:
     return feature.staged_dtype in _NARROW and not has_wide_shift
 
 
-def scaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, xp: Any) -> Any:
+def scaled(
+    feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, xp: Any, bounds: Any = None
+) -> Any:
     """`(stored + shift) * scale + offset` in a float feature's dtype; 0 for padding and no-data.
 
     Narrow integers are exact in float32. Anything else takes the detour through float64, so that
-    the extremes land on the ends of the range, and a large offset costs no precision.
+    the extremes land on the ends of the range, and a large offset costs no precision. `bounds` are
+    the lowest and the highest value to give.
     """
     dtype = feature.dtype if is_narrow(feature, batch) else "float64"
     values = _on_line(feature, batch, scale, offset, dtype, xp)
+    if bounds is not None:
+        low, high = (cast(bound, dtype, xp) for bound in bounds)
+        values = xp.minimum(xp.maximum(values, low), high)
     return _blanked(feature, batch, cast(values, feature.dtype, xp), xp)
 
 
@@ -56,7 +62,9 @@ def read_back(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
         return cast(batch[feature.name], feature.dtype, xp)
     scale, offset = np.array(feature.scale, np.float64), np.array(feature.offset, np.float64)
     if feature.dtype != "int64":
-        return scaled(feature, batch, scale, offset, xp)
+        ends = (feature.clip_low, feature.clip_high)
+        bounds = None if feature.clip_low is None else [np.array(end, np.float64) for end in ends]
+        return scaled(feature, batch, scale, offset, xp, bounds)
     # float64 would lose the low digits of a large integer, such as a time in nanoseconds.
     if np.dtype(feature.staged_dtype).kind != "f" and not ((scale % 1).any() or (offset % 1).any()):
         whole = np.array(feature.scale, np.int64), np.array(feature.offset, np.int64)

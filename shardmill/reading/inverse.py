@@ -25,7 +25,8 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
     features = manifest.features
     result = dict(values)
     for name in values.keys() & normalization.keys() & features.keys():
-        result[name] = _unscaled(features[name], values, **normalization[name])
+        line = normalization[name]
+        result[name] = _unscaled(features[name], values, line["scale"], line["offset"])
     return result
 
 

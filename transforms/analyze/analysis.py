@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from schemas import step_outputs
 from schemas.errors import UsageError, some
 from shardmill.format import split_patterns
+from shardmill.format.manifest import Manifest
 from transforms.analyze.measurement import Measured
 from transforms.io import storage
 from transforms.staging.stored import Stored
@@ -13,26 +15,38 @@ from transforms.staging.stored import Stored
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """`--normalize`, `--range` and `--per-channel`."""
+    """`--normalize`, `--range`, `--per-channel`, `--percentiles` where they count, and `--clip`."""
 
     normalize: str
     range: tuple[float, float]
     per_channel: bool
+    percentiles: tuple[float, float] | None = None
+    clip: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
-    """By feature, as the manifest has them under `statistics` and `transform.normalization`."""
+    """By feature, as the manifest has them under `statistics` and in `transform`."""
 
     features: dict[str, Any]
     normalization: dict[str, Any]
+    outputs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Statistics":
+        transform = manifest["transform"]
+        return cls(manifest["statistics"], transform["normalization"], transform.get("outputs", {}))
+
+    def made(self) -> dict[str, step_outputs.Output]:
+        """What a `preprocessing_fn` adds, changes and drops."""
+        return step_outputs.from_json(self.outputs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
     """
     Attributes:
-        transform: The folder with `transform_fn/` and `transformed_metadata/`.
+        transform: The folder with `transform_fn/` and its metadata.
         splits: Those that were analyzed. None were if the statistics are another run's.
         measured: This run's own records.
     """

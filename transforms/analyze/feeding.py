@@ -1,4 +1,4 @@
-"""What the analyzers are fed: each run's reduction or, for a job's own step, its records."""
+"""What the analyzers are fed: each run's reduction or, for a step or percentiles, its records."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -67,7 +67,7 @@ class Feed:
     def batches(self, task: RunTask, folder: str) -> Iterator[pa.RecordBatch]:
         staged = task.decoded.staged_features(task.split)
         analyzed = task.decoded.schema.load().analyzed
-        present = np.array([name in staged for name in analyzed], np.int64)
+        present = np.array([name in staged for name in analyzed] or [True], np.int64)
         stamp = stamps.first_stamp(task.split, task.run)
         for columns in self._rows(
             task, folder, {n: f for n, f in staged.items() if n in self.inputs}
@@ -94,7 +94,9 @@ class Feed:
 def adapter_config(feed: Feed) -> TensorAdapterConfig:
     fields, representations = [], {}
     for name, feature in feed.inputs.items():
-        fields.append((name, pa.large_list(pa.from_numpy_dtype(np.dtype(feature.staged_dtype)))))
+        is_text = feature.dtype == "string"
+        item = pa.large_binary() if is_text else pa.from_numpy_dtype(np.dtype(feature.staged_dtype))
+        fields.append((name, pa.large_list(item)))
         form = representations[name] = schema_pb2.TensorRepresentation()
         if feature.varies:
             form.ragged_tensor.feature_path.step.append(name)
@@ -113,6 +115,9 @@ def _list_array(feature: Feature, column: np.ndarray | None, count: int) -> pa.A
         return cols.to_arrow(
             feature, cols.empty_lists(feature, count) if column is None else column
         )
+    if feature.dtype == "string":
+        texts = pa.array([b""] * count if column is None else column.tolist(), pa.large_binary())
+        return pa.LargeListArray.from_arrays(np.arange(count + 1), texts)
     if column is None:
         column = np.zeros((count, feature.fixed_size), feature.staged_dtype)
     return pa.LargeListArray.from_arrays(np.arange(count + 1) * feature.fixed_size, column.ravel())

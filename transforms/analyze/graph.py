@@ -1,7 +1,7 @@
 """The tf.Transform `preprocessing_fn` that every job shares: analyze, dequantize, normalize.
 
-The analyzers add up the reductions that decoding has made, or, behind a job's own step, those of
-what that gives.
+The analyzers add up the reductions that decoding has made, or, behind a user's step and for
+percentiles, those of the records.
 
 Each analyzer costs start-up time, so all features' channels are joined into one row, three
 analyzers run over it, and the overall statistics are derived from the channels'. The scaling is
@@ -10,19 +10,22 @@ where a feature is constant.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
-from shardmill.format import scaling
+from schemas.step_outputs import Output
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
-from transforms.analyze.tensor_reduction import reduced
+from transforms.analyze.percentiles import percentiles
+from transforms.analyze.step_inputs import Inputs
+from transforms.analyze.step_tracing import TracedStep, real_places, results_of
 from transforms.analyze.tensorflow_import import import_tft
 from transforms.analyze.totals import totals
+from transforms.analyze.values import Values
 from transforms.decode import reduction
 
 tft = import_tft()
@@ -40,30 +43,45 @@ TABLE = "figures"  # its name in the transforms that have been saved
 REQUESTS = (-1, -2, -3)  # for the table of statistics, the stamps' total, and the total reduction
 
 
+_NO_BOUND = 3e38
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessing:
     """Called as a `preprocessing_fn`.
 
     Attributes:
-        own_fn: The job's step, which comes first.
+        own: The user's step, which comes first.
         given: [len(measurement.NAMES), channels] from another run, to scale by.
     """
 
     schema: Schema
     settings: Scaling
-    own_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    own: TracedStep | None = None
     given: np.ndarray | None = None
+
+    @property
+    def outputs(self) -> Mapping[str, Output]:
+        return self.own.outputs if self.own else {}
+
+    @property
+    def analyzed(self) -> dict[str, Feature]:
+        """Behind the step."""
+        features = self.schema.analyzed | {n: o.feature for n, o in self.outputs.items()}
+        return {name: f for name, f in features.items() if f and f.analyzed}
+
+    @property
+    def by_record(self) -> bool:
+        """Whether the analyzers need the records, and not only their reductions."""
+        return bool(self.own or (self.settings.percentiles and self.schema.analyzed))
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        features = self.schema.analyzed
+        parts, results = self._behind_the_step(inputs)
         total = stamped = tf.zeros([0], tf.float64)
-        if not features:
-            return _on_request(inputs, tf.zeros([12, 0], tf.float64), stamped, total)
-        batch = dict(inputs)
-        if self.own_fn:
-            batch |= _checked(self.own_fn({name: batch[name] for name in features}), features)
-
+        if not parts:
+            return _on_request(inputs, tf.zeros([16, 0], tf.float64), stamped, total) | results
+        features = {part.feature.name: part.feature for part in parts}
         owners = np.repeat(np.arange(len(features)), [f.num_channels for f in features.values()])
         scale, offset = (
             np.concatenate(
@@ -71,8 +89,9 @@ class Preprocessing:
             )
             for key in ("scale", "offset")
         )
-        if self.own_fn:
-            total, stamped = totals(_of_records(self.schema, batch), batch[PRESENT][:, 0] // 2)
+        if self.by_record:
+            of_batch = tf.concat([part.reduced() for part in parts], 1)
+            total, stamped = totals(of_batch, inputs[PRESENT][:, 0] // 2)
             channels, rounding = _dequantized(total, scale, offset)
         else:
             total, stamped = _of_reductions(inputs)
@@ -82,27 +101,63 @@ class Preprocessing:
         if self.given is not None:
             channels, rounding = tf.unstack(tf.constant(self.given)), 0.0
         overall = _overall(channels, rounding, owners)
-        factor, shift = _normalization(
-            channels if self.settings.per_channel else overall, self.settings
-        )
-        table = tf.stack([*channels, *overall, factor, shift])
+        count, *ends, mean, std = channels if self.settings.per_channel else overall
+        if self.settings.percentiles:
+            found = tf.concat([self._percentiles(part) for part in parts], 1)
+            ends = tf.unstack(tf.minimum(tf.maximum(found, ends[0]), ends[1]))
+        extremes = (channels if self.settings.per_channel else overall)[1:3]
+        spanned = ends if self.settings.normalize == "percentile" else extremes
+        factor, shift = _normalization([count, *spanned, mean, std], self.settings)
+        bounds = [
+            tf.where(count > 0, end * factor + shift, tf.constant(sign * _NO_BOUND, tf.float64))
+            for sign, end in zip((-1, 1), ends, strict=True)
+        ]
+        ends = [tf.where(count > 0, end, tf.zeros_like(end)) for end in ends]
+        table = tf.stack([*channels, *overall, factor, shift, *ends, *bounds])
 
-        sizes = np.bincount(owners)
-        scales, offsets = tf.split(factor * scale, sizes), tf.split(factor * offset + shift, sizes)
-        return _on_request(inputs, table, stamped, total) | {
-            name: self._transformed(feature, batch, scales[index], offsets[index])
-            for index, (name, feature) in enumerate(features.items())
-        }
+        rows = (factor * scale, factor * offset + shift, *bounds)
+        lines = zip(*(tf.split(row, np.bincount(owners)) for row in rows), strict=True)
+        for part, (own_scale, own_offset, *own_bounds) in zip(parts, lines, strict=True):
+            results[part.feature.name] = part.normalized(
+                own_scale, own_offset, own_bounds, self.settings
+            )
+        return _on_request(inputs, table, stamped, total) | results
 
-    def _transformed(self, feature: Feature, batch: dict[str, Any], scale: Any, offset: Any) -> Any:
-        values = batch[feature.name]
-        plain = feature.staged_dtype == "float32" and not feature.is_affine
-        if plain and self.settings.normalize == "none" and not feature.companions:
-            return tf.identity(values)
-        if not feature.varies:
-            return scaling.scaled(feature, batch, scale, offset, tf)
-        flat = scaling.flattened(feature, batch)
-        return values.with_flat_values(scaling.scaled(feature, flat, scale, offset, tf))
+    def _behind_the_step(self, inputs: Mapping[str, Any]) -> tuple[list[Values], dict[str, Any]]:
+        """The analyzed features, and the step's other outputs, which are finished."""
+        made: dict[str, Values] = {}
+        if self.own:
+            given = Inputs(self.schema, inputs)
+            results = results_of(self.own.step, given)
+            for name, output in self.outputs.items():
+                if feature := output.feature:
+                    plain = dataclasses.replace(feature, length=None, mask=None, nodata=None)
+                    real, present = real_places(output, given), self._present(output.needs, inputs)
+                    made[name] = Values(plain, {name: results[name]}, present, real)
+        parts = [
+            made.get(name) or Values(feature, dict(inputs), self._present([name], inputs))
+            for name, feature in self.analyzed.items()
+        ]
+        return parts, {n: own.blanked() for n, own in made.items() if not own.feature.analyzed}
+
+    def _present(self, needs: Sequence[str], inputs: Mapping[str, Any]) -> tf.Tensor | None:
+        """Which rows have all these features; None if every row has."""
+        groups = self.schema.groups.values()
+        columns = [
+            index
+            for index, name in enumerate(self.schema.analyzed)
+            if name in needs and not all(name in group for group in groups)
+        ]
+        if not columns or not self.by_record:
+            return None
+        return tf.reduce_all(tf.gather(inputs[PRESENT], columns, axis=1) % 2 == 1, 1)
+
+    def _percentiles(self, part: Values) -> tf.Tensor:
+        """[2, channels]"""
+        assert self.settings.percentiles
+        channels = part.feature.num_channels
+        rows = tf.reshape(part.dequantized(), [-1, channels if self.settings.per_channel else 1])
+        return tf.broadcast_to(percentiles(rows, self.settings.percentiles), [2, channels])
 
 
 @tf.autograph.experimental.do_not_convert
@@ -119,26 +174,6 @@ def _of_reductions(inputs: Mapping[str, Any]) -> tuple[tf.Tensor, tf.Tensor]:
 def _on_request(inputs: Mapping[str, Any], *results: tf.Tensor) -> dict[str, Any]:
     answers = tf.stack(["", *map(tf.io.serialize_tensor, results)])
     return {TABLE: tf.gather(answers, tf.clip_by_value(-inputs[PRESENT][:, 0], 0, len(results)))}
-
-
-def _checked(outputs: dict[str, Any], features: Mapping[str, Feature]) -> dict[str, Any]:
-    for name, tensor in outputs.items():
-        feature = features.get(name)
-        if feature is None or feature.encoding == "raw":
-            raise ValueError(f"preprocessing_fn gives {name!r}, which is no analyzed float feature")
-        if tensor.dtype != tf.float32 or not tensor.shape[1:].is_compatible_with(feature.shape):
-            raise ValueError(f"preprocessing_fn must keep {name!r} float32 {list(feature.shape)}")
-    return outputs
-
-
-def _of_records(schema: Schema, batch: dict[str, Any]) -> tf.Tensor:
-    """One batch's reduction, of the channels alone."""
-    per_feature = []
-    for index, (name, feature) in enumerate(schema.analyzed.items()):
-        in_every_row = all(name in group for group in schema.groups.values())
-        present = None if in_every_row else batch[PRESENT][:, index] % 2 == 1
-        per_feature.append(tf.stack(reduced(feature, batch, present)))
-    return tf.concat(per_feature, 1)
 
 
 def _dequantized(
@@ -184,7 +219,7 @@ def _normalization(statistics: list[tf.Tensor], settings: Scaling) -> tuple[tf.T
     one, zero = tf.ones_like(count), tf.zeros_like(count)
     if settings.normalize == "none":
         return one, zero
-    if settings.normalize == "minmax":
+    if settings.normalize != "zscore":
         start, end = settings.range
         factor = tf.where(high > low, (end - start) / (high - low), one)
         shift = tf.where(high > low, start - low * factor, (start + end) / 2 - low)

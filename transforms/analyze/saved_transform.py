@@ -1,6 +1,7 @@
 """Load a saved transform from anywhere, and apply it to columns."""
 
 import glob
+import itertools
 import os
 import tempfile
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from schemas.dataset import Schema
+from schemas.errors import JobError
 from transforms import columns as cols
 from transforms.analyze.tensorflow_import import import_tft
 
@@ -31,7 +33,9 @@ class SavedTransform:
 
     def __init__(self, files: Mapping[str, bytes], schema: Schema) -> None:
         self._inputs = schema.transform_inputs
-        with _LOADING, scratch_folder() as folder:
+        self._folder = scratch_folder()  # a vocabulary's table may be filled from it at any time
+        folder = self._folder.name
+        with _LOADING:
             tft = import_tft()
             for name, data in files.items():
                 os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
@@ -42,14 +46,18 @@ class SavedTransform:
         self._traced: dict[tuple[str, ...], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
     def __call__(self, columns: cols.Columns) -> cols.Columns:
-        """The analyzed features among `columns`, dequantized and normalized."""
+        """The finished values of all that can be computed from `columns`."""
         given = {
             name: self._tensor(name, columns[name]) for name in self._inputs if name in columns
         }
         result = {}
         for name, tensor in self._apply(given).items():
-            if self._inputs[name].varies:
-                result[name] = cols.as_records(tensor.flat_values.numpy(), columns[name])
+            if hasattr(tensor, "flat_values"):
+                result[name] = cols.with_lengths(
+                    tensor.flat_values.numpy(), tensor.row_lengths().numpy()
+                )
+            elif tensor.dtype == "string":
+                result[name] = tensor.numpy()
             else:
                 result[name] = np.asarray(memoryview(tensor))
         return result
@@ -58,25 +66,29 @@ class SavedTransform:
         """Traced once for each set of features: a plain call costs more than a batch's work."""
         import tensorflow as tf
 
+        from transforms.analyze.step_inputs import tensor_spec
+
         with _LOADING:
             if tuple(given) not in self._traced:
-                specs = {name: self._spec(name) for name in given}
+                specs = {name: tensor_spec(self._inputs[name]) for name in given}
                 function = tf.function(self._loader.apply_transform_model, autograph=False)
                 self._traced[tuple(given)] = function.get_concrete_function(specs)
-        return self._traced[tuple(given)](given)
-
-    def _spec(self, name: str) -> Any:
-        import tensorflow as tf
-
-        feature = self._inputs[name]
-        shape = [None, *feature.shape]
-        if feature.varies:
-            return tf.RaggedTensorSpec(shape, feature.staged_dtype, ragged_rank=1)
-        return tf.TensorSpec(shape, feature.staged_dtype)
+        try:
+            return self._traced[tuple(given)](given)
+        except tf.errors.InvalidArgumentError as error:
+            lines = [line for line in error.message.splitlines() if line.strip()]
+            cause = next((a for a, b in itertools.pairwise(lines) if "[[{{" in b), lines[-1])
+            raise JobError(f"the transform fails on these records: {cause}") from None
 
     def _tensor(self, name: str, column: np.ndarray) -> Any:
         import tensorflow as tf
 
-        if not self._inputs[name].varies:
-            return tf.convert_to_tensor(column)
-        return tf.RaggedTensor.from_row_lengths(cols.flat_values(column), [len(r) for r in column])
+        feature = self._inputs[name]
+        if not feature.varies:
+            return tf.convert_to_tensor(column, feature.staged_dtype)
+        is_text = feature.dtype == "string"
+        flat = [text for row in column for text in row] if is_text else cols.flat_values(column)
+        values = tf.convert_to_tensor(flat, feature.staged_dtype)
+        return tf.RaggedTensor.from_row_lengths(
+            values, np.array([len(r) for r in column], np.int64)
+        )

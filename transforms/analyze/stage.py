@@ -11,9 +11,12 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from schemas import step_outputs
 from schemas.dataset import Schema
+from schemas.errors import UsageError
+from shardmill.format.features import Feature
 from transforms.analyze import stamps, statistics
-from transforms.analyze.analysis import Analysis, Scaling, Statistics, analyzed_splits
+from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
 from transforms.analyze.feeding import Feed, RunTask, adapter_config
 from transforms.analyze.graph import PRESENT, REQUESTS, TABLE, Preprocessing, measuring, tft
 from transforms.analyze.measurement import Measured, measurement_of
@@ -50,14 +53,12 @@ class Analyze(beam.PTransform):
 
     def expand(self, decoded: beam.PCollection) -> beam.PCollection:
         staging, steps = self.staging, self.preprocessing
-        feed = Feed.of(steps.schema, by_record=bool(steps.own_fn and steps.schema.analyzed))
-        chosen = decoded | "Choose" >> beam.Map(
-            _chosen, self.pattern, steps.given is not None, staging
-        )
+        feed = Feed.of(steps.schema, steps.by_record)
+        chosen = decoded | "Choose" >> beam.Map(_chosen, self.pattern, steps, staging)
         saved_model, metadata = _analyzed(chosen, feed, steps.__call__, staging, self.temp_dir)
         sides = map(beam.pvalue.AsSingleton, (metadata.deferred_metadata, chosen))
-        analysis = saved_model | "Save" >> beam.Map(_save, *sides, feed, steps.settings, staging)
-        if not feed.by_record:
+        analysis = saved_model | "Save" >> beam.Map(_save, *sides, feed, steps, staging)
+        if not feed.by_record or not steps.schema.analyzed:
             return analysis
         return (decoded, analysis) | Measure(staging, steps.schema, self.temp_dir)
 
@@ -91,9 +92,18 @@ def _analyzed(
         return (batches, adapter_config(feed)) | "Analyzers" >> tft_beam.AnalyzeDataset(fn)
 
 
-def _chosen(decoded: Decoded, pattern: str | None, is_given: bool, staging: Staging) -> _Chosen:
+def _chosen(
+    decoded: Decoded, pattern: str | None, steps: Preprocessing, staging: Staging
+) -> _Chosen:
     with Mailbox(staging).reporting_errors():
+        is_given = steps.given is not None
         splits = [] if is_given else analyzed_splits(pattern, decoded.parts_by_split())
+        for part in decoded.parts_of(splits):
+            if steps.own and (absent := sorted({*steps.own.analyzes} - {*decoded.features(part)})):
+                raise UsageError(
+                    f"preprocessing_fn analyzes {absent[0]}, which the split {part} lacks. Name "
+                    "the splits that have it with --analyze."
+                )
         return _Chosen(decoded, splits)
 
 
@@ -116,24 +126,47 @@ def _batches(task: Any, feed: Feed, staging: Staging) -> Iterator[pa.RecordBatch
 
 
 def _save(
-    saved_model: str, metadata: Any, chosen: _Chosen, feed: Feed, scaling: Scaling, staging: Staging
+    saved_model: str,
+    metadata: Any,
+    chosen: _Chosen,
+    feed: Feed,
+    steps: Preprocessing,
+    staging: Staging,
 ) -> Analysis:
     """Copies the transform into staging, which may be on a store that TensorFlow cannot reach."""
     with Mailbox(staging).reporting_errors():
         table, measured = _results(saved_model, chosen, feed, staging)
-        analyzed = chosen.decoded.schema.load().analyzed
-        described = statistics.describe(table, analyzed, scaling.per_channel)
+        described = statistics.describe(table, steps.analyzed, steps.settings)
+    described = dataclasses.replace(described, outputs=step_outputs.to_json(steps.outputs))
     specs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
-    outputs = tft.tf_metadata.schema_utils.schema_from_feature_spec(
-        {name: spec for name, spec in specs.items() if name != TABLE}
-    )
+    folders = {
+        tft.TFTransformOutput.TRANSFORMED_METADATA_DIR: {
+            n: s for n, s in specs.items() if n != TABLE
+        },
+        tft.TFTransformOutput.RAW_METADATA_DIR: {
+            name: _parsing_spec(feature) for name, feature in steps.schema.transform_inputs.items()
+        },
+    }
     target = staging.locate(staging.new_name("transform"))
     _copy(saved_model, f"{target}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
-    with tempfile.TemporaryDirectory() as folder:
-        tft.tf_metadata.metadata_io.write_metadata(tft.DatasetMetadata(outputs), folder)
-        _copy(folder, f"{target}/{tft.TFTransformOutput.TRANSFORMED_METADATA_DIR}")
+    for name, own in folders.items():
+        with tempfile.TemporaryDirectory() as folder:
+            tft.tf_metadata.metadata_io.write_metadata(
+                tft.DatasetMetadata.from_feature_spec(own), folder
+            )
+            _copy(folder, f"{target}/{name}")
     stored = store(staging, "statistics", described, Statistics)
     return Analysis(target, stored, chosen.splits, measured)
+
+
+def _parsing_spec(feature: Feature) -> Any:
+    """A `tf.train.Example` has only the widest kind of integer, and the narrow kind of float."""
+    kind = tf.as_dtype(feature.staged_dtype)
+    dtype = kind if kind == tf.string else tf.float32 if kind.is_floating else tf.int64
+    if not feature.varies:
+        return tf.io.FixedLenFeature(feature.shape, dtype)
+    rows = [tf.io.RaggedFeature.UniformRowLength(size) for size in feature.fixed_shape]
+    return tf.io.RaggedFeature(dtype, feature.name, rows, tf.int64)
 
 
 def _with_measurement(
@@ -155,7 +188,7 @@ def _results(
     answers = loader.apply_transform_model({PRESENT: requests})[TABLE]
     table, stamped, total = (tf.io.parse_tensor(answer, tf.float64).numpy() for answer in answers)
     features, measured = chosen.decoded.schema.load().analyzed, Measured()
-    if features:
+    if table.size or (features and not feed.by_record):  # or no analyzer of ours has run
         tasks = feed.tasks(chosen.decoded, chosen.splits)
         feed.check_counted_once(tasks, stamps.Total(*map(int, stamped)))
     if features and not feed.by_record:

@@ -7,13 +7,13 @@ import numpy as np
 
 from schemas.errors import JobError
 from shardmill.format.features import Feature
-from transforms.analyze.analysis import Statistics
+from transforms.analyze.analysis import Scaling, Statistics
 from transforms.analyze.measurement import NAMES, listed
 
 _OF_NOTHING = (0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
-def describe(table: np.ndarray, features: Mapping[str, Feature], per_channel: bool) -> Statistics:
+def describe(table: np.ndarray, features: Mapping[str, Feature], scaling: Scaling) -> Statistics:
     """From the table that the graph gives."""
     statistics, normalization = {}, {}
     start = 0
@@ -24,8 +24,12 @@ def describe(table: np.ndarray, features: Mapping[str, Feature], per_channel: bo
             raise JobError(f"the job's preprocessing_fn gives NaN or infinity for {name}.")
         overall = {key: values[0] for key, values in listed(part[5:10, :1]).items()}
         statistics[name] = overall | {"per_channel": listed(part[:5])}
-        scale, offset = (part[10:] if per_channel else part[10:, 0]).tolist()
-        normalization[name] = {"scale": scale, "offset": offset}
+        rows = (part[10:] if scaling.per_channel else part[10:, 0]).tolist()
+        normalization[name] = {"scale": rows[0], "offset": rows[1]}
+        if scaling.percentiles:
+            normalization[name]["percentiles"] = rows[2:4]
+        if scaling.clip:
+            normalization[name]["clip"] = rows[4:6]
     return Statistics(statistics, normalization)
 
 

@@ -1,4 +1,4 @@
-"""A reduction in TensorFlow, for the values that a job's own `preprocessing_fn` gives."""
+"""A reduction in TensorFlow, for when the analyzers are fed the records."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +10,13 @@ from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 
 
-def reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None) -> list[tf.Tensor]:
-    """One batch's min, max, count, mean above the min, and M2 for each channel, without padding."""
-    real = None  # which single values count
+def reduced(
+    feature: Feature, batch: dict[str, Any], present: tf.Tensor | None, real: Any = None
+) -> list[tf.Tensor]:
+    """One batch's min, max, count, mean above the min, and M2 for each channel, without padding.
+
+    `real` says which single values count, where the feature itself does not.
+    """
     is_float32 = feature.staged_dtype == "float32" and not feature.shift
     dtype = "float32" if is_float32 or scaling.is_narrow(feature, batch) else "float64"
     if feature.varies:
@@ -24,7 +28,9 @@ def reduced(feature: Feature, batch: dict[str, Any], present: tf.Tensor | None) 
     else:
         rows = scaling.shifted(feature, batch, dtype, tf) if feature.shift else batch[feature.name]
         steps = padding.real_steps(feature, batch, tf)
-        if feature.nodata is not None or (steps is not None and len(feature.shape) == 1):
+        if real is not None:
+            real, keep = tf.broadcast_to(real, tf.shape(rows)), present
+        elif feature.nodata is not None or (steps is not None and len(feature.shape) == 1):
             real = tf.broadcast_to(padding.real_values(feature, batch, tf), tf.shape(rows))
             keep = present
         elif steps is None or present is None:

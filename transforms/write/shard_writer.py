@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schemas import step_outputs
 from schemas.errors import JobError
-from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.analyze.analysis import Analysis
@@ -20,11 +20,11 @@ from transforms.staging import runs
 from transforms.staging.folder import Staging
 from transforms.staging.marks import Marks
 from transforms.write.example_encoder import encode_examples
+from transforms.write.ranges import Ranges
 from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
 
 _BATCH_BYTES = 2 << 20
-_PIECE_VALUES = 1 << 20
 
 
 class ShardTask(NamedTuple):
@@ -50,7 +50,8 @@ class ShardWriter:
     def write(self, task: ShardTask) -> Receipt:
         """Writes one shard into staging, under this try's own name."""
         features = self._decoded.features(task.split)
-        stored = {name: feature for name, feature in features.items() if feature.stored}
+        after = step_outputs.finished(features, self._made)
+        stored = {name: feature for name, feature in after.items() if feature.stored}
         staged = self._staging.new_name("shards")
         ranges: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         with storage.create(self._staging.locate(staged)) as file:
@@ -91,25 +92,25 @@ class ShardWriter:
         columns: cols.Columns,
         ranges: dict[str, collections.Counter[str]],
     ) -> cols.Columns:
-        analyzed = {name: feature for name, feature in features.items() if feature.analyzed}
+        after = step_outputs.finished(features, self._made)
         # Narrow integers are stored as they are, and the reader scales them.
-        floats = [name for name, feature in analyzed.items() if feature.encoding != "raw"]
-        is_frozen = not self._analysis.splits
-        if is_frozen:
-            for name, feature in analyzed.items():
-                if feature.encoding == "raw":
-                    ranges[name].update(self._raw_range_counts(feature, columns))
-        if floats:
-            values = self._transform(columns)
-            for name in floats:
-                if not np.isfinite(cols.flat_values(values[name])).all():
-                    cause = "the job's preprocessing_fn, or a value far outside the analyzed range"
-                    raise JobError(f"{name} is NaN or infinite after the transform: {cause}.")
-                if is_frozen:
-                    flat = cols.flattened(features[name], columns)
-                    finished = cols.flat_values(values[name])
-                    ranges[name].update(self._range_counts(features[name], flat, finished))
-            columns = columns | {name: values[name] for name in floats}
+        computed = [
+            name
+            for name, f in after.items()
+            if name in self._made or (f.analyzed and f.encoding != "raw")
+        ]
+        values = self._transform(columns) if computed else {}
+        values = {name: values[name] for name in computed}
+        for name, column in values.items():
+            if len(column) != len(columns[runs.KEY]):
+                raise JobError(f"preprocessing_fn must give {name} one row for each record.")
+            if after[name].dtype == "float32" and not np.isfinite(cols.flat_values(column)).all():
+                cause = "the job's preprocessing_fn, or a value far outside the analyzed range"
+                raise JobError(f"{name} is NaN or infinite after the transform: {cause}.")
+        if not self._analysis.splits:
+            for name in (name for name, feature in after.items() if feature.analyzed):
+                ranges[name].update(self._ranges.counts(after[name], columns, values.get(name)))
+        columns = columns | values
         for name, feature in features.items():
             if feature.label and self._class_indices:
                 indices = self._class_indices
@@ -119,46 +120,13 @@ class ShardWriter:
                 columns = columns | {name: cols.as_column(feature, rows)}
         return columns
 
-    def _raw_range_counts(
-        self, feature: Feature, columns: cols.Columns
-    ) -> collections.Counter[str]:
-        """A few steps at a time, because a long record's values as floats would fill the memory."""
-        line = self._analysis.statistics.load().normalization[feature.name]
-        factor, shift = np.array(line["scale"]), np.array(line["offset"])
-        scale, offset = factor * feature.scale, factor * feature.offset + shift
-        flat = cols.flattened(feature, columns)
-        rows = max(1, _PIECE_VALUES // feature.fixed_size)
-        counts = collections.Counter(values=0, outside=0)
-        for start in range(0, len(flat[feature.name]), rows):
-            piece = cols.take(flat, slice(start, start + rows))
-            values = scaling.scaled(feature, piece, np.asarray(scale), np.asarray(offset), np)
-            counts.update(self._range_counts(feature, piece, values))
-        return counts
+    @functools.cached_property
+    def _made(self) -> dict[str, step_outputs.Output]:
+        return self._analysis.statistics.load().made()
 
-    def _range_counts(
-        self, feature: Feature, staged: cols.Columns, values: np.ndarray
-    ) -> dict[str, int]:
-        """How many real values there are, and how many lie outside what was analyzed.
-
-        `staged` is flattened, and `values` is what the transform makes of it.
-        """
-        analyzed = self._analysis.statistics.load()
-        statistics = analyzed.features[feature.name]
-        if self._settings.per_channel:
-            statistics = statistics["per_channel"]
-        line = analyzed.normalization[feature.name]
-        low, high = (
-            np.array(statistics[key], float) * line["scale"] + line["offset"]
-            for key in ("min", "max")
-        )
-        slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # float32 rounding
-        outside = ~((values >= low - slack) & (values <= high + slack))
-        real = padding.real_values(feature, staged, np)
-        real = np.broadcast_to(True if real is None else real, values.shape)
-        return {
-            "values": int(np.count_nonzero(real)),
-            "outside": int(np.count_nonzero(outside & real)),
-        }
+    @functools.cached_property
+    def _ranges(self) -> Ranges:
+        return Ranges(self._analysis.statistics.load(), self._settings.per_channel)
 
     @functools.cached_property
     def _transform(self) -> SavedTransform:

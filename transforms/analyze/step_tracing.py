@@ -1,0 +1,169 @@
+"""Runs a user's `preprocessing_fn` on tensors, and finds out what it makes."""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from schemas.dataset import Schema
+from schemas.errors import JobError
+from schemas.step_outputs import Output, finished
+from shardmill.format.features import Feature
+from transforms.analyze.step import Step
+from transforms.analyze.step_inputs import Inputs, tensor_spec
+from transforms.analyze.tensorflow_import import import_tft
+
+tft = import_tft()
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedStep:
+    """`analyzes` are the inputs that reach its analyzers."""
+
+    step: Step
+    outputs: Mapping[str, Output]
+    analyzes: Sequence[str]
+
+
+def results_of(step: Step, inputs: Inputs) -> dict[str, Any]:
+    """Without the inputs that come back as they were, in the types that records can hold."""
+    given = dict(inputs)
+    returned = step(inputs)
+    if not isinstance(returned, Mapping):
+        raise JobError(f"{step.path}: preprocessing_fn must return a dict of tensors by name.")
+    results: dict[str, Any] = {}
+    for name, tensor in returned.items():
+        if tensor is None:
+            results[name] = None
+        elif not isinstance(tensor, tf.Tensor | tf.RaggedTensor) or tensor.dtype.is_complex:
+            raise _fault(step, name, "is no dense or ragged tensor of real numbers or text")
+        elif tensor is not given.get(name):
+            kind = tensor.dtype
+            stored = kind if kind == tf.string else tf.float32 if kind.is_floating else tf.int64
+            results[name] = tensor if kind == stored else tf.cast(tensor, stored)
+    return results
+
+
+def real_places(output: Output, inputs: Inputs) -> tf.Tensor | None:
+    """bool that broadcasts to the output: False for its padding."""
+    assert output.feature
+    shape, real = (None, *output.feature.shape), None
+    for name in output.padded_like:
+        mask = inputs.mask(name)
+        shared = next((i for i, (a, b) in enumerate(zip(mask.shape, shape)) if a != b), len(shape))
+        shared = min(shared, mask.shape.rank)
+        own = tf.reduce_any(mask, list(range(shared, mask.shape.rank)))
+        own = own[(..., *[None] * (len(shape) - shared))]
+        real = own if real is None else real | own
+    return real
+
+
+def traced(step: Step, schema: Schema) -> TracedStep:
+    """Raises `JobError` for an error in the function, and for what cannot be stored."""
+    features = schema.transform_inputs
+    specs = {name: tensor_spec(feature) for name, feature in features.items()}
+    dropped: set[str] = set()
+
+    @tf.autograph.experimental.do_not_convert
+    def function(staged: Mapping[str, Any]) -> dict[str, Any]:
+        results = results_of(step, Inputs(schema, staged))
+        dropped.update(name for name, tensor in results.items() if tensor is None)
+        # tf.Transform refuses a function without outputs.
+        return {n: t for n, t in results.items() if t is not None} | {"": tf.constant([0])}
+
+    helper, tools = (
+        importlib.import_module(f"tensorflow_transform.{name}")
+        for name in ("impl_helper", "graph_tools")
+    )
+    graph, staged, results = helper.trace_preprocessing_function(function, specs, False)
+    declared = {n: f for group in schema.groups.values() for n, f in group.items()}
+    outputs = {name: Output(None) for name in sorted(dropped)}
+    for name in sorted(results.keys() - {""}):
+        needs = sorted(tools.get_dependent_inputs(graph, staged, {name: results[name]}))
+        try:
+            outputs[name] = _output(name, results[name], [features[n] for n in needs], declared)
+        except ValueError as error:
+            raise _fault(step, name, f"cannot be stored: {error}") from None
+    _check(step, schema, outputs, declared)
+    return TracedStep(step, outputs, tft.get_analyze_input_columns(function, specs))
+
+
+def _output(
+    name: str, tensor: Any, needs: Sequence[Feature], declared: Mapping[str, Feature]
+) -> Output:
+    is_ragged = isinstance(tensor, tf.RaggedTensor)
+    if not needs or not tensor.shape.rank or tensor.shape[0] is not None:
+        raise ValueError("it must be computed from the inputs, with the batch as its first axis")
+    shape, dtype = tuple(tensor.shape[1:]), tensor.dtype.name
+    if None in shape[is_ragged:] or (is_ragged and (tensor.ragged_rank > 1 or shape[0])):
+        raise ValueError(f"its shape {list(shape)} is not known. Set it with tf.ensure_shape")
+    if dtype == "string" and shape[is_ragged:]:
+        raise ValueError("text is one string for each record, or a ragged list")
+    # The input of the same name speaks for it alone.
+    alike = [f for f in needs if _has_the_steps_of(shape, f)]
+    alike = [f for f in alike if f.name == name] or alike
+    padded = [f for f in alike if not f.varies and (f.length or f.mask or f.nodata is not None)]
+    padded = [] if dtype == "string" else padded
+    before, model = declared.get(name), next(iter(alike), None)
+    is_raw = dtype != "string" and (
+        (is_ragged and len(shape) > 1) or bool(model and model.encoding == "raw" and model.analyzed)
+    )
+    is_like = before is not None and (before.dtype, before.shape) == (dtype, shape)
+    feature = Feature(
+        name,
+        dtype,
+        shape,
+        model.axes[: len(shape)] if model and model.shape[:-1] in (shape, shape[:-1]) else (),
+        encoding="raw" if is_raw else "list",
+        stored_dtype=dtype if is_raw else None,
+        length=_agreed([f.length for f in padded]),
+        mask=_agreed([f.mask for f in padded]),
+        nodata=0 if any(f.nodata is not None for f in padded) else None,
+    )
+    if before and is_like:
+        kept = ("axes", "analyzed", "channels", "length")
+        feature = dataclasses.replace(feature, **{key: getattr(before, key) for key in kept})
+        if before.encoding == "tensor":
+            feature = dataclasses.replace(feature, encoding="tensor", stored_dtype=None)
+    return Output(feature, [f.name for f in needs], [f.name for f in padded])
+
+
+def _has_the_steps_of(shape: tuple[int | None, ...], feature: Feature) -> bool:
+    """It has the feature's shape but for the channels, or the same values in each step."""
+    if not shape or not feature.shape or shape[0] != feature.shape[0]:
+        return False
+    is_reshaped = math.prod(size or 1 for size in shape) == feature.fixed_size
+    return is_reshaped or (len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1]))
+
+
+def _agreed(names: Sequence[str | None]) -> str | None:
+    return names[0] if len(set(names)) == 1 else None
+
+
+def _check(
+    step: Step, schema: Schema, outputs: Mapping[str, Output], declared: Mapping[str, Feature]
+) -> None:
+    for name, output in outputs.items():
+        if name in declared and declared[name].label:
+            raise _fault(step, name, "is the label, which stays as it is. Give it another name")
+        if not output.feature and name not in declared:
+            raise _fault(step, name, f"is None, and no feature. There are: {', '.join(declared)}")
+        having = [group for group in schema.groups.values() if group.keys() >= {*output.needs}]
+        if not having or any(name in g and g not in having for g in schema.groups.values()):
+            raise _fault(step, name, f"needs {', '.join(output.needs)}, which lie in other splits")
+    for group in schema.groups.values():
+        after = finished(group, outputs)
+        if not any(feature.stored for feature in after.values()):
+            raise JobError(f"{step.path}: preprocessing_fn leaves no feature.")
+        for feature in after.values():
+            for name in filter(outputs.__contains__, (feature.length or "", feature.shift or "")):
+                raise _fault(
+                    step, name, f"must stay as it is, because {feature.name} is read by it"
+                )
+
+
+def _fault(step: Step, name: object, text: str) -> JobError:
+    return JobError(f"{step.path}: preprocessing_fn gives {name!r}, which {text}.")
