@@ -110,7 +110,8 @@ def test_padding_is_left_out_and_comes_out_zero(tmp_path):
 
 def test_a_step_sees_reflectances_and_integers_are_clipped_at_percentiles(tmp_path):
     arrays = inputs.write_scene(tmp_path / "in/S2A_20230601T100031_N0509_R122", 0, size=24)
-    step = "def preprocessing_fn(x): return {'red': x['x10'][..., 2:3] + 1, 'x60': None}"write_files(tmp_path, {"step.py": step})
+    step = "def preprocessing_fn(x): return {'red': x['x10'][..., 2:3] + 1, 'x60': None}"
+    write_files(tmp_path, {"step.py": step})
     flags = [
         "--normalize",
         "percentile",

@@ -149,6 +149,7 @@ def test_scenes_are_rebuilt_for_a_new_date(tmp_path):
     assert printed_json("verify", root / "data")["ok"]  # which finds old shards that are left over
     for split, records in expected(case)["examples"].items():
         tiles = {int(t["tile_id"]): t for t in shardmill.iter_examples(root / "data", split)}
+        records = [record for record in records if record["x10"].any()]  # or it is no observation
         assert sorted(tiles) == sorted(int(record["tile_id"]) for record in records)
         for record in records:
             tile = tiles[int(record["tile_id"])]

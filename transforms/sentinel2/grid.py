@@ -48,13 +48,6 @@ class Grid:
         width, height = round(self.width / factor), round(self.height / factor)
         return dataclasses.replace(self, terms=terms, width=width, height=height)
 
-    def overlap(self, other: "Grid") -> float:
-        """The area that both cover, as a share of the larger one's."""
-        ours, theirs = np.reshape(self.bounds, (2, 2)), np.reshape(other.bounds, (2, 2))
-        shared = np.maximum(np.minimum(ours[1], theirs[1]) - np.maximum(ours[0], theirs[0]), 0)
-        larger = max(np.prod(ours[1] - ours[0]), np.prod(theirs[1] - theirs[0]))
-        return float(np.prod(shared) / larger) if self.crs == other.crs else 0.0
-
     def __str__(self) -> str:
         x, size, _, y, _, _ = self.terms
         corner = f"({x:.10g}, {y:.10g}) in EPSG:{self.srid}"

@@ -26,10 +26,14 @@ _GIVEN, _VALUES, _NEGATIVE = "offsets", "values with an offset", "negative value
 
 
 class Offset(NamedTuple):
-    """What to add to the stored values before they are scaled, and where that comes from."""
+    """What to add to the stored values before they are scaled, and where that comes from.
+
+    `bias` of it undoes what was added to store reflectances, and is not the product's.
+    """
 
     value: int
     origin: str
+    bias: int = 0
 
 
 def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
@@ -45,7 +49,7 @@ def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
 
 def check_given(given: Mapping[str, int], paths: Sequence[str]) -> None:
     for text in given:
-        if not any(text in _name_of(path) for path in paths):
+        if not any(_is_meant(text, path) for path in paths):
             names = some(map(_name_of, paths))
             raise UsageError(f"--offset: no scene has {text!r} in its name: {names}")
 
@@ -64,7 +68,7 @@ def offset_of(
         raise JobError(f"{path}: its bands declare different scales or offsets.")
     [(own, bias)] = declared
     stated = _stated(path, metadata) if own is None else Offset(own, "the rasters")
-    part = max((part for part in given if part in name), key=len, default=None)
+    part = max((part for part in given if _is_meant(part, path)), key=len, default=None)
     if part is not None:
         overruled = stated and stated.value != given[part] and f", which overrules {stated.origin}"
         stated = Offset(given[part], f"--offset{overruled or ''}")
@@ -75,15 +79,11 @@ def offset_of(
             f"--offset 0; --offset {name}=N is for it alone."
         )
     stated = stated or Offset(0, "no metadata; reprocessed products need --offset -1000")
-    if bias:
-        return Offset(
-            stated.value - bias, f"{stated.origin}, whose reflectances are stored + {bias}"
-        )
-    return stated
+    return Offset(stated.value - bias, stated.origin, bias)
 
 
 def observe(name: str, offset: Offset, ledger: Ledger) -> None:
-    ledger.observe(_GIVEN, f"{offset.value}\0{offset.origin}\0{name}")
+    ledger.observe(_GIVEN, f"{offset.value + offset.bias}\0{offset.origin}\0{name}")
 
 
 def observe_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -> None:
@@ -126,6 +126,11 @@ def _name_of(path: str) -> str:
         if re.search(r"20\d\d", name) or not re.search(r"20\d\d", folder)
         else f"{folder}/{name}"
     )
+
+
+def _is_meant(text: str, path: str) -> bool:
+    """With a slash, the text may have folders too."""
+    return text in (path if "/" in text else _name_of(path))
 
 
 def _stated(path: str, metadata: Sequence[Source]) -> Offset | None:

@@ -33,7 +33,9 @@ def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibra
         if not (factor > 0 and abs(shift) < 30_000 and abs(shift - round(shift)) < 0.01):
             raise RasterError(f"{path}: the scale {scale} and offset {offset} give no reflectance.")
         # Reflectances may be a little negative, and what is stored may not.
-        found.append(Calibration(factor, -BASELINE_OFFSET if are_reflectances else 0, round(shift)))
+        bias = -BASELINE_OFFSET if are_reflectances else 0
+        is_silent = (factor, bias, shift) == (1, 0, 0)  # GDAL's offset is 0 where none is set
+        found.append(Calibration(factor, bias, None if is_silent else round(shift)))
     return found
 
 
@@ -80,12 +82,13 @@ def _converted(values: np.ndarray, how: Calibration, path: str) -> np.ndarray:
     is_real = (values != 0) & ~np.isnan(values)
     exact = np.where(is_real, values, 0).astype(np.float64) * how.factor + how.bias * is_real
     stored = np.rint(exact)
+    is_real &= np.abs(exact) >= 0.01  # the product's 0, with the offset taken off
     with np.errstate(invalid="ignore"):
         is_kept = (np.abs(exact - stored) < 0.01) & (stored >= is_real) & (stored < SATURATED)
     if not is_kept.all():
         raise RasterError(
             f"{path}: the value {values[~is_kept][0]} cannot be stored without loss. Values must "
-            "be the product's whole numbers, or reflectances in steps of 0.0001."
+            "be the product's whole numbers, or reflectances from -0.1 in steps of 0.0001."
         )
     return np.asarray(stored)
 

@@ -150,8 +150,10 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
             if len(layers := pyogrio.list_layers(local)) != 1:
                 raise JobError(f"{path} must have one layer, and has {some(layers[:, 0])}.")
             about = pyogrio.read_info(local)
-            if about["driver"] != driver or not about["crs"]:
-                raise JobError(f"{path} is not {driver} with a reference system.")
+            if about["driver"] != driver:
+                raise JobError(f"{path} is {about['driver']}, and its name says {driver}.")
+            if not about["crs"]:
+                raise JobError(f"{path} has no reference system. A shapefile's is in its .prj.")
             if field and field not in about["fields"]:
                 fields = some(about["fields"], limit=20)
                 raise UsageError(f"--label-field: {path} has no field {field!r}. It has: {fields}")

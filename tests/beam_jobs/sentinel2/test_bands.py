@@ -93,3 +93,11 @@ def test_patch_folders_take_labels_from_a_table_and_are_appended(tmp_path):
     assert {n: e["label"] for n, e in found.items()} == {0: 0, 1: 1, 2: 0, 4: 1}
     for n, example in found.items():
         np.testing.assert_array_equal(np.rint(example["x20"] * 1e4), arrays[n]["x20"])
+
+
+def test_files_at_20_m_are_resampled_to_10(tmp_path):
+    pixels = np.arange(1, 37).reshape(6, 6)
+    write_raster(tmp_path / "20200101/B2.tif", pixels, (500000, 20, 0, 5000000, 0, -20))
+    [record] = decoded(Sentinel2, tmp_path, bands=["B2"], resample=10, tile_size=12).splits["train"]
+    np.testing.assert_array_equal(record["x"][0, ..., 0], pixels.repeat(2, 0).repeat(2, 1))
+    assert tuple(record["geotransform"]) == TERMS

@@ -65,6 +65,10 @@ def test_locations_are_padded_labelled_by_place_assigned_and_appended(tmp_path, 
     write_location(tmp_path / "long", 3, 4)
     with pytest.raises(JobError, match="site3 has 4 observations.*room for 3"):
         run(tmp_path / "long", append=True)
+    write_raster(tmp_path / "y/late.tif", np.ones((6, 6)), (500000, 10, 0, 5000000, 0, -10))
+    with pytest.raises(JobError, match="late.tif is new.*site0"):
+        run(append=True)
+    (tmp_path / "y/late.tif").unlink()
     write_scene(source / "site2/20200109", 0, 24, 518000)
     with pytest.raises(JobError, match="20200109 is new.*site2"):
         run(append=True)
@@ -83,3 +87,17 @@ def test_the_same_numbers_in_another_zone_are_another_location(tmp_path):
     write_scene(tmp_path / "20200101_T33UUP", 1, 24, crs="EPSG:32633")
     records = decoded(Sentinel2, tmp_path).splits["train"]
     assert [(r["location"], r["srid"]) for r in records] == [(b"32UPU", 32632), (b"33UUP", 32633)]
+
+
+def test_split_folders_names_and_overlaps(tmp_path):
+    for name, west in {"train/a": 0, "test/a": 180, "train/b": 240 + 180}.items():
+        write_scene(tmp_path / name / "20200101", 0, 24, 500000 + west)
+    result = decoded(Sentinel2, tmp_path)
+    assert [record["location"] for record in result.splits["test"]] == [b"test/a"]
+    [leak] = result.plan.warnings
+    assert leak.message.startswith("train/a and test/a (25%): locations that overlap")
+    with pytest.raises(JobError, match="no location is named c, only test/a, train/a"):
+        decoded(Sentinel2, tmp_path, assign="test=c")
+    write_scene(tmp_path / "train/b/20200202", 0, 6, 500420)
+    with pytest.raises(JobError, match="20200202/T32_B02.tif is on another grid"):
+        decoded(Sentinel2, tmp_path)

@@ -122,3 +122,14 @@ def test_warnings_of_levels_and_labels(tmp_path):
     options = {"label_raster": write_raster(tmp_path / "y.tif", ids, TERMS)}
     found = codes(source, tmp_path, classes=tmp_path / "classes.txt", **options)
     assert found.keys() == {"mixed_levels", "unlisted_labels"} and "2" in found["unlisted_labels"]
+
+
+def test_a_scale_alone_says_nothing_of_the_offset(tmp_path):
+    path = write_raster(tmp_path / "a/S2A_20230601T101031_N0400_R022/B02.tif", VALUES, TERMS)
+    with rasterio.open(path, "r+") as raster:
+        raster.scales = [1e-4]
+    for options, offset in (({}, -1000), ({"offset": "a/S2A=0"}, 0)):
+        [record] = decoded(Sentinel2, tmp_path, bands=["B2"], tile_size=6, **options).splits[
+            "train"
+        ]
+        assert record["offset"].tolist() == [offset]

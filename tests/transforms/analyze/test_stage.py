@@ -8,7 +8,7 @@ from tests import inputs
 from tests.outputs import manifest
 from transforms.analyze import stage
 from transforms.decode import reduction
-from transforms.write import shard_writer
+from transforms.write import ranges
 
 listed_runs = stage._tasks
 
@@ -62,18 +62,18 @@ def write_video(path, frames):
 def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeypatch):
     first, later = inputs.frames(0, 6000, 1024) // 2 + 64, inputs.frames(1, 6000, 1024)
     sizes = {"analyze": [], "write": []}
-    reduce_rows, range_counts = reduction._reduce_rows, shard_writer.ShardWriter._range_counts
+    reduce_rows, range_counts = reduction._reduce_rows, ranges.Ranges._counts
 
     def measured_rows(feature, piece):
         sizes["analyze"].append(piece[feature.name].size)
         return reduce_rows(feature, piece)
 
-    def measured_counts(writer, feature, staged, values):
+    def measured_counts(own, name, values, real):
         sizes["write"].append(values.size)
-        return range_counts(writer, feature, staged, values)
+        return range_counts(own, name, values, real)
 
     monkeypatch.setattr(reduction, "_reduce_rows", measured_rows)
-    monkeypatch.setattr(shard_writer.ShardWriter, "_range_counts", measured_counts)
+    monkeypatch.setattr(ranges.Ranges, "_counts", measured_counts)
     options = {"output": tmp_path / "out", "views": "frames", "normalize": "minmax", "workers": 1}
     Yt8m(input=write_video(tmp_path / "train0.tfrecord", first), **options).run()
     statistics = manifest(tmp_path / "out")["statistics"]["rgb"]["per_channel"]

@@ -31,7 +31,7 @@ class Window:
     Attributes:
         grid: The location's, of which `columns` tiles fit across.
         tiles: Its first row and column, and its rows and columns, in tiles.
-        splits: For each square of `block` tiles, if the location is divided.
+        splits: For each square of `block` tiles, if the location is divided. Else `split`.
     """
 
     location: str
@@ -43,6 +43,7 @@ class Window:
     labels: LabelMaps | None
     block: int
     splits: list[list[str]] | None
+    split: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Cutter:
                 ledger.skip("below --min-labelled")
                 continue
             splits = window.splits
-            split = splits[row // window.block][column // window.block] if splits else "train"
+            split = splits[row // window.block][column // window.block] if splits else window.split
             yield index, (split, origin, record)
 
     def _spooled(
@@ -184,7 +185,7 @@ class Cutter:
             if not len(real):
                 ledger.skip("without any observation")
                 continue
-            ledger.note("observations of a tile that are empty", len(dates) - len(real))
+            ledger.note("observations left out in all, as empty or cloudy", len(dates) - len(real))
             series = by_date | {name: image[row] for name, image in images.items()}
             record = known | {
                 name: _padded(values, real, length) for name, values in series.items()

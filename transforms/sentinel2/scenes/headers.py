@@ -62,8 +62,7 @@ def header_of(
 
     finest = min((b for b in bands.spectral if b in found), key=lambda b: sentinel2.FACTORS[b])
     reference, grid = found[finest][:2]
-    is_at_10_m = ALL_BANDS in scene.files or abs(grid.pixel_size - 10) < 1
-    grid = grid if is_at_10_m else grid.scaled(1 / sentinel2.FACTORS[finest])
+    grid = grid.scaled(1 / _factor(scene, grid, finest, bands))
     firsts: dict[int, tuple[Source, Grid]] = {}
     described = {}
     for band in (band for band in (finest, *bands.wanted) if band in found):
@@ -81,6 +80,18 @@ def header_of(
     hows_of_bands = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
     offset = offsets.offset_of(scene.path, scene.date, given, hows_of_bands, scene.metadata)
     return Header(grid, (height, width), described, offset)
+
+
+def _factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
+    """Of the finest band's pixels. A grid in degrees, or none, does not tell it."""
+    by_size = [f for f in (1, 2, 6) if abs(grid.pixel_size / f - 10) < 1]
+    is_in_meters = grid.pixel_size > 1 and grid.srid != 3857  # Mercator's are stretched
+    if bands.is_resampled and is_in_meters:
+        if not by_size:
+            size = f"{grid.pixel_size:.3g} m"
+            raise JobError(f"{scene.path} has pixels of {size}; --resample takes 10, 20 and 60 m.")
+        return by_size[0]
+    return 1 if ALL_BANDS in scene.files or by_size == [1] else sentinel2.FACTORS[band]
 
 
 def another_grid(path: str, grid: Grid, other_path: str, other: Grid) -> JobError:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,22 @@ class Labelling:
         return LabelMaps(
             [self._rasters[index].path for index in near.tolist()], self._polygons, self._names
         )
+
+    @property
+    def raster_names(self) -> list[str]:
+        return [source.name for source in self._rasters]
+
+    def check_no_new_raster(self, known: Mapping[str, Grid], names: Collection[str]) -> None:
+        """For an append: a raster that is not among `names` may label no `known` location."""
+        new = {source.path for source in self._rasters if source.name not in names}
+        for name, grid in known.items() if new else ():
+            maps, coarse = self.maps_for(grid), grid.scaled(max(1, grid.width // 1024))
+            for path in new.intersection(maps.rasters if maps else ()):
+                if not np.isnan(LabelMaps([path]).ids_on(coarse)).all():
+                    raise JobError(
+                        f"{path} is new, and bears on the records of the location {name} that are "
+                        "already written. Rebuild the data set with --overwrite."
+                    )
 
     def _name_classes(self, names: Sequence[str]) -> None:
         if not self.classes:

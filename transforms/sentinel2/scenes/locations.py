@@ -8,6 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
+from schemas import splits
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.scenes.folders import Scene
 from transforms.sentinel2.scenes.headers import Header, another_grid
@@ -16,7 +19,7 @@ _Scenes = list[tuple[Scene, Header]]
 _Cell = tuple[str, int, int, int]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Location:
     """`is_known`: The data set that is appended to has it."""
 
@@ -24,6 +27,13 @@ class Location:
     scenes: _Scenes
     name: str = ""
     is_known: bool = False
+
+    @property
+    def split(self) -> str | None:
+        """That of the folder in which all its scenes lie."""
+        above = (splits.from_the_split_down(scene.sources[0].lineage) for scene, _ in self.scenes)
+        names = {folders[0].lower() if folders else None for folders in above}
+        return names.pop() if len(names) == 1 else None
 
     @property
     def observations(self) -> list[_Scenes]:
@@ -37,12 +47,11 @@ class Location:
 
 
 def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]:
-    """Those that have scenes, by name. `known` keep their names."""
+    """By name. `known` keep their names, and may have no scenes."""
     locations = [Location(grid, [], name, is_known=True) for name, grid in known.items()]
     nearby: dict[_Cell, list[Location]] = {}
     for location in locations:
         nearby.setdefault(next(_cells(location.grid)), []).append(location)
-    clashes = []
     for scene, header in scenes:
         around = [other for cell in _cells(header.grid) for other in nearby.get(cell, ())]
         own = next((other for other in around if other.grid.is_like(header.grid)), None)
@@ -50,14 +59,30 @@ def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]
             own = Location(header.grid, [])
             locations.append(own)
             nearby.setdefault(next(_cells(own.grid)), []).append(own)
-            clashes += [(other, own) for other in around if other.grid.overlap(own.grid) > 0.5]
         own.scenes.append((scene, header))
-    for pair in clashes:
+    for *pair, _ in (found for found in overlaps(locations) if found[2] > 0.5):
         # The grid that most scenes have is the right one, so that the odd scene gets named.
-        odd, model = sorted(pair, key=lambda it: (it.is_known, len(it.scenes), it is pair[0]))
+        odd, model = sorted(
+            pair, key=lambda it: (it.is_known, len(it.scenes), -locations.index(it))
+        )
         raise another_grid(_example(odd), odd.grid, _example(model), model.grid)
     _name(locations)
-    return sorted((it for it in locations if it.scenes), key=lambda it: it.name)
+    return sorted(locations, key=lambda it: it.name)
+
+
+def overlaps(locations: Sequence[Location]) -> Iterator[tuple[Location, Location, float]]:
+    """Pairs in one reference system that share pixels, with the share of the smaller one."""
+    ordered = sorted(locations, key=lambda it: (it.grid.crs, it.grid.bounds))
+    for _, group in itertools.groupby(ordered, key=lambda it: it.grid.crs):
+        own = list(group)
+        low, high = np.hsplit(np.array([it.grid.bounds for it in own]), 2)
+        areas, stops = (high - low).prod(1), np.searchsorted(low[:, 0], high[:, 0])
+        for index, location in enumerate(own):
+            rest = slice(index + 1, stops[index])
+            sides = np.minimum(high[index], high[rest]) - np.maximum(low[index], low[rest])
+            for other in np.flatnonzero((sides > location.grid.pixel_size / 2).all(1)).tolist():
+                smaller = min(areas[index], areas[rest][other])
+                yield location, own[index + 1 + other], sides[other].prod() / smaller
 
 
 def _example(location: Location) -> str:
@@ -68,7 +93,7 @@ def _example(location: Location) -> str:
 
 
 def _cells(grid: Grid) -> Iterator[_Cell]:
-    """Its own cell of a lattice that fits its size, and then all in which a rival may lie."""
+    """Its own cell of a lattice that fits its size, and then those around it."""
     west, south, east, north = grid.bounds
     power = math.ceil(math.log2(max(east - west, north - south)))
     for size, across, up in itertools.product((0, -1, 1), repeat=3):
@@ -91,14 +116,21 @@ def _name(locations: Sequence[Location]) -> None:
 
 
 def _candidates(location: Location) -> list[str | None]:
-    """The folder around its scenes, its MGRS tile, its only scene's name, and its corner."""
+    """The folder around its scenes, its MGRS tile, a name that is more than a date, its corner."""
     scenes = [scene for scene, _ in location.scenes]
-    folders = {posixpath.basename(posixpath.dirname(scene.path)) for scene in scenes}
+    folders = set(map(_folder_of, scenes))
     tiles = {
         (re.findall(r"(?<![A-Za-z\d])T?(\d\d[A-Z]{3})(?![A-Z\d])", s.name) or [""])[0]
         for s in scenes
     }
-    names = {scene.name for scene in scenes}
+    names = {scene.name if re.search("[A-SU-Za-z]", scene.name) else "" for scene in scenes}
     grid = location.grid
     corner = f"{grid.srid}_{grid.terms[0]:.10g}_{grid.terms[3]:.10g}_{grid.width}x{grid.height}"
     return [*(own.pop() if len(own) == 1 else None for own in (folders, tiles, names)), corner]
+
+
+def _folder_of(scene: Scene) -> str:
+    """The path of the folder around it within the input, or else that folder's name."""
+    source, folder = scene.sources[0], posixpath.dirname(scene.path)
+    root = source.path.removesuffix(source.name)
+    return folder[len(root) :] if folder.startswith(root) else posixpath.basename(folder)

@@ -10,6 +10,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, some
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
+from shardmill.format.split_patterns import is_training
 from transforms.decode.plan import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets, polygons
@@ -21,7 +22,7 @@ from transforms.sentinel2.scenes.cache import HeaderCache
 from transforms.sentinel2.scenes.cutting import Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import Header, NoBandsError, header_of
-from transforms.sentinel2.scenes.locations import Location, find_locations
+from transforms.sentinel2.scenes.locations import Location, find_locations, overlaps
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.stored import from_plain, to_plain
 
@@ -39,9 +40,10 @@ def plan_scenes(
         return None
     settings = [dataclasses.asdict(bands), job.offset, job.label_field]
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
-    scenes = _with_headers(found, bands, offsets.parse_offsets(job.offset), cache)
+    given = offsets.parse_offsets(job.offset)
     if not job.append:  # a later night need not have the scenes that the option names
-        offsets.check_given(offsets.parse_offsets(job.offset), [scene.path for scene, _ in scenes])
+        offsets.check_given(given, [scene.path for scene in found])
+    scenes = _with_headers(found, bands, given, cache)
     labels = labelling.Labelling(job, rasters, cache)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
     if aoi:
@@ -53,9 +55,19 @@ def plan_scenes(
 
     continued = earlier if job.append else None
     known = _known_locations(continued)
-    locations = find_locations(scenes, {name: grid for name, (grid, _) in known.items()})
+    grids = {name: grid for name, (grid, _) in known.items()}
+    used_rasters = continued.details.get("label_rasters", labels.raster_names) if continued else []
+    labels.check_no_new_raster(grids, set(used_rasters))
+    all_locations = find_locations(scenes, grids)
+    locations = [location for location in all_locations if location.scenes]
+    names = [location.name for location in all_locations]
+    assigned = splits.parse_assignments(job.assign)
+    if not job.append and (unknown := sorted(assigned.keys() - {*names})):
+        raise UsageError(
+            f"--assign: no location is named {some(unknown)}, only {some(names, limit=12)}"
+        )
     new = [location for location in locations if not _is_in_already(location, known)]
-    is_alone = len(locations) == 1 and not known
+    is_alone = len(all_locations) == 1
     features = _features(job, bands, new, labels.has_labels, continued)
     known |= {it.name: (it.grid, [str(scene.date) for scene, _ in it.scenes]) for it in new}
     is_by_location = bool(job.assign) or not is_alone
@@ -64,6 +76,7 @@ def plan_scenes(
         **labels.classes,
         details={
             "locations": to_plain(known, _Known),
+            "label_rasters": sorted({*used_rasters, *labels.raster_names}),
             "headers": dict(sorted(cache.entries.items())),
         },
         true_colour=sentinel2.TRUE_COLOUR,
@@ -93,7 +106,7 @@ def plan_scenes(
         [source for source in files if source.path not in used],
         list(_notices(job, bands, locations, new)),
         sum(rows * columns for rows, columns in sizes),
-        warnings=list(_warnings(new, labels.unlisted)),
+        warnings=[*_warnings(new, labels.unlisted), *_leaks(job, all_locations)],
         parts=parts,
     )
 
@@ -213,6 +226,7 @@ def _sources(
         labels.maps_for(location.grid),
         block,
         windows.block_splits(rows, columns, block, shares) if shares else None,
+        "train" if is_alone else location.split or "train",
     )
     plain = to_plain(whole, Window)
     own = (band for _, header in location.scenes for band in header.bands.values())
@@ -274,3 +288,23 @@ def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterato
             f"the list of classes lacks {some(unlisted)}, which became -1. Add them to --classes."
         )
         yield DataWarning("unlisted_labels", message, len(unlisted))
+
+
+def _leaks(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
+    assigned = splits.parse_assignments(job.assign)
+
+    def is_for_training(it: Location) -> bool:
+        by_hash = splits.held_out(it.split or "train", f"group/{it.name}", job.holdout)
+        return is_training(assigned.get(it.name, by_hash))
+
+    pairs = [
+        f"{a.name} and {b.name} ({share:.0%})"
+        for a, b, share in overlaps(locations)
+        if not (a.is_known and b.is_known) and is_for_training(a) != is_for_training(b)
+    ]
+    if pairs:
+        message = (
+            f"{some(pairs)}: locations that overlap are in a training and in an evaluation split. "
+            "Put them into one with --assign."
+        )
+        yield DataWarning("leak", message, len(pairs))
