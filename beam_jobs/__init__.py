@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from beam_jobs.har import Har
     from beam_jobs.job import Job, Plan
     from beam_jobs.options import option
+    from beam_jobs.ptransforms.exports import (
+        PoolFrames,
+        ReadDataset,
+        ReadRecords,
+        ReadVideos,
+        WriteDataset,
+    )
     from beam_jobs.registry import run
     from beam_jobs.sentinel2 import Sentinel2
     from beam_jobs.serving import load_transform
@@ -39,11 +46,16 @@ __all__ = [
     "Ledger",
     "Origin",
     "Plan",
+    "PoolFrames",
+    "ReadDataset",
+    "ReadRecords",
+    "ReadVideos",
     "Schema",
     "Sentinel2",
     "Source",
     "Summary",
     "UsageError",
+    "WriteDataset",
     "Yt8m",
     "load_transform",
     "option",
@@ -59,8 +71,13 @@ _MODULES = {
     "FileJob": "file_job",
     "Har": "har",
     "Origin": "file_job",
+    "PoolFrames": "ptransforms.exports",
+    "ReadDataset": "ptransforms.exports",
+    "ReadRecords": "ptransforms.exports",
+    "ReadVideos": "ptransforms.exports",
     "Sentinel2": "sentinel2",
     "Summary": "summary",
+    "WriteDataset": "ptransforms.exports",
     "Yt8m": "yt8m",
     "load_transform": "serving",
     "run": "registry",

@@ -74,7 +74,7 @@ def frame_level_groups(
     scale, offset = dequantization(*quantized_range)
     common = [*context_features(clip_times), Feature("num_frames", "int64")]
     pooled = [
-        _pooled_feature(statistic, name, size, scale, offset)
+        pooled_feature(statistic, name, size, scale, offset)
         for statistic in statistics
         for name, size in sizes.items()
     ]
@@ -109,7 +109,7 @@ def video_level_groups(
     return {"*/all": by_name([*context_features(clip_times), *pooled])}
 
 
-def _pooled_feature(statistic: str, name: str, size: int, scale: float, offset: float) -> Feature:
+def pooled_feature(statistic: str, name: str, size: int, scale: float, offset: float) -> Feature:
     """Pooling works on the bytes, and the transform dequantizes what it gives."""
     shape: tuple[int, ...] = (size,)
     axes: tuple[str, ...] = ("channel",)

@@ -65,7 +65,7 @@ class Decode(beam.PTransform):
         return (
             tallies
             | "Count" >> beam.Map(_count)
-            | "Sum" >> beam.CombineGlobally(_SumTallies())
+            | "Sum" >> beam.CombineGlobally(SumTallies())
             | "Check" >> beam.Map(_checked, *context)
         )
 
@@ -133,7 +133,7 @@ def _count(tally: Tally) -> Tally:
     return tally
 
 
-class _SumTallies(beam.CombineFn):
+class SumTallies(beam.CombineFn):
     def create_accumulator(self) -> Tally:
         return Tally()
 

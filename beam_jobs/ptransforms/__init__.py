@@ -1,0 +1,1 @@
+"""The public PTransforms that need a job or the publisher."""

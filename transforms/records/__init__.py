@@ -1,0 +1,1 @@
+"""Collections of `(split, record)`, for a pipeline of one's own."""

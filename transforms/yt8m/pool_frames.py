@@ -1,0 +1,141 @@
+"""`PoolFrames`: the pooling of `shardmill yt8m` as a step of any pipeline."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+
+from schemas import yt8m
+from schemas.dataset import Schema, by_name
+from schemas.errors import BadRecord, UsageError, some
+from shardmill.format.features import Feature
+from transforms import columns as cols
+from transforms.io.ledger import Ledger, Origin
+from transforms.io.sources import Source
+from transforms.records import fitting
+from transforms.records.dequantizing import dequantized, dequantized_schema
+from transforms.records.elements import schema_of, with_schema
+from transforms.records.rejecting import REJECTED, Rejecting, rejected
+from transforms.records.staging import PIPELINE
+from transforms.yt8m.pooling import pool_frames, view_of
+
+
+class PoolFrames(Rejecting):
+    """Gives `("<split>/<view>", record)` for each view of each video.
+
+    Each uint8 [frames, size] list becomes `<stat>_<list>`, dequantized. The rest passes through.
+    The arguments are those of `shardmill yt8m`, and `schema` is that of the videos.
+    """
+
+    def __init__(
+        self,
+        stats: Sequence[str] = ("mean", "std"),
+        views: Sequence[str] = yt8m.POOLED_VIEWS,
+        *,
+        short_videos: str = "whole",
+        schema: Schema | None = None,
+    ) -> None:
+        super().__init__()
+        stats, views = (
+            list(dict.fromkeys(names.split(",") if isinstance(names, str) else names))
+            for names in (stats, views)
+        )
+        try:
+            yt8m.check_statistics(stats or [""])
+        except ValueError as error:
+            raise UsageError(f"PoolFrames: stats: {error}") from None
+        if not views or {*views} - {*yt8m.POOLED_VIEWS}:
+            raise UsageError(f"PoolFrames: views are among {some(yt8m.POOLED_VIEWS)}")
+        if short_videos not in ("whole", "skip"):
+            raise UsageError("PoolFrames: short_videos is whole or skip")
+        self._pooling = _Pooling(stats, views, short_videos == "skip")
+        self._schema = schema
+
+    def expand(self, videos: beam.PCollection) -> Any:
+        schema = schema_of(videos, self._schema, "PoolFrames")
+        groups = {
+            f"{pattern}/{view}": self._pooling.features(group)
+            for pattern, group in schema.groups.items()
+            for view in self._pooling.views
+        }
+        pool = beam.FlatMap(_pooled, self._pooling, schema, self.keeps_rejects)
+        pooled = videos | "Pool" >> pool.with_outputs(REJECTED, main="records")
+        result = dequantized_schema(dataclasses.replace(schema, groups=groups, id_feature=None))
+        return self.outputs(with_schema(pooled.records, result), pooled[REJECTED])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pooling:
+    stats: Sequence[str]
+    views: Sequence[str]
+    skip_short: bool
+
+    def features(self, group: Mapping[str, Feature]) -> dict[str, Feature]:
+        lists = _lists(group)
+        if not lists:
+            raise UsageError(
+                "PoolFrames needs a raw uint8 feature of the shape (None, size), with one scale "
+                f"and one offset. The schema has: {some(group, limit=20)}"
+            )
+        kept = [f for name, f in group.items() if name not in (*lists, "num_frames")]
+        pooled = [self._feature(stat, frames) for stat in self.stats for frames in lists.values()]
+        return by_name([*kept, Feature("num_frames", "int64"), *pooled])
+
+    def views_of(
+        self, lists: Mapping[str, Feature], frames: Mapping[str, np.ndarray]
+    ) -> dict[str, dict[str, Any]]:
+        lengths = {name: len(values) for name, values in frames.items()}
+        if len(set(lengths.values())) > 1:
+            detail = ", ".join(f"{name} has {count} frames" for name, count in lengths.items())
+            raise BadRecord("lists of unequal length", detail)
+        first = next(iter(frames.values()))
+        if not len(first):
+            raise BadRecord("no frames", f"{some(lengths)}: empty")
+        is_skipped = self.skip_short and len(first) <= yt8m.SHORT_VIDEO
+        views = [view for view in self.views if view == "all" or not is_skipped]
+        records = {view: {"num_frames": np.int64(len(view_of(first, view)))} for view in views}
+        for name, feature in lists.items():
+            features = by_name([self._feature(stat, feature) for stat in self.stats])
+            pooled = pool_frames([frames[name]], views, self.stats, _line(feature))
+            for view, by_stat in pooled.items():
+                columns = dequantized(features, dict(zip(features, by_stat.values())))
+                records[view] |= {key: column[0] for key, column in columns.items()}
+        return records
+
+    def _feature(self, stat: str, frames: Feature) -> Feature:
+        return yt8m.pooled_feature(stat, frames.name, frames.fixed_size, *_line(frames))
+
+
+def _lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
+    return {
+        name: f
+        for name, f in group.items()
+        if f.varies and len(f.shape) == 2 and f.stored_dtype == "uint8"
+        if np.isscalar(f.scale) and np.isscalar(f.offset)
+    }
+
+
+def _line(frames: Feature) -> tuple[Any, Any]:
+    return frames.scale, frames.offset
+
+
+def _pooled(element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool) -> Iterator[Any]:
+    split, video = fitting.split_and_record(element)
+    try:
+        lists = _lists(fitting.features_of(split, schema))
+        if missing := [name for name in lists if name not in video]:
+            raise ValueError(f"it has no {some(missing)}")
+        frames = {name: cols.as_column(f, [video[name]])[0] for name, f in lists.items()}
+    except ValueError as error:
+        raise fitting.misfit(split, video, error) from None
+    try:
+        views = pooling.views_of(lists, frames)
+    except BadRecord as fault:
+        ledger = Ledger()
+        ledger.reject(Origin(Source("", PIPELINE, 0), place=fitting.place_of(split, video)), fault)
+        yield rejected(ledger.rejects[0], keeps_rejects)
+        return
+    kept = {name: value for name, value in video.items() if name not in lists}
+    yield from ((f"{split}/{view}", kept | pooled) for view, pooled in views.items())
