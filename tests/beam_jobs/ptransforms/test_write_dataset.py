@@ -1,0 +1,145 @@
+import apache_beam as beam
+import numpy as np
+import pytest
+from apache_beam.testing.util import assert_that, equal_to
+
+import shardmill
+from beam_jobs import Feature, JobError, ReadDataset, Schema, UsageError, WriteDataset
+from beam_jobs.launch.graph import Stages
+from beam_jobs.ptransforms import write_dataset
+from shardmill.commands import verify
+from tests import outputs
+from tests.beam_jobs.ptransforms.pipelines import pipeline
+from transforms.records import staging
+from transforms.records.fitting import fitted
+
+SCHEMA = Schema.of(
+    [
+        Feature("id", "string"),
+        Feature("x", shape=(3,)),
+        Feature("steps", shape=(None, 2), encoding="raw", stored_dtype="uint8", scale=0.5),
+        Feature("label", "int64", label=True),
+    ],
+    labels_are_names=True,
+)
+
+
+def element(n, **changed):
+    random = np.random.default_rng(n)
+    record = {
+        "id": f"r{n}",
+        "x": random.normal(size=3),
+        "steps": random.integers(0, 256, (1 + n % 4, 2)),
+        "label": ("cat", "dog")[n % 2],
+    }
+    return "train" if n % 5 else "eval", record | changed
+
+
+ELEMENTS = [*map(element, range(40)), element(1)]
+
+
+def write(folder, elements, *flags, **options):
+    with pytest.MonkeyPatch.context() as patch, pipeline(*flags) as p:
+        patch.setattr(staging, "UNIT_BYTES", 5000)
+        _ = p | beam.Create(elements) | WriteDataset(folder, SCHEMA, num_shards=2, **options)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("written"), ELEMENTS, normalize="zscore")
+
+
+def test_an_explicit_schema_gives_a_full_data_set(written):
+    assert verify.main([str(written)]) == 0
+    assert outputs.manifest(written)["classes"] == ["cat", "dog"]
+    assert not [path for path in written.iterdir() if path.name.startswith(".")]
+    records = list(shardmill.iter_examples(written, "train"))
+    given = np.array([record["x"] for split, record in ELEMENTS if split == "train"])
+    assert len(records) == len(given)
+    for record in records:
+        n = int(record["id"][1:])
+        expected = (element(n)[1]["x"] - given.mean()) / given.std()
+        np.testing.assert_allclose(record["x"], expected, atol=1e-5)
+        assert record["label"] == n % 2
+
+
+def test_any_order_and_any_workers_give_the_same_bytes(written, tmp_path):
+    flags = ("--runner=FnApiRunner", "--direct_num_workers=3")
+    write(tmp_path, ELEMENTS[::-1], *flags, normalize="zscore")
+    assert outputs.shard_hashes(tmp_path) == outputs.shard_hashes(written)
+
+
+def test_an_output_that_exists_needs_overwrite(written):
+    before = outputs.tree(written)
+    with pytest.raises(UsageError, match="overwrite=True"):
+        write(written, ELEMENTS)
+    assert outputs.tree(written) == before
+
+
+def test_round_trip_through_read_dataset(written, tmp_path):
+    with pipeline() as p:
+        _ = p | ReadDataset(written) | WriteDataset(tmp_path, normalize="none")
+    assert outputs.manifest(tmp_path)["classes"] == ["cat", "dog"]
+    for split in ("train", "eval"):
+        found, expected = (
+            sorted(shardmill.iter_examples(folder, split), key=lambda record: record["id"])
+            for folder in (tmp_path, written)
+        )
+        np.testing.assert_equal(found, expected)
+    with pytest.raises(ValueError, match="has no split 'test'"):
+        _ = pipeline() | ReadDataset(written, "test")
+
+
+def test_bad_records_are_rejected_and_overwrite_replaces(written, tmp_path):
+    for name, data in outputs.tree(written).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    elements = [*ELEMENTS[:10], element(41, x=[0, np.nan, 0])]
+    with pipeline() as p:
+        step = WriteDataset(tmp_path, SCHEMA, overwrite=True, transform_from=written)
+        folder, rejected = p | beam.Create(elements) | step.with_rejected()
+        assert_that(folder, equal_to([str(tmp_path)]), label="folder")
+        assert_that(rejected | beam.Map(lambda entry: entry["reason"]), equal_to(["not finite"]))
+    manifest = outputs.manifest(tmp_path)
+    assert manifest["counts"] == {"read": 11, "written": 10, "skipped": 0, "rejected": 1}
+    assert manifest["statistics"] == outputs.manifest(written)["statistics"]
+    assert verify.main([str(tmp_path)]) == 0
+
+
+def test_records_from_elsewhere_need_a_schema(tmp_path):
+    with pytest.raises(UsageError, match="needs schema="):
+        _ = pipeline() | beam.Create(ELEMENTS) | WriteDataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        ([1.0, 2.0], "the record r1 of train does not fit the schema: x has the shape"),
+        ([0, np.nan, 0], "the record r1 of train: not finite"),
+    ],
+)
+def test_a_misfit_or_a_bad_record_fails_the_pipeline(tmp_path, monkeypatch, x, message):
+    monkeypatch.setattr(Stages, "analyze_and_write", lambda _, decoded, __: decoded)  # for speed
+    monkeypatch.setattr(write_dataset, "_publish", lambda *_: pytest.fail("published"))
+    with pytest.raises(Exception, match=message):
+        write(tmp_path, [element(0), element(1, x=x)])
+    assert not (tmp_path / "manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (element(1, y=1), "it has y, and the schema has not"),
+        (("train", {"id": "a"}), "it has no x, steps, label"),
+        (element(1, x=["a", "b", "c"]), "x holds .* not numbers"),
+        (element(1, steps=[[1, 256]]), "uint8 cannot hold"),
+        (element(1, steps=3), "steps is one value"),
+        (element(1, label=3), "label must be text"),
+        (("../up", element(1)[1]), "does not fit"),
+        (element(1)[1], r"must be \(split, dict of values\)"),
+    ],
+)
+def test_what_does_not_fit_is_named(wrong, message):
+    with pytest.raises(JobError, match=message):
+        fitted(wrong, SCHEMA)
