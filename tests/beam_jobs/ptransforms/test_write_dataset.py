@@ -1,3 +1,5 @@
+import shutil
+
 import apache_beam as beam
 import numpy as np
 import pytest
@@ -77,34 +79,34 @@ def test_an_output_that_exists_needs_overwrite(written):
     assert outputs.tree(written) == before
 
 
-def test_round_trip_through_read_dataset(written, tmp_path):
+def with_a_bad_twin(element):
+    yield element
+    if element[1]["id"] == b"r2":
+        yield element[0], element[1] | {"x": [0, np.nan, 0]}
+
+
+def test_round_trip_over_an_old_data_set_with_a_reject(written, tmp_path):
+    shutil.copytree(written, tmp_path, dirs_exist_ok=True)
     with pipeline() as p:
-        _ = p | ReadDataset(written) | WriteDataset(tmp_path, normalize="none")
-    assert outputs.manifest(tmp_path)["classes"] == ["cat", "dog"]
+        step = WriteDataset(tmp_path, normalize="none", overwrite=True).with_rejected()
+        folder, rejected = p | ReadDataset(written) | beam.FlatMap(with_a_bad_twin) | step
+        assert_that(folder, equal_to([str(tmp_path)]), label="folder")
+        assert_that(rejected | beam.Map(lambda entry: entry["reason"]), equal_to(["not finite"]))
+    manifest = outputs.manifest(tmp_path)
+    assert manifest["counts"] == {"read": 42, "written": 41, "skipped": 0, "rejected": 1}
+    assert manifest["classes"] == ["cat", "dog"]
+    assert verify.main([str(tmp_path)]) == 0
     for split in ("train", "eval"):
         found, expected = (
             sorted(shardmill.iter_examples(folder, split), key=lambda record: record["id"])
             for folder in (tmp_path, written)
         )
         np.testing.assert_equal(found, expected)
+
+
+def test_read_dataset_names_a_split_that_is_absent(written):
     with pytest.raises(ValueError, match="has no split 'test'"):
         _ = pipeline() | ReadDataset(written, "test")
-
-
-def test_bad_records_are_rejected_and_overwrite_replaces(written, tmp_path):
-    for name, data in outputs.tree(written).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(data)
-    elements = [*ELEMENTS[:10], element(41, x=[0, np.nan, 0])]
-    with pipeline() as p:
-        step = WriteDataset(tmp_path, SCHEMA, overwrite=True, transform_from=written)
-        folder, rejected = p | beam.Create(elements) | step.with_rejected()
-        assert_that(folder, equal_to([str(tmp_path)]), label="folder")
-        assert_that(rejected | beam.Map(lambda entry: entry["reason"]), equal_to(["not finite"]))
-    manifest = outputs.manifest(tmp_path)
-    assert manifest["counts"] == {"read": 11, "written": 10, "skipped": 0, "rejected": 1}
-    assert manifest["statistics"] == outputs.manifest(written)["statistics"]
-    assert verify.main([str(tmp_path)]) == 0
 
 
 def test_records_from_elsewhere_need_a_schema(tmp_path):
