@@ -1,5 +1,6 @@
 """The analyze stage: tf.Transform adds up what was decoded, and saves the transform."""
 
+from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 import dataclasses
 import importlib
 import tempfile
@@ -185,11 +186,15 @@ def _results(
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
     width = feed.inputs[PRESENT].fixed_size
     requests = tf.constant([[request] * width for request in REQUESTS], tf.int64)
-    answers = loader.apply_transform_model({PRESENT: requests})[TABLE]
+    tasks, others = feed.tasks(chosen.decoded, chosen.splits), {}
+    if feed.by_record:  # the whole graph runs, and a user's step may fail on stand-ins
+        first = next(feed.batches(tasks[0], staging.root))
+        tensors = TensorAdapter(adapter_config(feed)).ToBatchTensors(first)
+        others = {name: tf.gather(t, [0] * len(REQUESTS)) for name, t in tensors.items()}
+    answers = loader.apply_transform_model(others | {PRESENT: requests})[TABLE]
     table, stamped, total = (tf.io.parse_tensor(answer, tf.float64).numpy() for answer in answers)
     features, measured = chosen.decoded.schema.load().analyzed, Measured()
     if table.size or (features and not feed.by_record):  # or no analyzer of ours has run
-        tasks = feed.tasks(chosen.decoded, chosen.splits)
         feed.check_counted_once(tasks, stamps.Total(*map(int, stamped)))
     if features and not feed.by_record:
         measured = Measured(*(measurement_of(half, features) for half in np.hsplit(total, 2)))

@@ -3,6 +3,7 @@
 The job service is Beam's reference one. This says nothing about Flink, which has its own tests.
 """
 
+from tests.beam_jobs.test_preprocessing import STEP, check_step
 import subprocess
 import sys
 
@@ -87,3 +88,11 @@ def test_a_wheel_from_git_runs_the_demo_outside_the_checkout(tmp_path):
         "OK"
         in command("verify", "out/demo/har", program=(python, "-m", "beam_jobs"), cwd=folder).stdout
     )
+
+
+def test_a_preprocess_file_and_its_vocabulary_travel(flags, tmp_path):
+    inputs.write_videos(tmp_path / "train0.tfrecord", 20)
+    inputs.write_files(tmp_path, {"step.py": STEP})
+    paths = ["--input=train0.tfrecord", "--output=out", "--preprocess=step.py"]
+    command("yt8m", *paths, "--views=all", *flags, cwd=tmp_path)
+    check_step(tmp_path / "out", 20)
