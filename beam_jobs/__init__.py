@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from beam_jobs.registry import run
     from beam_jobs.sentinel2 import Sentinel2
     from beam_jobs.serving import load_transform
+    from beam_jobs.serving.exporting import export
+    from beam_jobs.serving.module import serving_module
     from beam_jobs.summary import Summary
     from beam_jobs.yt8m import Yt8m
     from schemas.dataset import Schema
@@ -57,9 +59,11 @@ __all__ = [
     "UsageError",
     "WriteDataset",
     "Yt8m",
+    "export",
     "load_transform",
     "option",
     "run",
+    "serving_module",
 ]
 
 # Imported on first use, so that the commands start quickly. `beam_jobs.job` has the rest.
@@ -79,8 +83,10 @@ _MODULES = {
     "Summary": "summary",
     "WriteDataset": "ptransforms.exports",
     "Yt8m": "yt8m",
+    "export": "serving.exporting",
     "load_transform": "serving",
     "run": "registry",
+    "serving_module": "serving.module",
 }
 
 

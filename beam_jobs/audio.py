@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
+
+if TYPE_CHECKING:
+    from transforms.front_end import FrontEnd
 
 _PACKED_FOLDERS = "folders of clips in archives"
 _MEL_OPTIONS = ("mels", "mel_range")
@@ -266,6 +269,16 @@ class Audio(FileJob):
 
     def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
         return survey.histograms(seen)
+
+    def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        from transforms.audio.front_end import for_waveforms
+
+        if (
+            not schema.labels_are_names
+        ):  # existing STFT records, which do not say how they were made
+            return super().front_end(schema, split)
+        stft = None if self._is_waveform else self._stft
+        return for_waveforms(shared(self, "representation"), self._num_samples, self.windows, stft)
 
     def source_of(self, raw: bytes) -> Source:
         return Source("class/input", "class/input", len(raw), root="train", data=raw)

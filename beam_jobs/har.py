@@ -1,6 +1,7 @@
 """`shardmill har`"""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from transforms.har.sensors import cut_sensors, find_faults
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.text import decode_text
+
+if TYPE_CHECKING:
+    from transforms.front_end import FrontEnd
 
 
 class Har(FileJob):
@@ -88,6 +92,11 @@ class Har(FileJob):
         )
         for origins, numbers in read_numbers([s for s in sources if s in bare], size, ledger):
             yield origins, np.hstack([numbers, np.eye(len(self.classes))[[0] * len(numbers)]])
+
+    def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        from transforms.har.front_end import for_lines
+
+        return for_lines(self.steps, self.step_size, self.layout, len(self.classes))
 
     def source_of(self, raw: bytes) -> Source:
         """A line to be classified has no label, so it is lent one."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from beam_jobs.options import option
 from beam_jobs.recipe import Recipe
@@ -13,6 +13,9 @@ from transforms.decode.batches import Batch
 from transforms.decode.plan import Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+
+if TYPE_CHECKING:
+    from transforms.front_end import FrontEnd
 
 __all__ = ["Batch", "Job", "JobError", "Ledger", "Plan", "Schema", "Source", "UsageError", "option"]
 
@@ -33,6 +36,16 @@ class Job(Recipe):
         from beam_jobs.launch.run import run_job
 
         return run_job(self, beam_args, quiet)
+
+    def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        """For `serving_module`: decoding in TensorFlow operations, of records like the split's.
+
+        By default there is none, and the module takes the transform's inputs as they are staged.
+        """
+        from transforms.front_end import as_staged
+
+        inputs = schema.transform_inputs
+        return as_staged(f for name, f in schema.features(split).items() if name in inputs)
 
     @classmethod
     def main(cls) -> NoReturn:

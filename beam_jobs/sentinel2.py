@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,10 @@ from transforms.sentinel2.scenes.cutting import Cutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.stored import from_plain
 
+if TYPE_CHECKING:
+    from transforms.front_end import FrontEnd
+
+_NO_RAW_INPUT = "a data set of {} takes no serialized tile. Give it arrays by feature."
 _OF_BANDS = ("bands", "band_order", "resample", "mask_scl", "max_cloud", "holdout", "assign")
 _OF_MAPS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
 _OWN_OPTIONS = {
@@ -205,6 +209,8 @@ class Sentinel2(Placing, Job):
             yield Batch.of_records(split, [Origin(source)], [record | {"label": label}])
 
     def _tile(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        if "shape" not in schema.details:
+            raise JobError(_NO_RAW_INPUT.format("scenes"))
         details = source.details or {}
         ledger.read()
         longest = TileShape(**schema.details["shape"])
@@ -239,8 +245,19 @@ class Sentinel2(Placing, Job):
                 )
             yield Batch.of_records(details["split"], [Origin(source)], [record])
 
+    def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        from transforms.front_end import as_staged
+        from transforms.sentinel2.mtlcc.front_end import for_tiles
+
+        if "shape" in schema.details:
+            return for_tiles(TileShape(**schema.details["shape"]))
+        names = {*schema.transform_inputs, "doy", "year"}
+        return as_staged(f for name, f in schema.features(split).items() if name in names)
+
     def source_of(self, raw: bytes) -> Source:
         """A tile's Example says nothing of its id or its place, so those come back as zeros."""
+        if self.__options.patches:
+            raise JobError(_NO_RAW_INPUT.format("patches"))
         details = {"split": "train", "id": 0, "nobs": None, "place": ([0.0] * 6, 0)}
         return dataclasses.replace(super().source_of(b"".join(framed(raw))), details=details)
 

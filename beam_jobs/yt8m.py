@@ -1,8 +1,8 @@
 """`shardmill yt8m`"""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.options import option, recent_option, shared
@@ -18,6 +18,9 @@ from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout
 from transforms.yt8m.views import LENGTHS, ViewMaker
 from transforms.yt8m.vocabulary import read_vocabulary
+
+if TYPE_CHECKING:
+    from transforms.front_end import FrontEnd
 
 
 class Yt8m(Job):
@@ -101,7 +104,7 @@ class Yt8m(Job):
             groups,
             classes=read_vocabulary(side_files[0]) if side_files else None,
             num_classes=yt8m.known_class_count(layout.id_key, lists),
-            details=dataclasses.asdict(layout),
+            details=layout.to_details(),
             id_feature="id",
         )
         unused = [source for source in found if not self.takes(source)]
@@ -120,7 +123,7 @@ class Yt8m(Job):
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         maker = ViewMaker(
-            Layout(**schema.details),
+            Layout.from_details(schema.details),
             schema.analyzed.keys(),
             self._views,
             self.stats,
@@ -148,6 +151,19 @@ class Yt8m(Job):
                 f"{copies} times. Pass --views all, or --short-videos skip."
             )
             yield DataWarning("identical_views", message, lengths["short"])
+
+    def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        from transforms.front_end import STRINGS, FrontEnd
+        from transforms.yt8m.front_end import ViewDecoder
+
+        decoder = ViewDecoder(
+            Layout.from_details(schema.details),
+            split.rpartition("/")[2],
+            self.stats,
+            yt8m.dequantization(*self.quantized_range),
+            self.short_videos == "skip",
+        )
+        return FrontEnd([STRINGS], decoder)
 
     def source_of(self, raw: bytes) -> Source:
         return super().source_of(b"".join(framed(raw)))

@@ -1,62 +1,50 @@
-"""Give a model in service what it saw in training: raw input through the saved transform."""
+"""Raw input through the job's own decoding and the saved transform, in Python."""
 
 import dataclasses
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_jobs import registry
 from beam_jobs.job import Job
-from beam_jobs.options import declared
-from beam_jobs.output.folder import OutputFolder, transform_files
-from beam_jobs.recipe import Recipe
-from schemas import step_outputs
+from beam_jobs.output.folder import transform_files
+from beam_jobs.serving.data_set import open_data_set
 from schemas.dataset import Schema
-from schemas.errors import JobError
+from schemas.errors import BadRecord, JobError
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.locations import PathLike
 from transforms import columns as cols
-from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
 from transforms.decode.admission import Admission
-from transforms.io import storage
 from transforms.io.ledger import Ledger
 
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
-    return Transform(storage.absolute(os.fspath(path)), job)
+    manifest, maker, schema = open_data_set(path, job)
+    return Transform(maker, schema, transform_files(manifest))
 
 
 class Transform:
-    def __init__(self, folder: str, job_class: type[Recipe] | None) -> None:
-        manifest = OutputFolder(folder).manifest()
-        if not manifest:
-            raise FileNotFoundError(f"{folder} has no manifest.json")
-        if job_class is None and manifest["job"] not in registry.JOBS:
-            raise ValueError(
-                f"{folder} was made by the job {manifest['job']}: pass its class as job="
-            )
-        job_class = job_class or registry.job_class(manifest["job"])
-        known = {f.name for f in dataclasses.fields(job_class) if declared(f).serving}
-        options = {name: value for name, value in manifest["options"].items() if name in known}
-        self._job = job_class(input=(folder,), output=folder, **options)
-        self._schema = Schema.from_json(manifest["schema"]).as_decoded()
-        self._made = Statistics.of(manifest).made()
-        self._saved = SavedTransform(transform_files(manifest), self._schema)
+    """A pickle of it holds the transform's files, so it needs the data set no more."""
+
+    def __init__(self, job: Job, schema: Schema, files: Mapping[str, bytes]) -> None:
+        self._job, self._schema, self._files = job, schema, files
+        self._saved = SavedTransform(files, schema)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transform, (self._job, self._schema, self._files)
 
     def __call__(
-        self, raw: bytes | str | Mapping[str, Any], view: str | None = None
+        self, raw: bytes | str | Sequence[bytes | str] | Mapping[str, Any], view: str | None = None
     ) -> dict[str, Any]:
         """Returns the features that a model takes, as NumPy arrays with a batch axis.
 
         Args:
             raw: One raw input, which may give several records: a HAR line with or without its
                 label, a serialized frame-level record, an audio file's bytes, a serialized MTLCC
-                tile. Or batched arrays by feature, as the job stages them.
+                tile. Or a list of them. Or batched arrays by feature, as the job stages them.
             view: For `yt8m`: `first_half`, `frames`, ...; by default the data set's first.
 
         Raises:
@@ -67,25 +55,35 @@ class Transform:
             if unknown := [name for name in raw if name not in inputs]:
                 raise ValueError(f"the transform takes {', '.join(inputs)}, not {unknown[0]}")
             return self._saved({name: cols.as_column(inputs[name], raw[name]) for name in raw})
-        split, columns = self._decoded(raw.encode() if isinstance(raw, str) else raw, view)
+        is_list = isinstance(raw, list | tuple | np.ndarray)
+        split, columns = (self._all_decoded if is_list else self._decoded)(raw, view)
         features = self._schema.features(split)
-        unlabelled = {name: feature for name, feature in features.items() if not feature.label}
-        features = step_outputs.finished(unlabelled, self._made)
         transformed = self._saved(columns)
         result = {}
         for name, feature in features.items():
-            if feature.stored:
-                values = (
-                    transformed[name]
-                    if feature.analyzed or name in self._made
-                    else _read_back(feature, columns)
-                )
+            if feature.stored and not feature.label:
+                values = transformed[name] if feature.analyzed else _read_back(feature, columns)
                 result[name] = (
                     np.stack(list(values)) if feature.varies and len(values) == 1 else values
                 )
         return result
 
-    def _decoded(self, raw: bytes, view: str | None) -> tuple[str, cols.Columns]:
+    def _all_decoded(self, raws: Any, view: str | None) -> tuple[str, cols.Columns]:
+        parts = []
+        for index, raw in enumerate(raws):
+            try:
+                split, columns = self._decoded(raw, view)
+            except ValueError as error:
+                raise ValueError(f"input {index}: {error}") from None
+            parts.append(columns)
+        if not parts:
+            raise ValueError("the list of inputs is empty")
+        return split, {name: np.concatenate([part[name] for part in parts]) for name in columns}
+
+    def _decoded(self, raw: Any, view: str | None) -> tuple[str, cols.Columns]:
+        if not isinstance(raw, str | bytes | bytearray | memoryview):
+            raise ValueError(f"raw input is bytes or text, not {type(raw).__name__}")
+        raw = raw.encode() if isinstance(raw, str) else bytes(raw)
         ledger = Ledger()
         admission = Admission(self._schema, ledger)
         parts: dict[str, list[cols.Columns]] = {}
@@ -96,7 +94,7 @@ class Transform:
                     blank = ["" if self._schema.labels_are_names else 0] * len(batch.origins)
                     batch = dataclasses.replace(batch, columns={**batch.columns, label.name: blank})
                 parts.setdefault(batch.split, []).append(admission.admit(batch)[1])
-        except JobError as error:
+        except (BadRecord, JobError) as error:
             raise ValueError(str(error)) from None
         if ledger.rejects:
             reject = ledger.rejects[0]

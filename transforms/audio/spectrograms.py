@@ -52,6 +52,12 @@ class Stft:
     def bins(self) -> int:
         return self.fft_length // 2 + 1
 
+    @property
+    def window(self) -> np.ndarray:
+        # For an odd length, TensorFlow's "periodic" window is the symmetric one.
+        period = self.frame_length - self.frame_length % 2
+        return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.frame_length) / period)
+
     def shape(self, num_samples: int) -> tuple[int, int]:
         frames = 1 + (num_samples - self.frame_length) // self.frame_step
         return frames, self.mel.count if self.mel else self.bins
@@ -62,14 +68,11 @@ class Stft:
 
     def __call__(self, waveforms: np.ndarray) -> np.ndarray:
         """float32 [clips, samples] to [clips, frames, bins or mel bands]."""
-        # For an odd length, TensorFlow's "periodic" window is the symmetric one.
-        period = self.frame_length - self.frame_length % 2
-        window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.frame_length) / period)
         frames = np.lib.stride_tricks.sliding_window_view(waveforms, self.frame_length, axis=1)
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows is rejected later
             # Without a `norm`, NumPy takes a detour through float64 that is ten times as slow.
             # The window makes up for the division.
-            windowed = frames[:, :: self.frame_step] * np.float32(window * self.fft_length)
+            windowed = frames[:, :: self.frame_step] * np.float32(self.window * self.fft_length)
             values: np.ndarray = np.abs(np.fft.rfft(windowed, self.fft_length, norm="forward"))
             if self.scale == "power":
                 values *= values

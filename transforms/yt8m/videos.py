@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,15 @@ class Layout:
     sizes: dict[str, int]
     clip_times: Sequence[str]
     narrowed: bool = False
+
+    def to_details(self) -> dict[str, Any]:
+        """For the manifest, with the units in which the saved transform takes `mean_rgb`."""
+        units = "quantized" if self.frame_level else "dequantized"
+        return dataclasses.asdict(self) | {"transform_takes": units}
+
+    @classmethod
+    def from_details(cls, details: Mapping[str, Any]) -> "Layout":
+        return cls(**{key: value for key, value in details.items() if key != "transform_takes"})
 
 
 @dataclasses.dataclass(frozen=True)

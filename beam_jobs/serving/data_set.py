@@ -1,0 +1,29 @@
+"""A published data set, opened for serving."""
+
+import dataclasses
+import os
+
+from beam_jobs import registry
+from beam_jobs.job import Job
+from beam_jobs.options import declared
+from beam_jobs.output.folder import OutputFolder
+from schemas.dataset import Schema
+from shardmill.format.manifest import Manifest
+from shardmill.locations import PathLike
+from transforms.io import storage
+
+
+def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest, Job, Schema]:
+    """Its manifest, the job with the options that made it, and what that job decodes."""
+    folder = storage.absolute(os.fspath(path))
+    manifest = OutputFolder(folder).manifest()
+    if not manifest:
+        raise FileNotFoundError(f"{folder} has no manifest.json")
+    if job_class is None and manifest["job"] not in registry.JOBS:
+        raise ValueError(f"{folder} was made by the job {manifest['job']}: pass its class as job=")
+    maker = job_class or registry.job_class(manifest["job"])
+    known = {f.name for f in dataclasses.fields(maker) if declared(f).serving}
+    options = {name: value for name, value in manifest["options"].items() if name in known}
+    job = maker(input=(folder,), output=folder, **options)
+    assert isinstance(job, Job)
+    return manifest, job, Schema.from_json(manifest["schema"]).as_decoded()

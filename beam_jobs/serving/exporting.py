@@ -1,0 +1,83 @@
+"""Save a Keras 3 model behind its data set's serving module."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from beam_jobs.job import Job
+from beam_jobs.serving.module import serving_module
+from shardmill.format.features import Feature
+from shardmill.locations import PathLike
+
+
+def export(
+    model: Any,
+    data_set: PathLike,
+    path: PathLike,
+    *,
+    job: type[Job] | None = None,
+    view: str | None = None,
+    features: Sequence[str] | None = None,
+    channel_axis: bool = False,
+    max_frames: int | None = None,
+) -> None:
+    """Writes a SavedModel whose `serve` and `serving_default` take a batch of raw input.
+
+    Args:
+        job, view: As for `serving_module`.
+        features: What the model takes, where its inputs are not named after features. By default
+            the scaled features, as `shardmill.load` gives them with `as_supervised`.
+        channel_axis, max_frames: As they were given to `shardmill.load` in training.
+    """
+    if not isinstance(model, keras.Model) or keras.backend.backend() != "tensorflow":
+        raise ValueError("export takes a Keras 3 model on the TensorFlow backend")
+    if not model.built:
+        raise ValueError("the model is not built: train it or call it first")
+    module = serving_module(data_set, job, view=view)
+    names = _input_names(model, module.features, features)
+
+    def serve(raw: Any) -> Any:
+        values = module.serve(raw)
+        inputs = tf.nest.map_structure(
+            lambda name: _as_loaded(module.features[name], values[name], channel_axis, max_frames),
+            names,
+        )
+        return model(inputs, training=False)
+
+    function = tf.function(serve)
+    traces = [function.get_concrete_function(spec) for spec in module.specs]
+    saved = tf.Module()
+    saved.preprocessing, saved.model, saved.serve = module, model, function
+    tf.saved_model.save(saved, os.fspath(path), signatures=traces[0])
+
+
+def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str] | None) -> Any:
+    """The features' names, in the structure of the model's input."""
+    declared = getattr(model, "input", None)
+    own = [tensor.name for tensor in tf.nest.flatten(declared) if tensor is not None]
+    if isinstance(declared, dict):
+        chosen = list(declared)
+    elif not chosen and own and (len(own) > 1 or own[0] in served):
+        chosen = own
+    chosen = [chosen] if isinstance(chosen, str) else chosen
+    chosen = chosen or [name for name, feature in served.items() if feature.analyzed]
+    unknown = [name for name in chosen if name not in served]
+    if unknown or (own and len(own) != len(chosen)):
+        raise ValueError(
+            f"the model takes {', '.join(unknown or own)}, and serving gives {', '.join(served)}. "
+            "Name the model's inputs after features, or pass features=."
+        )
+    if isinstance(declared, dict) or (not own and len(chosen) > 1):
+        return {name: name for name in chosen}
+    return tf.nest.pack_sequence_as(declared, list(chosen))
+
+
+def _as_loaded(feature: Feature, values: Any, channel_axis: bool, max_frames: int | None) -> Any:
+    if max_frames and feature.varies and feature.axes[0] == "time":
+        values = values.to_tensor(shape=[None, max_frames, *feature.fixed_shape])
+    if channel_axis and feature.analyzed and feature.axes[-1:] not in (("channel",), ("band",)):
+        values = tf.expand_dims(values, -1)
+    return values

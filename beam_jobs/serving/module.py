@@ -1,0 +1,144 @@
+"""A data set's decoding and saved transform as one `tf.Module`."""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from beam_jobs.job import Job
+from beam_jobs.output.folder import transform_files
+from beam_jobs.serving.data_set import open_data_set
+from schemas.dataset import Schema
+from shardmill.format import scaling
+from shardmill.format.features import Feature
+from shardmill.format.manifest import Manifest
+from shardmill.locations import PathLike
+from transforms.analyze.saved_transform import scratch_folder
+from transforms.analyze.tensorflow_import import import_tft
+from transforms.front_end import all_in_row, required
+
+
+def serving_module(
+    path: PathLike, job: type[Job] | None = None, *, view: str | None = None
+) -> "ServingModule":
+    """TensorFlow operations alone, from a batch of raw input to what training saw.
+
+    Args:
+        job: Needed for a job of one's own.
+        view: For `yt8m`: `first_half`, `frames`, ...; by default the data set's first.
+    """
+    return ServingModule(*open_data_set(path, job), view)
+
+
+class ServingModule(tf.Module):
+    """
+    Attributes:
+        serve: The `tf.function` behind a call. It is what a saved module offers.
+        specs: The forms that a batch of raw input may have.
+        features: What a call gives, as the manifest describes it.
+    """
+
+    def __init__(self, manifest: Manifest, job: Job, schema: Schema, view: str | None) -> None:
+        super().__init__(name="serving")
+        _check_front_end(type(job))
+        split = job.served_split(schema, list(manifest.splits), view)
+        front_end = job.front_end(schema, split)
+        self._scratch = scratch_folder()  # saving the module copies the assets from there
+        loader = _loaded(transform_files(manifest), self._scratch.name)
+        self._transform = loader._imported
+        stored = {n: f for n, f in manifest.splits[split].features.items() if not f.label}
+
+        def serve(raw: Any) -> dict[str, Any]:
+            declared = schema.features(split)
+            decoded = front_end.decode(raw)
+            staged = _checked({n: decoded[n] for n in declared if n in decoded}, declared)
+            values = _transformed(loader, staged, schema, split)
+            return {name: values[name] for name in stored if name in values}
+
+        self.serve = tf.function(serve, autograph=False)
+        traces = [self.serve.get_concrete_function(spec) for spec in front_end.specs]
+        given = {name: stored[name] for name in traces[0].structured_outputs}
+        # Nothing in these is to be saved, so they bypass the tracking of attributes.
+        self.__dict__.update(specs=front_end.specs, features=given)
+
+    def __call__(self, raw: Any) -> dict[str, Any]:
+        """The features by name. Bad input raises `tf.errors.InvalidArgumentError`.
+
+        Raises:
+            ValueError: The batch has the wrong type or shape.
+        """
+        for spec in self.specs:
+            with contextlib.suppress(TypeError, ValueError):
+                batch = _as_batch(raw, spec)
+                break
+        else:
+            raise ValueError(f"the module takes {' or '.join(map(str, self.specs))}")
+        return dict(self.serve(batch))
+
+
+def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str) -> dict[str, Any]:
+    """What the saved transform gives, and the features that it leaves alone."""
+    features, inputs = schema.features(split), schema.transform_inputs
+    outputs = loader.apply_transform_model({n: staged[n] for n in inputs if n in staged})
+    others = (name for name in staged if name not in loader.structured_outputs)
+    return {name: _read_back(features[name], staged) for name in others} | dict(outputs)
+
+
+def _read_back(feature: Feature, staged: dict[str, Any]) -> Any:
+    if not feature.varies:
+        return scaling.read_back(feature, staged, tf)
+    flat = scaling.flattened(feature, staged)
+    return staged[feature.name].with_flat_values(scaling.read_back(feature, flat, tf))
+
+
+def _checked(staged: dict[str, Any], features: dict[str, Feature]) -> dict[str, Any]:
+    """With the declared shapes. No data set holds a value that is not finite."""
+    checked = {}
+    for name, values in staged.items():
+        if not features[name].varies:
+            values = tf.ensure_shape(values, [None, *features[name].shape])
+        if values.dtype.is_floating:
+            with required(all_in_row(tf.math.is_finite(values)), f"{name} is not finite"):
+                values = tf.identity(values)
+        checked[name] = values
+    return checked
+
+
+def _as_batch(raw: Any, spec: Any) -> Any:
+    """Integers are not taken for floats: 16-bit samples would pass for a very loud clip."""
+    if isinstance(spec, dict):
+        if set(raw) != set(spec):
+            raise ValueError
+        return {name: _as_batch(raw[name], own) for name, own in spec.items()}
+    if not isinstance(raw, tf.Tensor | tf.RaggedTensor):
+        if spec.dtype == tf.string:
+            raw = tf.convert_to_tensor(raw, tf.string)
+        elif isinstance(spec, tf.RaggedTensorSpec):
+            raw = tf.RaggedTensor.from_row_lengths(np.concatenate(raw), [len(r) for r in raw])
+        else:
+            raw = tf.convert_to_tensor(np.asarray(raw))
+    if raw.dtype.is_floating and spec.dtype.is_floating:
+        raw = tf.cast(raw, spec.dtype)
+    if not tf.type_spec_from_value(raw).is_compatible_with(spec):
+        raise ValueError
+    return raw
+
+
+def _loaded(files: dict[str, bytes], folder: str) -> Any:
+    for name, data in files.items():
+        os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+        with open(os.path.join(folder, name), "wb") as file:
+            file.write(data)
+    return import_tft().saved.saved_transform_io_v2.SavedModelLoader(f"{folder}/transform_fn")
+
+
+def _check_front_end(job_class: type[Job]) -> None:
+    """A job that decodes in a way of its own must not serve with its base's front end."""
+    decodes, serves = (
+        next(base for base in job_class.__mro__ if name in vars(base))
+        for name in ("decode", "front_end")
+    )
+    if serves is not Job and not issubclass(serves, decodes):
+        raise ValueError(f"{decodes.__name__} has its own decode, so it needs its own front_end")

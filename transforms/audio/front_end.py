@@ -1,0 +1,62 @@
+"""Waveforms to what the audio job stages, in TensorFlow operations."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from schemas.audio import DB_FLOOR, FULL_SCALE
+from transforms.audio.spectrograms import Stft, mel_weights
+from transforms.front_end import FrontEnd, all_in_row, required
+
+_SPECS = (
+    tf.TensorSpec([None, None], tf.float32, name="raw"),
+    tf.RaggedTensorSpec([None, None], tf.float32, ragged_rank=1),
+)
+
+
+def for_waveforms(name: str, length: int, every_window: bool, stft: Stft | None) -> FrontEnd:
+    """The feature `name` holds windows of `length` samples, or their spectrograms."""
+
+    def decode(clips: Any) -> dict[str, tf.Tensor]:
+        if not isinstance(clips, tf.RaggedTensor):
+            clips = tf.RaggedTensor.from_tensor(clips)
+        windows, numbers, real = _windows(clips, length, every_window)
+        if stft is None:
+            steps = tf.round(tf.clip_by_value(windows, -1, 1) * FULL_SCALE)
+            sound = tf.cast(tf.minimum(steps, FULL_SCALE - 1), tf.int16)[..., None]
+        else:
+            sound = _spectrograms(windows, stft)
+            real = tf.minimum(-(-real // stft.frame_step), stft.shape(length)[0])
+        return {name: sound, "window": numbers, "num_frames": real}
+
+    return FrontEnd(_SPECS, decode)
+
+
+def _windows(clips: Any, length: int, every_window: bool) -> tuple[tf.Tensor, ...]:
+    """[windows, length], each one's number in its clip, and its samples that are not padding."""
+    sizes = clips.row_lengths()
+    with (
+        required(sizes > 0, "the waveform has no samples"),
+        required(all_in_row(tf.math.is_finite(clips)), "the waveform is not finite"),
+    ):
+        numbers = tf.ragged.range(-(-sizes // length) if every_window else tf.ones_like(sizes))
+    owners, before = numbers.value_rowids(), numbers.flat_values * length
+    real = tf.minimum(tf.gather(sizes, owners) - before, length)
+    starts = tf.gather(clips.row_starts(), owners) + before
+    samples = tf.gather(clips.flat_values, tf.ragged.range(starts, starts + real))
+    return samples.to_tensor(shape=[None, length]), numbers.flat_values, real
+
+
+def _spectrograms(windows: tf.Tensor, stft: Stft) -> tf.Tensor:
+    frames = tf.signal.frame(windows, stft.frame_length, stft.frame_step)
+    # Scaled up and down as in `Stft`, to round alike: in dB, a faint bin shows every last bit.
+    spectra = tf.signal.rfft(frames * np.float32(stft.window * stft.fft_length), [stft.fft_length])
+    values = tf.abs(spectra * np.complex64(1 / stft.fft_length))
+    if stft.scale == "power":
+        values *= values
+    if stft.mel:
+        values = tf.matmul(values, mel_weights(stft.mel, stft.bins))
+    if stft.scale == "db":
+        values = tf.math.log(tf.maximum(values, 10 ** (DB_FLOOR / 20))) * (20 / np.log(10))
+    return values

@@ -1,0 +1,74 @@
+"""Serialized MTLCC tiles to what the job stages, in TensorFlow operations."""
+
+import math
+
+import tensorflow as tf
+
+from schemas.sentinel2 import SATURATED, TileShape
+from transforms.front_end import STRINGS, FrontEnd, required
+
+_DATE_LIMITS = {"doy": 366, "year": 9999}
+
+
+def for_tiles(shape: TileShape) -> FrontEnd:
+    """A tile may have fewer observations than `shape`, as those of a shorter section do."""
+    dtypes = {
+        **dict.fromkeys(shape.images(), tf.uint16),
+        **dict.fromkeys([*_DATE_LIMITS, "offset"], tf.int16),
+        "num_observations": tf.int64,
+    }
+
+    def record(numbered: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
+        row, tile = numbered
+        values = _in_date_order(_arrays(tile, shape, row), shape.observations, row)
+        values["offset"] = tf.zeros([shape.observations])
+        return {name: tf.cast(values[name], dtype) for name, dtype in dtypes.items()}
+
+    def decode(tiles: tf.Tensor) -> dict[str, tf.Tensor]:
+        return dict(
+            tf.map_fn(record, (tf.range(tf.size(tiles)), tiles), fn_output_signature=dtypes)
+        )
+
+    return FrontEnd([STRINGS], decode)
+
+
+def _arrays(tile: tf.Tensor, shape: TileShape, row: tf.Tensor) -> dict[str, tf.Tensor]:
+    """int64 [observations, ...] for each image, and for `doy` and `year`."""
+    layout = {name: (name, "data", sizes[1:]) for name, sizes in shape.images().items()}
+    layout |= {name: ("dates", name, ()) for name in _DATE_LIMITS}
+    wanted = {}
+    for group, key, sizes in layout.values():
+        wanted[f"{group}/{key}"] = tf.io.FixedLenFeature([], tf.string)
+        wanted[f"{group}/shape"] = tf.io.FixedLenFeature([1 + len(sizes)], tf.int64)
+    parsed = tf.io.parse_single_example(tile, wanted)
+    count = parsed["dates/shape"][0]
+    arrays = {}
+    for name, (group, key, sizes) in layout.items():
+        data, expected = parsed[f"{group}/{key}"], tf.stack([count, *sizes])
+        fits = (
+            (count <= shape.observations)
+            & tf.reduce_all(parsed[f"{group}/shape"] == expected)
+            & (tf.cast(tf.strings.length(data), tf.int64) == 8 * math.prod(sizes) * count)
+        )
+        fault = f"wrong shape: {name} is not int64 {[shape.observations, *sizes]}, or shorter"
+        with required(fits, fault, row):
+            arrays[name] = tf.reshape(tf.io.decode_raw(data, tf.int64), [-1, *sizes])
+    return arrays
+
+
+def _in_date_order(
+    arrays: dict[str, tf.Tensor], observations: int, row: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """As `tiles.tile_record`: the real observations first, and zeros behind them."""
+    real = tf.where(arrays["doy"] > 0)[:, 0]
+    dates = tf.gather(arrays["year"] * (_DATE_LIMITS["doy"] + 1) + arrays["doy"], real)
+    real = tf.gather(real, tf.argsort(dates, stable=True))
+    record = {"num_observations": tf.size(real)}
+    for name, array in arrays.items():
+        values, limit = tf.gather(array, real), _DATE_LIMITS.get(name, SATURATED)
+        padding = [[0, observations - tf.size(real)], *[[0, 0]] * (array.shape.rank - 1)]
+        fault = f"{name} has a value that is not from 0 to {limit}"
+        with required(tf.reduce_all((values >= 0) & (values <= limit)), fault, row):
+            padded = tf.pad(values, padding)
+        record[name] = tf.ensure_shape(padded, [observations, *array.shape[1:]])
+    return record
