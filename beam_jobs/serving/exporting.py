@@ -72,6 +72,8 @@ def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str
         )
     if isinstance(declared, dict) or (not own and len(chosen) > 1):
         return {name: name for name in chosen}
+    if isinstance(model, keras.Sequential):  # it declares a list, and takes a tensor
+        return chosen[0]
     return tf.nest.pack_sequence_as(declared, list(chosen))
 
 

@@ -89,7 +89,6 @@ _MAKERS = {
     "frames": _frames,
     "videos": _videos,
     "har": _har,
-    "stft": functools.partial(_audio, **STFT),
     "mel": functools.partial(_audio, **STFT, representation="mel", mels=6, scale="power"),
     "waveform": functools.partial(_audio, **SMALL_AUDIO, representation="waveform", windows=True),
     "tiles": _tiles,

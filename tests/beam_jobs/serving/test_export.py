@@ -17,7 +17,7 @@ import tensorflow as tf
 answers, models = {}, {}
 for name, batch in pickle.load(open("batches", "rb")).items():
     loaded = models[name] = tf.saved_model.load(name)
-    whole = loaded.serve(tf.ragged.constant(batch) if name == "stft" else tf.constant(batch))
+    whole = loaded.serve(tf.ragged.constant(batch) if name == "mel" else tf.constant(batch))
     [first] = loaded.signatures["serving_default"](raw=tf.constant(batch[:1])).values()
     answers[name] = whole.numpy(), first.numpy()
 try:
@@ -53,7 +53,7 @@ def test_exported_models_predict_as_in_training_without_shardmill(made, tmp_path
 
     videos = [column("frames", name, "first_half") for name in ("std_rgb", "mean_audio")]
     tiles = {name: column("tiles", name) for name in ("x10", "x60", "doy")}
-    sounds = column("stft", "stft")[..., None]
+    sounds = column("mel", "mel")[..., None]
     convolution = [keras.Input(sounds.shape[1:]), keras.layers.Conv2D(2, 3), *head()]
     cases = {
         "frames": (
@@ -62,7 +62,7 @@ def test_exported_models_predict_as_in_training_without_shardmill(made, tmp_path
             {"view": "first_half", "features": ["std_rgb", "mean_audio"]},
         ),
         "har": (Sensors(), {name: column("har", name) for name in ("acc", "gyro")}, {}),
-        "stft": (keras.Sequential(convolution), sounds, {"channel_axis": True}),
+        "mel": (keras.Sequential(convolution), sounds, {"channel_axis": True}),
         "tiles": (functional(tiles), tiles, {}),
     }
     predictions = {}
@@ -72,7 +72,7 @@ def test_exported_models_predict_as_in_training_without_shardmill(made, tmp_path
         predictions[name] = model.predict_on_batch(arrays)
         beam_jobs.export(model, made(name).folder, tmp_path / name, **options)
     batches = {name: made(name).batch for name in cases}
-    batches["stft"] = [sound.tolist() for sound in batches["stft"]]
+    batches["mel"] = [sound.tolist() for sound in batches["mel"]]
     (tmp_path / "batches").write_bytes(pickle.dumps(batches))
 
     python(SERVER, cwd=tmp_path)

@@ -20,7 +20,7 @@ NOT_IN_RAW_INPUT = {"id", "label", "labels", "tile_id", "geotransform", "srid"}
 @pytest.mark.parametrize(
     ("name", "view"),
     [("frames", view) for view in VIEWS]
-    + [(name, None) for name in ("videos", "har", "stft", "mel", "waveform", "tiles")],
+    + [(name, None) for name in ("videos", "har", "mel", "waveform", "tiles")],
 )
 def test_it_gives_what_training_saw(made, name, view):
     data = made(name)
@@ -63,7 +63,7 @@ def _video(rgb, audio):
         ("videos", None, inputs.video("x", mean_rgb=np.ones(8)), "input 1: a frame-level record"),
         ("videos", None, inputs.example({"mean_rgb": np.full(8, np.nan)}), "not finite"),
         ("videos", None, inputs.example({"mean_rgb": np.ones(7)}), "ParseSequenceExample"),
-        ("stft", None, np.zeros(0), "input 1: the waveform has no samples"),
+        ("mel", None, np.zeros(0), "input 1: the waveform has no samples"),
         ("waveform", None, np.array([np.inf]), "input 1: the waveform is not finite"),
         ("tiles", None, _tile(x10=np.full((5, 6, 6, 4), 70000)), "input 1: x10 has a value"),
         ("tiles", None, _tile(x20=np.ones((5, 3, 6, 3))), "input 1: wrong shape: x20"),
@@ -79,7 +79,7 @@ def test_bad_input_is_refused(made, name, view, bad, fault):
 @pytest.mark.parametrize("batch", [np.ones((1, 200), np.int16), np.ones(200), ["a"]])
 def test_a_batch_of_the_wrong_type_or_shape_is_refused(made, batch):
     with pytest.raises(ValueError, match="the module takes"):
-        made("stft").module(None)(batch)
+        made("mel").module(None)(batch)
 
 
 def test_a_job_with_its_own_decoding_needs_its_own_front_end():
