@@ -48,15 +48,21 @@ def export(
         return model(inputs, training=False)
 
     function = tf.function(serve)
-    traces = [function.get_concrete_function(spec) for spec in module.specs]
-    saved = tf.Module()
-    saved.preprocessing, saved.model, saved.serve = module, model, function
-    tf.saved_model.save(saved, os.fspath(path), signatures=traces[0])
+    for spec in module.specs:
+        function.get_concrete_function(spec)
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.track(module)
+    archive.add_endpoint("serve", function)
+    archive.write_out(os.fspath(path), verbose=False)
 
 
 def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str] | None) -> Any:
     """The features' names, in the structure of the model's input."""
-    declared = getattr(model, "input", None)
+    if isinstance(model, keras.Sequential):
+        declared = getattr(model, "inputs", [None])[0]
+    else:
+        declared = getattr(model, "input", None)
     own = [tensor.name for tensor in tf.nest.flatten(declared) if tensor is not None]
     if isinstance(declared, dict):
         chosen = list(declared)
@@ -72,8 +78,6 @@ def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str
         )
     if isinstance(declared, dict) or (not own and len(chosen) > 1):
         return {name: name for name in chosen}
-    if isinstance(model, keras.Sequential):  # it declares a list, and takes a tensor
-        return chosen[0]
     return tf.nest.pack_sequence_as(declared, list(chosen))
 
 

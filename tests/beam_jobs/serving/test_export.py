@@ -3,10 +3,13 @@ import pickle
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import beam_jobs
 from tests.beam_jobs.serving.records import training_records
 from tests.outputs import python
+from tests.release.cases import CASES
+from tests.release.values import expected
 
 SERVER = """
 import pickle, sys
@@ -82,6 +85,15 @@ def test_exported_models_predict_as_in_training_without_shardmill(made, tmp_path
     for name, wanted in predictions.items():
         np.testing.assert_allclose(answers[name][0], wanted, 0, 1e-4, err_msg=name)
         np.testing.assert_allclose(answers[name][1], wanted[:1], 0, 1e-4, err_msg=name)
+
+
+def test_a_sequential_model_takes_the_feature_that_its_input_names(tmp_path):
+    case = CASES["yt8m"]
+    model = keras.Sequential([keras.Input((2, 8), name="rgb"), keras.layers.Identity()])
+    beam_jobs.export(model, case.data, tmp_path, view="frames", max_frames=2)
+    served = tf.saved_model.load(str(tmp_path)).serve(tf.constant([expected(case)["raw"]]))
+    wanted = np.array(expected(case)["served"]["frames"]["rgb"])[:, :2]
+    np.testing.assert_allclose(served, wanted, 0, 1e-4)
 
 
 def test_a_model_of_other_features_is_refused(made, tmp_path):
