@@ -1,7 +1,6 @@
 """A data set's decoding and saved transform as one `tf.Module`."""
 
 import contextlib
-import os
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from shardmill.locations import PathLike
-from transforms.analyze.saved_transform import scratch_folder
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.saved_transform import loaded, scratch_folder
 from transforms.front_end import all_in_row, required
 
 
@@ -46,7 +44,7 @@ class ServingModule(tf.Module):
         split = job.served_split(schema, list(manifest.splits), view)
         front_end = job.front_end(schema, split)
         self._scratch = scratch_folder()  # saving the module copies the assets from there
-        loader = _loaded(transform_files(manifest), self._scratch.name)
+        loader = loaded(transform_files(manifest), self._scratch.name)
         self._transform = loader._imported
         stored = {n: f for n, f in manifest.splits[split].features.items() if not f.label}
 
@@ -124,14 +122,6 @@ def _as_batch(raw: Any, spec: Any) -> Any:
     if not tf.type_spec_from_value(raw).is_compatible_with(spec):
         raise ValueError
     return raw
-
-
-def _loaded(files: dict[str, bytes], folder: str) -> Any:
-    for name, data in files.items():
-        os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
-        with open(os.path.join(folder, name), "wb") as file:
-            file.write(data)
-    return import_tft().saved.saved_transform_io_v2.SavedModelLoader(f"{folder}/transform_fn")
 
 
 def _check_front_end(job_class: type[Job]) -> None:

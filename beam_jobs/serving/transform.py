@@ -11,10 +11,12 @@ from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import open_data_set
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError
+from schemas.step_outputs import Output, finished
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.locations import PathLike
 from transforms import columns as cols
+from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
 from transforms.decode.admission import Admission
 from transforms.io.ledger import Ledger
@@ -23,18 +25,20 @@ from transforms.io.ledger import Ledger
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
     manifest, maker, schema = open_data_set(path, job)
-    return Transform(maker, schema, transform_files(manifest))
+    return Transform(maker, schema, transform_files(manifest), Statistics.of(manifest).made())
 
 
 class Transform:
     """A pickle of it holds the transform's files, so it needs the data set no more."""
 
-    def __init__(self, job: Job, schema: Schema, files: Mapping[str, bytes]) -> None:
-        self._job, self._schema, self._files = job, schema, files
+    def __init__(
+        self, job: Job, schema: Schema, files: Mapping[str, bytes], made: Mapping[str, Output]
+    ) -> None:
+        self._job, self._schema, self._files, self._made = job, schema, files, made
         self._saved = SavedTransform(files, schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self._job, self._schema, self._files)
+        return Transform, (self._job, self._schema, self._files, self._made)
 
     def __call__(
         self, raw: bytes | str | Sequence[bytes | str] | Mapping[str, Any], view: str | None = None
@@ -54,19 +58,26 @@ class Transform:
             inputs = self._schema.transform_inputs
             if unknown := [name for name in raw if name not in inputs]:
                 raise ValueError(f"the transform takes {', '.join(inputs)}, not {unknown[0]}")
-            return self._saved({name: cols.as_column(inputs[name], raw[name]) for name in raw})
+            return self._applied({name: cols.as_column(inputs[name], raw[name]) for name in raw})
         is_list = isinstance(raw, list | tuple | np.ndarray)
         split, columns = (self._all_decoded if is_list else self._decoded)(raw, view)
-        features = self._schema.features(split)
-        transformed = self._saved(columns)
+        unlabelled = {n: f for n, f in self._schema.features(split).items() if not f.label}
+        transformed = self._applied(columns)
         result = {}
-        for name, feature in features.items():
-            if feature.stored and not feature.label:
-                values = transformed[name] if feature.analyzed else _read_back(feature, columns)
+        for name, feature in finished(unlabelled, self._made).items():
+            if feature.stored:
+                is_transformed = feature.analyzed or name in self._made
+                values = transformed[name] if is_transformed else _read_back(feature, columns)
                 result[name] = (
                     np.stack(list(values)) if feature.varies and len(values) == 1 else values
                 )
         return result
+
+    def _applied(self, columns: cols.Columns) -> cols.Columns:
+        try:
+            return self._saved(columns)
+        except JobError as error:
+            raise ValueError(str(error)) from None
 
     def _all_decoded(self, raws: Any, view: str | None) -> tuple[str, cols.Columns]:
         parts = []

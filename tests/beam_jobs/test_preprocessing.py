@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import shardmill
-from beam_jobs import Feature, FileJob, Har, JobError, Schema, Yt8m, load_transform
+from beam_jobs import Feature, FileJob, Har, JobError, Schema, Yt8m, load_transform, serving_module
 from beam_jobs.cli import main
 from tests import inputs
 from tests.inputs import write_files
@@ -69,10 +69,15 @@ def test_any_step_goes_through_appends_transform_from_and_serving(tmp_path):
     assert main(["verify", str(out)]) == main(["info", str(out)]) == 0
     assert main(["report", str(out), "--output", str(tmp_path / "report.html")]) == 0
 
-    served = load_transform(out)(inputs.video("v21", 11, 21))
+    video = inputs.video("v21", 11, 21)
+    served = load_transform(out)(video)
+    module = serving_module(out)
+    tf.saved_model.save(module, str(tmp_path / "saved"))
+    exported = tf.saved_model.load(str(tmp_path / "saved")).serve(tf.constant([video]))
     assert served.keys() == stored.keys() - {"labels", "label_names"}
     for name in ("mean_rgb", "components", "bucket", "ending"):
         np.testing.assert_allclose(served[name][0], stored[name], atol=1e-6)
+        np.testing.assert_allclose(exported[name][0], stored[name], atol=1e-4)
     spec = import_tft().TFTransformOutput(str(out)).raw_feature_spec()
     assert spec["mean_rgb"] == tf.io.FixedLenFeature([8], tf.float32)
 

@@ -24,6 +24,16 @@ def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="shardmill-", dir=parent)
 
 
+def loaded(files: Mapping[str, bytes], folder: str) -> Any:
+    """tf.Transform's loader. The files go into `folder`, which must last as long as it does."""
+    for name, data in files.items():
+        os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+        with open(os.path.join(folder, name), "wb") as file:
+            file.write(data)
+    with _LOADING:
+        return import_tft().saved.saved_transform_io_v2.SavedModelLoader(f"{folder}/transform_fn")
+
+
 class SavedTransform:
     """
     Args:
@@ -34,15 +44,7 @@ class SavedTransform:
     def __init__(self, files: Mapping[str, bytes], schema: Schema) -> None:
         self._inputs = schema.transform_inputs
         self._folder = scratch_folder()  # a vocabulary's table may be filled from it at any time
-        folder = self._folder.name
-        with _LOADING:
-            tft = import_tft()
-            for name, data in files.items():
-                os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
-                with open(os.path.join(folder, name), "wb") as file:
-                    file.write(data)
-            loader = tft.saved.saved_transform_io_v2.SavedModelLoader(f"{folder}/transform_fn")
-        self._loader = loader
+        self._loader = loaded(files, self._folder.name)
         self._traced: dict[tuple[str, ...], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
     def __call__(self, columns: cols.Columns) -> cols.Columns:

@@ -1,6 +1,5 @@
 """The analyze stage: tf.Transform adds up what was decoded, and saves the transform."""
 
-from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 import dataclasses
 import importlib
 import tempfile
@@ -11,6 +10,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
+from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
 from schemas import step_outputs
 from schemas.dataset import Schema

@@ -3,7 +3,6 @@
 The job service is Beam's reference one. This says nothing about Flink, which has its own tests.
 """
 
-from tests.beam_jobs.test_preprocessing import STEP, check_step
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from beam_jobs.runners import shipping
 from tests import inputs
 from tests.beam_jobs.runners import cluster_checks
 from tests.beam_jobs.runners.servers import free_port, server
+from tests.beam_jobs.test_preprocessing import STEP, check_step
 from tests.conftest import ROOT
 from tests.outputs import command, manifest
 
