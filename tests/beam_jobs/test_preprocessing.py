@@ -60,7 +60,7 @@ def test_any_step_goes_through_appends_transform_from_and_serving(tmp_path):
     options = {"input": source, "views": "all", "normalize": "none"}
     inputs.write_videos(source / "train0.tfrecord", 20)
     Yt8m(output=out, preprocess=step, **options).run()
-    assert list(manifest(out)["statistics"]) == ["mean_rgb", "components"]
+    assert {*manifest(out)["statistics"]} == {"mean_rgb", "std_rgb", "std_audio", "components"}
     inputs.write_videos(source / "train1.tfrecord", 3, first=20)
     Yt8m(output=out, preprocess=step, append=True, **options).run()
     Yt8m(output=tmp_path / "other", transform_from=out, **options).run()
