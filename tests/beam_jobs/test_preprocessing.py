@@ -43,7 +43,7 @@ def check_step(out, count):
     found = examples(out)
     rgb = np.array([pooled(n) for n in range(count)])
     own = {name: np.array([found[b"v%d" % n][name] for n in range(count)]) for name in found[b"v0"]}
-    assert "mean_audio" not in own and own["label_names"].tolist() == [[b"3"]] * count
+    assert "mean_audio" not in own and own["label_names"].tolist() == [[b"%d" % (n % 5)] for n in range(count)]
     np.testing.assert_allclose(
         own["mean_rgb"], rgb / np.linalg.norm(rgb, axis=1)[:, None], atol=1e-5
     )
