@@ -21,9 +21,10 @@ from shardmill.format.features import Feature
 from transforms.audio import survey
 from transforms.audio.spectrograms import MelBands, Stft, mel_weights, parse_stft_record
 from transforms.audio.waveforms import as_16_bit
-from transforms.decode import sampling
 from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.io import listing, tfrecord_input
+from transforms.decode.choosing import sampling
+from transforms.io import listing
+from transforms.io.formats import tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 

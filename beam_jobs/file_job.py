@@ -14,8 +14,9 @@ from schemas.errors import BadRecord, JobError, hidden_rest, some
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.io import archives, listing
+from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
+from transforms.io.packed import archives
 from transforms.io.sources import Source
 
 __all__ = ["BadRecord", "DataWarning", "Feature", "FileJob", "Origin"]

@@ -12,9 +12,10 @@ from schemas import name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import some
 from transforms.decode.batches import Batch
-from transforms.decode.placement import Placement, file_key
+from transforms.decode.choosing.placement import Placement, file_key
 from transforms.decode.plan import Plan
-from transforms.io import listing, metadata
+from transforms.io import listing
+from transforms.io.formats import metadata
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 

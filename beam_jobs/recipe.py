@@ -13,8 +13,8 @@ from beam_jobs.options import Effect, option, recent_option
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
 from schemas.warnings import DataWarning
-from transforms.decode import sampling
 from transforms.decode.batches import Batch
+from transforms.decode.choosing import sampling
 from transforms.decode.plan import Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source

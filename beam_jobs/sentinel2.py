@@ -16,8 +16,8 @@ from schemas.errors import BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
-from transforms.decode import sampling
 from transforms.decode.batches import Batch
+from transforms.decode.choosing import sampling
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source

@@ -12,7 +12,8 @@ from schemas.errors import JobError, UsageError, some
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from transforms.decode.batches import Batch
-from transforms.io import listing, tfrecord_input
+from transforms.io import listing
+from transforms.io.formats import tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from transforms.decode.admission import Admission
-from transforms.io.archives import archive_units
 from transforms.io.ledger import Ledger, describe_reject
+from transforms.io.packed.archives import archive_units
 from transforms.io.units import into_units
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))

@@ -25,8 +25,8 @@ from transforms.decode.settings import DecodeSettings
 from transforms.decode.stage import completed
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
-from transforms.io.archives import archive_units
 from transforms.io.ledger import describe_reject
+from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit
 from transforms.shuffle import repeats
 from transforms.staging import runs

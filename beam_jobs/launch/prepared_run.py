@@ -4,10 +4,11 @@ import copy
 import dataclasses
 
 import shardmill
-from beam_jobs.launch import evidence, own_step, planning, reference, rerun
+from beam_jobs.launch import own_step, planning, reference
 from beam_jobs.launch.graph import AnalysisSettings, Stages
 from beam_jobs.launch.progress import Progress
-from beam_jobs.launch.provenance import run_digest
+from beam_jobs.launch.reruns import evidence, rerun
+from beam_jobs.launch.reruns.provenance import run_digest
 from beam_jobs.options import shared
 from beam_jobs.output import contents
 from beam_jobs.output.description import Review
@@ -23,7 +24,8 @@ from transforms.analyze import statistics
 from transforms.analyze.analysis import Analysis
 from transforms.decode import fingerprints
 from transforms.decode.settings import DecodeSettings, RejectLimit
-from transforms.io import known_members, storage
+from transforms.io import storage
+from transforms.io.packed import known_members
 from transforms.io.units import Unit, digest, into_units
 from transforms.shuffle.repeats import FingerprintList, write_list
 from transforms.staging import runs

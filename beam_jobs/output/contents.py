@@ -18,7 +18,7 @@ from shardmill.format.manifest import Manifest
 from transforms.decode.inventory import whole_files
 from transforms.decode.tally import FileRead
 from transforms.io import storage
-from transforms.io.known_members import Member
+from transforms.io.packed.known_members import Member
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardmill.format.manifest import Manifest, checksum_of
 from transforms.analyze.analysis import Analysis
 from transforms.decode.tally import Tally
 from transforms.io import storage, watching
-from transforms.io.known_members import Member
+from transforms.io.packed.known_members import Member
 from transforms.io.sources import Source
 from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging

@@ -10,7 +10,7 @@ from beam_jobs.cli import main
 from tests import inputs
 from tests.inputs import write_files
 from tests.outputs import manifest
-from transforms.analyze import percentiles
+from transforms.analyze.analyzers import percentiles
 from transforms.analyze.tensorflow_import import import_tft
 
 STEP = """\
@@ -43,7 +43,9 @@ def check_step(out, count):
     found = examples(out)
     rgb = np.array([pooled(n) for n in range(count)])
     own = {name: np.array([found[b"v%d" % n][name] for n in range(count)]) for name in found[b"v0"]}
-    assert "mean_audio" not in own and own["label_names"].tolist() == [[b"%d" % (n % 5)] for n in range(count)]
+    assert "mean_audio" not in own and own["label_names"].tolist() == [
+        [b"%d" % (n % 5)] for n in range(count)
+    ]
     np.testing.assert_allclose(
         own["mean_rgb"], rgb / np.linalg.norm(rgb, axis=1)[:, None], atol=1e-5
     )

@@ -8,7 +8,8 @@ from beam_jobs import JobError
 from tests.inputs import write_files, write_tar
 from tests.words import Words, words
 from transforms import tasks
-from transforms.io import archives, units
+from transforms.io import units
+from transforms.io.packed import archives
 
 CLUSTER = ["--runner=tests.transforms.test_tasks.OneMachineCluster"]
 FILES = {f"cat/{n}.txt": f"w{n}\n" for n in range(4)}

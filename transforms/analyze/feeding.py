@@ -12,7 +12,7 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 from schemas.dataset import Schema
 from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.analyze import stamps
+from transforms.analyze.analyzers import stamps
 from transforms.analyze.graph import PRESENT, REDUCED
 from transforms.decode import reduction
 from transforms.decode.decoded import Decoded

@@ -20,11 +20,11 @@ from schemas.dataset import Schema
 from schemas.step_outputs import Output
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
-from transforms.analyze.percentiles import percentiles
+from transforms.analyze.analyzers.percentiles import percentiles
+from transforms.analyze.analyzers.totals import totals
 from transforms.analyze.step_inputs import Inputs
 from transforms.analyze.step_tracing import TracedStep, real_places, results_of
 from transforms.analyze.tensorflow_import import import_tft
-from transforms.analyze.totals import totals
 from transforms.analyze.values import Values
 from transforms.decode import reduction
 

@@ -16,8 +16,9 @@ from schemas import step_outputs
 from schemas.dataset import Schema
 from schemas.errors import UsageError
 from shardmill.format.features import Feature
-from transforms.analyze import stamps, statistics
+from transforms.analyze import statistics
 from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
+from transforms.analyze.analyzers import stamps
 from transforms.analyze.feeding import Feed, RunTask, adapter_config
 from transforms.analyze.graph import PRESENT, REQUESTS, TABLE, Preprocessing, measuring, tft
 from transforms.analyze.measurement import Measured, measurement_of

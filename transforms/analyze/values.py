@@ -10,8 +10,8 @@ import tensorflow as tf
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
+from transforms.analyze.analyzers.tensor_reduction import reduced
 from transforms.analyze.step_inputs import dequantized
-from transforms.analyze.tensor_reduction import reduced
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from transforms.decode.fingerprints import Fingerprint
 from transforms.decode.record_set import RecordSet
 from transforms.decode.tally import FileRead, Tally
 from transforms.io import digests, watching
-from transforms.io.known_members import Member
 from transforms.io.ledger import Origin
+from transforms.io.packed.known_members import Member
 from transforms.io.units import Unit
 from transforms.staging.folder import Staging
 from transforms.staging.line_files import LineFile

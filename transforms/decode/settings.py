@@ -9,8 +9,8 @@ from typing import Protocol
 from schemas.dataset import Schema
 from schemas.warnings import DataWarning
 from transforms.decode.batches import Batch
-from transforms.io.known_members import KnownMembers
 from transforms.io.ledger import Ledger
+from transforms.io.packed.known_members import KnownMembers
 from transforms.io.sources import Source
 
 

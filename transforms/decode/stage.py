@@ -14,14 +14,14 @@ from apache_beam.metrics import Metrics
 from schemas import limits
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted, some
+from transforms.decode.choosing.placement import check_rows
 from transforms.decode.decoded import Decoded, Planned
 from transforms.decode.inventory import with_file_fingerprints
-from transforms.decode.placement import check_rows
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
-from transforms.io.archives import archive_units
 from transforms.io.ledger import describe_reject
+from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit, part_id
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox

@@ -12,14 +12,14 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, some
 from transforms import columns as cols
 from transforms.decode.admission import Admission
-from transforms.decode.placement import check_rows
+from transforms.decode.choosing.placement import check_rows
 from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import Decoder
 from transforms.decode.stage import SumTallies
 from transforms.decode.tally import Tally
 from transforms.io import watching
-from transforms.io.archives import archive_units
 from transforms.io.ledger import Ledger, Origin
+from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit
 from transforms.records.dequantizing import dequantized, dequantized_schema
 from transforms.records.elements import Element, with_schema

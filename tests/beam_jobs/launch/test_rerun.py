@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from beam_jobs import Feature, Har, JobError, Plan, Schema, Source, UsageError
-from beam_jobs.launch.provenance import Code
-from beam_jobs.launch.rerun import Evidence, decide
+from beam_jobs.launch.reruns.provenance import Code
+from beam_jobs.launch.reruns.rerun import Evidence, decide
 from beam_jobs.output.contents import InputFile
 from shardmill.format.manifest import Manifest
 

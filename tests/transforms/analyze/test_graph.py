@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from beam_jobs import Feature, Schema
-from transforms.analyze import graph, tensor_reduction
+from transforms.analyze import graph
 from transforms.analyze.analysis import Scaling
+from transforms.analyze.analyzers import tensor_reduction
 
 SCHEMA = Schema.of([Feature("x", shape=(3, 2), length="n"), Feature("n", "int64")])
 BATCH = {

@@ -10,7 +10,7 @@ import pytest
 from beam_jobs import Har, JobError
 from tests import inputs
 from tests.outputs import decoded
-from transforms.io.tar import TarError, TarReader
+from transforms.io.packed.tar import TarError, TarReader
 
 LINE = inputs.csv_line(inputs.har_values(0))
 FILES = {

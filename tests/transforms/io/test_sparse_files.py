@@ -9,7 +9,7 @@ import pytest
 
 from beam_jobs import Har, JobError
 from tests.outputs import decoded
-from transforms.io.tar import TarError, TarReader
+from transforms.io.packed.tar import TarError, TarReader
 
 FORMATS = {
     "gnu": ["--format=gnu"],

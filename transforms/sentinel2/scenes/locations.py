@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from schemas import splits
+from schemas.errors import UsageError
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.scenes.folders import Scene
 from transforms.sentinel2.scenes.headers import Header, another_grid
@@ -134,3 +135,12 @@ def _folder_of(scene: Scene) -> str:
     source, folder = scene.sources[0], posixpath.dirname(scene.path)
     root = source.path.removesuffix(source.name)
     return folder[len(root) :] if folder.startswith(root) else posixpath.basename(folder)
+
+
+def tiles_of(location: Location, side: int) -> tuple[int, int]:
+    height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
+    if min(height, width) < side:
+        raise UsageError(
+            f"--tile-size {side} is more than the scenes' {width} x {height} px in {location.name}"
+        )
+    return height // side, width // side

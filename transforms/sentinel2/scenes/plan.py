@@ -7,22 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, counted, some
-from schemas.warnings import DataWarning
+from schemas.errors import JobError, UsageError, some
 from shardmill.format.features import Feature
-from shardmill.format.split_patterns import is_training
 from transforms.decode.plan import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets, polygons
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.options import SceneOptions
-from transforms.sentinel2.scenes import labelling, windows
+from transforms.sentinel2.scenes import labelling, remarks, windows
 from transforms.sentinel2.scenes.bands import Bands
 from transforms.sentinel2.scenes.cache import HeaderCache
 from transforms.sentinel2.scenes.cutting import Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import Header, NoBandsError, header_of
-from transforms.sentinel2.scenes.locations import Location, find_locations, overlaps
+from transforms.sentinel2.scenes.locations import Location, find_locations, tiles_of
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.stored import from_plain, to_plain
 
@@ -87,7 +85,7 @@ def plan_scenes(
         raise UsageError(limits.over("--tile-size: a tile with all its dates", limits.RECORD))
     if job.holdout_block and is_by_location:
         raise UsageError("--holdout-block divides one location, and here whole ones are held out.")
-    sizes = [_tiles_of(location, job.tile_size) for location in new]
+    sizes = [tiles_of(location, job.tile_size) for location in new]
     most = max((rows * columns for rows, columns in sizes), default=0)
     if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
         raise UsageError(f"--tile-ids: {some(outside)} is not from 0 to {most - 1}")
@@ -104,9 +102,9 @@ def plan_scenes(
         schema,
         side_files,
         [source for source in files if source.path not in used],
-        list(_notices(job, bands, locations, new)),
+        list(remarks.notices(job, bands, locations, new)),
         sum(rows * columns for rows, columns in sizes),
-        warnings=[*_warnings(new, labels.unlisted), *_leaks(job, all_locations)],
+        warnings=[*remarks.warnings(new, labels.unlisted), *remarks.leaks(job, all_locations)],
         parts=parts,
     )
 
@@ -195,15 +193,6 @@ def _features(
     return [*features, Feature("location", "string")]
 
 
-def _tiles_of(location: Location, side: int) -> tuple[int, int]:
-    height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
-    if min(height, width) < side:
-        raise UsageError(
-            f"--tile-size {side} is more than the scenes' {width} x {height} px in {location.name}"
-        )
-    return height // side, width // side
-
-
 def _sources(
     job: SceneOptions,
     location: Location,
@@ -212,7 +201,7 @@ def _sources(
     is_alone: bool,
     is_divided: bool,
 ) -> Iterator[Source]:
-    rows, columns = _tiles_of(location, job.tile_size)
+    rows, columns = tiles_of(location, job.tile_size)
     block = job.holdout_block or max(4, max(rows, columns) // 16)
     shares = splits.parse_holdout(job.holdout) if is_divided else {}
     observations = location.observations
@@ -238,73 +227,3 @@ def _sources(
         start = span[1]
         details = {"window": plain | {"tiles": tiles}}
         yield Source(name, path, rows * columns * tile_bytes, span=span, details=details)
-
-
-def _notices(
-    job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
-) -> Iterator[str]:
-    if len(locations) > 1:
-        yield f"{counted(len(locations), 'location')}: {some(it.name for it in locations)}"
-    if old := [location.name for location in locations if location.is_known]:
-        yield f"{counted(len(old), 'location')} went in before: {some(old)}"
-    edges: dict[tuple[int, int], list[str]] = {}
-    for location in new:
-        rows, columns = _tiles_of(location, job.tile_size)
-        edge = (
-            location.grid.width - columns * job.tile_size,
-            location.grid.height - rows * job.tile_size,
-        )
-        edges.setdefault(edge, []).append(location.name)
-    for (right, bottom), names in [item for item in edges.items() if any(item[0])][:3]:
-        where = f" of {some(names)}" if len(locations) > 1 else ""
-        yield (
-            f"edge pixels that fill no tile are left out: {right} columns on the right "
-            f"and {bottom} rows at the bottom{where}"
-        )
-    optional = sentinel2.OPTIONAL_BAND
-    lacking = [
-        scene.name for it in new for scene, header in it.scenes if optional not in header.bands
-    ]
-    if lacking and optional in bands.spectral:
-        yield f"B10 is no-data where a scene lacks it, as Level-2A does: {some(lacking)}"
-    if joined := [" + ".join(s.name for s, _ in o) for it in new for o in it.observations if o[1:]]:
-        yield f"parts of one acquisition, joined into one observation: {some(joined)}"
-
-
-def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
-    mixed = []
-    for location in locations:
-        levels = {scene.level: scene.name for scene, _ in location.scenes}
-        if "1C" in levels and "2A" in levels:
-            mixed.append(f"{location.name} ({levels['1C']} and {levels['2A']})")
-    if mixed:
-        message = (
-            f"Level-1C and Level-2A are in one series: {some(mixed)}. Their reflectances differ by "
-            "the atmosphere. Keep to one level."
-        )
-        yield DataWarning("mixed_levels", message, len(mixed))
-    if unlisted:
-        message = (
-            f"the list of classes lacks {some(unlisted)}, which became -1. Add them to --classes."
-        )
-        yield DataWarning("unlisted_labels", message, len(unlisted))
-
-
-def _leaks(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
-    assigned = splits.parse_assignments(job.assign)
-
-    def is_for_training(it: Location) -> bool:
-        by_hash = splits.held_out(it.split or "train", f"group/{it.name}", job.holdout)
-        return is_training(assigned.get(it.name, by_hash))
-
-    pairs = [
-        f"{a.name} and {b.name} ({share:.0%})"
-        for a, b, share in overlaps(locations)
-        if not (a.is_known and b.is_known) and is_for_training(a) != is_for_training(b)
-    ]
-    if pairs:
-        message = (
-            f"{some(pairs)}: locations that overlap are in a training and in an evaluation split. "
-            "Put them into one with --assign."
-        )
-        yield DataWarning("leak", message, len(pairs))

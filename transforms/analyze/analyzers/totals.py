@@ -11,7 +11,7 @@ import apache_beam as beam
 import numpy as np
 import tensorflow as tf
 
-from transforms.analyze import stamps
+from transforms.analyze.analyzers import stamps
 from transforms.analyze.tensorflow_import import import_tft
 from transforms.decode import reduction
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from beam_jobs.output.contents import InputFile
 from schemas.file_tables import FileTables
-from transforms.io.known_members import Member
+from transforms.io.packed.known_members import Member
 from transforms.io.sources import unpacked_path
 
 

@@ -6,9 +6,9 @@ import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from beam_jobs.launch.holdings import Holdings
-from beam_jobs.launch.provenance import Code
-from beam_jobs.launch.table_changes import TableChanges
+from beam_jobs.launch.reruns.holdings import Holdings
+from beam_jobs.launch.reruns.provenance import Code
+from beam_jobs.launch.reruns.table_changes import TableChanges
 from beam_jobs.options import declared, flag, split_and_path
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
@@ -16,7 +16,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
-from transforms.io.known_members import Member, changed_input, look_alike
+from transforms.io.packed.known_members import Member, changed_input, look_alike
 from transforms.io.sources import Source
 
 # An appended series of shards may be cut and guarded in its own way.

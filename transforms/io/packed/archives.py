@@ -14,9 +14,10 @@ from typing import IO
 from schemas import limits, splits
 from schemas.errors import JobError, hidden_rest
 from shardmill.format.inflate import StreamError, inflated
-from transforms.io import digests, tar, watching
-from transforms.io.known_members import KnownMembers
+from transforms.io import digests, watching
 from transforms.io.listing import is_hidden
+from transforms.io.packed import tar
+from transforms.io.packed.known_members import KnownMembers
 from transforms.io.sources import ARCHIVE_ENDING, Source
 from transforms.io.units import UNIT_BYTES, Unit, part_id
 

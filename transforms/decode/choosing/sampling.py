@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from schemas import splits
 from transforms.decode.batches import Batch
-from transforms.decode.placement import file_key
+from transforms.decode.choosing.placement import file_key
 from transforms.decode.record_set import RecordSet
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from transforms.io import sparse_files
-from transforms.io.sparse_files import SparseFile
+from transforms.io.packed import sparse_files
+from transforms.io.packed.sparse_files import SparseFile
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)

@@ -7,11 +7,11 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from beam_jobs.launch import table_changes
-from beam_jobs.launch.holdings import Holdings
-from beam_jobs.launch.provenance import Code
-from beam_jobs.launch.rerun import Evidence
-from beam_jobs.launch.table_changes import TableChanges
+from beam_jobs.launch.reruns import table_changes
+from beam_jobs.launch.reruns.holdings import Holdings
+from beam_jobs.launch.reruns.provenance import Code
+from beam_jobs.launch.reruns.rerun import Evidence
+from beam_jobs.launch.reruns.table_changes import TableChanges
 from beam_jobs.output import contents
 from beam_jobs.output.contents import InputFile
 from beam_jobs.output.folder import OutputFolder
@@ -19,8 +19,9 @@ from beam_jobs.recipe import Recipe
 from schemas.file_tables import FileTables
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
 from transforms.decode.plan import Plan
-from transforms.io import archives, known_members, links, storage, watching
-from transforms.io.known_members import Member
+from transforms.io import links, storage, watching
+from transforms.io.packed import archives, known_members
+from transforms.io.packed.known_members import Member
 from transforms.io.sources import Source
 from transforms.io.units import Unit
 

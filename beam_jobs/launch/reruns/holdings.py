@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from beam_jobs.output.contents import InputFile
 from shardmill.locations import is_url
-from transforms.io.known_members import content_key
+from transforms.io.packed.known_members import content_key
 
 
 class Holdings:

@@ -1,0 +1,1 @@
+"""Which records are kept, and where they go."""
