@@ -98,10 +98,11 @@ def traced_outputs(step: Step, schema: Schema) -> str:
     """A notice of what a `preprocessing_fn` makes. Raises `JobError` for an error in it."""
     with process_settings.native_noise_muted():
         from transforms.analyze.step_tracing import traced
-    texts = [
-        f"{name} {made.feature.dtype} {list(made.feature.shape)}" if made.feature else f"no {name}"
-        for name, made in traced(step, schema).outputs.items()
-    ]
+    texts = []
+    for name, made in traced(step, schema).outputs.items():
+        padding = f" with the padding of {' and '.join(made.padded_like)}" * bool(made.padded_like)
+        own = made.feature
+        texts.append(f"{name} {own.dtype} {list(own.shape)}{padding}" if own else f"no {name}")
     return f"preprocessing_fn gives {', '.join(texts) or 'nothing new'}"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from typing import NoReturn
 
 from beam_jobs import registry
 from beam_jobs.job import Job
@@ -13,12 +14,23 @@ from shardmill.locations import PathLike
 from transforms.io import storage
 
 
+class _Written(Job):
+    """Stands for a pipeline that ended in `WriteDataset`."""
+
+    name = "beam"
+
+    def source_of(self, raw: bytes) -> NoReturn:
+        raise ValueError("a pipeline of your own has decoded these records: pass arrays by feature")
+
+
 def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest, Job, Schema]:
     """Its manifest, the job with the options that made it, and what that job decodes."""
     folder = storage.absolute(os.fspath(path))
     manifest = OutputFolder(folder).manifest()
     if not manifest:
         raise FileNotFoundError(f"{folder} has no manifest.json")
+    if job_class is None and manifest["job"] == _Written.name:
+        job_class = _Written
     if job_class is None and manifest["job"] not in registry.JOBS:
         raise ValueError(f"{folder} was made by the job {manifest['job']}: pass its class as job=")
     maker = job_class or registry.job_class(manifest["job"])

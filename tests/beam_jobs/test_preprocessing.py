@@ -11,6 +11,8 @@ from tests import inputs
 from tests.inputs import write_files
 from tests.outputs import manifest
 from transforms.analyze.analyzers import percentiles
+from transforms.analyze.step import Step
+from transforms.analyze.step_tracing import traced
 from transforms.analyze.tensorflow_import import import_tft
 
 STEP = """\
@@ -27,6 +29,7 @@ def preprocessing_fn(inputs):
         bucket=tft.bucketize(rgb[:, 0], 2, epsilon=0.001),
         ending=tft.compute_and_apply_vocabulary(tf.strings.substr(inputs["id"], -1, 1)),
         label_names=tf.strings.as_string(inputs["labels"]),
+        ranks=tft.compute_and_apply_vocabulary(tf.strings.as_string(inputs["labels"])),
     )
 """
 
@@ -76,7 +79,7 @@ def test_any_step_goes_through_appends_transform_from_and_serving(tmp_path):
     module = serving_module(out)
     tf.saved_model.save(module, str(tmp_path / "saved"))
     exported = tf.saved_model.load(str(tmp_path / "saved")).serve(tf.constant([video]))
-    assert served.keys() == stored.keys() - {"labels", "label_names"}
+    assert served.keys() == stored.keys() - {"labels", "label_names", "ranks"}
     for name in ("mean_rgb", "components", "bucket", "ending"):
         np.testing.assert_allclose(served[name][0], stored[name], atol=1e-6)
         np.testing.assert_allclose(exported[name][0], stored[name], atol=1e-4)
@@ -145,6 +148,26 @@ def test_a_step_sees_reflectances_and_integers_are_clipped_at_percentiles(tmp_pa
         assert "x60" not in example
     assert manifest(out)["splits"]["train"]["features"]["x10"]["stored_dtype"] == "uint16"
     assert manifest(out)["statistics"]["red"]["max"] == pytest.approx(np.nanmax(values[..., 2]) + 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_padded"),
+    [
+        (lambda given, x: tf.norm(x[..., ::-1], axis=-1) + tf.zeros_like(x)[:, :, 0], True),
+        (lambda given, x: tf.reshape(x, [-1, 4, 2, 2]), True),
+        (lambda given, x: x @ tf.ones([4, 2]), True),
+        (lambda given, x: given.with_padding_of("x", tf.tensordot(x, tf.ones([4, 2]), 1)), True),
+        (lambda given, x: tf.reduce_max(x, 1), False),
+        (lambda given, x: tf.reshape(x, [-1, 16])[:, :4], False),
+        (lambda given, x: tf.reverse(x, [1]), False),
+        (lambda given, x: x[:, ::-1], False),
+        (lambda given, x: tf.transpose(x, [0, 2, 1]), False),
+    ],
+)
+def test_sizes_that_are_equal_by_chance_make_no_padding(make, is_padded):
+    schema = Schema.of([Feature("x", shape=(4, 4), length="n"), Feature("n", "int64")])
+    step = Step("step.py", lambda given: {"y": make(given, given["x"])})
+    assert traced(step, schema).outputs["y"].padded_like == ["x"] * is_padded
 
 
 class Tags(FileJob):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from schemas.dataset import Schema
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
+from transforms.analyze.step_paths import KEEPS_STEPS
 
 
 class Inputs(dict[str, Any]):
@@ -38,6 +39,12 @@ class Inputs(dict[str, Any]):
         channels = self._features[name].num_channels
         rows, real = (tf.reshape(getattr(t, "flat_values", t), [-1, channels]) for t in pair)
         return tf.boolean_mask(rows, tf.reduce_all(real, 1))
+
+    def with_padding_of(self, name: str, values: tf.Tensor) -> tf.Tensor:
+        """Declares that an output has the steps of the input `name`, and so its padding."""
+        if values.shape[1:2] != self[name].shape[1:2]:
+            raise ValueError(f"{values.shape} does not have the steps of {name}")
+        return tf.identity(values, f"{KEEPS_STEPS}/{name.encode().hex()}/steps")
 
 
 def dequantized(feature: Feature, staged: Mapping[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from schemas.step_outputs import Output, finished
 from shardmill.format.features import Feature
 from transforms.analyze.step import Step
 from transforms.analyze.step_inputs import Inputs, tensor_spec
+from transforms.analyze.step_paths import is_computed_from, is_vouched_for, keeps_steps
 from transforms.analyze.tensorflow_import import import_tft
 
 tft = import_tft()
@@ -74,17 +75,16 @@ def traced(step: Step, schema: Schema) -> TracedStep:
         # tf.Transform refuses a function without outputs.
         return {n: t for n, t in results.items() if t is not None} | {"": tf.constant([0])}
 
-    helper, tools = (
-        importlib.import_module(f"tensorflow_transform.{name}")
-        for name in ("impl_helper", "graph_tools")
-    )
-    graph, staged, results = helper.trace_preprocessing_function(function, specs, False)
+    helper = importlib.import_module("tensorflow_transform.impl_helper")
+    _, staged, results = helper.trace_preprocessing_function(function, specs, False)
     declared = {n: f for group in schema.groups.values() for n, f in group.items()}
     outputs = {name: Output(None) for name in sorted(dropped)}
     for name in sorted(results.keys() - {""}):
-        needs = sorted(tools.get_dependent_inputs(graph, staged, {name: results[name]}))
+        tensor = results[name]
+        needs = [features[n] for n in sorted(staged) if is_computed_from(tensor, staged[n])]
         try:
-            outputs[name] = _output(name, results[name], [features[n] for n in needs], declared)
+            alike = [f for f in needs if _has_the_steps_of(name, tensor, f, staged[f.name])]
+            outputs[name] = _output(name, tensor, needs, alike, declared)
         except ValueError as error:
             raise _fault(step, name, f"cannot be stored: {error}") from None
     _check(step, schema, outputs, declared)
@@ -92,8 +92,13 @@ def traced(step: Step, schema: Schema) -> TracedStep:
 
 
 def _output(
-    name: str, tensor: Any, needs: Sequence[Feature], declared: Mapping[str, Feature]
+    name: str,
+    tensor: Any,
+    needs: Sequence[Feature],
+    alike: Sequence[Feature],
+    declared: Mapping[str, Feature],
 ) -> Output:
+    """`alike` are those of its `needs` whose steps it has."""
     is_ragged = isinstance(tensor, tf.RaggedTensor)
     if not needs or not tensor.shape.rank or tensor.shape[0] is not None:
         raise ValueError("it must be computed from the inputs, with the batch as its first axis")
@@ -103,7 +108,6 @@ def _output(
     if dtype == "string" and shape[is_ragged:]:
         raise ValueError("text is one string for each record, or a ragged list")
     # The input of the same name speaks for it alone.
-    alike = [f for f in needs if _has_the_steps_of(shape, f)]
     alike = [f for f in alike if f.name == name] or alike
     padded = [f for f in alike if not f.varies and (f.length or f.mask or f.nodata is not None)]
     padded = [] if dtype == "string" else padded
@@ -124,19 +128,25 @@ def _output(
         nodata=0 if any(f.nodata is not None for f in padded) else None,
     )
     if before and is_like:
-        kept = ("axes", "analyzed", "channels", "length")
+        kept = ("axes", "analyzed", "channels")
         feature = dataclasses.replace(feature, **{key: getattr(before, key) for key in kept})
         if before.encoding == "tensor":
             feature = dataclasses.replace(feature, encoding="tensor", stored_dtype=None)
     return Output(feature, [f.name for f in needs], [f.name for f in padded])
 
 
-def _has_the_steps_of(shape: tuple[int | None, ...], feature: Feature) -> bool:
+def _has_the_steps_of(name: str, tensor: Any, feature: Feature, source: Any) -> bool:
     """It has the feature's shape but for the channels, or the same values in each step."""
+    shape = tuple(tensor.shape[1:]) if tensor.shape.rank else ()
     if not shape or not feature.shape or shape[0] != feature.shape[0]:
         return False
+    is_dense = isinstance(tensor, tf.Tensor) and not feature.varies
+    is_in_its_place = (name, shape) == (feature.name, feature.shape)
+    if is_in_its_place or (is_dense and is_vouched_for(tensor, feature.name)):
+        return True
     is_reshaped = math.prod(size or 1 for size in shape) == feature.fixed_size
-    return is_reshaped or (len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1]))
+    fits = is_reshaped or (len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1]))
+    return fits and (not is_dense or keeps_steps(tensor, source))
 
 
 def _agreed(names: Sequence[str | None]) -> str | None:

@@ -6,7 +6,15 @@ import pytest
 from apache_beam.testing.util import assert_that, equal_to
 
 import shardmill
-from beam_jobs import Feature, JobError, ReadDataset, Schema, UsageError, WriteDataset
+from beam_jobs import (
+    Feature,
+    JobError,
+    ReadDataset,
+    Schema,
+    UsageError,
+    WriteDataset,
+    load_transform,
+)
 from beam_jobs.launch.graph import Stages
 from beam_jobs.ptransforms import write_dataset
 from shardmill.commands import verify
@@ -145,3 +153,12 @@ def test_a_misfit_or_a_bad_record_fails_the_pipeline(tmp_path, monkeypatch, x, m
 def test_what_does_not_fit_is_named(wrong, message):
     with pytest.raises(JobError, match=message):
         fitted(wrong, SCHEMA)
+
+
+def test_it_serves_arrays_and_refuses_raw_input(written):
+    transform = load_transform(written)
+    mean = outputs.manifest(written)["statistics"]["x"]["mean"]
+    values = np.full((1, *SCHEMA.analyzed["x"].shape), mean)
+    np.testing.assert_allclose(transform({"x": values})["x"], 0, atol=1e-6)
+    with pytest.raises(ValueError, match="pass arrays by feature"):
+        transform(b"raw")
