@@ -39,7 +39,9 @@ def test_the_real_video_from_the_command_line(real_data, tmp_path):
         "decode",
         "analyze",
         "write",
+        "warning",
     }
+    assert "warning: one_class: every label is" in done.stderr
     assert "Read 1 input record: 1 written" in done.stdout
     [(_, lists)] = read_frame_level(source.iterdir())
     for view, part, first in zip(
