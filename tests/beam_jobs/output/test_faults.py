@@ -92,6 +92,7 @@ class Scenario:
             "manifest.json",
             "train",
             *(entry["path"] for entry in shardmill.read_manifest(out).lists()),
+            "metadata",
             "transform_fn",
             "transformed_metadata",
             manifest(out)["transform"]["path"],

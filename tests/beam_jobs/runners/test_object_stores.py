@@ -80,11 +80,12 @@ def test_a_lease_blocks_until_it_expires(bucket):
 
 
 def test_scenes_on_an_object_store(bucket, tmp_path):
-    inputs.write_scene(tmp_path / "20200101", 0, size=24)
-    for path in (tmp_path / "20200101").iterdir():
+    inputs.write_scene(tmp_path / "scenes/20200101", 0, size=24)
+    for path in (tmp_path / "scenes/20200101").iterdir():
         storage.write(f"{bucket}/scenes/20200101/{path.name}", path.read_bytes())
     np.testing.assert_equal(
-        decoded(Sentinel2, f"{bucket}/scenes").splits, decoded(Sentinel2, tmp_path).splits
+        decoded(Sentinel2, f"{bucket}/scenes").splits,
+        decoded(Sentinel2, tmp_path / "scenes").splits,
     )
 
 
