@@ -4,14 +4,18 @@ BIN := $(VENV)/bin
 # `make bench SIZE=full`, or `make bench CASES="yt8m har"`
 SIZE ?= quick
 CASES ?=
+CLUSTER_TESTS := tests/beam_jobs/runners/test_portable.py tests/beam_jobs/runners/test_dataflow.py
 
-.PHONY: demo test test-faults test-flink lint bench requirements
+.PHONY: demo test test-cluster test-faults test-flink lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore ,$(CLUSTER_TESTS))
+
+test-cluster: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 --dist loadfile $(CLUSTER_TESTS)
 
 test-faults: $(VENV)/.dev-installed
 	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50

@@ -57,7 +57,8 @@ def test_every_fold_from_one_copy(tmp_path, capsys):
     out, manifest = tmp_path / "out", shardmill.read_manifest(tmp_path / "out")
     for found in (dry, summary):
         sizes = {name: split["num_records"] for name, split in found.splits.items()}
-        assert (sizes, found.warnings) == ({n: len(own) for n, own in LISTS.items()}, [])
+        assert sizes == {n: len(own) for n, own in LISTS.items()}
+        assert [w["code"] for w in found.warnings] == ["unlisted_labels"]  # the tiles' id 99
     for name, listed in LISTS.items():
         assert sorted(ids(out, name)) == listed
         assert manifest.splits[name].label_counts == label_counts(listed)
@@ -95,7 +96,8 @@ def test_append_rollback_and_a_lost_manifest(tmp_path):
     assert_statistics_cover(first, [2, 5])
     write_folds(tmp_path / "in")
     summary = job(tmp_path, append=True).run()
-    assert (summary.status, summary.written, summary.warnings) == ("appended", 11, [])
+    assert (summary.status, summary.written) == ("appended", 11)
+    assert [warning["code"] for warning in summary.warnings] == ["unlisted_labels"]
     assert {name: sorted(ids(out, name)) for name in LISTS} == LISTS
     assert roll_back(str(out))[1]["splits"] == first["splits"]
     assert verify.main([str(out)]) == 0
