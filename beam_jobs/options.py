@@ -81,16 +81,21 @@ def recent_option(default: Any, help: str, is_table: bool = False, **settings: A
 
 def shared(job: Any, name: str) -> Any:
     """A `recent_option`'s value, or its default where the job has taken the name for itself."""
-    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in type(job).__mro__]
-    ours = next(field for field in fields if field and declared(field).is_recent)
-    return ours.default if has_taken(job, name) else getattr(job, name)
+    ours = _displaced(job.__class__, name)
+    return ours.default if ours else getattr(job, name)
 
 
 def has_taken(job: Any, name: str) -> bool:
     """Whether the job uses the name of a `recent_option` for something of its own."""
-    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in type(job).__mro__]
-    ours = next((field for field in fields if field and declared(field).is_recent), fields[0])
-    return fields[0] is not ours
+    return _displaced(job.__class__, name) is not None
+
+
+@functools.cache  # decoding asks for each record
+def _displaced(job_class: type, name: str) -> "dataclasses.Field[Any] | None":
+    """The `recent_option` of this name, if the class has something else in its place."""
+    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in job_class.__mro__]
+    ours = next((field for field in fields if field and declared(field).is_recent), None)
+    return None if ours is fields[0] else ours
 
 
 def shared_options(job: Any) -> types.SimpleNamespace:

@@ -14,6 +14,7 @@ JOBS = {
     "audio": "folders of clips to STFT records",
     "sentinel2": "MTLCC tiles or GeoTIFF scenes to time-series tiles",
 }
+PIPELINE_JOB = "beam"  # in the manifest of what `WriteDataset` has written
 
 
 def job_class(name: str) -> "type[Recipe]":

@@ -180,8 +180,12 @@ class Sentinel2(Placing, Job):
                 if source.details and "window" in source.details:
                     window = from_plain(source.details["window"], Window)
                     yield from cutter.cut(source, window, schema, ledger)
-                elif not sampling.is_passed_over(source, own.sample, ledger):
-                    yield from (self._patch if own.patches else self._tile)(source, schema, ledger)
+                elif sampling.is_passed_over(source, own.sample, ledger):
+                    continue
+                elif own.patches:
+                    yield from self._patch(source, cutter.bands, schema, ledger)
+                else:
+                    yield from self._tile(source, schema, ledger)
             except rasters.RasterError as error:
                 raise JobError(str(error)) from None
 
@@ -193,12 +197,14 @@ class Sentinel2(Placing, Job):
         yield from offsets.notices(seen)
         yield from super().notices_of(seen, unused if self.__options.patches else ())
 
-    def _patch(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+    def _patch(
+        self, source: Source, bands: Bands, schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
         ledger.read()
         try:
             split, label = patches.split_and_class(source, schema)
             given = offsets.parse_offsets(self.offset)
-            record = patches.read_patch(source, self.__bands, given, schema, ledger)
+            record = patches.read_patch(source, bands, given, schema, ledger)
         except BadRecord as fault:
             ledger.reject(Origin(source), fault)
             return

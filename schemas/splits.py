@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from schemas.errors import BadRecord
 from shardmill.format.split_patterns import is_training
@@ -131,6 +131,11 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
             return f"{parent}/{name}" if parent else name
         point -= share
     return split
+
+
+def of_group(split: str, group: str, assigned: Mapping[str, str], holdout: Sequence[str]) -> str:
+    """Where a whole group goes: where it is assigned, or else by a hash of its name."""
+    return assigned.get(group) or held_out(split, f"group/{group}", holdout)
 
 
 def _point(key: str) -> float:

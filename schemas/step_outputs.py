@@ -27,6 +27,10 @@ def finished(features: Mapping[str, Feature], outputs: Mapping[str, Output]) -> 
     return {name: feature for name, feature in {**features, **made}.items() if feature}
 
 
+def needs_of(outputs: Mapping[str, Output]) -> set[str]:
+    return {name for output in outputs.values() for name in output.needs}
+
+
 def to_json(outputs: Mapping[str, Output]) -> dict[str, Any]:
     return {n: vars(o) | {"feature": o.feature and o.feature.to_json()} for n, o in outputs.items()}
 

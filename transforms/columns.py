@@ -52,11 +52,6 @@ def with_lengths(flat: np.ndarray, lengths: Any) -> np.ndarray:
     return _objects(np.split(flat, np.cumsum(lengths)[:-1]))
 
 
-def take_steps(column: np.ndarray, steps: slice) -> np.ndarray:
-    """The same steps of each record, for a feature whose length varies."""
-    return _objects([row[steps] for row in column])
-
-
 def size_of(columns: Columns) -> int:
     """Roughly the bytes that the records take."""
     return sum(

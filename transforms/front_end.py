@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from shardmill.format.features import Feature
+from transforms.analyze.step_inputs import tensor_spec
 
 STRINGS = tf.TensorSpec([None], tf.string, name="raw")
 
@@ -25,12 +26,7 @@ class FrontEnd:
 
 def as_staged(features: Iterable[Feature]) -> FrontEnd:
     """Takes a dict of these features, decoded already."""
-    specs = {
-        f.name: tf.RaggedTensorSpec([None, *f.shape], f.staged_dtype, ragged_rank=1)
-        if f.varies
-        else tf.TensorSpec([None, *f.shape], f.staged_dtype, name=f.name)
-        for f in features
-    }
+    specs = {feature.name: tensor_spec(feature, feature.name) for feature in features}
 
     def decode(batch: dict[str, Any]) -> dict[str, Any]:
         counts = tf.stack([tf.cast(tf.shape(values)[0], tf.int64) for values in batch.values()])

@@ -7,6 +7,7 @@ from beam_jobs.options import shared
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
 from schemas.errors import UsageError
+from schemas.step_outputs import needs_of
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.step import Step
@@ -32,7 +33,7 @@ def with_step_inputs(schema: Schema, job: Recipe, reference: Manifest | None) ->
                 "the one that this run would use. Put the old file back, or rebuild the data set."
             )
         file = theirs
-        needs = {name for made in Statistics.of(reference).made().values() for name in made.needs}
+        needs = needs_of(Statistics.of(reference).made())
         names = [name for name in staged if name in needs]
     if unknown := [name for name in names if name not in staged]:
         raise UsageError(f"preprocessing_inputs: {unknown[0]!r} is not among {', '.join(staged)}")

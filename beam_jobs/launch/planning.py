@@ -16,8 +16,9 @@ from transforms.io import links, listing, storage
 from transforms.io.sources import Source
 
 
-def complete_plan(job: Recipe, previous: Manifest | None, transform_from: Manifest | None) -> Plan:
-    if previous and previous["job"] == job.name and not job.force and not any(previous.faults()):
+def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | None) -> Plan:
+    """`previous` is the output's manifest, if that is sound, and `theirs` the reference's."""
+    if previous and previous["job"] == job.name and not job.force:
         job = copy.copy(job)
         object.__setattr__(job, "previous_schema", Schema.from_json(previous["schema"]))
     plan = job.final_plan()
@@ -38,18 +39,16 @@ def complete_plan(job: Recipe, previous: Manifest | None, transform_from: Manife
     if unused:
         notices.append(f"{counted(len(unused), 'file')} not used: {some(unused)}")
     schema = plan.schema
-    if transform_from:
-        side_files[""] = reference.transform_file(transform_from)
-        schema, about_classes = reference.with_class_order(schema, transform_from)
+    if theirs and not reference.is_appended_to(job, theirs):
+        side_files[""] = reference.transform_file(theirs)
+        schema, about_classes = reference.with_class_order(schema, theirs)
         notices += about_classes
     elif shared(job, "sample") and schema.labels_are_names and not schema.classes:
         notices.append(
             "--sample: only the classes that it draws are numbered. To have the numbers of a full "
             "run, list the classes, or pass --transform-from that run."
         )
-    schema = own_step.with_step_inputs(
-        schema, job, previous if job.append and previous else transform_from
-    )
+    schema = own_step.with_step_inputs(schema, job, theirs)
     return dataclasses.replace(
         plan,
         sources=sources,

@@ -50,9 +50,7 @@ class PreparedRun:
         self.replaced = None if previous and any(previous.faults()) else previous
         self._reference = reference.reference_of(job, previous)
         self.job = job = reference.with_scaling_settled(job, self._reference)
-        plan = planning.complete_plan(
-            job, previous, None if self._reference is previous else self._reference
-        )
+        plan = planning.complete_plan(job, self.replaced, self._reference)
         for notice in plan.notices:
             progress.notice(notice)
         self._has_step = job.has_preprocessing or bool(plan.schema.step_file)
@@ -70,7 +68,7 @@ class PreparedRun:
         self.decision = rerun.decide(previous, self.plan, job, self.evidence)
         for notice in self.decision.notices:
             progress.notice(notice)
-        baseline = self._baseline()
+        self._baseline = baseline = self._reference_sample()
         if (
             baseline
             and self._has_step
@@ -152,10 +150,10 @@ class PreparedRun:
             [*self.plan.side_files, *self.plan.tables, *self.plan.parts],
             checksum_of(self.replaced.json) if self.replaced else None,
             appends=self.decision.action != "write",
-            review=Review(self.policy, list(self.plan.warnings), self._baseline(), self._has_step),
+            review=Review(self.policy, list(self.plan.warnings), self._baseline, self._has_step),
         )
 
-    def _baseline(self) -> Sample | None:
+    def _reference_sample(self) -> Sample | None:
         if not self._reference:
             return None
         baseline = baseline_of(self._reference, self._has_step)

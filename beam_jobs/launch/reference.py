@@ -7,6 +7,7 @@ from typing import Any
 from beam_jobs.options import has_taken, shared
 from beam_jobs.output.folder import OutputFolder, transform_files
 from beam_jobs.recipe import Recipe
+from schemas import step_outputs
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
 from shardmill.format.features import Feature
@@ -35,6 +36,10 @@ def reference_of(job: Recipe, previous: Manifest | None) -> Manifest | None:
     return found
 
 
+def is_appended_to(job: Recipe, reference: Manifest) -> bool:
+    return job.append and reference.folder == job.output
+
+
 def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
     """Fills in the scaling options that were not given, from the reference or the defaults."""
     settled: dict[str, Any] = {
@@ -44,7 +49,7 @@ def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
     }
     if reference:
         names = _scaling_names(job)
-        if job.append and reference.folder == job.output:
+        if is_appended_to(job, reference):
             names += ["analyze", "transform_from"]
         settled = {name: reference["options"].get(name) for name in names}
     not_given = {name: value for name, value in settled.items() if getattr(job, name) is None}
@@ -106,7 +111,7 @@ def transform_fits(job: Recipe, schema: Schema, reference: Manifest) -> bool:
             )
     options = job.options_with_effect("transform")
     made = Statistics.of(reference).made()
-    needs = {name for output in made.values() for name in output.needs}
+    needs = step_outputs.needs_of(made)
     fits = (
         job.name == reference["job"]
         and _inputs(theirs, needs) == _inputs(schema, needs)

@@ -16,6 +16,7 @@ from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.publishing import Intent, Publisher
 from beam_jobs.recipe import Recipe
+from beam_jobs.registry import PIPELINE_JOB
 from beam_jobs.review.verdict import last_runs_warnings
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
@@ -35,7 +36,7 @@ _NOT_TAKEN = {"input", "sample", "min_age", "append", "dry_run", "workers", "run
 
 
 class _PipelineJob(Recipe):
-    name = "beam"
+    name = PIPELINE_JOB
 
     schema: Any = option(None, convert=lambda schema: schema, effect="none")
 

@@ -17,7 +17,7 @@ from transforms.io import storage
 class _Written(Job):
     """Stands for a pipeline that ended in `WriteDataset`."""
 
-    name = "beam"
+    name = registry.PIPELINE_JOB
 
     def source_of(self, raw: bytes) -> NoReturn:
         raise ValueError("a pipeline of your own has decoded these records: pass arrays by feature")

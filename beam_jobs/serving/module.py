@@ -10,11 +10,11 @@ from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import open_data_set
 from schemas.dataset import Schema
-from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from shardmill.locations import PathLike
 from transforms.analyze.saved_transform import loaded, scratch_folder
+from transforms.analyze.step_inputs import dequantized
 from transforms.front_end import all_in_row, required
 
 
@@ -81,14 +81,7 @@ def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str
     features, inputs = schema.features(split), schema.transform_inputs
     outputs = loader.apply_transform_model({n: staged[n] for n in inputs if n in staged})
     others = (name for name in staged if name not in loader.structured_outputs)
-    return {name: _read_back(features[name], staged) for name in others} | dict(outputs)
-
-
-def _read_back(feature: Feature, staged: dict[str, Any]) -> Any:
-    if not feature.varies:
-        return scaling.read_back(feature, staged, tf)
-    flat = scaling.flattened(feature, staged)
-    return staged[feature.name].with_flat_values(scaling.read_back(feature, flat, tf))
+    return {name: dequantized(features[name], staged) for name in others} | dict(outputs)
 
 
 def _checked(staged: dict[str, Any], features: dict[str, Feature]) -> dict[str, Any]:

@@ -60,9 +60,9 @@ def dequantized(feature: Feature, staged: Mapping[str, Any]) -> Any:
     return values.with_flat_values(result) if feature.varies else result
 
 
-def tensor_spec(feature: Feature) -> Any:
+def tensor_spec(feature: Feature, name: str | None = None) -> Any:
     """Of a staged batch."""
     shape = [None, *feature.shape]
     if feature.varies:
         return tf.RaggedTensorSpec(shape, feature.staged_dtype, ragged_rank=1)
-    return tf.TensorSpec(shape, feature.staged_dtype)
+    return tf.TensorSpec(shape, feature.staged_dtype, name)

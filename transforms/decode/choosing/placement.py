@@ -138,9 +138,9 @@ class Placement:
         return given
 
     def _split(self, split: str, group: str, source: Source) -> str:
-        if group in self._assigned:
-            return self._assigned[group]
-        return splits.held_out(split, f"group/{group}" if group else file_key(source), self.holdout)
+        if group:
+            return splits.of_group(split, group, self._assigned, self.holdout)
+        return splits.held_out(split, file_key(source), self.holdout)
 
     def _observe(self, split: str, group: str, ledger: Ledger) -> None:
         if group in self._assigned or len(ledger.seen.get(_GROUPS, ())) < _FEW_GROUPS:

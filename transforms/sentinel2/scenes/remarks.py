@@ -65,8 +65,7 @@ def leaks(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarn
     assigned = splits.parse_assignments(job.assign)
 
     def is_for_training(it: Location) -> bool:
-        by_hash = splits.held_out(it.split or "train", f"group/{it.name}", job.holdout)
-        return is_training(assigned.get(it.name, by_hash))
+        return is_training(splits.of_group(it.split or "train", it.name, assigned, job.holdout))
 
     pairs = [
         f"{a.name} and {b.name} ({share:.0%})"
