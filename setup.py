@@ -42,6 +42,7 @@ setup(
     ],
     extras_require={
         "geotiff": ["rasterio>=1.4", "pyogrio>=0.10", "shapely>=2"],
+        "dask": ["dask[distributed]>=2024.4"],
         "gcs": [],  # gs:// needs no extra; the name stays valid
         "s3": ["s3fs"],
         "dev": [
