@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardmill.reading.mosaic import write_geotiff
     from shardmill.reading.tf_data import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DataLossError",

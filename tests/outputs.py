@@ -12,6 +12,7 @@ import tensorflow as tf
 from transforms.decode.admission import Admission
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.packed.archives import archive_units
+from transforms.io.packed.pieces import divided
 from transforms.io.units import into_units
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
@@ -90,6 +91,14 @@ class Decoded:
         return {name: len(records) for name, records in self.splits.items()}
 
 
+def parts_of(unit, job):
+    if not unit.sources[0].is_archive:
+        return [unit]
+    if pieces := divided(unit):
+        return [piece.read(job.takes, None) for piece in pieces]
+    return archive_units(unit, job.takes)
+
+
 def decoded(job_class, source, **options):
     """Plans and decodes without a pipeline. The records are as they would be staged."""
     job = job_class(input=source, output="/nowhere", **options)
@@ -97,7 +106,7 @@ def decoded(job_class, source, **options):
     result = Decoded(plan, {}, Ledger(), [])
     admission = Admission(plan.schema, result.ledger)
     for unit in into_units(plan.sources, ""):
-        for part in archive_units(unit, job.takes) if unit.sources[0].is_archive else [unit]:
+        for part in parts_of(unit, job):
             result.unused += part.unused
             for batch in job.final_batches(part.sources, plan.schema, result.ledger):
                 if not batch.origins:

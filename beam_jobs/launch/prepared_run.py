@@ -167,14 +167,14 @@ class PreparedRun:
         job = copy.copy(self.job)
         object.__setattr__(job, "input", ())  # a shell may have made it thousands of paths long
         limit = RejectLimit.of(job.max_bad_records, self.plan.max_records)
-        known = None
-        if self.appended and any(source.is_archive for source in self.decision.sources):
+        known, has_archives = None, any(source.is_archive for source in self.decision.sources)
+        if self.appended and has_archives:
             archives = (file for file in self.decision.inputs if file.is_archive and file.origin)
             origins = {file.path: file.first_path for file in archives}
             known = known_members.KnownMembers(staging.path("known-members"), origins)
             keys = evidence.member_keys(self.appended, self.evidence)
             storage.write(known.path, known_members.packed(keys))
-        return DecodeSettings(job, job.seed, limit, bool(self.appended), known)
+        return DecodeSettings(job, job.seed, limit, bool(self.appended), known, has_archives)
 
     def _analysis(self, staging: Staging) -> AnalysisSettings | Analysis:
         job, schema, given = self.job, self.decision.schema, None

@@ -76,10 +76,10 @@ class Inventory:
                     start = source.span[0] if source.span else 0
                     blocks = watching.block_digests(source)
                     tally.files.append(FileRead(source.path, start, blocks, went_in, splits))
-        if self._unit.archive_blocks:
-            path, blocks = self._unit.archive_blocks
-            tally.files.append(FileRead(path, 0, blocks or None, None, []))
-            tally.last_parts.append(self._unit.id)
+        if read := self._unit.archive_read:
+            tally.files.append(FileRead(read.path, read.start, read.blocks or None, None, []))
+            if read.is_last:
+                tally.last_parts.append(self._unit.id)
         self._spill()
 
     @contextlib.contextmanager

@@ -67,3 +67,4 @@ class DecodeSettings:
     reject_limit: RejectLimit
     may_be_empty: bool = False
     known: KnownMembers | None = None
+    has_archives: bool = False

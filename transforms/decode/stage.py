@@ -20,7 +20,9 @@ from transforms.decode.inventory import with_file_fingerprints
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
+from transforms.decode.unpacked import Unpacked
 from transforms.io.ledger import describe_reject
+from transforms.io.packed import pieces
 from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit, part_id
 from transforms.staging.folder import Staging
@@ -36,9 +38,9 @@ METRICS_NAMESPACE = "shardmill"
 class Decode(beam.PTransform):
     """One `Planned` to one `Decoded`.
 
-    An archive can only be read from its start, so its members fan out right behind the reader.
-    On a cluster they cross a shuffle. The local runner would keep them all in memory there, so
-    with `archive_threads` they go to that many threads beside the reader instead.
+    A plain tar or a ZIP is divided among the workers. A compressed tar can only be read from its
+    start, so its members fan out right behind the reader: through staging on a cluster, or with
+    `archive_threads` to that many threads beside the reader.
     """
 
     def __init__(
@@ -52,16 +54,15 @@ class Decode(beam.PTransform):
     def expand(self, planned: beam.PCollection) -> beam.PCollection:
         context = (beam.pvalue.AsSingleton(planned), self._staging, self._settings)
         units = planned | "Units" >> SpreadTasks(_planned_units, self._staging)
-        if self._threads:
-            tallies = units | "Stage" >> beam.FlatMap(_stage_with_threads, self._threads, *context)
-        else:
-            tallies = (
+        if self._settings.has_archives:
+            open_archives = beam.FlatMap(_opened, self._staging, self._settings, not self._threads)
+            units = (
                 units
-                | "OpenArchives" >> beam.FlatMap(_divided, self._staging, self._settings)
+                | "OpenArchives" >> open_archives
                 | "Key" >> beam.Map(_keyed).with_output_types(tuple[str, Any])
                 | "FanOut" >> OnePerKey()
-                | "Stage" >> beam.Map(_staged, *context)
             )
+        tallies = units | "Stage" >> beam.FlatMap(_stage_with_threads, self._threads, *context)
         return (
             tallies
             | "Count" >> beam.Map(_count)
@@ -76,14 +77,26 @@ def _planned_units(planned: Planned, staging: Staging) -> list[Unit]:
     return sorted(units, key=lambda unit: -unit.weight)
 
 
-def _divided(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator[object]:
-    """The unit, or an archive's units. A tally among them tells why the archive ended early.
+def _opened(
+    unit: Unit, staging: Staging, settings: DecodeSettings, unpacks: bool
+) -> Iterator[object]:
+    """The unit, or what an archive's parts are read from.
 
     Beam cannot build a type hint from a union of dataclasses, hence `object`.
     """
     if not unit.sources[0].is_archive:
         yield unit
-        return
+    elif found := pieces.divided(unit):
+        yield from found
+    elif unpacks:
+        for part in _read_through(unit, staging, settings):
+            yield part if isinstance(part, Tally) else Unpacked.of(part, staging)
+    else:
+        yield unit
+
+
+def _read_through(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator[Unit | Tally]:
+    """An archive's units. A tally among them tells why the archive ended early."""
     stop = StopFlag(staging)
     try:
         for part in archive_units(unit, settings.decoder.takes, settings.known):
@@ -97,7 +110,7 @@ def _divided(unit: Unit, staging: Staging, settings: DecodeSettings) -> Iterator
 
 
 def _keyed(item: Any) -> tuple[str, Any]:
-    return (item.id if isinstance(item, Unit) else "stopped" + ascii(item.failures)), item
+    return ("stopped" + ascii(item.failures) if isinstance(item, Tally) else item.id), item
 
 
 def _staged(item: Any, planned: Planned, staging: Staging, settings: DecodeSettings) -> Tally:
@@ -107,14 +120,14 @@ def _staged(item: Any, planned: Planned, staging: Staging, settings: DecodeSetti
 
 
 def _stage_with_threads(
-    unit: Unit, threads: int, planned: Planned, staging: Staging, settings: DecodeSettings
+    unit: Any, threads: int, planned: Planned, staging: Staging, settings: DecodeSettings
 ) -> Iterator[Tally]:
-    if not unit.sources[0].is_archive:
+    if not isinstance(unit, Unit) or not unit.sources[0].is_archive:
         yield _staged(unit, planned, staging, settings)
         return
     pending: collections.deque[tuple[Future[Tally], int]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for part in _divided(unit, staging, settings):
+        for part in _read_through(unit, staging, settings):
             size = sum(source.size for source in part.sources) if isinstance(part, Unit) else 0
             pending.append((pool.submit(_staged, part, planned, staging, settings), size))
             while len(pending) > threads or sum(size for _, size in pending) > limits.MEMBER:

@@ -16,8 +16,10 @@ from transforms.decode.inventory import Inventory
 from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import EXAMPLES, SplitTally, Tally
+from transforms.decode.unpacked import Unpacked
 from transforms.io import storage, watching
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
+from transforms.io.packed.pieces import Piece
 from transforms.io.units import Unit
 from transforms.staging import runs
 from transforms.staging.checksums import DamagedStagingError
@@ -27,8 +29,10 @@ from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import read_value, to_bytes
 
+Work = Unit | Piece | Unpacked
 
-def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
+
+def stage_unit(unit: Work, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
     """Running it twice is harmless: each try writes its own files, and the commit names one set.
 
     Bad input comes back in the tally, not as an exception, which a runner would only retry.
@@ -50,7 +54,7 @@ def stage_unit(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSet
     return tally
 
 
-def _committed(unit: Unit, staging: Staging) -> Tally | None:
+def _committed(unit: Work, staging: Staging) -> Tally | None:
     """What an earlier try left, if every byte of it is still sound."""
     try:
         tally = read_value(staging.unit_commit(unit.id), Tally)
@@ -66,7 +70,14 @@ def _committed(unit: Unit, staging: Staging) -> Tally | None:
     return tally
 
 
-def _decoded(unit: Unit, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
+def _decoded(unit: Work, schema: Schema, staging: Staging, settings: DecodeSettings) -> Tally:
+    try:
+        if isinstance(unit, Piece):
+            unit = unit.read(settings.decoder.takes, settings.known)
+        elif isinstance(unit, Unpacked):
+            unit = unit.read()
+    except JobError as error:
+        return Tally(failures=[[unit.order, str(error)]], stopped=True)
     unit = dataclasses.replace(unit, sources=[watching.watched(s) for s in unit.sources])
     stager = _UnitStager(unit, schema, staging, settings, RecordSet())
     tally = stager.run()

@@ -4,12 +4,21 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from transforms.io.sources import Source
 
 UNIT_BYTES = 32 << 20
 UNIT_FILES = 1000
+
+
+class ArchiveRead(NamedTuple):
+    """The digests of an archive's blocks from `start`, and whether the part is its last."""
+
+    path: str
+    start: int
+    blocks: list[str]
+    is_last: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Unit:
         weight: Bytes of input, for the progress bar.
         unused: An archive's members that the job has no use for.
         num_known: An archive's members that the data set has already.
-        archive_blocks: Only in an archive's last part: its path, and its blocks' digests.
+        archive_read: What this part of an archive adds to the archive's digest.
     """
 
     id: str
@@ -31,7 +40,7 @@ class Unit:
     sources: Sequence[Source]
     unused: Sequence[str] = ()
     num_known: int = 0
-    archive_blocks: tuple[str, list[str]] | None = None
+    archive_read: ArchiveRead | None = None
 
 
 def part_id(archive_id: str, number: int) -> str:
@@ -42,10 +51,14 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
+def unit_size(total: int) -> int:
+    """A power of two, which gives even a small input enough units for several workers."""
+    return min(max(1 << (total // 64).bit_length(), 1 << 19), UNIT_BYTES)
+
+
 def into_units(sources: Sequence[Source], decoding_digest: str) -> list[Unit]:
     """Groups small files. The result depends on the input and options alone, not on the workers."""
-    total = sum(source.weight for source in sources)
-    target = min(max(1 << (total // 64).bit_length(), 1 << 19), UNIT_BYTES)
+    target = unit_size(sum(source.weight for source in sources))
     return [
         Unit(
             digest(decoding_digest, [source.to_json() for source in group])[:20],

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -20,6 +20,7 @@ from transforms.decode.tally import Tally
 from transforms.io import watching
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
+from transforms.io.packed.pieces import Piece, divided
 from transforms.io.units import Unit
 from transforms.records.dequantizing import dequantized, dequantized_schema
 from transforms.records.elements import Element, with_schema
@@ -83,11 +84,15 @@ class _Context:
 
 
 def _parts(unit: Any, context: _Context) -> Iterator[tuple[str, Any]]:
-    parts = archive_units(unit, context.decoder.takes) if unit.sources[0].is_archive else [unit]
+    parts: Iterable[Unit | Piece] = [unit]
+    if unit.sources[0].is_archive:
+        parts = divided(unit) or archive_units(unit, context.decoder.takes)
     return ((part.id, part) for part in parts)
 
 
 def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
+    if isinstance(unit, Piece):
+        unit = unit.read(context.decoder.takes, None)
     decoder, schema = context.decoder, context.schema
     ledger, given, bad, unlisted = Ledger(max_kept=0), RecordSet(), RecordSet(), set[str]()
     admission = Admission(schema, ledger)

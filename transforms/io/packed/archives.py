@@ -3,9 +3,7 @@
 import bz2
 import contextlib
 import dataclasses
-import functools
 import lzma
-import stat
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,18 +14,16 @@ from schemas.errors import JobError, hidden_rest
 from shardmill.format.inflate import StreamError, inflated
 from transforms.io import digests, watching
 from transforms.io.listing import is_hidden
-from transforms.io.packed import tar
+from transforms.io.packed import tar, zips
 from transforms.io.packed.known_members import KnownMembers
 from transforms.io.sources import ARCHIVE_ENDING, Source
-from transforms.io.units import UNIT_BYTES, Unit, part_id
+from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
-_UNIT_MEMBERS = 10_000
-_DAMAGE = (
+UNIT_MEMBERS = 10_000
+DAMAGE = (
     *(tar.TarError, StreamError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile),
     NotImplementedError,  # a ZIP method that Python lacks
 )
-
-_Members = Iterator[tuple[tar.Member, Callable[[], bytes]]]
 
 
 def has_archive_name(name: str) -> bool:
@@ -37,7 +33,7 @@ def has_archive_name(name: str) -> bool:
 def is_archive(source: Source) -> bool:
     """Whether the content is that of an archive, whatever the name."""
     with source.open() as file:
-        return _format(file.read(512)) is not None
+        return format_of(file.read(512)) is not None
 
 
 def archive_units(
@@ -57,7 +53,7 @@ def archive_units(
 
     try:
         with source.open() as file:
-            for member in _taken_members(source, file, takes):
+            for member in taken_members(source, _members(file), takes):
                 if isinstance(member, str):
                     unused.append(member)
                 elif _is_repeated(member, seen):
@@ -69,7 +65,7 @@ def archive_units(
                     size += member.size
                 # The first units are small, so that every core has work soon.
                 full = size >= min(UNIT_BYTES, (1 << 20) << min(number // 2, 5))
-                if full or len(members) + len(unused) >= _UNIT_MEMBERS:
+                if full or len(members) + len(unused) >= UNIT_MEMBERS:
                     position = file.tell()
                     yield unit(position)
                     members, unused, num_known = [], [], 0
@@ -79,17 +75,18 @@ def archive_units(
         watching.check_unchanged([source])  # which would be the real cause
         raise
     watching.check_unchanged([source])
-    yield dataclasses.replace(unit(source.size), archive_blocks=(source.path, blocks))
+    read = ArchiveRead(source.path, 0, blocks, is_last=True)
+    yield dataclasses.replace(unit(source.size), archive_read=read)
 
 
-def _taken_members(
-    archive: Source, file: IO[bytes], takes: Callable[[Source], bool]
+def taken_members(
+    archive: Source, members: tar.Members, takes: Callable[[Source], bool]
 ) -> Iterator[Source | str]:
     """Each member with its content, or what to call it if it is of no use."""
     place = "at its start"
     try:
-        for entry, read in _members(file):
-            name = "/".join(part for part in entry.name.split("/") if part not in ("", "."))
+        for entry, read in members:
+            name = plain_name(entry.name)
             place = f"in or after the member {name}"
             if is_hidden(name.replace("../", "")):
                 continue
@@ -103,11 +100,15 @@ def _taken_members(
                 member.data = read()
                 member.digest = digests.of_bytes(member.data)
                 yield member
-    except (*_DAMAGE, OSError) as error:
+    except (*DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # bz2 raises one without, for damage
             raise
         cause = "the archive is cut" if isinstance(error, EOFError) else error
         raise hidden_rest(f"{archive}: {place}: {cause}") from None
+
+
+def plain_name(name: str) -> str:
+    return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
 def stem_of(name: str) -> str:
@@ -137,18 +138,18 @@ def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
     return not is_new
 
 
-def _format(head: bytes) -> str | None:
+def format_of(head: bytes) -> str | None:
     if tar.is_header(head):
         return "tar"
     magic = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"PK\x03\x04": "zip"}
     return next((name for start, name in magic.items() if head.startswith(start)), None)
 
 
-def _members(file: IO[bytes]) -> _Members:
-    kind = _format(file.read(512))
+def _members(file: IO[bytes]) -> tar.Members:
+    kind = format_of(file.read(512))
     file.seek(0)
     if kind == "zip":
-        yield from _zip_members(file)
+        yield from zips.members(file, zips.index(file))
         return
     with contextlib.ExitStack() as stack:
         stream = inflated(file, "gzip") if kind == "gzip" else file
@@ -159,26 +160,3 @@ def _members(file: IO[bytes]) -> _Members:
         reader = tar.TarReader(stream)
         for member in reader:
             yield member, reader.read
-
-
-def _zip_members(file: IO[bytes]) -> _Members:
-    try:
-        archive = zipfile.ZipFile(file)
-    except zipfile.BadZipFile:
-        raise tar.TarError("the archive is cut or damaged: its index is missing") from None
-
-    def read(info: zipfile.ZipInfo) -> bytes:
-        if info.flag_bits & 1:
-            raise tar.TarError("the member is encrypted")
-        with archive.open(info) as member:
-            return member.read(info.file_size + 1)  # never more than the size it claims
-
-    with archive:
-        for info in archive.infolist():
-            name = info.filename.replace("\\", "/")  # as some Windows tools write them
-            if not info.flag_bits & 0x800:  # macOS and Linux write UTF-8 without saying so
-                with contextlib.suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
-            if not name.endswith("/"):
-                is_file = not stat.S_ISLNK(info.external_attr >> 16)
-                yield tar.Member(name, info.file_size, is_file), functools.partial(read, info)

@@ -4,8 +4,9 @@
 size into memory, and spends most of a HAR tarball's reading time on its per-member objects.
 """
 
+import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from transforms.io.packed import sparse_files
@@ -27,6 +28,9 @@ class Member(NamedTuple):
     is_file: bool  # not a link or a device
 
 
+Members = Iterator[tuple[Member, Callable[[], bytes]]]  # each with what reads its content
+
+
 def is_header(block: bytes) -> bool:
     if len(block) < _BLOCK:
         return False
@@ -37,10 +41,15 @@ def is_header(block: bytes) -> bool:
 
 
 class TarReader:
-    """Iterating gives the members that are not folders. `read` gives the current one's content."""
+    """Iterating gives the members that are not folders. `read` gives the current one's content.
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    Args:
+        seeks: The stream is a plain file, in which what is not read can be jumped over.
+    """
+
+    def __init__(self, stream: IO[bytes], seeks: bool = False) -> None:
         self._stream = stream
+        self._seeks = seeks
         self._size = self._unread = 0
         self._sparse: SparseFile | None = None
 
@@ -83,6 +92,10 @@ class TarReader:
         except ValueError as error:
             raise _damaged_sparse_file(error) from None
 
+    def next_position(self) -> int:
+        """Where the headers of the member after the current one start."""
+        return self._stream.tell() + self._unread
+
     def _stored(self) -> bytes:
         data = self._stream.read(self._size)
         if len(data) < self._size:
@@ -110,6 +123,9 @@ class TarReader:
         return SparseFile(_sparse_number(header[483:495]), numbers)
 
     def _next_header(self) -> bytes:
+        if self._seeks and self._unread:  # past the end of a cut archive, no header is found
+            self._stream.seek(self._unread, io.SEEK_CUR)
+            self._unread = 0
         while self._unread:
             skipped = self._stream.read(min(self._unread, 1 << 20))
             if not skipped:
