@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         WriteDataset,
     )
     from beam_jobs.registry import run
+    from beam_jobs.runners.dask.runner import DaskRunner
     from beam_jobs.sentinel2 import Sentinel2
     from beam_jobs.serving import load_transform
     from beam_jobs.serving.exporting import export
@@ -39,6 +40,7 @@ __all__ = [
     "Audio",
     "BadRecord",
     "Batch",
+    "DaskRunner",
     "DataWarning",
     "Feature",
     "FileJob",
@@ -70,6 +72,7 @@ __all__ = [
 _MODULES = {
     "Audio": "audio",
     "BadRecord": "file_job",
+    "DaskRunner": "runners.dask.runner",
     "DataWarning": "file_job",
     "Feature": "file_job",
     "FileJob": "file_job",

@@ -14,7 +14,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 
 from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
-from beam_jobs.runners import beam_options, process_settings, shipping
+from beam_jobs.runners import beam_options, own_code, process_settings, shipping
 from beam_jobs.runners.local import LocalEngine
 from schemas.errors import JobError, UsageError
 from shardmill.locations import is_for_tensorflow, is_url
@@ -70,6 +70,18 @@ class JobPipeline:
 
         with engine.runner() as runner, self._local_temp_dir() as temp:
             self._run(runner, finish, ["analyze", "write"])
+        return self._mailbox.collect(Outcome)
+
+    def run_on_dask(self, planned: Planned, runner: Any) -> Outcome:
+        _import_analysis()
+
+        def build(pipeline: beam.Pipeline) -> None:
+            decoded = self.stages.decode(pipeline | beam.Create([planned]))
+            outcome = self.stages.analyze_and_write(decoded, self.shared_temp_dir)
+            _ = outcome | beam.Map(self._mailbox.deliver)
+
+        with own_code.by_value(type(self.stages.decoding.decoder)):
+            self._run(runner, build, ["decode", "analyze", "write"])
         return self._mailbox.collect(Outcome)
 
     def run_on_cluster(self, planned: Planned) -> Outcome:

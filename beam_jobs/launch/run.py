@@ -20,6 +20,7 @@ from beam_jobs.recipe import Recipe
 from beam_jobs.review.verdict import RefusedError
 from beam_jobs.review.whole_set import warnings_of
 from beam_jobs.runners import beam_options, local
+from beam_jobs.runners.dask.runner import DaskRunner
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted
@@ -126,7 +127,12 @@ def _execute(
     if beam_options.is_template(options):
         pipeline.submit(planned, publisher.publish_and_release)
         return Summary("submitted", job.name, job.output, notes=prepared.notes)
-    if is_remote:
+    if beam_options.is_dask(options):
+        runner = DaskRunner(job.workers, progress.notice)
+        runner.files.add_inputs((*decision.sources, *prepared.plan.parts))
+        runner.files.add_staging(staging)
+        outcome = pipeline.run_on_dask(planned, runner)
+    elif is_remote:
         outcome = pipeline.run_on_cluster(planned)
     else:
         size = sum(unit.weight for unit in units)

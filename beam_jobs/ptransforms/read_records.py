@@ -7,6 +7,7 @@ from typing import Any
 from beam_jobs import registry
 from beam_jobs.launch.planning import complete_plan
 from beam_jobs.recipe import Recipe
+from beam_jobs.runners.dask.runner import shared_files_of
 from schemas.errors import JobError, UsageError, some
 from transforms.io import store_clients
 from transforms.io.units import into_units
@@ -46,6 +47,8 @@ class ReadRecords(Rejecting):
             logging.getLogger("shardmill").warning(notice)
         if not plan.sources:
             raise JobError(f"{some(job.input)}: there is no input that this job can use.")
+        if for_workers := shared_files_of(begin.pipeline):
+            for_workers.add_inputs((*plan.sources, *plan.parts))
         units = into_units(plan.sources, "")
         decode = DecodeRecords(job, units, plan.schema, self.keeps_rejects, checks_whole)
         return Outputs(*(begin | decode))

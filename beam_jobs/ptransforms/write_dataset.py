@@ -18,6 +18,7 @@ from beam_jobs.output.publishing import Intent, Publisher
 from beam_jobs.recipe import Recipe
 from beam_jobs.registry import PIPELINE_JOB
 from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.runners.dask.runner import shared_files_of
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
 from shardmill.locations import PathLike
@@ -73,7 +74,7 @@ class WriteDataset(Rejecting):
             job = dataclasses.replace(job, max_bad_records="100%")
         options, folder = records.pipeline.options, OutputFolder(job.output)
         staging = Staging(folder.staging)
-        temp_dir = shared_temp_dir(staging, options)
+        temp_dir, for_workers = shared_temp_dir(staging, options), shared_files_of(records.pipeline)
         with store_clients.configured(options.get_all_options(drop_default=True)):
             folder.check_is_ours()
             # Nothing could release a lock if the pipeline failed or was never run, so it is held
@@ -87,12 +88,14 @@ class WriteDataset(Rejecting):
                 prepared.check_reference()
                 folder.repair(prepared.replaced)
                 folder.open_staging(())
+                if for_workers:
+                    for_workers.add_staging(staging)
                 stages, intent = prepared.staged(staging)
                 schema = store(staging, "schema", stages.schema, Schema)
                 publisher = Publisher(
                     staging, folder, None, store(staging, "intent", intent, Intent)
                 )
-        decoded = records | StageRecords(staging, schema, stages.decoding)
+        decoded = records | StageRecords(staging, schema, stages.decoding, spills=bool(for_workers))
         outcome = stages.analyze_and_write(decoded, temp_dir)
         published = outcome | "Publish" >> beam.Map(_publish, publisher)
         if not self.keeps_rejects:

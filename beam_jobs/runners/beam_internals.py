@@ -4,6 +4,7 @@
 it needs and given to an `Executor`, at whose other end a `Harness` runs it.
 """
 
+import collections
 import hashlib
 import types
 from typing import Any
@@ -27,10 +28,15 @@ class BundleRunner(fn_runner.FnApiRunner):
     def _get_bundle_manager(self, stage: Any) -> Any:
         descriptor = stage.process_bundle_descriptor
         side_inputs = _side_inputs(stage.worker_handlers[0].state, descriptor)
-        packed = descriptor.SerializeToString()
+        empty = Bundle(_name(descriptor), b"", descriptor.SerializeToString(), b"", side_inputs)
         for handler in stage.worker_handlers:
-            handler.worker = _Dispatcher(handler.data_conn, packed, side_inputs, self._executor)
+            handler.worker = _Dispatcher(handler.data_conn, empty, self._executor)
         return super()._get_bundle_manager(stage)
+
+
+def _name(descriptor: Any) -> str:
+    names = sorted(step.unique_name.partition("/")[0] for step in descriptor.transforms.values())
+    return str(collections.Counter(names).most_common(1)[0][0])
 
 
 def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
@@ -46,12 +52,9 @@ def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
 class _Dispatcher:
     """Stands in for one of the engine's in-memory workers."""
 
-    def __init__(
-        self, channel: Any, descriptor: bytes, side_inputs: dict[bytes, bytes], executor: Executor
-    ) -> None:
+    def __init__(self, channel: Any, empty: Bundle, executor: Executor) -> None:
         self._channel = channel
-        self._descriptor = descriptor
-        self._side_inputs = side_inputs
+        self._empty = empty
         self._executor = executor
 
     def do_instruction(self, request: Any) -> Any:
@@ -59,11 +62,8 @@ class _Dispatcher:
         self._channel.inverse()._inputs = []
         if not any(element.data for element in inputs.data):  # most stages have one element
             return fn_api.InstructionResponse(instruction_id=request.instruction_id)
-        bundle = Bundle(
-            request.SerializeToString(),
-            self._descriptor,
-            inputs.SerializeToString(),
-            self._side_inputs,
+        bundle = self._empty._replace(
+            request=request.SerializeToString(), inputs=inputs.SerializeToString()
         )
         result = self._executor.run(bundle)
         self._channel._inputs += fn_api.Elements.FromString(result.outputs).data

@@ -10,6 +10,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_jobs.options import flag
 from beam_jobs.recipe import Recipe
+from beam_jobs.runners.dask import settings as dask_settings
 from schemas.errors import UsageError
 from shardmill.locations import is_url
 
@@ -35,6 +36,10 @@ def beam_parser() -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
     """Beam itself would drop an unknown option with a warning."""
+    passed = [f"--{setting}" for setting in job.runner_option]
+    for_dask = [given for given in (*arguments, *passed) if given.startswith("--dask_")]
+    if for_dask:
+        dask_settings.declare()
     if arguments:
         parser = beam_parser()
         if unknown := parser.parse_known_args(list(arguments))[1]:
@@ -45,9 +50,12 @@ def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
             close += difflib.get_close_matches(given, parser._option_string_actions, 1, cutoff=0.85)
             hint = f"Did you mean {close[0]}?" if close else "See --help."
             raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
-    passed = [f"--{setting}" for setting in job.runner_option]
     options = PipelineOptions([*arguments, *passed])
-    if not is_direct(options):
+    if is_dask(options):
+        dask_settings.DaskSettings.of(options)
+    elif for_dask:
+        raise UsageError(f"{for_dask[0].partition('=')[0]} needs --runner DaskRunner")
+    elif not is_direct(options):
         _check_remote(options, job)
     return options
 
@@ -59,6 +67,10 @@ def runner_name(options: PipelineOptions) -> str:
 
 def is_direct(options: PipelineOptions) -> bool:
     return runner_name(options) in _DIRECT
+
+
+def is_dask(options: PipelineOptions) -> bool:
+    return runner_name(options) == "dask"
 
 
 def is_template(options: PipelineOptions) -> bool:
@@ -85,8 +97,8 @@ def _check_remote(options: PipelineOptions, job: Recipe) -> None:
         create_runner(name)
     except (ValueError, ImportError, AttributeError):
         raise UsageError(
-            f"--runner {name}: Beam has no such runner. Try DirectRunner, FlinkRunner, "
-            "DataflowRunner or PrismRunner."
+            f"--runner {name}: Beam has no such runner. Try DirectRunner, DaskRunner, "
+            "FlinkRunner, DataflowRunner or PrismRunner."
         ) from None
     cloud = options.view_as(beam_options.GoogleCloudOptions)
     on_dataflow = runner_name(options) == "dataflow"

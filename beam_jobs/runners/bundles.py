@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 class Bundle(NamedTuple):
     """Messages of Beam's Fn API. `descriptor` has the stage's steps, with their code."""
 
+    stage: str  # the outermost transform that most of them belong to
     request: bytes
     descriptor: bytes
     inputs: bytes

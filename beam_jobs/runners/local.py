@@ -35,7 +35,7 @@ class LocalEngine:
         asked = options.get_all_options(drop_default=True).get("direct_num_workers")
         workers = workers or asked or usable_cores()
         start = "fork" if fork else "spawn"
-        if not beam.__version__.startswith(f"{TESTED_BEAM}."):
+        if not beam_is_tested():
             return cls("stock", min(workers, _MAX_THREADS), options)
         if workers == 1 or input_bytes < _PROCESSES_FROM[start]:
             return cls("threads", min(workers, _MAX_THREADS), options)
@@ -72,6 +72,10 @@ class LocalEngine:
             executor = executors.Processes(self.workers, self.start, given)
         with contextlib.closing(executor):
             yield beam_internals.BundleRunner(executor)
+
+
+def beam_is_tested() -> bool:
+    return bool(beam.__version__.startswith(f"{TESTED_BEAM}."))
 
 
 def may_fork() -> bool:

@@ -42,12 +42,12 @@ def _serve(launcher: Connection) -> None:
         try:
             result = harness.run(bundle)
         except Exception as error:
-            launcher.send(_portable(error))
+            launcher.send(portable(error))
         else:
             launcher.send(result)
 
 
-def _portable(error: BaseException) -> BaseException:
+def portable(error: BaseException) -> BaseException:
     trace = "In a worker process:\n" + "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(storage.io_error_behind(error) or error))

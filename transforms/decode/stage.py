@@ -49,7 +49,7 @@ class Decode(beam.PTransform):
         super().__init__()
         self._staging = staging
         self._settings = settings
-        self._threads = archive_threads
+        self._threads = archive_threads or 0
 
     def expand(self, planned: beam.PCollection) -> beam.PCollection:
         context = (beam.pvalue.AsSingleton(planned), self._staging, self._settings)

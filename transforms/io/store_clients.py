@@ -22,6 +22,13 @@ def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
         _configured.update(before)
 
 
+def use_in_this_process(beam_options: Mapping[str, Any]) -> None:
+    """For a worker whose threads come and go: the options count until others replace them."""
+    if _configured != beam_options:
+        _configured.clear()
+        _configured.update(beam_options)
+
+
 def filesystem_of(url: str) -> tuple[Any, str]:
     scheme = url.partition("://")[0]
     try:

@@ -23,8 +23,9 @@ from transforms.decode.tally import Tally
 from transforms.decode.unit_stager import stage_unit
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.io.units import UNIT_BYTES, Unit, digest
+from transforms.io.units import Unit, digest
 from transforms.records.fitting import Fitted, fitted, place_of
+from transforms.records.grouping import GroupRecords, records_of
 from transforms.staging.folder import Staging
 from transforms.staging.stored import Stored, store
 
@@ -33,11 +34,12 @@ PIPELINE = "pipeline"  # stands where a job names an input file
 
 @dataclasses.dataclass(eq=False)
 class StageRecords(beam.PTransform):
-    """Elements to one `Decoded`."""
+    """Elements to one `Decoded`. With `spills`, no record crosses a shuffle."""
 
     staging: Staging
     schema: Stored[Schema]
     settings: DecodeSettings
+    spills: bool = False
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         context = _Context(self.staging, self.schema, self.settings)
@@ -46,15 +48,10 @@ class StageRecords(beam.PTransform):
             | beam.WindowInto(beam.window.GlobalWindows())
             | "Fit" >> beam.Map(_fitted, context)
         )
-        totals = beam.pvalue.AsSingleton(
-            records
-            | "Sizes" >> beam.Map(_count_and_size)
-            | "Total" >> beam.CombineGlobally(beam.combiners.TupleCombineFn(sum, sum))
-        )
+        units, sums = records | GroupRecords(self.staging if self.spills else None)
+        totals = beam.pvalue.AsSingleton(sums)
         return (
-            records
-            | "Key" >> beam.Map(_keyed, totals, UNIT_BYTES).with_output_types(tuple[int, Any])
-            | "Units" >> beam.GroupByKey()
+            units
             | "Stage" >> beam.Map(_staged, context)
             | "Sum" >> beam.CombineGlobally(SumTallies())
             | "Check" >> beam.Map(_checked, totals, context)
@@ -99,16 +96,8 @@ def _fitted(element: Any, context: _Context) -> Any:
     return fitted(element, context.schema.load())
 
 
-def _count_and_size(record: Any) -> tuple[int, int]:
-    return 1, record.size
-
-
-def _keyed(record: Any, totals: tuple[int, int], unit_bytes: int) -> tuple[int, Any]:
-    return record.digest % (totals[1] // unit_bytes + 1), record
-
-
 def _staged(group: Any, context: _Context) -> Tally:
-    number, records = group[0], sorted(group[1], key=lambda record: record[:2])
+    number, records = group[0], sorted(records_of(group[1]), key=lambda record: record[:2])
     size, order = sum(record.size for record in records), f"{number:09d}"
     unit_id = digest(context.staging.attempt, [record.digest for record in records])[:20]
     unit = Unit(unit_id, order, size, [Source(order, PIPELINE, size)])

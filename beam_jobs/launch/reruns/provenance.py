@@ -1,23 +1,18 @@
 """What a run is made from: the job, its code and options, and the files that it has found."""
 
-import ast
-import contextlib
 import dataclasses
 import hashlib
 import inspect
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from beam_jobs import own_packages
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
+from beam_jobs.runners.own_code import file_of, files_behind, own_bases
 from shardmill.format.manifest import Manifest
 from transforms.io.units import digest
-
-_OURS = ("beam_jobs", "shardmill", "builtins")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +29,15 @@ class Code:
 
     @classmethod
     def of(cls, job_class: type) -> "Code":
-        own = [base for base in job_class.__mro__ if base.__module__.partition(".")[0] not in _OURS]
+        own = own_bases(job_class)
         if not own:
             return cls()
-        paths = {path for base in own for path in _files_behind(base)}
-        file = _file_of(job_class)
+        paths = {path for base in own for path in files_behind(base)}
+        file = file_of(job_class)
         modules = {
             Path(path).name: _hash(Path(path).read_bytes()) for path in sorted(paths - {file})
         }
-        for base in (base for base in own if not _file_of(base)):  # at a prompt or in a notebook
+        for base in (base for base in own if not file_of(base)):  # at a prompt or in a notebook
             functions = [f for f in vars(base).values() if inspect.isfunction(f)]
             written = [f.__code__ for f in functions if not f.__name__.startswith("__")]
             modules[base.__name__] = _hash(repr(list(map(_essence, written))).encode())
@@ -61,45 +56,6 @@ def run_digest(job: Recipe, code: Code, inputs: list[InputFile], previous: Manif
     while text in taken:
         text = digest(text)[:8]
     return text
-
-
-def _file_of(thing: Any) -> str | None:
-    with contextlib.suppress(OSError, TypeError):
-        path = os.path.abspath(inspect.getfile(thing))
-        return path if os.path.isfile(path) else None
-    return None
-
-
-def _files_behind(job_class: type) -> set[str]:
-    """The class's file, and those in or below its folder that it imports, directly or not."""
-    own = _file_of(job_class)
-    if not own or not own.endswith(".py"):
-        return set()
-    found, waiting = {own}, [own]
-    while waiting:
-        for path in set(_imported_files(waiting.pop(), Path(own).parent)) - found:
-            found.add(path)
-            waiting.append(path)
-    return found
-
-
-def _imported_files(path: str, folder: Path) -> Iterator[str]:
-    names = []
-    for node in ast.walk(ast.parse(Path(path).read_bytes())):
-        if isinstance(node, ast.Import):
-            names += [(folder, alias.name) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = Path(path).parents[node.level - 1] if node.level else folder
-            module = node.module or ""
-            names += [(start, module), *((start, f"{module}.{a.name}") for a in node.names)]
-    for start, name in names:
-        stem = start.joinpath(*name.split("."))
-        is_ours = (
-            str(start) == own_packages.ROOT and name.partition(".")[0] in own_packages.PACKAGES
-        )
-        for candidate in () if is_ours else (Path(f"{stem}.py"), stem / "__init__.py"):
-            if candidate.is_file():
-                yield str(candidate)
 
 
 def _essence(value: Any) -> Any:

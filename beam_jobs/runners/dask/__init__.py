@@ -1,0 +1,1 @@
+"""A `dask.distributed` cluster as the executor of a pipeline's bundles."""

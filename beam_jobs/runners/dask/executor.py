@@ -1,0 +1,164 @@
+"""Runs bundles as the tasks of a Dask cluster."""
+
+import concurrent.futures
+import contextlib
+import functools
+import pickle
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import distributed
+
+from beam_jobs.runners.bundles import Bundle, BundleResult
+from beam_jobs.runners.dask import fitness, worker
+from beam_jobs.runners.dask.settings import DaskSettings
+from schemas.errors import JobError, UsageError, counted
+
+# Beam divides a stage in advance, and workers that join later need bundles that are left.
+_BUNDLES_PER_THREAD, _FEWEST_BUNDLES, _MOST_BUNDLES = 4, 64, 2048
+_POLL_SECONDS = 1.0
+
+
+class DaskExecutor:
+    """Waits for a first worker, and refuses the cluster if any of its workers is unfit."""
+
+    def __init__(
+        self, client: Any, settings: DaskSettings, run: worker.Run, notice: Callable[[str], None]
+    ) -> None:
+        self._client = client
+        self._settings = settings
+        self._run = run
+        self._notice = notice
+        self._name = settings.scheduler or "this machine"
+        self._running: set[Any] = set()
+        self._is_closed = False
+        self._last_look = self._last_worker = time.monotonic()
+        self._told_of_waiting = False
+        while not (threads := self._threads()):
+            time.sleep(_POLL_SECONDS / 4)
+        replies = self._on_every_worker(worker.fault)
+        for address, reply in sorted(replies.items()):
+            if isinstance(reply, bytes) and (fault := pickle.loads(reply)[1]):
+                raise _unfit(address, fault)
+        wanted = max(_BUNDLES_PER_THREAD * sum(threads.values()), _FEWEST_BUNDLES)
+        self.bundles_per_stage = settings.bundles or min(wanted, _MOST_BUNDLES)
+        notice(f"on {counted(len(threads), 'Dask worker')} at {self._name}")
+
+    def run(self, bundle: Bundle) -> BundleResult:
+        call = pickle.dumps(functools.partial(worker.run_bundle, self._run, bundle))
+        key = f"{bundle.stage}-{uuid.uuid4().hex}"
+        try:
+            future = self._client.submit(_entry(), fitness.installed(), call, key=key)
+        except Exception as error:
+            raise self._lost() from error
+        self._running.add(future)
+        try:
+            address, reply = pickle.loads(self._result(future))
+        finally:
+            self._running.discard(future)
+        if isinstance(reply, str):
+            raise _unfit(address, reply)
+        if isinstance(reply, BaseException):
+            raise reply
+        result: BundleResult = reply
+        return result
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._client.status == "running":
+            with contextlib.suppress(OSError, JobError):
+                self._client.cancel(list(self._running))
+                self._on_every_worker(worker.forget)
+
+    def _result(self, future: Any) -> bytes:
+        # `future.result(timeout)` can fail in Dask's own code when the time runs out.
+        has_changed = threading.Event()
+        future.add_done_callback(lambda _: has_changed.set())
+        while not self._is_closed:
+            try:
+                if future.done():
+                    return bytes(future.result())
+                has_changed.wait(_POLL_SECONDS)
+                has_changed.clear()
+                if time.monotonic() - self._last_look > _POLL_SECONDS:
+                    self._threads()
+            except distributed.KilledWorker as error:
+                raise JobError(
+                    f"{error.allowed_failures + 1} Dask workers died on the same task, the last at "
+                    f"{error.last_worker.address}, perhaps for lack of memory. A worker needs 1.5 "
+                    "GB for each thread. The same command continues the work."
+                ) from None
+            except (concurrent.futures.CancelledError, OSError, RuntimeError) as error:
+                raise self._lost() from error
+        raise JobError("the run has ended")
+
+    def _threads(self) -> dict[str, int]:
+        """Of each worker. Raises `JobError` if the scheduler is lost, or none has come for long."""
+        self._last_look = now = time.monotonic()
+        if self._client.status != "running":
+            raise self._lost()
+        try:
+            threads: dict[str, int] = self._client.nthreads()
+        except Exception as error:
+            raise self._lost() from error
+        if threads:
+            self._last_worker, self._told_of_waiting = now, False
+        elif now - self._last_worker > self._settings.worker_timeout:
+            raise JobError(
+                f"the Dask cluster at {self._name} has had no worker for "
+                f"{self._settings.worker_timeout:g} s, which is --dask_worker_timeout. The same "
+                "command continues the work."
+            )
+        elif not self._told_of_waiting:
+            self._told_of_waiting = True
+            self._notice(f"waiting for a Dask worker to join {self._name}")
+        return threads
+
+    def _on_every_worker(self, function: Callable[[worker.Run], Any]) -> dict[str, Any]:
+        """A worker that is lost meanwhile gives an exception."""
+        call = pickle.dumps(functools.partial(function, self._run))
+        try:
+            return dict(self._client.run(_entry(), fitness.installed(), call, on_error="return"))
+        except OSError as error:
+            raise self._lost() from error
+
+    def _lost(self) -> JobError:
+        return JobError(
+            f"the connection to the Dask scheduler at {self._name} was lost, or it dropped the "
+            "run's tasks. Nothing was published. The same command continues the work."
+        )
+
+
+def _unfit(address: str, fault: str) -> UsageError:
+    return UsageError(
+        f"the Dask worker {address} is refused: {fault}. Every worker needs the launcher's "
+        "shardmill and libraries, and the input and the output at the same paths."
+    )
+
+
+def _entry() -> Callable[[dict[str, str], bytes], bytes]:
+    """A nested function travels by value. So the scheduler needs no shardmill, and a worker that
+    has none or another can say so.
+    """
+
+    def shardmill_task(expected: dict[str, str], call: bytes) -> bytes:
+        import importlib
+        import pickle
+        import socket
+
+        try:
+            found = importlib.import_module("beam_jobs.runners.dask.fitness").installed()
+        except ImportError as error:
+            reply = f"it lacks shardmill {expected['shardmill']}: {error}"
+        else:
+            reply = "; ".join(
+                f"it has {name} {found[name]}, and the launcher {version}"
+                for name, version in expected.items()
+                if found.get(name, version) != version
+            )
+        return pickle.dumps((f"on {socket.gethostname()}", reply or pickle.loads(call)()))
+
+    return shardmill_task

@@ -1,0 +1,75 @@
+"""Whether a worker may take part in a run: it has the launcher's code, and sees the same files."""
+
+import dataclasses
+import functools
+import hashlib
+import sys
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from beam_jobs import own_packages
+from beam_jobs.runners.versions import library_versions
+from transforms.io import storage, watching
+from transforms.io.sources import Source
+from transforms.staging.folder import Staging
+
+_PROBES = 16  # of the input's files, for each worker
+
+
+@functools.cache
+def installed() -> dict[str, str]:
+    """Versions. A checkout's does not rise with each change, so shardmill's has its code's hash."""
+    root, code = Path(own_packages.ROOT), hashlib.sha256()
+    for package in own_packages.PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            code.update(path.read_text(encoding="utf-8").encode())
+    versions = library_versions()
+    versions["shardmill"] += f" (code {code.hexdigest()[:8]})"
+    return versions | {"Python": "{}.{}".format(*sys.version_info)}
+
+
+@dataclasses.dataclass
+class SharedFiles:
+    """What every worker must see as the launcher does."""
+
+    inputs: list[storage.Entry] = dataclasses.field(default_factory=list)
+    stagings: list[Staging] = dataclasses.field(default_factory=list)
+
+    def add_inputs(self, sources: Iterable[Source]) -> None:
+        files = {
+            file.path: storage.Entry(file.path, file.size, file.modified)
+            for source in sources
+            for file in source.parts or [source]
+            if file.known_by
+        }
+        self.inputs += _spread(list(files.values()))
+
+    def add_staging(self, staging: Staging) -> None:
+        storage.touch(staging.path("workers/launcher"))
+        self.stagings.append(staging)
+
+    def fault(self) -> str | None:
+        """Called on a worker."""
+        try:
+            for file in self.inputs:
+                if not storage.exists(file.path):
+                    return f"it cannot see the input {file.path}"
+                if not watching.is_unchanged(*file):
+                    return f"it sees another file than the launcher did at {file.path}"
+                if file.size:
+                    storage.read_range(file.path, 0, 1)
+            for staging in self.stagings:
+                if not storage.exists(staging.path("workers/launcher")):
+                    return f"it cannot see the output {staging.root.rpartition('/')[0]}"
+                storage.touch(staging.path(f"workers/{uuid.uuid4().hex}"))
+        except Exception as error:
+            if cause := storage.io_error_behind(error):
+                return f"it cannot use the input or the output: {cause}"
+            raise
+        return None
+
+
+def _spread(files: Sequence[storage.Entry]) -> list[storage.Entry]:
+    steps = min(len(files), _PROBES)
+    return [files[step * (len(files) - 1) // max(steps - 1, 1)] for step in range(steps)]

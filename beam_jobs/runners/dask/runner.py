@@ -1,0 +1,114 @@
+"""shardmill's `DaskRunner`: the direct runner's engine plans, and a Dask cluster runs the bundles.
+
+Beam's own runner of that name has no `Impulse`, mixes tagged outputs and runs only a pipeline's
+last leaf, all without an error.
+"""
+
+import contextlib
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.runner import PipelineRunner
+
+from beam_jobs.runners import local
+from beam_jobs.runners.dask import settings as dask_settings
+from beam_jobs.runners.dask.fitness import SharedFiles
+from beam_jobs.runners.dask.settings import DaskSettings
+from beam_jobs.runners.dask.worker import Run
+from schemas.errors import JobError, UsageError
+
+_LOOPBACK = "127.0.0.1"
+_CONNECT_SECONDS = 30
+_log = logging.getLogger("shardmill")
+
+
+class DaskRunner(PipelineRunner):
+    """
+    Args:
+        workers: Of the cluster that it starts if it is given no scheduler; one a core by default.
+        notice: Is told what a person would want to know.
+
+    Attributes:
+        files: What the workers must see. It is checked before anything runs.
+    """
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        notice: Callable[[str], None] = _log.info,
+    ) -> None:
+        if not local.beam_is_tested():
+            raise UsageError(f"DaskRunner needs Beam {local.TESTED_BEAM}, not {beam.__version__}.")
+        dask_settings.declare()
+        self.files = SharedFiles()
+        self._workers = workers
+        self._notice = notice
+
+    def is_fnapi_compatible(self) -> bool:
+        return True
+
+    def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
+        from beam_jobs.runners.beam_internals import BundleRunner
+        from beam_jobs.runners.dask.executor import DaskExecutor
+
+        settings, given = DaskSettings.of(options), options.get_all_options(drop_default=True)
+        for_stores = {key: value for key, value in given.items() if key.startswith(("s3_", "aws_"))}
+        run = Run(uuid.uuid4().hex, for_stores, self.files)
+        with self._client(settings) as client:
+            executor = DaskExecutor(client, settings, run, self._notice)
+            with contextlib.closing(executor):
+                return BundleRunner(executor).run_pipeline(pipeline, options)
+
+    @contextlib.contextmanager
+    def _client(self, settings: DaskSettings) -> Iterator[Any]:
+        import distributed
+
+        with contextlib.ExitStack() as stack:
+            arguments = settings.client
+            if not settings.scheduler:
+                arguments = arguments | {"address": stack.enter_context(self._own_cluster())}
+            elif path := arguments.get("scheduler_file"):
+                _await_file(path, arguments.get("timeout"))
+            try:
+                client = distributed.Client(set_as_default=False, **arguments)
+            except (OSError, ValueError, TypeError, RuntimeError) as error:
+                raise JobError(f"no Dask scheduler at {settings.scheduler}: {error}") from None
+            stack.callback(client.close)
+            yield client
+
+    def _own_cluster(self) -> Any:
+        import distributed
+
+        return distributed.LocalCluster(
+            n_workers=self._workers or local.usable_cores(),
+            threads_per_worker=1,
+            memory_limit=0,
+            host=_LOOPBACK,
+            dashboard_address=f"{_LOOPBACK}:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+
+
+def _await_file(path: str, timeout: Any) -> None:
+    """Dask would wait for it for ever."""
+    deadline = time.monotonic() + (timeout if isinstance(timeout, int) else _CONNECT_SECONDS)
+    while not os.path.exists(path):
+        if time.monotonic() > deadline:
+            raise JobError(f"no Dask scheduler has written the file {path}")
+        time.sleep(0.2)
+
+
+def shared_files_of(pipeline: beam.Pipeline) -> SharedFiles | None:
+    """Where a transform enters what its workers must see, if the pipeline runs on Dask."""
+    if type(pipeline.runner).__module__.startswith("apache_beam.runners.dask"):
+        raise UsageError(
+            "Beam's own DaskRunner gives wrong results. Use --runner=beam_jobs.DaskRunner."
+        )
+    return pipeline.runner.files if isinstance(pipeline.runner, DaskRunner) else None

@@ -1,0 +1,60 @@
+"""What runs on a Dask worker, which may have several threads and serve one run after another."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from beam_jobs.runners import process_settings
+from beam_jobs.runners.bundles import Bundle, BundleResult
+from beam_jobs.runners.dask.fitness import SharedFiles
+from transforms.io import store_clients
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`options` are Beam's, for the object stores."""
+
+    id: str
+    options: Mapping[str, Any]
+    files: SharedFiles
+
+
+_lock = threading.Lock()
+_fit_for: set[str] = set()
+_idle_harnesses: dict[str, list[Any]] = {}  # by run
+
+
+def fault(run: Run) -> str | None:
+    """Why this worker cannot take part, if it cannot."""
+    store_clients.use_in_this_process(run.options)
+    if run.id not in _fit_for:
+        if found := run.files.fault():
+            return found
+        _fit_for.add(run.id)
+    return None
+
+
+def run_bundle(run: Run, bundle: Bundle) -> BundleResult | BaseException | str:
+    """Gives the result, what the bundle raised, or the worker's `fault`."""
+    if found := fault(run):
+        return found
+    with _lock:  # threads that import TensorFlow at once can each see half of it
+        process_settings.own_the_process()
+        from beam_jobs.runners import beam_internals, worker_process
+        from transforms.analyze.stage import Analyze  # noqa: F401
+
+        idle = _idle_harnesses.setdefault(run.id, [])
+        harness = idle.pop() if idle else beam_internals.Harness()
+    try:
+        return harness.run(bundle)
+    except Exception as error:
+        return worker_process.portable(error)
+    finally:
+        idle.append(harness)
+
+
+def forget(run: Run) -> None:
+    _fit_for.discard(run.id)
+    for harness in _idle_harnesses.pop(run.id, ()):
+        harness.close()
