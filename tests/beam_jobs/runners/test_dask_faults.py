@@ -159,7 +159,7 @@ def test_late_workers_get_work_and_a_lost_scheduler_loses_none(python, videos, t
         cluster.workers_by_stage(began)
         running = pool.submit(run, "yt8m", beam_args=cluster.flags, **paths)
         cluster.add_worker()
-        while not cluster.workers_by_stage(began):
+        while not list(tmp_path.glob("out/*/units/*.json")):
             assert not running.done(), running.result()
             time.sleep(0.05)
         [first] = cluster.client.nthreads()
