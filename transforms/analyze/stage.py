@@ -27,6 +27,7 @@ from transforms.io import storage
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import Stored, store
 from transforms.tasks import SpreadTasks
 
@@ -114,6 +115,7 @@ def _as_chosen_for(decoded: Decoded, analysis: Analysis) -> _Chosen:
 
 
 def _tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[RunTask]:
+    StopFlag(staging).check()
     with Mailbox(staging).reporting_errors():
         tasks = feed.tasks(chosen.decoded, chosen.splits)
     Marks(staging, "analyze").begin(sum(task.run.num_bytes for task in tasks))
@@ -121,6 +123,7 @@ def _tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[RunTask]:
 
 
 def _batches(task: Any, feed: Feed, staging: Staging) -> Iterator[pa.RecordBatch]:
+    StopFlag(staging).check()
     with Mailbox(staging).reporting_errors():
         yield from feed.batches(task, staging.root)
     name = f"{task.run.path.replace('/', '-')}-{task.run.index_offset}"
@@ -184,6 +187,7 @@ def _results(
     saved_model: str, chosen: _Chosen, feed: Feed, staging: Staging
 ) -> tuple[np.ndarray, Stored[Measured]]:
     """The table of statistics, and the measurement if the analyzers were fed reductions."""
+    StopFlag(staging).check()
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
     width = feed.inputs[PRESENT].fixed_size
     requests = tf.constant([[request] * width for request in REQUESTS], tf.int64)

@@ -16,6 +16,7 @@ from transforms.io import storage
 from transforms.staging import runs
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
+from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import Stored, store
 from transforms.tasks import SpreadTasks, check_each_once
 
@@ -75,6 +76,7 @@ def merge_tasks(decoded: Decoded) -> Iterator[MergeTask]:
 
 
 def merge(task: MergeTask, staging: Staging) -> MergeResult:
+    StopFlag(staging).check()
     group = task.decoded.splits[task.split].runs[task.first_run : task.first_run + task.num_runs]
     features = task.decoded.staged_features(task.split)
     merged = []
@@ -87,6 +89,7 @@ def merge(task: MergeTask, staging: Staging) -> MergeResult:
 
 
 def collected(decoded: Decoded, results: list[MergeResult], staging: Staging) -> Merged:
+    StopFlag(staging).check()
     planned = ((task.split, task.first_run, task.start) for task in merge_tasks(decoded))
     with Mailbox(staging).reporting_errors():
         check_each_once(planned, ((r.split, r.first_run, r.start) for r in results), "merges")

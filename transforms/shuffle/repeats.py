@@ -26,6 +26,7 @@ from transforms.io import storage
 from transforms.staging import runs
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
+from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import Stored, store
 from transforms.tasks import SpreadTasks, check_each_once
 
@@ -85,6 +86,7 @@ def repeats_tasks(decoded: Decoded) -> list[RepeatsTask]:
 
 
 def find_repeats(task: Any, earlier: Any, staging: Staging) -> Repeats:
+    StopFlag(staging).check()
     own_runs, bounds = task.decoded.tally.load().fingerprints, (task.start, task.stop)
     findings = Findings()
     with Mailbox(staging).reporting_errors():
@@ -103,6 +105,7 @@ def find_repeats(task: Any, earlier: Any, staging: Staging) -> Repeats:
 
 def collected(decoded: Decoded, parts: list[Repeats], staging: Staging) -> object:
     """Gives a `Stored[Repeats]`, which Beam cannot make a type hint of."""
+    StopFlag(staging).check()
     lists = sorted((listed for part in parts for listed in part.lists), key=lambda it: it.buckets)
     planned = ((task.start, task.stop) for task in repeats_tasks(decoded))
     with Mailbox(staging).reporting_errors():

@@ -14,10 +14,15 @@ UNITS = "units"
 
 @dataclasses.dataclass(frozen=True)
 class Staging:
-    """`attempt` names this run's own folder."""
+    """
+    Attributes:
+        attempt: Names this run's own folder.
+        revocable: The run's tasks stop once a later run has cleared that folder.
+    """
 
     root: str
     attempt: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
+    revocable: bool = False
 
     def locate(self, relative: str) -> str:
         return join(self.root, relative)

@@ -19,6 +19,7 @@ from transforms.shuffle.merging import Merged
 from transforms.staging import runs
 from transforms.staging.folder import Staging
 from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
 from transforms.write.example_encoder import encode_examples
 from transforms.write.ranges import Ranges
 from transforms.write.shard_file import ShardFile
@@ -49,6 +50,7 @@ class ShardWriter:
 
     def write(self, task: ShardTask) -> Receipt:
         """Writes one shard into staging, under this try's own name."""
+        StopFlag(self._staging).check()
         features = self._decoded.features(task.split)
         after = step_outputs.finished(features, self._made)
         stored = {name: feature for name, feature in after.items() if feature.stored}
@@ -79,7 +81,10 @@ class ShardWriter:
         rows = max(1, int(_BATCH_BYTES / record_bytes))
         features = self._decoded.staged_features(task.split)
         own_runs = self._merged.runs_of(task.split)
-        for chunk in runs.read_sorted(self._staging.root, own_runs, features, bounds):
+        chunks = runs.read_sorted(self._staging.root, own_runs, features, bounds)
+        for number, chunk in enumerate(chunks):
+            if number:  # a shard may take minutes
+                StopFlag(self._staging).check()
             count = len(chunk[runs.KEY])
             stop = min(task.stop - rank, count)
             for start in range(max(task.start - rank, 0), stop, rows):

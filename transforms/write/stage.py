@@ -12,6 +12,7 @@ from transforms.shuffle.merging import Merged
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.marks import Marks
+from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import store
 from transforms.tasks import SpreadTasks, check_each_once
 from transforms.write.shard_writer import ShardTask, ShardWriter
@@ -39,6 +40,7 @@ class WriteShards(beam.PTransform):
 
 
 def _begin(merged: Merged, staging: Staging, settings: ShardSettings) -> list[ShardTask]:
+    StopFlag(staging).check()
     tasks = shard_tasks(merged, settings)
     Marks(staging, "write").begin(sum(task.weight for task in tasks))
     return sorted(tasks, key=lambda task: -task.weight)
@@ -82,6 +84,7 @@ def _written(
     staging: Staging,
     settings: ShardSettings,
 ) -> Written:
+    StopFlag(staging).check()
     planned = (task.path for task in shard_tasks(merged, settings))
     with Mailbox(staging).reporting_errors():
         check_each_once(planned, (receipt.path for receipt in receipts), "shards")
