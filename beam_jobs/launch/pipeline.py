@@ -14,8 +14,9 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 
 from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
-from beam_jobs.runners import beam_options, process_settings, shipping
+from beam_jobs.runners import process_settings, shipping
 from beam_jobs.runners.local import LocalEngine
+from beam_jobs.runners.remote.remote_job import RemoteJob
 from schemas.errors import JobError, UsageError
 from shardmill.locations import is_for_tensorflow, is_url
 from transforms.analyze.analysis import Analysis
@@ -86,39 +87,46 @@ class JobPipeline:
                 decoded, self.shared_temp_dir
             ) | "Publish" >> beam.Map(last_step)
 
-        with shipping.shipped(self.options, type(self.stages.decoding.decoder)):
+        job_class = type(self.stages.decoding.decoder)
+        with shipping.shipped(self.options, job_class, self.progress.notice):
             self._run(None, build, ["decode", "analyze", "write"])
 
     def _run(self, runner: Any, build: _Build, watched: list[str]) -> None:
         staging = self.stages.staging
         if isinstance(self.stages.analysis, Analysis) and not self.stages.schema.analyzed:
             watched = [stage for stage in watched if stage != "analyze"]
-        result = None
+        stop, remote = StopFlag(staging), None
+        if runner is None:
+            remote = RemoteJob(
+                self.options, stop, lambda: self._mailbox.holds(Outcome), self.progress.notice
+            )
         try:
             pipeline = beam.Pipeline(runner, self.options)
             build(pipeline)
             with self.progress.watching(staging, watched, self.stages.decoding.reject_limit.count):
-                result = pipeline.run()
-                if beam_options.is_template(self.options):
-                    return
-                if hasattr(result, "job_id"):
-                    self.progress.notice(f"the runner's job is {result.job_id()}")
-                state = result.wait_until_finish()
-                if state != "DONE":
-                    raise JobError(f"the runner's job ended in the state {state}")
+                result = remote.run(pipeline) if remote else pipeline.run()
         except KeyboardInterrupt:
-            StopFlag(staging).set()
-            if result is not None and runner is None:
-                result.cancel()
+            if not remote:
+                stop.set()
             raise
         except Exception as error:
+            self._check_claim()
             if expected := self._mailbox.error():
                 raise expected from None
-            if runner is None and not isinstance(error, JobError):
+            if remote and not isinstance(error, JobError):
                 lines = str(error).strip().splitlines() or [repr(error)]
                 raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
             raise
-        self.metrics |= _metrics(result)
+        if result is not None:
+            self._check_claim()
+            self.metrics |= _metrics(result)
+
+    def _check_claim(self) -> None:
+        if StopFlag(self.stages.staging).is_revoked():
+            raise JobError(
+                f"{self.stages.staging.root} was cleared during this run, so it publishes "
+                "nothing. Another run may have taken the output over."
+            )
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:

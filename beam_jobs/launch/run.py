@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,11 +16,13 @@ from beam_jobs.launch.prepared_run import PreparedRun
 from beam_jobs.launch.progress import Progress
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.last_step import publish_detached
 from beam_jobs.output.publishing import Intent, Publisher
 from beam_jobs.recipe import Recipe
 from beam_jobs.review.verdict import RefusedError
 from beam_jobs.review.whole_set import warnings_of
 from beam_jobs.runners import beam_options, local
+from beam_jobs.runners.remote import preflight
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted
@@ -29,6 +32,7 @@ from transforms.decode.tally import Tally
 from transforms.io import storage, store_clients
 from transforms.io.units import Unit
 from transforms.staging.folder import Staging
+from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import store
 
 
@@ -99,8 +103,10 @@ def _execute(
     prepared: PreparedRun, options: Any, progress: Progress, lease: locking.Lease | None, fork: bool
 ) -> Summary:
     job, folder, decision = prepared.job, prepared.folder, prepared.decision
+    if lease:  # planning may have outlasted it, and what follows deletes files
+        lease.check()
     folder.repair(prepared.replaced)
-    staging = Staging(folder.staging)
+    staging = Staging(folder.staging, revocable=True)
     if decision.action == "relist":
         folder.open_staging(())
         intent = store(staging, "intent", prepared.intent(staging), Intent)
@@ -114,8 +120,11 @@ def _execute(
     units = prepared.units()
     is_remote = beam_options.is_template(options) or not beam_options.is_direct(options)
     temp_dir = shared_temp_dir(staging, options) if is_remote else ""
+    if is_remote:
+        preflight.check(options, progress.notice)
     prepared.check_reference()
     folder.open_staging(() if job.force else (unit.id for unit in units))
+    StopFlag(staging).claim()
     stages, whole_intent = prepared.staged(staging)
     pipeline = JobPipeline(stages, options, progress, temp_dir)
     planned = Planned(
@@ -124,7 +133,7 @@ def _execute(
     )
     publisher = Publisher(staging, folder, lease, store(staging, "intent", whole_intent, Intent))
     if beam_options.is_template(options):
-        pipeline.submit(planned, publisher.publish_and_release)
+        pipeline.submit(planned, functools.partial(publish_detached, publisher))
         return Summary("submitted", job.name, job.output, notes=prepared.notes)
     if is_remote:
         outcome = pipeline.run_on_cluster(planned)

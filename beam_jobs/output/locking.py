@@ -39,7 +39,23 @@ class Lease:
         with storage.create(self.path) as file:
             file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
 
+    def exists(self) -> bool:
+        return storage.exists(self.path)
+
+    def renew(self) -> None:
+        """One that another run has removed stays lost."""
+        if self.exists():
+            self.write()
+
     def check(self) -> None:
+        """Raises `JobError` unless the output is still this run's, for the lease's whole term.
+
+        It is renewed first. One that had run out unnoticed could be taken a moment later.
+        """
+        self.renew()
+        self.check_is_alone()
+
+    def check_is_alone(self) -> None:
         """Raises `JobError` unless this is the only live lease. Removes those that expired."""
         leases = {found.path: found for found in storage.walk(join(self.output, _LEASES))}
         if self.path not in leases:
@@ -112,15 +128,14 @@ def _leased(output: str, detached: bool) -> Iterator[Lease]:
     def renew() -> None:
         while not ended.wait(LEASE_SECONDS / 4):
             with contextlib.suppress(Exception):  # whatever the store said, the next try may work
-                if storage.exists(lease.path):
-                    lease.write()
+                lease.renew()
 
     renewer = threading.Thread(target=renew, daemon=True)
     lease.write()
     renewer.start()
     keep = False
     try:
-        lease.check()
+        lease.check_is_alone()
         yield lease
         keep = detached
     finally:

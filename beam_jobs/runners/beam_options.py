@@ -14,6 +14,11 @@ from schemas.errors import UsageError
 from shardmill.locations import is_url
 
 _DIRECT = ("direct", "fnapi", "switchingdirect")
+EMBEDDED_FLINK = ("[auto]", "[local]")
+# Whatever its help says, Beam makes --job_server_timeout the deadline of the whole job.
+JOB_SECONDS = 365 * 24 * 3600
+# By itself Flink retries nothing, and gives all slots of a TaskManager one Python process.
+_FLINK_DEFAULTS = ("--number_of_execution_retries=3", "--sdk_worker_parallelism=0")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,6 +54,7 @@ def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
     options = PipelineOptions([*arguments, *passed])
     if not is_direct(options):
         _check_remote(options, job)
+        options = PipelineOptions([*_defaults(options), *arguments, *passed])  # the last one counts
     return options
 
 
@@ -73,8 +79,15 @@ def environment(options: PipelineOptions) -> str:
         runner_name(options),
         options.view_as(beam_options.FlinkRunnerOptions).flink_master,
     )
-    is_embedded = name == "prism" or (name == "flink" and master in ("[auto]", "[local]"))
+    is_embedded = name == "prism" or (name == "flink" and master in EMBEDDED_FLINK)
     return chosen or ("LOOPBACK" if is_embedded else "DOCKER")
+
+
+def _defaults(options: PipelineOptions) -> list[str]:
+    name = runner_name(options)
+    if name == "dataflow":
+        return []
+    return [f"--job_server_timeout={JOB_SECONDS}", *(_FLINK_DEFAULTS if name == "flink" else ())]
 
 
 def _check_remote(options: PipelineOptions, job: Recipe) -> None:

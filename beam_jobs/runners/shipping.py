@@ -4,35 +4,62 @@ import base64
 import contextlib
 import hashlib
 import os
+import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from apache_beam.internal.cloudpickle import cloudpickle
-from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions, WorkerOptions
+from apache_beam.options.pipeline_options import (
+    PipelineOptions,
+    PortableOptions,
+    SetupOptions,
+    WorkerOptions,
+)
 
 import shardmill
 from beam_jobs import own_packages
 from beam_jobs.runners import beam_options
 from beam_jobs.runners.versions import library_versions
 
+_BEAMS_OWN_IMAGE = re.compile(r"(^|/)beam_python[\d.]+_sdk([:@]|$)")
+
 
 @contextlib.contextmanager
-def shipped(options: PipelineOptions, job_class: type) -> Iterator[None]:
+def shipped(
+    options: PipelineOptions, job_class: type, notice: Callable[[str], None]
+) -> Iterator[None]:
     """Adds the wheel to `options`, unless the workers are this process or have their own image."""
     with contextlib.ExitStack() as stack:
         module = sys.modules[job_class.__module__]
         if module.__name__.partition(".")[0] not in ("beam_jobs", "__main__"):
             cloudpickle.register_pickle_by_value(module)  # a job of one's own travels in the graph
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        has_image = options.view_as(WorkerOptions).sdk_container_image
-        if not has_image and beam_options.environment(options) != "LOOPBACK":
+        image = _settle_image(options)
+        if image and not _BEAMS_OWN_IMAGE.search(image):
+            notice(f"the workers get no wheel: {image} must have shardmill {shardmill.__version__}")
+        elif beam_options.environment(options) != "LOOPBACK":
             wheel = build_wheel(stack.enter_context(tempfile.TemporaryDirectory()))
             setup = options.view_as(SetupOptions)
             setup.extra_packages = [*(setup.extra_packages or []), wheel]
         yield
+
+
+def _settle_image(options: PipelineOptions) -> str | None:
+    """The workers' image. Only Dataflow reads --sdk_container_image, so others are told it."""
+    image: str | None = options.view_as(WorkerOptions).sdk_container_image
+    on_dataflow = beam_options.runner_name(options) == "dataflow"
+    if on_dataflow or beam_options.environment(options) != "DOCKER":
+        return image
+    portable = options.view_as(PortableOptions)
+    given: str | None = (
+        portable.lookup_environment_option("docker_container_image") or portable.environment_config
+    )
+    if image and not given:
+        portable.environment_config = image
+    return given or image
 
 
 def build_wheel(folder: str) -> str:

@@ -61,9 +61,15 @@ def rest(port, path):
         return json.load(response)
 
 
+def busy_managers(port):
+    """The names of the TaskManagers that have a slot in use."""
+    managers = rest(port, "taskmanagers")["taskmanagers"]
+    return [found["id"] for found in managers if found["freeSlots"] < found["slotsNumber"]]
+
+
 @contextlib.contextmanager
 def cluster(folder):
-    """A JobManager and two TaskManagers of two slots. Yields the REST port and the TaskManagers."""
+    """A JobManager and two TaskManagers of two slots. Yields the REST port, and those by name."""
     port = free_port()
     hosts = (
         "jobmanager.rpc.address",
@@ -102,11 +108,11 @@ def cluster(folder):
         "".join(f"{key}: {value}\n" for key, value in settings.items())
     )
 
-    def start(main_class, listening, log):
+    def start(main_class, listening, log, *own):
         opens = [f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in _OPENED]
         java = ["java", "-Xmx768m", *opens, "-cp", f"{CACHE}/pyflink/lib/*"]
         return server(
-            [*java, f"org.apache.flink.runtime.{main_class}", "--configDir", folder],
+            [*java, f"org.apache.flink.runtime.{main_class}", "--configDir", folder, *own],
             listening,
             folder / log,
         )
@@ -115,12 +121,12 @@ def cluster(folder):
         stack.enter_context(
             start("entrypoint.StandaloneSessionClusterEntrypoint", port, "jobmanager.log")
         )
-        managers = [
-            stack.enter_context(
-                start("taskexecutor.TaskManagerRunner", None, f"taskmanager{n}.log")
+        managers = {}
+        for name in ("taskmanager0", "taskmanager1"):
+            naming = ("-D", f"taskmanager.resource-id={name}")
+            managers[name] = stack.enter_context(
+                start("taskexecutor.TaskManagerRunner", None, f"{name}.log", *naming)
             )
-            for n in range(2)
-        ]
         deadline = time.monotonic() + 120
         while rest(port, "overview")["taskmanagers"] < 2:
             assert time.monotonic() < deadline, (folder / "taskmanager0.log").read_text()[-3000:]

@@ -8,7 +8,7 @@ import pytest
 from beam_jobs import registry
 from beam_jobs.runners import shipping
 from tests.beam_jobs.runners import cluster_checks, flink_cluster
-from tests.outputs import SHARDMILL
+from tests.outputs import SHARDMILL, shard_hashes
 
 
 @pytest.fixture
@@ -52,10 +52,19 @@ def test_a_killed_task_manager_changes_no_byte(cluster, job_inputs, tmp_path):
         "--max-bad-records=1",
     ]
     launcher = subprocess.Popen([SHARDMILL, "yt8m", *arguments, *flags])
-    while not list(tmp_path.glob("cluster/.shardmill-staging/units/*.json")):
-        assert launcher.poll() is None
-        time.sleep(0.05)
-    managers[0].kill()
-    launcher.wait(600)
-    # If the job got through, this rerun finds nothing to do.
-    cluster_checks.check_like_direct("yt8m", job_inputs["yt8m"], tmp_path, flags)
+    try:
+        while not (busy := flink_cluster.busy_managers(port)) or not list(
+            tmp_path.glob("cluster/.shardmill-staging/units/*.json")
+        ):
+            assert launcher.poll() is None
+            time.sleep(0.05)
+        managers[busy[0]].kill()
+        assert launcher.wait(600) == 0
+    finally:
+        launcher.kill()
+    [job] = flink_cluster.rest(port, "jobs/overview")["jobs"]
+    assert job["state"] == "FINISHED"
+    failures = flink_cluster.rest(port, f"jobs/{job['jid']}/exceptions")["exceptionHistory"]
+    assert failures["entries"], "the kill hit no task"
+    registry.run("yt8m", input=job_inputs["yt8m"], output=tmp_path / "direct", max_bad_records=1)
+    assert shard_hashes(tmp_path / "cluster") == shard_hashes(tmp_path / "direct")
