@@ -5,8 +5,10 @@ BIN := $(VENV)/bin
 SIZE ?= quick
 CASES ?=
 CLUSTER_TESTS := tests/beam_jobs/runners/test_portable.py tests/beam_jobs/runners/test_dataflow.py
+BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
+PRISM := .prism/$(BEAM)/prism
 
-.PHONY: demo test test-cluster test-faults test-flink lint bench requirements
+.PHONY: demo prism test test-cluster test-faults test-flink test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -24,6 +26,18 @@ test-faults: $(VENV)/.dev-installed
 test-flink: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster
 	$(BIN)/pytest tests/beam_jobs/runners/test_flink.py --flink
+
+# Prism listens on every interface, so it gets a network that has only loopback.
+test-prism: $(VENV)/.dev-installed $(PRISM)
+	unshare --map-root-user --net sh -c 'ip link set lo up && \
+		$(BIN)/pytest tests/beam_jobs/runners/test_prism.py --prism=$(abspath $(PRISM))'
+
+prism: $(PRISM)
+
+# Unoptimized, it builds sooner and is still fast enough for the tests.
+$(PRISM):
+	GOBIN=$(abspath $(@D)) go install -gcflags='all=-N -l' -ldflags='-s -w' \
+		github.com/apache/beam/sdks/v2/go/cmd/prism@v$(BEAM)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
     parser.addoption("--steps", type=int, default=80, help="of the model test")
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
+    parser.addoption("--prism", help="the program, for the tests that need it")
 
 
 def pytest_make_parametrize_id(val, argname):
