@@ -14,8 +14,9 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 
 from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
-from beam_jobs.runners import beam_options, own_code, process_settings, shipping
+from beam_jobs.runners import own_code, process_settings, shipping
 from beam_jobs.runners.local import LocalEngine
+from beam_jobs.runners.remote.remote_job import RemoteJob
 from schemas.errors import JobError, UsageError
 from shardmill.locations import is_for_tensorflow, is_url
 from transforms.analyze.analysis import Analysis
@@ -72,23 +73,20 @@ class JobPipeline:
             self._run(runner, finish, ["analyze", "write"])
         return self._mailbox.collect(Outcome)
 
-    def run_on_dask(self, planned: Planned, runner: Any) -> Outcome:
-        _import_analysis()
-
-        def build(pipeline: beam.Pipeline) -> None:
-            decoded = self.stages.decode(pipeline | beam.Create([planned]))
-            outcome = self.stages.analyze_and_write(decoded, self.shared_temp_dir)
-            _ = outcome | beam.Map(self._mailbox.deliver)
-
-        with own_code.by_value(type(self.stages.decoding.decoder)):
-            self._run(runner, build, ["decode", "analyze", "write"])
+    def run_on_cluster(self, planned: Planned, runner: Any = None) -> Outcome:
+        """`runner` is one that works from this process. Without it, the options name one."""
+        try:
+            self.submit(planned, self._mailbox.deliver, runner)
+        except Exception:
+            if runner:  # its workers may be in the middle of a bundle
+                with contextlib.suppress(OSError):
+                    StopFlag(self.stages.staging).set()
+            raise
         return self._mailbox.collect(Outcome)
 
-    def run_on_cluster(self, planned: Planned) -> Outcome:
-        self.submit(planned, self._mailbox.deliver)
-        return self._mailbox.collect(Outcome)
-
-    def submit(self, planned: Planned, last_step: Callable[[Outcome], None]) -> None:
+    def submit(
+        self, planned: Planned, last_step: Callable[[Outcome], None], runner: Any = None
+    ) -> None:
         """Runs all stages as one pipeline. A template is only described."""
         _import_analysis()
 
@@ -98,39 +96,48 @@ class JobPipeline:
                 decoded, self.shared_temp_dir
             ) | "Publish" >> beam.Map(last_step)
 
-        with shipping.shipped(self.options, type(self.stages.decoding.decoder)):
-            self._run(None, build, ["decode", "analyze", "write"])
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(own_code.by_value(type(self.stages.decoding.decoder)))
+            if runner is None:
+                stack.enter_context(shipping.shipped(self.options, self.progress.notice))
+            self._run(runner, build, ["decode", "analyze", "write"])
 
     def _run(self, runner: Any, build: _Build, watched: list[str]) -> None:
         staging = self.stages.staging
         if isinstance(self.stages.analysis, Analysis) and not self.stages.schema.analyzed:
             watched = [stage for stage in watched if stage != "analyze"]
-        result = None
+        stop, remote = StopFlag(staging), None
+        if runner is None:
+            remote = RemoteJob(
+                self.options, stop, lambda: self._mailbox.holds(Outcome), self.progress.notice
+            )
         try:
             pipeline = beam.Pipeline(runner, self.options)
             build(pipeline)
             with self.progress.watching(staging, watched, self.stages.decoding.reject_limit.count):
-                result = pipeline.run()
-                if beam_options.is_template(self.options):
-                    return
-                if hasattr(result, "job_id"):
-                    self.progress.notice(f"the runner's job is {result.job_id()}")
-                state = result.wait_until_finish()
-                if state != "DONE":
-                    raise JobError(f"the runner's job ended in the state {state}")
+                result = remote.run(pipeline) if remote else pipeline.run()
         except KeyboardInterrupt:
-            StopFlag(staging).set()
-            if result is not None and runner is None:
-                result.cancel()
+            if not remote:
+                stop.set()
             raise
         except Exception as error:
+            self._check_claim()
             if expected := self._mailbox.error():
                 raise expected from None
-            if runner is None and not isinstance(error, JobError):
+            if remote and not isinstance(error, JobError):
                 lines = str(error).strip().splitlines() or [repr(error)]
                 raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
             raise
-        self.metrics |= _metrics(result)
+        if result is not None:
+            self._check_claim()
+            self.metrics |= _metrics(result)
+
+    def _check_claim(self) -> None:
+        if StopFlag(self.stages.staging).is_revoked():
+            raise JobError(
+                f"{self.stages.staging.root} was cleared during this run, so it publishes "
+                "nothing. Another run may have taken the output over."
+            )
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:
