@@ -142,6 +142,6 @@ def test_artifacts_that_cannot_arrive_are_refused_and_those_that_may_get_a_notic
 )
 def test_an_image_of_ones_own_gets_no_wheel(flags, image, gets_wheel):
     options, notices = parsed(*flags), []
-    with shipping.shipped(options, Yt8m, notices.append):
+    with shipping.shipped(options, notices.append):
         assert bool(options.view_as(SetupOptions).extra_packages) == gets_wheel != bool(notices)
         assert options.view_as(PortableOptions).environment_config == image
