@@ -15,6 +15,12 @@ class UsageError(JobError):
     exit_status = 2
 
 
+class UnknownOutcomeError(JobError):
+    """The store stopped answering at the commit, so either data set may be the published one."""
+
+    exit_status = 3
+
+
 class BadRecord(Exception):
     """One record cannot be used, and the others can.
 

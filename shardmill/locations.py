@@ -1,9 +1,13 @@
 """Local paths and URLs for the readers. URLs go through fsspec."""
 
+import errno
 import glob
 import os
 import re
-from typing import IO, Any
+from typing import IO
+
+from shardmill.stores.objects import Place
+from shardmill.stores.store import naming
 
 PathLike = str | os.PathLike[str]
 
@@ -19,34 +23,33 @@ def join(folder: str, *names: str) -> str:
 
 
 def open_binary(path: str) -> IO[bytes]:
-    if not is_url(path):
-        return open(path, "rb")
-    filesystem, inner = filesystem_of(path)
-    stream: IO[bytes] = filesystem.open(inner, "rb")
-    return stream
+    return Place.of(path).open() if is_url(path) else open(path, "rb")
+
+
+def read(path: str) -> bytes:
+    """Of one version, even if the file is replaced meanwhile."""
+    if is_url(path):
+        return Place.of(path).read()
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def size(path: str) -> int:
     if not is_url(path):
         return os.path.getsize(path)
-    filesystem, inner = filesystem_of(path)
-    return int(filesystem.size(inner))
+    if found := Place.of(path).about():
+        return found.size
+    raise FileNotFoundError(errno.ENOENT, "No such object", path)
 
 
 def is_file(path: str) -> bool:
-    if not is_url(path):
-        return os.path.isfile(path)
-    filesystem, inner = filesystem_of(path)
-    return bool(filesystem.isfile(inner))
+    return Place.of(path).about() is not None if is_url(path) else os.path.isfile(path)
 
 
 def files_under(folder: str) -> list[str]:
     """The relative names of all files below `folder`, sorted."""
     if is_url(folder):
-        filesystem, inner = filesystem_of(folder)
-        prefix = inner.rstrip("/") + "/"
-        found = filesystem.find(inner)
-        return sorted(name[len(prefix) :] for name in found if name.startswith(prefix))
+        return list(Place.of(folder).below())
     return sorted(
         os.path.relpath(os.path.join(parent, name), folder)
         for parent, _, names in os.walk(folder)
@@ -57,28 +60,10 @@ def files_under(folder: str) -> list[str]:
 def matching(pattern: str) -> list[str]:
     if not is_url(pattern):
         return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    filesystem, inner = filesystem_of(pattern)
-    return sorted(filesystem.unstrip_protocol(name) for name in filesystem.glob(inner))
-
-
-def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
-    """The URL's fsspec file system, and the path within it. fsspec keeps one for each process."""
-    import fsspec
-
-    scheme, _, inner = url.partition("://")
-    if scheme == "s3":
-        return fsspec.filesystem("s3", use_listings_cache=False, **options), inner
-    if scheme in ("gs", "gcs"):
-        # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
-        from gcsfs.core import GCSFileSystem
-
-        if os.environ.get("STORAGE_EMULATOR_HOST"):
-            options["token"] = "anon"  # an emulator needs no credentials, so look for none
-        as_stored = {"auto_decompress": False}  # whatever an object's content encoding says
-        return GCSFileSystem(use_listings_cache=False, session_kwargs=as_stored, **options), inner
-    filesystem, inner = fsspec.core.url_to_fs(url, **options)
-    filesystem.invalidate_cache()  # a job may have published since the last call
-    return filesystem, inner
+    place = Place.of(pattern)
+    filesystem = place.store.filesystem
+    with naming(pattern):
+        return sorted(filesystem.unstrip_protocol(name) for name in filesystem.glob(place.name))
 
 
 def is_for_tensorflow(path: str) -> bool:

@@ -24,6 +24,7 @@ runpy.run_path(str(OFFLINE / "sitecustomize.py"))
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
     parser.addoption("--steps", type=int, default=80, help="of the model test")
+    parser.addoption("--all-requests", action="store_true", help="fail each one to a store in turn")
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
 
 

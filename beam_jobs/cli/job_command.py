@@ -69,7 +69,8 @@ def job_parser(job_class: type[Recipe], prog: str | None = None) -> argparse.Arg
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
         description=job_class.__doc__,
         epilog="Beam's own options (--runner, --flink_master, --project, ...) pass through. "
-        "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage.",
+        "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage, "
+        "3 the store failed and it is not known whether the run is published.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )

@@ -16,6 +16,7 @@ from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 
 LOG_SECONDS = 30
+MANY_OBJECTS = 1000  # deleting fewer takes no time worth a line
 # The command prints the warnings itself, behind the summary.
 IN_COMMAND = contextvars.ContextVar("in_command", default=False)
 
@@ -29,6 +30,10 @@ class Progress:
         self.notices.append(text)
         if not self.quiet:
             print(f"note: {printable(text)}", file=sys.stderr)
+
+    def deleted(self, done: int, total: int) -> None:
+        if not self.quiet and total >= MANY_OBJECTS:
+            print(f"clear up: {done:,} of {total:,} objects", file=sys.stderr, flush=True)
 
     def warn(self, warnings: Sequence[Mapping[str, Any]]) -> None:
         if not self.quiet and not IN_COMMAND.get():

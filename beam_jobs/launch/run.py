@@ -99,15 +99,16 @@ def _execute(
     prepared: PreparedRun, options: Any, progress: Progress, lease: locking.Lease | None, fork: bool
 ) -> Summary:
     job, folder, decision = prepared.job, prepared.folder, prepared.decision
-    folder.repair(prepared.replaced)
+    folder.repair(prepared.replaced, progress)
     staging = Staging(folder.staging)
     if decision.action == "relist":
         folder.open_staging(())
         intent = store(staging, "intent", prepared.intent(staging), Intent)
-        Publisher(staging, folder, lease, intent).publish(None)
+        Publisher(staging, folder, lease, intent).publish(None, progress)
     if not decision.sources:
         if not prepared.evidence.young:  # an interrupted run's work may yet be of use
-            folder.clear_staging()
+            with folder.tidying(progress):
+                folder.clear_staging(progress)
         if lease:
             lease.release()
         return _unchanged(prepared)
@@ -115,7 +116,7 @@ def _execute(
     is_remote = beam_options.is_template(options) or not beam_options.is_direct(options)
     temp_dir = shared_temp_dir(staging, options) if is_remote else ""
     prepared.check_reference()
-    folder.open_staging(() if job.force else (unit.id for unit in units))
+    folder.open_staging(() if job.force else (unit.id for unit in units), progress)
     stages, whole_intent = prepared.staged(staging)
     pipeline = JobPipeline(stages, options, progress, temp_dir)
     planned = Planned(
@@ -135,7 +136,7 @@ def _execute(
         )
     written = outcome.written
     tally, receipts = written.decoded.tally.load(), written.receipts.load()
-    manifest = publisher.publish(outcome)
+    manifest = publisher.publish(outcome, progress)
     unused = [source.path for source in prepared.plan.unused]
     for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits, unused):
         progress.notice(notice)

@@ -5,6 +5,7 @@ The lists lie beside the manifest, so that the readers need not parse them.
 
 import dataclasses
 import hashlib
+import io
 import json
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -114,7 +115,7 @@ def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
 def _rows(manifest: Manifest, entry: dict[str, Any]) -> Iterator[Any]:
     path = manifest.locate(entry["path"])
     try:
-        with storage.open_read(path) as file:
+        with io.BytesIO(storage.read(path)) as file:
             yield from map(json.loads, inflated(file, "gzip"))
     except (StreamError, ValueError):
         raise JobError(f"{path} is damaged. Rebuild the data set with --force.") from None

@@ -10,9 +10,11 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap, replace
+from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import JobError, UsageError, some
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format import file_names
@@ -81,20 +83,20 @@ class OutputFolder:
         wrong = [name for name, size in manifest.files().items() if sizes.get(name) != size]
         return [f"files are missing or have the wrong size: {some(wrong)}"] if wrong else []
 
-    def open_staging(self, unit_ids: Iterable[str]) -> None:
+    def open_staging(self, unit_ids: Iterable[str], reporter: Reporter = LOGGED) -> None:
         """Marks the folder as ours, and drops what earlier runs staged except these units."""
         note = b"A shardmill job works here. If none is running, this folder may be deleted.\n"
         storage.write(join(self.staging, "README"), note)
         kept = ("README", *(f"{UNITS}/{unit_id}" for unit_id in unit_ids))
         size = len(kept[-1])
         wanted = set(kept)
-        paths = (found.path for found in storage.walk(self.staging))
-        stale = [path for path in paths if path[len(self.staging) + 1 :][:size] not in wanted]
-        storage.each(storage.delete, stale, self.path)
+        names = (found.path[len(self.staging) + 1 :] for found in storage.walk(self.staging))
+        stale = [name for name in names if name[:size] not in wanted]
+        storage.delete_all(self.staging, stale, reporter.deleted)
 
     def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
         """Moves `staged` (final name -> staged path) into place, then replaces the manifest by
-        `data`. It may be called again after failing at any point.
+        `data`, if that is still `previous`. It may be called again after failing at any point.
         """
         manifest = parse_manifest(self.path, data)
         folders = {*manifest.splits, *manifest.parts}
@@ -102,44 +104,84 @@ class OutputFolder:
         journal = checksums.sealed(json.dumps({"new": list(staged), "old": old}).encode())
         storage.write(join(self.staging, _JOURNAL), journal, durable=True)
 
+        sizes = manifest.files()
+
         def place(name: str) -> None:
             with contextlib.suppress(FileNotFoundError):  # an earlier try has moved it
-                storage.flush(staged[name])
-                storage.move(staged[name], join(self.path, name))
+                if is_url(self.path):  # the original goes with staging, in a batch
+                    storage.copy_object(staged[name], join(self.path, name), sizes.get(name))
+                else:
+                    storage.flush(staged[name])
+                    storage.move(staged[name], join(self.path, name))
 
         storage.each(place, staged, self.path)
         if faults := self.damage(manifest):
             raise JobError(f"{self.path}: {faults[0]}. The manifest was not replaced.")
         for folder in {posixpath.dirname(name) for name in staged}:
             storage.flush(join(self.path, folder))
-        self._replace(MANIFEST_NAME, data)
-        storage.flush(self.path)
-        if storage.read(join(self.path, MANIFEST_NAME)) != data:
-            raise JobError(
-                f"{self.path}: the new manifest does not read back as it was written, so nothing "
-                "old is deleted. The same command continues the work."
-            )
+        swap = ManifestSwap(self.path, self.staging)
+        if swap.before != data:
+            if self._sound(swap.before) != (previous and previous.json):
+                raise ChangedError(self.path)
+            swap.to(data)
         return manifest
 
-    def repair(self, manifest: Manifest | None) -> None:
+    def tidy(self, manifest: Manifest, reporter: Reporter) -> None:
+        """After a commit, which stands whatever fails here."""
+        with self.tidying(reporter):
+            storage.flush(self.path)
+            # Nothing old is deleted unless the new manifest reads back, and is still the last.
+            if self._sound(storage.read(join(self.path, MANIFEST_NAME))) == manifest.json:
+                self.repair(manifest, reporter)
+                self.clear_staging(reporter)
+
+    @contextlib.contextmanager
+    def tidying(self, reporter: Reporter) -> Iterator[None]:
+        """Makes an error of the disk or the store a notice."""
+        try:
+            yield
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error
+            reporter.notice(
+                f"the data set is published, but clearing up failed ({cause}). Old files may be "
+                "left, and the copy of the transform beside the manifest may be the old one. "
+                "The next run puts that right."
+            )
+
+    def repair(self, manifest: Manifest | None, reporter: Reporter = LOGGED) -> None:
         """Finishes or undoes a commit, whichever the manifest calls for. Safe at any time."""
+        if manifest:
+            self._copy_transform(manifest["transform"])
         journal = self._journal()
         stale = {*journal["new"]}
         if manifest:
             stale = (stale | {*journal["old"]}) - {*_owned(manifest)}
-        stale = {name for name in stale if ".." not in name.split("/")}
-        storage.each(lambda name: storage.delete(join(self.path, name)), stale, self.path)
-        self._remove_empty_folders(stale)
+        names = sorted(name for name in stale if ".." not in name.split("/"))
+        storage.delete_all(self.path, names, reporter.deleted)
+        self._remove_empty_folders(names)
         storage.delete(join(self.staging, _JOURNAL))
-        transform = manifest["transform"] if manifest else {"files": {}}
-        for name, entry in transform["files"].items():
-            copy, original = join(self.path, name), join(self.path, transform["path"], name)
-            is_sound = storage.exists(copy) and file_entry(storage.read(copy)) == entry
-            if not is_sound and storage.exists(original):
-                self._replace(name, storage.read(original))
 
-    def clear_staging(self) -> None:
-        storage.delete_tree(self.staging)
+    def clear_staging(self, reporter: Reporter = LOGGED) -> None:
+        storage.delete_tree(self.staging, reporter.deleted)
+
+    def _copy_transform(self, transform: Mapping[str, Any]) -> None:
+        for name, entry in transform["files"].items():
+            copy = join(self.path, name)
+            found = _content(copy)
+            if found is None or file_entry(found) != entry:
+                original = _content(join(self.path, transform["path"], name))
+                if original is not None:
+                    replace(copy, original, self.staging)
+
+    def _sound(self, data: bytes | None) -> dict[str, Any] | None:
+        """The content of a manifest, unless it is missing or damaged."""
+        try:
+            manifest = parse_manifest(self.path, data or b"")
+        except NewerFormatError:
+            raise ChangedError(self.path) from None
+        except ManifestError:
+            return None
+        return None if any(manifest.faults()) else manifest.json
 
     def _sizes(self) -> dict[str, int]:
         """Of the files that are not hidden, by relative name."""
@@ -171,12 +213,6 @@ class OutputFolder:
         except (FileNotFoundError, ValueError, checksums.DamagedStagingError):
             return {"new": [], "old": []}
 
-    def _replace(self, name: str, data: bytes) -> None:
-        """By way of staging, so that a kill leaves nothing half-written beside the data set."""
-        waiting = join(self.staging, "replacement")
-        storage.write(waiting, data, durable=True)
-        storage.move(waiting, join(self.path, name))
-
     def _remove_empty_folders(self, names: Iterable[str]) -> None:
         for name in () if is_url(self.path) else names:
             with contextlib.suppress(OSError):
@@ -200,6 +236,13 @@ def transform_files(manifest: Manifest) -> dict[str, bytes]:
         if file_entry(files[name]) != entry:
             raise JobError(f"{path} is damaged: it does not match the manifest.")
     return files
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        return storage.read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _owned(manifest: Manifest) -> list[str]:

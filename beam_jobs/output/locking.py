@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 
+from beam_jobs.output.reporting import LOGGED
 from schemas.errors import JobError
 from shardmill.locations import is_url, join
 from transforms.io import storage
@@ -55,7 +56,10 @@ class Lease:
             storage.delete(other.path)
 
     def release(self) -> None:
-        storage.delete(self.path)
+        try:
+            storage.delete(self.path)
+        except OSError as error:  # which must not hide how the run ended
+            LOGGED.notice(f"the lease {self.path} is left to expire: {error.strerror or error}")
         if not is_url(self.output):
             with contextlib.suppress(OSError):
                 os.rmdir(join(self.output, _LEASES))

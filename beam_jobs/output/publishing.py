@@ -11,6 +11,8 @@ from beam_jobs.output.contents import InputFile
 from beam_jobs.output.description import Review, describe, manifest_bytes
 from beam_jobs.output.folder import OutputFolder, file_entry
 from beam_jobs.output.locking import Lease
+from beam_jobs.output.manifest_swap import ChangedError
+from beam_jobs.output.reporting import LOGGED, Reporter
 from beam_jobs.review.verdict import last_runs_warnings
 from schemas.errors import JobError
 from shardmill.format.manifest import Manifest, checksum_of
@@ -65,20 +67,17 @@ class Publisher:
     lease: Lease | None
     intent: Stored[Intent]
 
-    def publish(self, outcome: Outcome | None) -> Manifest:
+    def publish(self, outcome: Outcome | None, reporter: Reporter = LOGGED) -> Manifest:
         """Without an `outcome`, only the data set's list of inputs is brought up to date."""
         manifest = self.folder.previous(force=True)
         if not manifest or manifest.json.get("run_id") != self.staging.attempt:
             if (checksum_of(manifest.json) if manifest else None) != self.intent.load().replaces:
-                raise JobError(
-                    f"{self.folder.path} was changed during this run, so it publishes nothing."
-                )
+                raise ChangedError(self.folder.path)
             commit = self._prepared(outcome, manifest)
             if self.lease:
                 self.lease.check()
             manifest = self.folder.commit(commit.manifest.encode(), commit.staged, manifest)
-        self.folder.repair(manifest)
-        self.folder.clear_staging()
+        self.folder.tidy(manifest, reporter)
         return manifest
 
     def publish_and_release(self, outcome: Outcome) -> None:

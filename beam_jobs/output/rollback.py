@@ -7,6 +7,7 @@ from typing import Any
 from beam_jobs.output import contents, locking
 from beam_jobs.output.description import in_label_order, manifest_bytes
 from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.verdict import with_warnings
 from schemas.errors import JobError, UsageError
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
@@ -40,8 +41,7 @@ def roll_back(path: str) -> tuple[dict[str, Any], Manifest]:
         if lease:
             lease.check()
         result = folder.commit(manifest_bytes(content), staged, manifest)
-        folder.repair(result)
-        folder.clear_staging()
+        folder.tidy(result, LOGGED)
     return manifest.runs[-1], result
 
 

@@ -2,10 +2,12 @@
 
 import argparse
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
 
 from shardmill import locations
 from shardmill.commands import invocation
@@ -15,6 +17,7 @@ from shardmill.format.file_names import TRANSFORM_FILE
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 
+_BLOCK_BYTES = 1 << 20
 _Result = tuple[int, list[str]]  # records read, and faults
 
 
@@ -30,7 +33,7 @@ def _verify(arguments: argparse.Namespace) -> int:
             others = list(_check_the_rest(found))
         else:
             results, others = (
-                list(pool.map(_check_records, found)),
+                list(pool.map(_check_bare_file, found)),
                 list(_lost_manifests(arguments.paths)),
             )
     faults = [fault for _, own in results for fault in own] + others
@@ -66,7 +69,12 @@ def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
             )
 
 
-def _check_records(path: str) -> _Result:
+def _check_bare_file(path: str) -> _Result:
+    with locations.open_binary(path) as file:
+        return _check_records(file, path)
+
+
+def _check_records(file: IO[bytes], path: str) -> _Result:
     faults = []
     count = 0
 
@@ -78,9 +86,8 @@ def _check_records(path: str) -> _Result:
         count += 1
 
     try:
-        with locations.open_binary(path) as file:
-            for _ in read_records(file, path, max_record_size=PROTOBUF_LIMIT, on_bad_checksum=note):
-                count += 1
+        for _ in read_records(file, path, max_record_size=PROTOBUF_LIMIT, on_bad_checksum=note):
+            count += 1
     except DataLossError as error:
         faults.append(str(error))
     return count, faults
@@ -88,30 +95,61 @@ def _check_records(path: str) -> _Result:
 
 def _check_shard(manifest: Manifest, shard: Shard) -> _Result:
     path = manifest.locate(shard.path)
-    faults = list(_check_file(path, shard.num_bytes, shard.sha256))
-    if not locations.is_file(path):
-        return 0, faults
-    count, damage = _check_records(path)
+    try:
+        with locations.open_binary(path) as file:
+            measured = _Measured(file)
+            stream = io.BufferedReader(measured, _BLOCK_BYTES)
+            count, damage = _check_records(stream, path)
+            faults = list(measured.faults(path, shard.num_bytes, shard.sha256))
+    except FileNotFoundError:
+        return 0, [f"{path}: missing"]
     if count != shard.num_records:
         damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
     return count, faults + damage
 
 
 def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
-    digest = hashlib.sha256()
-    size = 0
     try:
         with locations.open_binary(path) as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-                size += len(block)
+            yield from _Measured(file).faults(path, num_bytes, sha256)
     except FileNotFoundError:
         yield f"{path}: missing"
-        return
-    if size != num_bytes:
-        yield f"{path}: {size:,} bytes, and the manifest says {num_bytes:,}"
-    elif sha256 and digest.hexdigest() != sha256:
-        yield f"{path}: its SHA-256 is not the manifest's"
+
+
+class _Measured(io.RawIOBase):
+    """Takes a file's size and hash from the reads of another, who may go back but not skip."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._file.tell()
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        new = memoryview(data)[self._size - start :]
+        self._digest.update(new)
+        self._size += len(new)
+        return len(data)
+
+    def faults(self, path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
+        """Reads what is left."""
+        while self.read(_BLOCK_BYTES):
+            pass
+        if self._size != num_bytes:
+            yield f"{path}: {self._size:,} bytes, and the manifest says {num_bytes:,}"
+        elif sha256 and self._digest.hexdigest() != sha256:
+            yield f"{path}: its SHA-256 is not the manifest's"
 
 
 def _check_the_rest(manifest: Manifest) -> Iterator[str]:

@@ -151,8 +151,7 @@ def read_manifest(path: locations.PathLike) -> Manifest:
     if os.path.basename(folder) == MANIFEST_NAME:
         folder = os.path.dirname(folder) or "."
     try:
-        with locations.open_binary(locations.join(folder, MANIFEST_NAME)) as file:
-            return parse_manifest(folder, file.read())
+        return parse_manifest(folder, locations.read(locations.join(folder, MANIFEST_NAME)))
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(
             f"{folder} has no {MANIFEST_NAME}: it is not the output of a finished shardmill job"

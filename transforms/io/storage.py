@@ -1,7 +1,6 @@
 """Local files and, through fsspec, objects. A path is never taken for a pattern."""
 
 import contextlib
-import datetime
 import functools
 import io
 import json
@@ -9,15 +8,16 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
-from shardmill.locations import is_url
-from transforms.io.store_clients import filesystem_of
+from shardmill.locations import is_url, join
+from transforms.io.store_clients import place_of
 
-_BLOCK_BYTES = 16 << 20  # of an object that is streamed, for each request
 _SEEK_BYTES = 4096
+_AT_ONCE = 16  # requests
+_Tell = Callable[[int, int], None]
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -38,6 +38,8 @@ def io_error_behind(error: BaseException) -> BaseException | None:
         from_tensorflow = kind.__name__ in ("ResourceExhaustedError", "PermissionDeniedError")
         if isinstance(cause, OSError) or kind.__module__.startswith(clients) or from_tensorflow:
             found = cause
+        if isinstance(cause, OSError) and is_url(str(cause.filename)):  # the client's has no name
+            break
         cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
     return found
 
@@ -46,13 +48,13 @@ def absolute(path: str) -> str:
     return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def open_read(path: str) -> IO[bytes]:
-    """The stored bytes: never inflated, whatever the name or the content encoding says."""
-    if not is_url(path):
-        return open(path, "rb")
-    filesystem, inner = filesystem_of(path)
-    stream: IO[bytes] = filesystem.open(inner, "rb", block_size=_BLOCK_BYTES)
-    return stream
+def open_read(path: str, size: int | None = None) -> IO[bytes]:
+    """The stored bytes: never inflated, whatever the name or the content encoding says.
+
+    An object costs a request for its `size`, unless that is given, and one for each 16 MiB from
+    wherever reading starts. Seeking costs none.
+    """
+    return place_of(path).open(size) if is_url(path) else open(path, "rb")
 
 
 def open_for_seeking(path: str, size: int | None = None) -> IO[bytes]:
@@ -93,23 +95,19 @@ def create(path: str) -> IO[bytes]:
     if not is_url(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return open(path, "wb")
-    filesystem, inner = filesystem_of(path)
-    stream: IO[bytes] = filesystem.open(inner, "wb", block_size=_BLOCK_BYTES)
-    return stream
+    return place_of(path).create()
 
 
 def read(path: str) -> bytes:
     if not is_url(path):
         with open(path, "rb") as file:
             return file.read()
-    filesystem, inner = filesystem_of(path)
-    return bytes(filesystem.cat_file(inner))
+    return place_of(path).read()
 
 
 def read_range(path: str, start: int, size: int) -> bytes:
     if is_url(path):
-        filesystem, inner = filesystem_of(path)
-        data: bytes = filesystem.cat_file(inner, start=start, end=start + size)
+        data = place_of(path).read(start, start + size) if size else b""
     else:
         with open(path, "rb") as file:
             file.seek(start)
@@ -122,8 +120,7 @@ def read_range(path: str, start: int, size: int) -> bytes:
 def write(path: str, data: bytes, *, durable: bool = False) -> None:
     """Writes a small file that appears whole or not at all. An object does so by itself."""
     if is_url(path):
-        filesystem, inner = filesystem_of(path)
-        filesystem.pipe_file(inner, data)
+        place_of(path).write(data)
         return
     partial = f"{path}.{uuid.uuid4().hex}.partial"
     with create(partial) as file:
@@ -131,6 +128,17 @@ def write(path: str, data: bytes, *, durable: bool = False) -> None:
     if durable:
         flush(partial)
     move(partial, path)
+
+
+def version(path: str) -> str | None:
+    """What `write_if` goes by. None unless `path` is an object."""
+    found = place_of(path).about() if is_url(path) else None
+    return found.version if found else None
+
+
+def write_if(url: str, data: bytes, expected: str | None) -> None:
+    """Where the store has preconditions, it fails unless the `version` is still as `expected`."""
+    place_of(url).write_if(data, expected)
 
 
 def touch(path: str) -> None:
@@ -157,20 +165,15 @@ def entry(path: str) -> Entry | None:
     """None unless `path` is a file or an object."""
     if not is_url(path):
         return _local_entry(path) if os.path.isfile(path) else None
-    filesystem, inner = filesystem_of(path)
-    if "/" not in inner:
-        return None
-    try:
-        about = filesystem.info(inner)
-    except FileNotFoundError:
-        return None
-    return _object_entry(path, about) if about["type"] == "file" else None
+    found = place_of(path).about()
+    return Entry(path, found.size, found.modified) if found else None
 
 
 def walk(folder: str, skip: Callable[[str], bool] = lambda path: False) -> Iterator[Entry]:
     """Every file below a folder, at any depth, except in the local folders that `skip` names."""
     if is_url(folder):
-        yield from _objects(folder)
+        for name, found in place_of(folder).below().items():
+            yield Entry(join(folder, name), found.size, found.modified)
     else:
         yield from _walk_local(folder, skip, frozenset())
 
@@ -178,27 +181,46 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda path: False) -> Itera
 def move(source: str, target: str) -> None:
     """Moves one file. Only a local move is atomic."""
     if is_url(source):
-        filesystem, inner = filesystem_of(source)
-        filesystem.cp_file(inner, filesystem_of(target)[1])
+        copy_object(source, target)
         delete(source)
     else:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)
 
 
+def copy_object(source: str, target: str, size: int | None = None) -> None:
+    """Within one store. Knowing the `size` saves a request."""
+    place_of(target).copy_from(place_of(source), size)
+
+
 def delete(path: str) -> None:
     """Deletes one file, if it is there."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if is_url(path):
-            filesystem, inner = filesystem_of(path)
-            filesystem.rm_file(inner)
-        else:
+    if is_url(path):
+        place_of(path).delete()
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.remove(path)
 
 
-def delete_tree(folder: str) -> None:
+def delete_all(folder: str, names: Sequence[str], tell: _Tell = lambda done, total: None) -> None:
+    """Deletes files by their relative names; objects in batches, telling how many are gone."""
+    if not is_url(folder):
+        for name in names:
+            delete(join(folder, name))
+        return
+    place = place_of(folder)
+    size = place.store.batch_size
+    for first in range(0, len(names), size * _AT_ONCE):
+        some = names[first : first + size * _AT_ONCE]
+        batches = (some[start : start + size] for start in range(0, len(some), size))
+        left = each(place.delete_batch, batches, folder)
+        each(delete, (join(folder, name) for batch in left for name in batch), folder)
+        tell(first + len(some), len(names))
+
+
+def delete_tree(folder: str, tell: _Tell = lambda done, total: None) -> None:
     if is_url(folder):
-        each(lambda found: delete(found.path), list(walk(folder)), folder)
+        delete_all(folder, list(place_of(folder).below()), tell)
     elif os.path.isdir(folder):
         shutil.rmtree(folder)
 
@@ -217,25 +239,8 @@ def each(function: Callable[[_In], _Out], items: Iterable[_In], place: str) -> l
     """Maps over `items`: many at once if `place` is on an object store, where a call waits long."""
     if not is_url(place):
         return [function(item) for item in items]
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(function, items))
-
-
-def _objects(folder: str) -> Iterator[Entry]:
-    filesystem, inner = filesystem_of(folder)
-    for name, about in sorted(filesystem.find(inner, detail=True).items()):
-        # A name that ends in a slash is a console's stand-in for an empty folder.
-        if name.startswith(f"{inner}/") and not name.endswith("/") and about["type"] == "file":
-            yield _object_entry(folder + name[len(inner) :], about)
-
-
-def _object_entry(path: str, about: Mapping[str, Any]) -> Entry:
-    # Each store has its own name for the time.
-    times = (about.get(key) for key in ("mtime", "LastModified", "last_modified"))
-    modified = next(filter(None, times), 0.0)
-    if isinstance(modified, datetime.datetime):
-        modified = modified.timestamp()
-    return Entry(path, about["size"], modified)
 
 
 def _local_entry(path: str) -> Entry:

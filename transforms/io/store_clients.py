@@ -1,11 +1,11 @@
-"""The fsspec file system for a URL, set up from Beam's `--s3_*` and `--aws_*` options."""
+"""A URL's store, set up from Beam's `--s3_*` and `--aws_*` options."""
 
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardmill import locations
+from shardmill.stores.objects import Place
 
 _configured: dict[str, Any] = {}
 
@@ -22,10 +22,10 @@ def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
         _configured.update(before)
 
 
-def filesystem_of(url: str) -> tuple[Any, str]:
+def place_of(url: str) -> Place:
     scheme = url.partition("://")[0]
     try:
-        return locations.filesystem_of(url, **(_s3_arguments() if scheme == "s3" else {}))
+        return Place.of(url, **(_s3_arguments() if scheme == "s3" else {}))
     except ImportError as error:
         remedy = "it needs shardmill's extra s3" if scheme == "s3" else error
         raise OSError(f"{url}: {remedy}") from None

@@ -104,21 +104,26 @@ def test_publishing_gets_through_when_each_of_its_steps_fails_once(out, run, mon
     def fails_once(step):
         def wrapped(path, *rest, **options):
             for moment in ("before", "after"):
-                if (step, path, *rest[:1], moment) not in failed and ".partial" not in path:
-                    failed.add((step, path, *rest[:1], moment))
+                if (
+                    key := (step, path, *(r for r in rest if isinstance(r, str)), moment)
+                ) not in failed and ".partial" not in path:
+                    failed.add(key)
                     raise OSError(moment)
                 if moment == "before":
                     step(path, *rest, **options)
 
         return wrapped
 
-    def until_it_works(publisher, written):
+    def until_it_works(publisher, written, progress):
         with monkeypatch.context() as patch:
             for name in ("move", "delete", "delete_tree"):
                 patch.setattr(storage, name, fails_once(getattr(storage, name)))
             for _ in range(200):
+                progress.notices.clear()
                 try:
-                    return publish(publisher, written)
+                    published = publish(publisher, written, progress)
+                    if not progress.notices:  # of clearing up that failed
+                        return published
                 except OSError as error:
                     assert str(error) in ("before", "after")
         raise AssertionError("it never got through")

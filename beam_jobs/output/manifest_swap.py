@@ -1,0 +1,67 @@
+"""The commit itself: one write of the manifest, and finding out what became of it."""
+
+from schemas.errors import JobError, UnknownOutcomeError
+from shardmill.format.manifest import MANIFEST_NAME
+from shardmill.locations import is_url, join
+from transforms.io import storage
+
+
+class ChangedError(JobError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} was changed during this run, so it publishes nothing."
+
+
+class ManifestSwap:
+    """Replaces the manifest that was there when this was made, and on a store no other."""
+
+    def __init__(self, folder: str, staging: str) -> None:
+        self._folder, self._staging = folder, staging
+        self._path = join(folder, MANIFEST_NAME)
+        self._version = storage.version(self._path)  # first, so it is never newer than the bytes
+        self.before = self._read()
+
+    def to(self, data: bytes) -> None:
+        """Returns if the manifest is `data` now. Only `UnknownOutcomeError` leaves that open."""
+        failure = None
+        try:
+            if is_url(self._path):
+                storage.write_if(self._path, data, self._version)
+            else:
+                replace(self._path, data, self._staging)
+        except OSError as error:
+            # It may have taken effect: if only the answer is lost, the retry is refused with 412.
+            failure = error
+        try:
+            found = self._read()
+        except OSError as error:
+            if failure is None:
+                return
+            raise UnknownOutcomeError(
+                f"{self._path}: it is not known whether the new data set is published. Writing it "
+                f"gave no answer ({failure.strerror or failure}), and it cannot be read back. The "
+                "old or the new data set is whole, and the same command finishes the work."
+            ) from error
+        if found == data:
+            return
+        if found != self.before:
+            raise ChangedError(self._folder) from failure
+        raise failure or JobError(
+            f"{self._folder}: the new manifest does not read back as it was written, so nothing "
+            "old is deleted. The same command continues the work."
+        )
+
+    def _read(self) -> bytes | None:
+        try:
+            return storage.read(self._path)
+        except FileNotFoundError:
+            return None
+
+
+def replace(path: str, data: bytes, staging: str) -> None:
+    """By way of staging, so that a kill leaves nothing half-written beside the data set."""
+    if is_url(path):
+        storage.write(path, data)
+        return
+    waiting = join(staging, "replacement")
+    storage.write(waiting, data, durable=True)
+    storage.move(waiting, path)

@@ -1,0 +1,1 @@
+"""Object stores through fsspec's clients, with one request for each operation."""

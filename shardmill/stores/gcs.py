@@ -1,0 +1,92 @@
+"""Google Cloud Storage, through gcsfs's client and its retries.
+
+gcsfs's own methods also look for a folder of each name, list an empty folder's siblings, and take
+names for patterns when they delete several.
+"""
+
+import datetime
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any
+from urllib.parse import quote
+
+from shardmill.stores import streams
+from shardmill.stores.store import Store, StoredObject
+
+_GONE = (b"200", b"204", b"404")
+
+
+class Gcs(Store):
+    batch_size = 100
+
+    def __init__(self) -> None:
+        # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
+        from gcsfs.core import GCSFileSystem
+
+        options: dict[str, Any] = {"use_listings_cache": False}
+        options["session_kwargs"] = {"auto_decompress": False}  # whatever the content encoding
+        if os.environ.get("STORAGE_EMULATOR_HOST"):
+            options["token"] = "anon"  # an emulator needs no credentials, so look for none
+        super().__init__(GCSFileSystem(**options))
+
+    def about(self, name: str) -> StoredObject:
+        bucket, _, key = name.partition("/")
+        return _described(bucket, self._json("b/{}/o/{}", bucket, key))
+
+    def below(self, folder: str) -> Iterator[StoredObject]:
+        bucket, _, prefix = f"{folder}/".partition("/")
+        token = None
+        while True:
+            page = self._json("b/{}/o", bucket, prefix=prefix or None, pageToken=token)
+            yield from (_described(bucket, found) for found in page.get("items", ()))
+            if not (token := page.get("nextPageToken")):  # a page may be empty and not the last
+                return
+
+    def open(self, name: str, url: str, size: int | None) -> IO[bytes]:
+        return streams.download(self, name, url, size)
+
+    def put_if(self, name: str, data: bytes, version: str | None) -> None:
+        bucket, _, key = name.partition("/")
+        self.filesystem.call(
+            "POST",
+            f"{self._host}/upload/storage/v1/b/{bucket}/o",
+            uploadType="media",
+            name=key,
+            ifGenerationMatch=version or "0",
+            headers={"Content-Type": "application/octet-stream"},
+            data=data,
+        )
+
+    def delete_batch(self, names: Sequence[str]) -> Sequence[str]:
+        boundary = uuid.uuid4().hex
+        parts = (
+            f"--{boundary}\r\nContent-Type: application/http\r\nContent-ID: <{number}>\r\n\r\n"
+            f"DELETE /storage/v1/b/{bucket}/o/{quote(key, safe='')} HTTP/1.1\r\n\r\n\r\n"
+            for number, (bucket, _, key) in enumerate(name.partition("/") for name in names)
+        )
+        _, answer = self.filesystem.call(
+            "POST",
+            f"{self._host}/batch/storage/v1",
+            headers={"Content-Type": f"multipart/mixed; boundary={boundary}"},
+            data=f"{''.join(parts)}--{boundary}--\r\n",
+        )
+        statuses = re.findall(rb"^HTTP/[\d.]+ (\d+)", answer, re.MULTILINE)  # in the same order
+        if len(statuses) != len(names):
+            return names
+        return [name for name, status in zip(names, statuses) if status not in _GONE]
+
+    @property
+    def _host(self) -> str:
+        return str(self.filesystem.base).removesuffix("/storage/v1/")
+
+    def _json(self, path: str, *names: str, **query: str | None) -> Any:
+        return self.filesystem.call("GET", path, *names, json_out=True, **query)
+
+
+def _described(bucket: str, found: Mapping[str, Any]) -> StoredObject:
+    modified = datetime.datetime.fromisoformat(found["updated"]).timestamp()  # it ends in Z
+    return StoredObject(
+        f"{bucket}/{found['name']}", int(found["size"]), modified, str(found["generation"])
+    )

@@ -1,0 +1,81 @@
+"""S3, through s3fs's client and its retries.
+
+s3fs's own methods also look for a folder of each name, ask for an object's size before they read
+or copy it, take names for patterns when they delete several, and drop the errors of single keys.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from shardmill.stores import streams
+from shardmill.stores.store import Store, StoredObject
+
+_ONE_COPY_BYTES = 150 << 20  # above it, s3fs copies in parts
+
+
+class S3(Store):
+    batch_size = 1000
+
+    def __init__(self, **options: Any) -> None:
+        import fsspec
+
+        # With more concurrency, s3fs asks for the size before each read.
+        super().__init__(
+            fsspec.filesystem("s3", use_listings_cache=False, max_concurrency=1, **options)
+        )
+
+    def about(self, name: str) -> StoredObject:
+        found = self._call("head_object", **_address(name))
+        modified = found["LastModified"].timestamp()
+        return StoredObject(name, found["ContentLength"], modified, found.get("ETag", ""))
+
+    def below(self, folder: str) -> Iterator[StoredObject]:
+        bucket, _, prefix = f"{folder}/".partition("/")
+        more: dict[str, str] = {}
+        while True:
+            page = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
+            for found in page.get("Contents", ()):
+                modified = found["LastModified"].timestamp()
+                yield StoredObject(f"{bucket}/{found['Key']}", found["Size"], modified)
+            if not page.get("IsTruncated"):  # a page may be empty and not the last
+                return
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def open(self, name: str, url: str, size: int | None) -> IO[bytes]:
+        return streams.download(self, name, url, size)
+
+    def put_if(self, name: str, data: bytes, version: str | None) -> None:
+        from botocore.exceptions import ParamValidationError
+
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        try:
+            self._call("put_object", Body=data, **_address(name), **condition)
+        except ParamValidationError:  # a botocore from before S3 had conditional writes
+            self.put(name, data)
+        except OSError as error:
+            answer = getattr(error.__cause__, "response", {})
+            if answer.get("Error", {}).get("Code") not in ("NotImplemented", "501"):
+                raise
+            self.put(name, data)  # another maker's store
+
+    def copy(self, source: str, target: str, size: int | None) -> None:
+        if size is None or size > _ONE_COPY_BYTES:
+            super().copy(source, target, size)
+        else:
+            self._call("copy_object", CopySource=_address(source), **_address(target))
+
+    def delete_batch(self, names: Sequence[str]) -> Sequence[str]:
+        bucket = _address(names[0])["Bucket"]
+        keys = [{"Key": _address(name)["Key"]} for name in names]
+        answer = self._call(
+            "delete_objects", Bucket=bucket, Delete={"Objects": keys, "Quiet": True}
+        )
+        return [f"{bucket}/{failed['Key']}" for failed in answer.get("Errors", ())]
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self.filesystem.call_s3(method, **self.filesystem.req_kw, **arguments)
+
+
+def _address(name: str) -> dict[str, str]:
+    bucket, _, key = name.partition("/")
+    return {"Bucket": bucket, "Key": key}
