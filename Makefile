@@ -20,7 +20,7 @@ test-cluster: $(VENV)/.dev-installed
 test-faults: $(VENV)/.dev-installed
 	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50
 	$(BIN)/pytest -n 2 tests/beam_jobs/launch/test_model.py --steps 1000
-	$(BIN)/pytest -n 2 tests/beam_jobs/stores/test_sweep.py --all-requests
+	$(BIN)/pytest -n 2 tests/beam_jobs/stores/test_sweep.py --requests all
 
 test-flink: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster

@@ -24,7 +24,12 @@ runpy.run_path(str(OFFLINE / "sitecustomize.py"))
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
     parser.addoption("--steps", type=int, default=80, help="of the model test")
-    parser.addoption("--all-requests", action="store_true", help="fail each one to a store in turn")
+    parser.addoption(
+        "--requests",
+        choices=["seeded", "commit", "all"],
+        default="seeded",
+        help="which of a run's requests to a store fail in turn; commit is from the journal on",
+    )
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
 
 

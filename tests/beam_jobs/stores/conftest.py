@@ -12,13 +12,18 @@ from transforms.io import storage
 _STORES = {"s3": ("s3", "AWS_ENDPOINT_URL"), "gcs": ("gs", "STORAGE_EMULATOR_HOST")}
 
 
+def pytest_generate_tests(metafunc):
+    if "proxy" in metafunc.fixturenames and "way" not in metafunc.fixturenames:
+        metafunc.parametrize("proxy", list(_STORES), indirect=True, scope="module")
+
+
 def forget_clients():
     """A client keeps the endpoint that it was made for."""
     S3FileSystem.clear_instance_cache()
     GCSFileSystem.clear_instance_cache()
 
 
-@pytest.fixture(scope="module", params=list(_STORES))
+@pytest.fixture(scope="module")
 def proxy(request):
     """Stands between this process and an empty `proxy.bucket`. Retries do not wait."""
     request.getfixturevalue(request.param)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import random
 import re
 import threading
@@ -12,6 +13,12 @@ from tests.beam_jobs.stores.nights import KINDS, Nights
 from tests.beam_jobs.stores.proxy import refusal
 
 WAYS = ("once", "for good", "answer lost", "answer lost, then down")
+SEEDED = [
+    ("s3", "first", "once"),
+    ("s3", "overwrite", "for good"),
+    ("s3", "append", "answer lost, then down"),
+    ("gcs", "overwrite", "answer lost"),
+]
 WRITES = ("put", "copy", "delete", "delete batch")
 
 
@@ -51,39 +58,50 @@ def nights(proxy):
     return Nights(proxy.bucket)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("way", WAYS)
-def test_each_request_fails_in_turn(proxy, nights, kind, way, pytestconfig):
-    is_full = pytestconfig.getoption("all_requests")
-    seeded = random.Random(f"{proxy.bucket} {kind}")
-    if not is_full and way != seeded.choice(WAYS):
-        pytest.skip("needs --all-requests")
+def pytest_generate_tests(metafunc):
+    cases = SEEDED
+    if metafunc.config.getoption("requests") != "seeded":
+        cases = list(itertools.product(("s3", "gcs"), KINDS, WAYS))
+    metafunc.parametrize(("proxy", "kind", "way"), cases, indirect=["proxy"], scope="module")
+
+
+def test_each_request_fails_in_turn(proxy, nights, kind, way, pytestconfig, subtests):
     nights.start(kind)
     with proxy.watching() as requests:
         assert nights.run(kind)[0] == 0
+    targets = list(numbered(requests))
+    extent = pytestconfig.getoption("requests")
+    if extent == "commit":
+        targets = targets[targets.index(("put", "out/.shardmill-staging/journal.json", 1)) :]
     # A read has no effect, so a store that goes down after one is down before the next write.
-    targets = [t for t in numbered(requests) if t[0] in WRITES or not way.endswith("down")]
+    targets = [t for t in targets if t[0] in WRITES or not way.endswith("down")]
     # How often the launcher looks at the progress depends on the clock.
     targets = [t for t in targets if "/progress/" not in t[1] or t[0] != "list" or t[2] == 1]
-    for target in targets if is_full else seeded.sample(sorted(targets), 1):
-        print(proxy.bucket, kind, way, target, flush=True)
-        nights.start(kind)
-        fault = Fault(proxy, target, way)
-        with proxy.watching(fault):
-            status, result = nights.run(kind)
-        assert fault.has_struck
-        published = nights.published(kind)
-        if status == 3:
-            assert way.endswith("down") and target[:2] == ("put", "out/manifest.json")
-        else:
-            assert (status, published) in ((0, "new"), (1, "old")), result
-        if way in ("once", "answer lost"):
-            assert status == 0 and not nights.leftovers(), result
-            continue
-        if status == 1:
-            assert proxy.bucket in result["error"]
-        nights.expire_leases()
-        if status == 0 and nights.leftovers():
-            assert "clearing up failed" in " ".join(result["notices"])
-        assert nights.run(kind)[0] == 0
-        assert nights.published(kind) == "new" and not nights.leftovers()
+    if extent == "seeded":
+        targets = random.Random(f"{kind} {way}").sample(sorted(targets), 1)
+    for target in targets:
+        with subtests.test(str(target)):
+            check(proxy, nights, kind, way, target)
+
+
+def check(proxy, nights, kind, way, target):
+    nights.start(kind)
+    fault = Fault(proxy, target, way)
+    with proxy.watching(fault):
+        status, result = nights.run(kind)
+    assert fault.has_struck
+    published = nights.published(kind)
+    if status == 3:
+        assert way.endswith("down") and target[:2] == ("put", "out/manifest.json")
+    else:
+        assert (status, published) in ((0, "new"), (1, "old")), result
+    if way in ("once", "answer lost"):
+        assert status == 0 and not nights.leftovers(), result
+        return
+    if status == 1:
+        assert proxy.bucket in result["error"]
+    nights.expire_leases()
+    if status == 0 and nights.leftovers():
+        assert "clearing up failed" in " ".join(result["notices"])
+    assert nights.run(kind)[0] == 0
+    assert nights.published(kind) == "new" and not nights.leftovers()
