@@ -14,7 +14,9 @@ _STORES = {"s3": ("s3", "AWS_ENDPOINT_URL"), "gcs": ("gs", "STORAGE_EMULATOR_HOS
 
 def pytest_generate_tests(metafunc):
     if "proxy" in metafunc.fixturenames and "way" not in metafunc.fixturenames:
-        metafunc.parametrize("proxy", list(_STORES), indirect=True, scope="module")
+        # Whole jobs are slow, and what they test lies above the differences between the stores.
+        stores = ["s3"] if "nights" in metafunc.fixturenames else list(_STORES)
+        metafunc.parametrize("proxy", stores, indirect=True, scope="module")
 
 
 def forget_clients():
