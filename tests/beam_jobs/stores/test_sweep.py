@@ -24,6 +24,8 @@ WRITES = ("put", "copy", "delete", "delete batch")
 
 def label(request):
     """The same in each run, although names have random parts and threads change the order."""
+    if request.kind == "delete batch":  # which name comes first depends on those parts
+        return request.kind, "staging" if ".shardmill-staging/" in request.name else "output"
     return request.kind, re.sub(r"[0-9a-f]{8,}", "*", request.name)
 
 
