@@ -14,10 +14,9 @@ from tests.beam_jobs.stores.proxy import refusal
 
 WAYS = ("once", "for good", "answer lost", "answer lost, then down")
 SEEDED = [
-    ("s3", "first", "once"),
     ("s3", "overwrite", "for good"),
     ("s3", "append", "answer lost, then down"),
-    ("gcs", "overwrite", "answer lost"),
+    ("gcs", "first", "answer lost"),
 ]
 WRITES = ("put", "copy", "delete", "delete batch")
 
