@@ -106,15 +106,16 @@ def _execute(
     job, folder, decision = prepared.job, prepared.folder, prepared.decision
     if lease:  # planning may have outlasted it, and what follows deletes files
         lease.check()
-    folder.repair(prepared.replaced)
+    folder.repair(prepared.replaced, progress)
     staging = Staging(folder.staging, revocable=True)
     if decision.action == "relist":
         folder.open_staging(())
         intent = store(staging, "intent", prepared.intent(staging), Intent)
-        Publisher(staging, folder, lease, intent).publish(None)
+        Publisher(staging, folder, lease, intent).publish(None, progress)
     if not decision.sources:
         if not prepared.evidence.young:  # an interrupted run's work may yet be of use
-            folder.clear_staging()
+            with folder.tidying(progress):
+                folder.clear_staging(progress)
         if lease:
             lease.release()
         return _unchanged(prepared)
@@ -124,7 +125,7 @@ def _execute(
     if is_remote:
         preflight.check(options, progress.notice)
     prepared.check_reference()
-    folder.open_staging(() if job.force else (unit.id for unit in units))
+    folder.open_staging(() if job.force else (unit.id for unit in units), progress)
     StopFlag(staging).claim()
     stages, whole_intent = prepared.staged(staging)
     pipeline = JobPipeline(stages, options, progress, temp_dir)
@@ -150,7 +151,7 @@ def _execute(
         )
     written = outcome.written
     tally, receipts = written.decoded.tally.load(), written.receipts.load()
-    manifest = publisher.publish(outcome)
+    manifest = publisher.publish(outcome, progress)
     unused = [source.path for source in prepared.plan.unused]
     for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits, unused):
         progress.notice(notice)
