@@ -44,7 +44,7 @@ setup(
         "geotiff": ["rasterio>=1.4", "pyogrio>=0.10", "shapely>=2"],
         "dask": ["dask[distributed]>=2024.4"],
         "gcs": [],  # gs:// needs no extra; the name stays valid
-        "s3": ["s3fs"],
+        "s3": ["s3fs>=2026.9"],
         "dev": [
             "gcp-storage-emulator",
             "import-linter",

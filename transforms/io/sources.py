@@ -81,10 +81,11 @@ class Source:
         """The bytes of input that it stands for."""
         return self.span[1] - self.span[0] if self.span else self.size
 
-    def open(self) -> IO[bytes]:
+    def open(self, stop: int | None = None) -> IO[bytes]:
+        """Nothing from `stop` on will be read, so an object is not fetched beyond it."""
         if self.data is not None:
             return io.BytesIO(self.data)
-        file = storage.open_read(self.path)
+        file = storage.open_read(self.path, stop)
         return self.digester.tapped(file) if self.digester else file
 
     def read(self) -> bytes:

@@ -27,7 +27,7 @@ class Piece:
 
     Attributes:
         archive: With the `span` that this piece digests. The spans make the whole.
-        start: Where its first member's headers are.
+        start, stop: Where its first member's headers are, and where the next piece's are.
         index: A ZIP's entries, packed.
     """
 
@@ -35,6 +35,7 @@ class Piece:
     order: str
     archive: Source
     start: int
+    stop: int
     count: int
     index: bytes | None
     is_last: bool
@@ -46,7 +47,7 @@ class Piece:
     def read(self, takes: Callable[[Source], bool], known: KnownMembers | None) -> Unit:
         source = watching.watched(self.archive)
         try:
-            with source.open() as file:
+            with source.open(self.stop) as file:
                 found = list(archives.taken_members(source, self._members(file), takes))
             blocks = watching.block_digests(source) or []
         finally:  # a file that changed is the real cause of any other fault
@@ -81,21 +82,22 @@ def divided(archive: Unit) -> list[Piece] | None:
     group: list[_Entry] = []
     size = begin = 0
 
-    def close(stop: int, is_last: bool) -> None:
+    def close(end: int, stop: int) -> None:
         nonlocal begin
         number = len(pieces)
         infos = [entry.info for entry in group if entry.info]
         piece = Piece(
             part_id(archive.id, number),
             part_id(archive.order, number),
-            dataclasses.replace(source, span=(begin, stop)),
+            dataclasses.replace(source, span=(begin, end)),
             group[0].start,
+            stop,
             len(group),
             zlib.compress(pickle.dumps(infos), 1) if infos else None,
-            is_last,
+            stop == source.size,
         )
         pieces.append(piece)
-        begin = stop
+        begin = end
 
     try:
         with source.open() as file:
@@ -107,7 +109,7 @@ def divided(archive: Unit) -> list[Piece] | None:
                 # Spans that end where the digest's blocks do need nothing read twice.
                 is_beyond = bool(group) and entry.start // target > group[0].start // target
                 if is_beyond or size >= UNIT_BYTES or len(group) == archives.UNIT_MEMBERS:
-                    close(entry.start // target * target if is_beyond else entry.start, False)
+                    close(entry.start // target * target if is_beyond else entry.start, entry.start)
                     group, size = [], 0
                 group.append(entry)
                 size += entry.member.size
@@ -115,7 +117,7 @@ def divided(archive: Unit) -> list[Piece] | None:
         return None
     if not group:
         return None
-    close(source.size, True)
+    close(source.size, source.size)
     return pieces
 
 
