@@ -26,12 +26,13 @@ def open_binary(path: str) -> IO[bytes]:
     return Place.of(path).open() if is_url(path) else open(path, "rb")
 
 
-def read(path: str) -> bytes:
-    """Of one version, even if the file is replaced meanwhile."""
+def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
+    """All, or a range with both its ends. Of one version, even if it is replaced meanwhile."""
     if is_url(path):
-        return Place.of(path).read()
+        return Place.of(path).read(start, stop)
     with open(path, "rb") as file:
-        return file.read()
+        file.seek(start or 0)
+        return file.read(-1 if stop is None else stop - (start or 0))
 
 
 def size(path: str) -> int:

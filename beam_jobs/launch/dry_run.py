@@ -15,6 +15,7 @@ from beam_jobs.runners import process_settings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError
+from shardmill.format.index import IndexFile
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
 from transforms.analyze.measurement import Measured, Measurement, measurement_of
@@ -148,7 +149,10 @@ def _described(
         analyzed,
         store(staging, "measured", measured, Measured),
     )
-    receipts = [Receipt(n, n, "", s.num_records, 0, "", {}) for n, s in decoded.splits.items()]
+    receipts = [
+        Receipt(n, n, "", s.num_records, 0, "", IndexFile("", 0, ""), {})
+        for n, s in decoded.splits.items()
+    ]
     written = Written(decoded, analysis, store(staging, "receipts", receipts, list[Receipt]))
     parts = [
         repeats.find_repeats(t, stages.earlier, staging) for t in repeats.repeats_tasks(decoded)

@@ -138,8 +138,9 @@ def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -
     schema, parts = written.decoded.schema.load(), written.decoded.parts_by_split()
     for receipt in _interleaved(written.receipts.load()):
         keys = ("path", "num_records", "num_bytes", "sha256")
+        shard = {key: getattr(receipt, key) for key in keys} | {"index": receipt.index._asdict()}
         for name in schema.splits_of(receipt.split):
-            shards.setdefault(name, []).append({key: getattr(receipt, key) for key in keys})
+            shards.setdefault(name, []).append(shard)
     for name, own in added.items():
         declared = step_outputs.finished(
             written.decoded.features(parts[name][0]), statistics.made()

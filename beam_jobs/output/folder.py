@@ -200,6 +200,7 @@ class OutputFolder:
             if file_names.TRANSFORM_FILE.fullmatch(name)
             or file_names.LIST.fullmatch(name)
             or ((shard := file_names.SHARD.fullmatch(name)) and shard["split"] in splits)
+            or (bool(splits) and file_names.INDEX.fullmatch(name))
         ]
 
     def _journal(self) -> dict[str, list[str]]:

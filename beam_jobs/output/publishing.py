@@ -117,9 +117,9 @@ class _Draft:
         else:
             written = outcome.written
             _check_counts(written)
-            self._staged |= {
-                r.path: self._staging.locate(r.staged) for r in written.receipts.load()
-            }
+            for receipt in written.receipts.load():
+                self._staged[receipt.path] = self._staging.locate(receipt.staged)
+                self._staged[receipt.index.path] = self._staging.locate(receipt.staged_index)
             entries = {
                 **intent.entries,
                 "transform": earlier["transform"] if earlier else self._transform(written.analysis),

@@ -12,6 +12,7 @@ from typing import Any
 from shardmill import locations
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format.features import Feature, features_from_json
+from shardmill.format.index import IndexFile
 
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
@@ -26,6 +27,7 @@ class Shard:
     num_records: int
     num_bytes: int
     sha256: str
+    index: IndexFile | None = None  # format 1 has none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Manifest:
     def files(self) -> dict[str, int]:
         """The relative path and size of every file that the manifest names."""
         sizes = {s.path: s.num_bytes for split in self.splits.values() for s in split.shards}
+        sizes |= {s.index.path: s.index.num_bytes for s in self.shards if s.index}
         transform = self["transform"]
         for name, entry in transform["files"].items():
             sizes[f"{transform['path']}/{name}"] = entry["num_bytes"]
@@ -189,9 +192,12 @@ def parse_manifest(folder: str, data: bytes) -> Manifest:
 
 
 def _split(entry: dict[str, Any]) -> Split:
-    shards = tuple(
-        Shard(shard["path"], shard["num_records"], shard["num_bytes"], shard["sha256"])
-        for shard in entry["shards"]
-    )
+    shards = tuple(map(_shard, entry["shards"]))
     features = features_from_json(entry["features"])
     return Split(entry["num_records"], entry["label_counts"], features, shards)
+
+
+def _shard(entry: dict[str, Any]) -> Shard:
+    listed = entry.get("index")
+    index = IndexFile(listed["path"], listed["num_bytes"], listed["sha256"]) if listed else None
+    return Shard(entry["path"], entry["num_records"], entry["num_bytes"], entry["sha256"], index)

@@ -1,36 +1,53 @@
-"""One shard being written: framing, compression, size and hash."""
+"""One shard being written: framing, compression in blocks, size and hash."""
 
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import IO
 
+import numpy as np
 from isal import isal_zlib
 
-from shardmill.format.records import framed
+from shardmill.format.index import Blocks
+from shardmill.format.records import FRAMING_SIZE, framed
 
-_MAX_JOINED_BYTES = 32 << 20
-_BLOCK_BYTES = 2 << 20
+# A flush costs a new Huffman table and the window. That is under 1% of a block this large on disk,
+# which still inflates in about 0.1 ms.
+_STORED_BLOCK_BYTES = 32 << 10
+_MAX_BLOCK_BYTES = 4 << 20  # before compression
+_PIECE_BYTES = 2 << 20
+_GZIP_HEADER_BYTES = 10
 
 
 class ShardFile:
+    """Its bytes depend on the records alone, not on how many are written at a time."""
+
     def __init__(self, file: IO[bytes], compression: str) -> None:
         self._file = file
         self._hash = hashlib.sha256()
         # ISA-L's level 1 packs floats as tightly as zlib's level 6, many times faster. The GZIP
         # header that it writes has no time in it.
         self._compressor = isal_zlib.compressobj(1, wbits=31) if compression == "gzip" else None
+        self._points = [(0, _GZIP_HEADER_BYTES if self._compressor else 0, 0)]
+        self._pending: list[bytes] = []
+        self._plain_bytes = 0
+        self._block_end = _STORED_BLOCK_BYTES
         self.num_records = 0
         self.num_bytes = 0
 
     def write(self, records: Sequence[bytes]) -> None:
-        for data in _blocks([piece for record in records for piece in framed(record)]):
-            self._put(self._compressor.compress(data) if self._compressor else data)
-        self.num_records += len(records)
+        for record in records:
+            self._pending += framed(record)
+            self._plain_bytes += len(record) + FRAMING_SIZE
+            self.num_records += 1
+            if self._plain_bytes >= self._block_end:
+                self._end_block()
 
     def finish(self) -> str:
         """Ends the stream and returns the file's SHA-256."""
+        if self._pending:
+            self._end_block()
         if self._compressor:
             self._put(self._compressor.flush())
         # The disk starts on the shard now, so that publishing need not wait for all of them.
@@ -39,17 +56,25 @@ class ShardFile:
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return self._hash.hexdigest()
 
+    def blocks(self) -> Blocks:
+        """Of the finished shard."""
+        return Blocks(*np.array(self._points, np.int64).T)
+
+    def _end_block(self) -> None:
+        # A huge record is not joined to its neighbours, to spare whole copies of it.
+        is_huge = self._plain_bytes - self._points[-1][2] > 2 * _MAX_BLOCK_BYTES
+        for data in self._pending if is_huge else [b"".join(self._pending)]:
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece = data[start : start + _PIECE_BYTES]
+                self._put(self._compressor.compress(piece) if self._compressor else piece)
+        if self._compressor:
+            self._put(self._compressor.flush(isal_zlib.Z_FULL_FLUSH))
+        self._pending = []
+        self._points.append((self.num_records, self.num_bytes, self._plain_bytes))
+        size = _STORED_BLOCK_BYTES * self._plain_bytes // self.num_bytes
+        self._block_end = self._plain_bytes + min(size, _MAX_BLOCK_BYTES)
+
     def _put(self, data: bytes) -> None:
         self._file.write(data)
         self._hash.update(data)
         self.num_bytes += len(data)
-
-
-def _blocks(pieces: Sequence[bytes]) -> Iterator[bytes]:
-    """A batch as one block. A huge one goes in many, to spare whole copies of it."""
-    if sum(map(len, pieces)) <= _MAX_JOINED_BYTES:
-        yield b"".join(pieces)
-        return
-    for piece in pieces:
-        for start in range(0, len(piece), _BLOCK_BYTES):
-            yield piece[start : start + _BLOCK_BYTES]

@@ -9,6 +9,7 @@ import numpy as np
 
 from schemas import step_outputs
 from schemas.errors import JobError
+from shardmill.format import index
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.analyze.analysis import Analysis
@@ -56,16 +57,23 @@ class ShardWriter:
         stored = {name: feature for name, feature in after.items() if feature.stored}
         staged = self._staging.new_name("shards")
         ranges: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        label = next((feature for feature in stored.values() if feature.label), None)
+        labels: list[index.Labels] = []
         with storage.create(self._staging.locate(staged)) as file:
             shard = ShardFile(file, self._settings.compression)
             for columns in self._batches(task):
-                shard.write(encode_examples(stored, self._finished(features, columns, ranges)))
+                columns = self._finished(features, columns, ranges)
+                shard.write(encode_examples(stored, columns))
+                if label and index.lists_labels(label):
+                    labels.append(index.Labels.of(columns[label.name], label))
             sha256 = shard.finish()
-        Marks(self._staging, "write").finish_task(digest(task.path)[:20], task.weight)
+        data = index.to_bytes(shard.blocks(), labels)
         counts = {name: dict(counter) for name, counter in ranges.items()}
-        return Receipt(
-            task.split, task.path, staged, shard.num_records, shard.num_bytes, sha256, counts
-        )
+        sizes, listed = (shard.num_records, shard.num_bytes), index.IndexFile.of(task.path, data)
+        receipt = Receipt(task.split, task.path, staged, *sizes, sha256, listed, counts)
+        storage.write(self._staging.locate(receipt.staged_index), data)
+        Marks(self._staging, "write").finish_task(digest(task.path)[:20], task.weight)
+        return receipt
 
     def _batches(self, task: ShardTask) -> Iterator[cols.Columns]:
         split = self._decoded.splits[task.split]

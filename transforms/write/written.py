@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from shardmill.format.index import IndexFile
 from transforms.analyze.analysis import Analysis
 from transforms.decode.decoded import Decoded
 from transforms.shuffle.repeats import Repeats
@@ -36,6 +37,7 @@ class Receipt:
     Attributes:
         path: Its final name.
         staged: Where it is now, relative to the staging folder.
+        index: With its final name. It is staged beside the shard.
         ranges: With another run's statistics: each feature's `values`, and those `outside` them.
     """
 
@@ -45,7 +47,12 @@ class Receipt:
     num_records: int
     num_bytes: int
     sha256: str
+    index: IndexFile
     ranges: dict[str, dict[str, int]]
+
+    @property
+    def staged_index(self) -> str:
+        return f"{self.staged}.index"
 
 
 @dataclasses.dataclass(frozen=True)

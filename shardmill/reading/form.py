@@ -1,0 +1,83 @@
+"""The options that say what an example looks like, which all three readers share."""
+
+import dataclasses
+from typing import Any
+
+from shardmill.format.features import Feature
+from shardmill.reading.selection import Selection, require_count
+
+_CHANNEL_AXES = ("channel", "band")
+
+
+@dataclasses.dataclass(eq=False)
+class Form:
+    """Checks the options against the features.
+
+    Attributes:
+        returned: The names of the features that an example has.
+        features: Those, and the ones that it takes to compute them.
+    """
+
+    selection: Selection
+    features_given: bool = True
+    as_supervised: bool = False
+    one_hot: bool = False
+    num_classes: int | None = None
+    channel_axis: bool = False
+    max_frames: int | None = None
+    temporal_samples: int | None = None
+    augment: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("num_classes", "max_frames", "temporal_samples"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        available, label = self.selection.features, self.selection.label
+        self.num_classes = self.num_classes or self.selection.num_classes
+        self.returned = list(self.selection.wanted)
+        if (self.as_supervised or self.one_hot) and not label:
+            raise ValueError("as_supervised and one_hot need labels, and this split has none")
+        if self.one_hot and not self.num_classes:
+            raise ValueError("the manifest does not know the number of classes; pass num_classes=")
+        if self.as_supervised and label:
+            if not self.features_given:
+                self.returned = [name for name in available if available[name].analyzed]
+            self.returned = [*(name for name in self.returned if name != label.name), label.name]
+        timed = with_time_axis(available)
+        if self.temporal_samples and not timed:
+            raise ValueError("temporal_samples needs a time axis, and no feature has one")
+        if self.augment and not any({"y", "x"} & set(f.axes) for f in available.values()):
+            raise ValueError("augment needs the axes y or x, and no feature has them")
+        needed = list(self.returned)
+        if self.temporal_samples or self.max_frames:
+            needed += [f.length for f in timed.values() if f.length]
+        if self.temporal_samples:
+            # The draw must not depend on which features are asked for.
+            needed += [name for name, f in timed.items() if f.mask]
+            needed += [next(iter(timed))]
+        self.features = self.selection.with_companions(needed)
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.temporal_samples or self.augment)
+
+    def adds_channel_axis(self, feature: Feature) -> bool:
+        has_channels = bool(feature.axes) and feature.axes[-1] in _CHANNEL_AXES
+        return bool(self.channel_axis and feature.analyzed and not has_channels)
+
+    def arranged(self, values: dict[str, Any]) -> Any:
+        """The `returned` features as a dict, or as `(inputs, label)`."""
+        if not self.as_supervised:
+            return values
+        label = values.pop(self.returned[-1])
+        return (next(iter(values.values())) if len(values) == 1 else values), label
+
+
+def with_time_axis(features: dict[str, Feature]) -> dict[str, Feature]:
+    return {name: feature for name, feature in features.items() if feature.axes[:1] == ("time",)}
+
+
+def with_steps(feature: Feature, count: int, **changes: Any) -> Feature:
+    """With a fixed number of steps, of which a length feature counts the real ones."""
+    length = feature.length or f"{feature.name}/length"
+    return dataclasses.replace(feature, shape=(count, *feature.shape[1:]), length=length, **changes)

@@ -1,0 +1,122 @@
+"""`source`: a data set's examples by their position, for Grain and PyTorch's `DataLoader`."""
+
+import bisect
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from shardmill import locations
+from shardmill.reading.arrays.finishing import Located, examples_of
+from shardmill.reading.form import Form
+from shardmill.reading.records import fetching
+from shardmill.reading.records.slices import Slice
+from shardmill.reading.selection import require_count, select
+from shardmill.reading.several import one_or_several
+
+
+@one_or_several
+def source(
+    path: locations.PathLike,
+    split: str,
+    *,
+    features: Sequence[str] | None = None,
+    classes: Sequence[int | str] | None = None,
+    as_supervised: bool = False,
+    one_hot: bool = False,
+    num_classes: int | None = None,
+    channel_axis: bool = False,
+    max_frames: int | None = None,
+    temporal_samples: int | None = None,
+    augment: bool = False,
+    seed: int | None = None,
+    epoch: int = 0,
+) -> "Source":
+    """A split as a sequence of NumPy examples, in the order in which they are stored.
+
+    The arguments mean what they do in `shardmill.load`. Without a `seed`, sampling and flips differ
+    at each reading. With one, they follow from it, the position and the source's `epoch`.
+    """
+    selection = select(path, split, features, classes=classes)
+    selection.expect_skipping()
+    form = Form(
+        selection,
+        features_given=features is not None,
+        as_supervised=as_supervised,
+        one_hot=one_hot,
+        num_classes=num_classes,
+        channel_axis=channel_axis,
+        max_frames=max_frames,
+        temporal_samples=temporal_samples,
+        augment=augment,
+    )
+    return Source(form, split, seed, require_count("epoch", epoch, 0))
+
+
+class Source:
+    """It keeps no file open and reading changes nothing in it, so threads and forks may share it."""
+
+    def __init__(self, form: Form, split: str, seed: int | None, epoch: int) -> None:
+        self._form = form
+        self._split = split
+        self._slices = [part for group in form.selection.groups for part in group]
+        self._starts = [0, *itertools.accumulate(map(len, self._slices))]
+        self.seed = seed
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __repr__(self) -> str:
+        """Grain resumes a checkpoint only with a source that has the same."""
+        selection = self._form.selection
+        shards = "".join(shard.sha256 for shard in selection.manifest.shards)
+        classes = b"" if selection.classes is None else selection.classes.tobytes()
+        records = hashlib.sha256(shards.encode() + classes).hexdigest()[:12]
+        return f"shardmill.source({self._split!r}, {len(self)} records, {records})"
+
+    def __iter__(self) -> Iterator[Any]:
+        records = ((part.path, data) for part in self._slices for data in fetching.read_slice(part))
+        for position, record in enumerate(records):
+            yield from self._examples([record], [position])
+
+    def __getitem__(self, position: SupportsIndex) -> Any:
+        return self.__getitems__([position])[0]
+
+    def __getitems__(self, positions: Sequence[SupportsIndex]) -> list[Any]:
+        """Reads each block once, however many of them it holds."""
+        checked = [self._checked(position) for position in positions]
+        by_slice = collections.defaultdict(list)
+        for position in sorted(set(checked)):
+            by_slice[bisect.bisect_right(self._starts, position) - 1].append(position)
+        found: dict[int, Located] = {}
+        for index, own in by_slice.items():
+            part, start = self._slices[index], self._starts[index]
+            records = _records(part, [part.number(position - start) for position in own])
+            found.update(zip(own, zip(itertools.repeat(part.path), records)))
+        return self._examples([found[position] for position in checked], checked) if found else []
+
+    def _checked(self, position: SupportsIndex) -> int:
+        number, size = operator.index(position), len(self)
+        if not -size <= number < size:
+            raise IndexError(f"{self._split!r} has {size:,} records, and none at {number:,}")
+        return number % size
+
+    def _examples(self, records: Sequence[Located], positions: Sequence[int]) -> list[Any]:
+        if self.seed is None:
+            return examples_of(self._form, records, [None] * len(records))
+        seeds = [(int(self.seed) % 2**64, self.epoch, position) for position in positions]
+        return examples_of(self._form, records, seeds)
+
+
+def _records(part: Slice, numbers: list[int]) -> list[bytes]:
+    if part.index:
+        return fetching.fetch(part, numbers)
+    wanted = dataclasses.replace(part, only=np.array(numbers)).cut(0, len(numbers))
+    return list(fetching.read_slice(wanted))

@@ -1,0 +1,1 @@
+"""Which records a reader gives, in which order, and their bytes."""

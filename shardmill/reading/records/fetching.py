@@ -1,0 +1,111 @@
+"""A slice's serialized records: by blocks where the shard has an index, or else from its start."""
+
+import bisect
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
+
+from isal import igzip_lib
+
+from shardmill import locations
+from shardmill.errors import DataLossError, TruncatedError
+from shardmill.format.index import Blocks, IndexFile, read_index
+from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
+from shardmill.reading.records.slices import Slice, missing
+
+CHUNK_BYTES = 2 << 20  # uncompressed, of what is fetched at a time
+
+
+def read_slice(
+    part: Slice, pool: Executor | None = None, chunk_bytes: int = CHUNK_BYTES
+) -> Iterator[bytes]:
+    """With a `pool`, the next chunk is fetched and inflated there while this one is used."""
+    if not part.index:
+        return _from_the_start(part)
+    chunks = _chunks(part, _blocks(part.index), chunk_bytes)
+    if pool:
+        return itertools.chain.from_iterable(_ahead(part, chunks, pool))
+    return itertools.chain.from_iterable(fetch(part, numbers) for numbers in chunks)
+
+
+def fetch(part: Slice, numbers: Sequence[int]) -> list[bytes]:
+    """The records of these rising numbers in an indexed shard. Neighbouring blocks are one read."""
+    assert part.index
+    blocks = _blocks(part.index)
+    found: list[bytes] = []
+    while (done := len(found)) < len(numbers):
+        first = int(blocks.records.searchsorted(numbers[done], "right")) - 1
+        if numbers[-1] - numbers[done] == len(numbers) - 1 - done:  # without a gap
+            stop, end = int(blocks.records.searchsorted(numbers[-1], "right")), len(numbers)
+        else:
+            stop, end = first + 1, bisect.bisect_left(numbers, blocks.records[first + 1])
+            while end < len(numbers) and numbers[end] < blocks.records[stop + 1]:
+                stop, end = stop + 1, bisect.bisect_left(numbers, blocks.records[stop + 1])
+        found += _from_blocks(part, blocks, first, stop, numbers[done:end])
+    return found
+
+
+@functools.lru_cache(2048)  # about 100 kB for a shard of the default size
+def _blocks(file: IndexFile) -> Blocks:
+    return read_index(file)[0]
+
+
+def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
+    numbers, done = part.numbers(), 0
+    while done < len(numbers):
+        first = blocks.records.searchsorted(numbers[done], "right") - 1
+        stop = blocks.plain_offsets[:-1].searchsorted(blocks.plain_offsets[first] + size)
+        end = bisect.bisect_left(numbers, blocks.records[stop])
+        yield numbers[done:end]
+        done = end
+
+
+def _ahead(part: Slice, chunks: Iterator[Sequence[int]], pool: Executor) -> Iterator[list[bytes]]:
+    pending: collections.deque[Future[list[bytes]]] = collections.deque()
+    for numbers in chunks:
+        pending.append(pool.submit(fetch, part, numbers))
+        if len(pending) > 1:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
+def _from_blocks(
+    part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
+) -> list[bytes]:
+    size = int(blocks.plain_offsets[stop] - blocks.plain_offsets[first])
+    try:
+        data = locations.read(part.path, int(blocks.offsets[first]), int(blocks.offsets[stop]))
+        if blocks.offsets[0]:  # behind a GZIP header
+            data = igzip_lib.IgzipDecompressor().decompress(data, size)
+        records = range(blocks.records[first], blocks.records[stop])
+        return pick_records(data, records, numbers)
+    except FileNotFoundError:
+        raise missing(part) from None
+    except (ValueError, igzip_lib.IsalError):
+        pass
+    # Reading in order tells the place and the cause.
+    whole = Slice(part.path, 0, part.total, part.total, part.num_bytes, None)
+    collections.deque(_from_the_start(whole), maxlen=0)
+    raise DataLossError(part.path, "the shard does not fit its index: it has been replaced")
+
+
+def _from_the_start(part: Slice) -> Iterator[bytes]:
+    """Checks the count when it reaches the end of the shard."""
+    count = offset = 0
+    wanted = part.numbers() if part.only is None else set(part.numbers())
+    try:
+        records = iter_records(part.path, max_record_size=PROTOBUF_LIMIT)
+    except FileNotFoundError:
+        raise missing(part) from None
+    for count, record in enumerate(records, start=1):
+        # The consumer may never ask for more, so the stream's end is read before the last record.
+        if count == part.total and next(records, None):
+            raise DataLossError(part.path, f"more than the manifest's {part.total} records")
+        offset = record.next_offset
+        if count - 1 in wanted:
+            yield record.data
+        if count == part.stop:
+            return
+    raise TruncatedError(part.path, f"the manifest lists {part.total} records", count, offset)

@@ -1,0 +1,60 @@
+"""`class_weights`: what evens out a split's classes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardmill import locations
+from shardmill.format.index import lists_labels, read_index
+from shardmill.reading.examples import iter_examples
+from shardmill.reading.selection import Selection, select
+from shardmill.reading.several import one_or_several
+
+
+@one_or_several
+def class_weights(
+    path: locations.PathLike, split: str, *, classes: Sequence[int | str] | None = None
+) -> dict[int, float]:
+    """A weight for every label, as Keras's `class_weight` takes them.
+
+    Each class that the split has gets the same weight in all, and the mean over its labels is 1.
+    A class that it does not have gets 1.
+    """
+    selection = select(path, split, None, classes=classes)
+    label, count = selection.label, selection.num_classes
+    if not label or not count:
+        raise ValueError(f"class_weights needs labels, and {split!r} has none")
+    if split in selection.manifest.splits:
+        counts = np.zeros(selection.manifest["num_classes"], np.int64)
+        for key, number in selection.manifest.splits[split].label_counts.items():
+            counts[int(key)] += number * (int(key) >= 0)
+        counts = _renumbered(counts, selection)
+    elif lists_labels(label) and all(part.index for part in selection.slices):
+        counts = _renumbered(_from_indexes(selection), selection)
+    else:
+        counts = np.zeros(count, np.int64)
+        for batch in iter_examples(path, split, features=[label.name], classes=classes, batch_size=64):
+            counts += _counted(np.concatenate([np.ravel(row) for row in batch[label.name]]), count)
+    mean = counts.sum() / max(np.count_nonzero(counts), 1)
+    return {index: float(mean / own) if own else 1.0 for index, own in enumerate(counts)}
+
+
+def _from_indexes(selection: Selection) -> np.ndarray:
+    counts = np.zeros(selection.manifest["num_classes"], np.int64)
+    for part in selection.slices:
+        labels = read_index(part.index)[1] if part.index else None
+        assert labels
+        start, stop = labels.counts[: part.start].sum(), labels.counts[: part.stop].sum()
+        counts += _counted(labels.values[start:stop], len(counts))
+    return counts
+
+
+def _counted(labels: np.ndarray, count: int) -> np.ndarray:
+    return np.bincount(labels[labels >= 0], minlength=count)
+
+
+def _renumbered(counts: np.ndarray, selection: Selection) -> np.ndarray:
+    if selection.classes is None:
+        return counts
+    kept = np.flatnonzero(selection.classes >= 0)
+    return counts[kept[np.argsort(selection.classes[kept])]]
