@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from shardmill.reading.follower import Follower
     from shardmill.reading.inverse import original_class_ids, unscale
     from shardmill.reading.mosaic import write_geotiff
+    from shardmill.reading.random_access import source
     from shardmill.reading.tf_data import load
+    from shardmill.reading.weights import class_weights
 
 __version__ = "0.2.0"
 
@@ -24,11 +26,13 @@ __all__ = [
     "Follower",
     "ManifestError",
     "Record",
+    "class_weights",
     "iter_examples",
     "iter_records",
     "load",
     "original_class_ids",
     "read_manifest",
+    "source",
     "unscale",
     "write_geotiff",
 ]
@@ -37,11 +41,13 @@ __all__ = [
 _MODULES = {
     "Follower": "reading.follower",
     "Record": "format.records",
+    "class_weights": "reading.weights",
     "iter_examples": "reading.examples",
     "iter_records": "format.records",
     "load": "reading.tf_data",
     "original_class_ids": "reading.inverse",
     "read_manifest": "format.manifest",
+    "source": "reading.random_access",
     "unscale": "reading.inverse",
     "write_geotiff": "reading.mosaic",
 }

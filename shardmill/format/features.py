@@ -9,6 +9,7 @@ _DTYPES = {
     "list": ("float32", "int64", "string"),
     "raw": ("float32", "float64", "int64"),
     "tensor": ("float32",),
+    "float16": ("float32",),
 }
 
 
@@ -22,7 +23,8 @@ class Feature:
         axes: A name for each size. The reader samples along `time`, flips along `y` and `x`,
             and takes a last axis `channel` or `band` for a channel axis.
         encoding: `list` (a flat float, int64 or bytes list), `raw` (little-endian bytes of
-            `stored_dtype`) or `tensor` (as `tf.io.serialize_tensor` writes it).
+            `stored_dtype`) or `tensor` (as `tf.io.serialize_tensor` writes it). In the manifest
+            also `float16`: the little-endian bytes of finished values, from `--dtype float16`.
         scale, offset: A value is `stored * scale + offset`: one number, or one for each channel.
             In a job's declaration they dequantize. In the manifest they are what is left for the
             reader to apply, normalization included.

@@ -4,6 +4,7 @@ One message reads both, because an Example is a SequenceExample with no feature 
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,9 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
     "NamedList": [("name", _Field.TYPE_STRING, False), ("encoded", _Field.TYPE_BYTES, False)],
     "FeatureLists": [("entries", "NamedList", True)],
     "Record": [("features", "Features", False), ("lists", "FeatureLists", False)],
+    # A map, whose values stay encoded, so that a feature costs nothing until it is asked for.
+    "Example": [("features", "FeatureMap", False)],
+    "FeatureMap": [("encoded", "FeatureMap.EncodedEntry", True)],
     "Dim": [("size", _Field.TYPE_INT64, False)],
     "Shape": [("unused", _Field.TYPE_BYTES, False), ("dims", "Dim", True)],
     "Tensor": [
@@ -54,6 +58,10 @@ def _message_classes() -> dict[str, Any]:
                 field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = kind
+        if name == "FeatureMap":
+            entry = message.nested_type.add(name="EncodedEntry", options={"map_entry": True})
+            entry.field.add(name="key", number=1, type=_Field.TYPE_STRING)
+            entry.field.add(name="value", number=2, type=_Field.TYPE_BYTES)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {
@@ -73,6 +81,43 @@ def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
     record = _parse("Record", data, "an Example or SequenceExample")
     features = {entry.name: _values(entry.feature) for entry in record.features.entries}
     return features, {entry.name: entry.encoded for entry in record.lists.entries}
+
+
+def encoded_features(data: bytes) -> Mapping[str, bytes]:
+    """An Example's features, each still encoded."""
+    features: Mapping[str, bytes] = _parse("Example", data, "an Example").features.encoded
+    return features
+
+
+def listed(encoded: bytes, dtype: str) -> Any:
+    """The values of an encoded feature, which must be of that kind or have none."""
+    feature = _parse("Feature", encoded, "a feature")
+    values = feature.int64_list.value[:] if dtype == "int64" else None
+    if values:
+        return values
+    values = _values(feature)
+    if kind_of(values) not in (dtype, None):
+        raise ValueError(f"a feature is {kind_of(values)}, not {dtype}")
+    return [] if values is None else values
+
+
+def single_bytes(encoded: bytes) -> bytes:
+    [value] = listed(encoded, "string")
+    return bytes(value)
+
+
+@functools.lru_cache(256)
+def head_of(encoding: str, shape: tuple[int, ...], item_bytes: int) -> bytes:
+    """What precedes the values in an encoded feature of floats, a tensor or raw bytes."""
+    count = math.prod(shape)
+    feature = _CLASSES["Feature"]()
+    if encoding == "list":
+        feature.float_list.value.extend(np.zeros(count, np.float32))
+    else:
+        prefix = tensor_header(shape) if encoding == "tensor" else b""
+        feature.bytes_list.value.append(prefix + bytes(count * item_bytes))
+    encoded: bytes = feature.SerializeToString()
+    return encoded[: len(encoded) - count * item_bytes]
 
 
 def parse_feature_list(encoded: bytes) -> list[Values]:

@@ -6,7 +6,7 @@ A record is its length (8 bytes), the length's checksum (4), the data, and the d
 import io
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import google_crc32c
@@ -111,6 +111,26 @@ def read_records(
     except StreamError as error:
         kind = TruncatedError if isinstance(error, StreamCutError) else DataLossError
         raise kind(name, str(error), number, offset) from None
+
+
+def pick_records(data: bytes, held: range, wanted: Sequence[int]) -> list[bytes]:
+    """Of the records `held` that fill `data`, those `wanted`. Raises `ValueError` for damage."""
+    among = wanted if isinstance(wanted, range) else set(wanted)
+    picked, end = [], 0
+    try:
+        for number in held:
+            start = end + _HEADER.size
+            stop = start + _HEADER.unpack_from(data, end)[0]
+            if number in among:
+                picked.append(record := data[start:stop])
+                if _CHECKSUM.unpack_from(data, stop)[0] != _masked_crc(record):
+                    raise ValueError("a checksum is wrong")
+            end = stop + _CHECKSUM.size
+    except (struct.error, OverflowError):
+        raise ValueError("a length is wrong") from None
+    if end != len(data):
+        raise ValueError("the records do not fill the data")
+    return picked
 
 
 def compression_of_records(head: bytes) -> str | None:

@@ -1,19 +1,19 @@
 """Random steps of the time axis and random flips, alike for every feature of a record."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
 from shardmill.format import padding
 from shardmill.format.features import Feature
+from shardmill.reading.form import with_steps, with_time_axis
 
 
 def sample_time(
     features: dict[str, Feature], batch: dict[str, Any], count: int, seed: tf.Tensor
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
     """Draws `count` real steps without replacement, in order; padding fills up behind them."""
-    timed = {name: f for name, f in features.items() if f.axes[:1] == ("time",)}
+    timed = with_time_axis(features)
     dense = {
         name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()
     }
@@ -29,8 +29,8 @@ def sample_time(
 
     features, batch = dict(features), dict(batch)
     for name, feature in timed.items():
-        length = feature.length or f"{name}/length"
-        shape = (count, *feature.shape[1:])
+        features[name] = sampled = with_steps(feature, count, mask=None)
+        length, shape = str(sampled.length), sampled.shape
         values = tf.ensure_shape(tf.gather(dense[name], drawn, batch_dims=1), [None, *shape])
         # Raw floats are zeroed when they are scaled.
         if (feature.encoding, feature.dtype) != ("raw", "float32"):
@@ -38,7 +38,6 @@ def sample_time(
             values = tf.where(padding.along_steps(is_real, feature), values, fill)
         batch[name] = values
         batch[length] = tf.reduce_sum(tf.cast(is_real, tf.int64), axis=1)
-        features[name] = dataclasses.replace(feature, shape=shape, length=length, mask=None)
     return features, batch
 
 

@@ -1,180 +1,160 @@
 """`iter_examples`: a data set as NumPy arrays, without TensorFlow."""
 
-import collections
 import dataclasses
 import itertools
+import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from shardmill import locations
-from shardmill.errors import DataLossError
-from shardmill.format import protos, scaling
-from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, Shard, Split
-from shardmill.reading.selection import (
-    Selection,
-    Slice,
-    check_size,
-    read_slice,
-    require_positive,
-    select,
-)
+from shardmill.reading.arrays.finishing import batch_of, examples_of
+from shardmill.reading.form import Form
+from shardmill.reading.records.parts import Part, index_and_count
+from shardmill.reading.records.slices import Slice, check_size
+from shardmill.reading.records.stream import Stream
+from shardmill.reading.selection import Selection, require_count, select
+from shardmill.reading.several import one_or_several
+
+# Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
+_PARSE_RECORDS, _PARSE_BYTES = 32, 1 << 20
 
 
+@one_or_several
 def iter_examples(
     path: locations.PathLike,
     split: str,
     *,
-    features: Sequence[str] | None = None,
+    batch_size: int | None = None,
     shuffle: bool = False,
     seed: int | None = None,
     repeat: int | None = 1,
-    shard: tuple[int, int] | None = None,
+    epoch: int = 0,
+    drop_remainder: bool = False,
+    features: Sequence[str] | None = None,
+    classes: Sequence[int | str] | None = None,
+    shard: Part | None = None,
+    equal_parts: bool = False,
     position: int = 0,
+    as_supervised: bool = False,
+    one_hot: bool = False,
+    num_classes: int | None = None,
+    channel_axis: bool = False,
     max_frames: int | None = None,
+    temporal_samples: int | None = None,
+    augment: bool = False,
     shuffle_buffer: int | None = None,
 ) -> "Examples":
-    """Iterates over a split, or a pattern of splits, as dicts of NumPy values.
+    """Iterates over a split as NumPy values. In a batch, what varies in length is a list of arrays.
 
     The arguments mean what they do in `shardmill.load`. The iterator's `position` counts the
     examples it has given; a new call with the same arguments and that `position` goes on there.
     """
-    if repeat is not None:
-        require_positive("repeat", repeat)
-    if max_frames is not None:
-        require_positive("max_frames", max_frames)
-    if position < 0:
-        raise ValueError(f"position must be 0 or more, not {position}")
-    if shuffle and seed is None:
-        if position:
-            raise ValueError("a shuffled iterator resumes only with its seed; pass seed=")
-        seed = secrets.randbits(63)
-    selection = select(path, split, features, shard)
-    window = selection.buffer_size(shuffle_buffer) if shuffle else 1
-    return Examples(selection, seed if shuffle else None, window, repeat, max_frames, position)
+    for name, count in {"batch_size": batch_size, "repeat": repeat}.items():
+        if count is not None:
+            require_count(name, count)
+    require_count("epoch", epoch, 0)
+    require_count("position", position, 0)
+    if shuffle and seed is None and position:
+        raise ValueError("a shuffled iterator resumes only with its seed; pass seed=")
+    selection = select(path, split, features, shard, equal_parts, classes)
+    form = Form(
+        selection,
+        features_given=features is not None,
+        as_supervised=as_supervised,
+        one_hot=one_hot,
+        num_classes=num_classes,
+        channel_axis=channel_axis,
+        max_frames=max_frames,
+        temporal_samples=temporal_samples,
+        augment=augment,
+    )
+    if position:
+        selection.expect_skipping()
+    if not (shuffle or form.is_random):
+        seed = None
+    else:
+        seed = secrets.randbits(63) if seed is None else int(seed)
+    stream = Stream(selection.slices, selection.cycle_length, None, None, 1)
+    if shuffle:
+        window = selection.buffer_size(shuffle_buffer)
+        stream = dataclasses.replace(stream, lanes=selection.lanes, seed=seed, window=window)
+    part = index_and_count(shard or (0, 1))[0]
+    return Examples(form, stream, seed, position, epoch, repeat, batch_size, drop_remainder, part)
+
+
+def slice_examples(selection: Selection, part: Slice) -> "Examples":
+    """Those of one of a selection's slices."""
+    own = dataclasses.replace(selection, groups=[[part]])
+    return Examples(Form(own), Stream([part], 1, None, None, 1))
 
 
 def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -> "Examples":
     """A shard's first `count` examples, at a cost that does not grow with the manifest."""
-    total = shard.num_records
-    part = Slice(manifest.locate(shard.path), 0, min(count, total), total, shard.num_bytes)
+    part = Slice.whole(manifest, shard).cut(0, count)
     check_size(part)
-    selection = Selection(manifest, split.features, tuple(split.features), (part,))
-    return Examples(selection, None, 1, 1, None, 0)
+    return slice_examples(Selection(manifest, split.features, tuple(split.features), ()), part)
 
 
-@dataclasses.dataclass
-class Examples(Iterator[dict[str, Any]]):
-    """The iterator that `iter_examples` returns."""
+@dataclasses.dataclass(eq=False)
+class Examples(Iterator[Any]):
+    """The iterator that `iter_examples` returns. A pickled or forked copy goes on by itself."""
 
-    _selection: Selection = dataclasses.field(repr=False)
-    seed: int | None
-    _window: int
-    _repeat: int | None
-    _max_frames: int | None
-    position: int
+    _form: Form = dataclasses.field(repr=False)
+    _stream: Stream = dataclasses.field(repr=False)
+    seed: int | None = None
+    position: int = 0
+    _epoch: int = 0
+    _repeat: int | None = 1
+    _batch_size: int | None = None
+    _drop_remainder: bool = False
+    _part: int = 0
 
     def __post_init__(self) -> None:
-        self._features = self._selection.with_companions(self._selection.wanted)
-        self._records = self._epochs()
+        self._start = self.position
+        self._running: tuple[int, Iterator[tuple[int, Any]]] | None = None  # in which process
 
-    def __next__(self) -> dict[str, Any]:
-        path, data = next(self._records)
+    def __len__(self) -> int:
+        """The examples or batches from where it started."""
+        size = self._form.selection.num_records
+        if self._repeat is None and size:
+            raise TypeError("with repeat=None, the examples have no end")
+        count, spare = divmod(
+            max(size * (self._repeat or 0) - self._start, 0), self._batch_size or 1
+        )
+        return count + bool(spare and not self._drop_remainder)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
+
+    def __next__(self) -> Any:
+        if self._running is None or self._running[0] != os.getpid():
+            self._running = os.getpid(), _elements(dataclasses.replace(self))
         try:
-            example = decode_example(data, self._features, self._max_frames)
-        except ValueError as error:
-            raise DataLossError(path, f"a record does not fit the manifest: {error}") from None
-        self.position += 1
-        return {name: example[name] for name in self._selection.wanted}
-
-    def _epochs(self) -> Iterator[tuple[str, bytes]]:
-        if not self._selection.num_records:
-            return
-        epoch, done = divmod(self.position, self._selection.num_records)
-        while self._repeat is None or epoch < self._repeat:
-            yield from self._epoch(epoch, done)
-            epoch, done = epoch + 1, 0
-
-    def _epoch(self, epoch: int, done: int) -> Iterator[tuple[str, bytes]]:
-        """The order follows from the counts alone, so resuming opens no finished shard."""
-        slices = list(self._selection.slices)
-        if self.seed is not None:
-            slices = [slices[i] for i in self._permutation(len(slices), epoch, 0)]
-        turns = _turns(slices, self._selection.cycle_length)
-        first_window, skip = divmod(done, self._window)
-        taken = collections.Counter(itertools.islice(turns, done - skip))
-        readers: dict[int, Iterator[bytes]] = {}
-
-        def take(index: int) -> tuple[str, bytes]:
-            part = slices[index]
-            if index not in readers:
-                readers[index] = read_slice(part._replace(start=part.start + taken[index]))
-            data = next(readers[index])
-            taken[index] += 1
-            if part.start + taken[index] == part.stop:
-                del readers[index]
-            return part.path, data
-
-        for number in itertools.count(first_window + 1):
-            window = [take(index) for index in itertools.islice(turns, self._window)]
-            if not window:
-                return
-            if self.seed is not None:
-                window = [window[i] for i in self._permutation(len(window), epoch, number)]
-            yield from window[skip:]
-            skip = 0
-
-    def _permutation(self, size: int, epoch: int, stream: int) -> np.ndarray:
-        # A bit generator's raw output is the same in every NumPy release; `permutation` is not.
-        bits = np.random.PCG64([(self.seed or 0) % 2**64, epoch, stream])
-        return np.argsort(bits.random_raw(size), kind="stable")
+            count, element = next(self._running[1])
+        except BaseException:
+            self._running = None  # so that a next try goes on here, and does not look like the end
+            raise
+        self.position += count
+        return element
 
 
-def _turns(slices: Sequence[Slice], cycle_length: int) -> Iterator[int]:
-    """The slice that each record comes from, in the order of `tf.data`'s `interleave`."""
-    waiting = collections.deque(enumerate(part.stop - part.start for part in slices))
-    cycle = collections.deque(waiting.popleft() for _ in range(min(cycle_length, len(waiting))))
-    while cycle:
-        index, left = cycle.popleft()
-        if left:
-            yield index
-            cycle.append((index, left - 1))
-        elif waiting:
-            cycle.append(waiting.popleft())
-
-
-def decode_example(
-    data: bytes, features: Mapping[str, Feature], max_frames: int | None = None
-) -> dict[str, Any]:
-    """One serialized record as the values that `features` describe."""
-    found, _ = protos.parse_record(data)
-    batch = {name: _stored(feature, found.get(name))[None] for name, feature in features.items()}
-    example = {name: scaling.read_back(feature, batch, np)[0] for name, feature in features.items()}
-    for name, feature in features.items():
-        if max_frames and feature.varies and feature.axes[0] == "time":
-            kept = example[name][:max_frames]
-            example[name] = np.zeros((max_frames, *kept.shape[1:]), kept.dtype)
-            example[name][: len(kept)] = kept
-            if feature.length in example:
-                example[feature.length] = np.int64(len(kept))
-    return example
-
-
-def _stored(feature: Feature, values: protos.Values) -> np.ndarray:
-    if values is None:
-        if not (feature.varies and feature.encoding == "list"):
-            raise ValueError(f"it has no feature {feature.name!r}")
-        values = [] if feature.dtype == "string" else np.zeros(0, feature.dtype)
-    if not isinstance(values, list):
-        array = values
-    elif feature.encoding == "raw":
-        array = np.frombuffer(values[0], np.dtype(feature.staged_dtype).newbyteorder("<"))
-    elif feature.encoding == "tensor":
-        array = protos.parse_tensor(values[0])
-    else:
-        array = np.array(values, object)
-    # A copy, because PyTorch wants arrays that it may write to.
-    return array.reshape([-1 if size is None else size for size in feature.shape]).copy()
+def _elements(start: Examples) -> Iterator[tuple[int, Any]]:
+    """Each with the number of examples in it."""
+    form, selection = start._form, start._form.selection
+    stop = None if start._repeat is None else start._epoch + start._repeat
+    records = start._stream.records(start._epoch, stop, start.position)
+    size = start._batch_size or min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
+    place = start._epoch * selection.num_records + start.position
+    while some := list(itertools.islice(records, size)):
+        places = range(place, place + len(some)) if form.is_random else ()
+        seeds = [((start.seed or 0) % 2**64, start._part, own) for own in places]
+        place += len(some)
+        if not start._batch_size:
+            yield from ((1, example) for example in examples_of(form, some, seeds))
+        elif len(some) == size or not start._drop_remainder:
+            yield len(some), batch_of(form, some, seeds)

@@ -32,6 +32,13 @@ def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, An
 
 def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any) -> Any:
     given = batch[feature.name]
+    if (
+        feature.varies
+        and isinstance(given, list)
+        and given
+        and np.ndim(given[0]) >= len(feature.shape)
+    ):
+        return [_unscaled(feature, {feature.name: row}, scale, offset) for row in given]
     xp: Any = sys.modules["tensorflow"] if _is_tensor(given) else np
     is_ragged = hasattr(given, "flat_values")
     if xp is np:

@@ -3,7 +3,6 @@
 import bisect
 import collections
 import dataclasses
-import functools
 import hashlib
 import itertools
 import operator
@@ -60,7 +59,7 @@ def source(
 
 
 class Source:
-    """It keeps no file open and reading changes nothing in it, so threads and forks may share it."""
+    """It keeps no file open and reading leaves it as it is, so threads and forks may share it."""
 
     def __init__(self, form: Form, split: str, seed: int | None, epoch: int) -> None:
         self._form = form

@@ -1,55 +1,82 @@
 """Which features and which records a reader is asked for."""
 
 import dataclasses
+import functools
 import itertools
+import logging
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+
+import numpy as np
 
 from shardmill import locations
-from shardmill.errors import DataLossError, TruncatedError
-from shardmill.format import split_patterns
+from shardmill.errors import DataLossError
 from shardmill.format.features import Feature
-from shardmill.format.manifest import Manifest, Shard, Split, read_manifest
-from shardmill.format.records import PROTOBUF_LIMIT, iter_records
-
-# Both readers take a record in turn from this many shards. It is fixed, and not the number of
-# cores, so that the order is the same on every machine.
-CYCLE_LENGTH = 8
-# A shard is a fair sample only of its own part, so a split of many parts is read from more shards
-# at once. Each is an open file.
-_MAX_CYCLE_LENGTH = 64
-
-
-class Slice(NamedTuple):
-    """The records `start` to `stop` of a shard that holds `total`."""
-
-    path: str
-    start: int
-    stop: int
-    total: int
-    num_bytes: int
+from shardmill.format.index import lists_labels
+from shardmill.format.manifest import Manifest, read_manifest
+from shardmill.reading.records import order, parts
+from shardmill.reading.records.classes import renumbering, with_classes
+from shardmill.reading.records.slices import Slice, check_size
+from shardmill.reading.records.split_spec import Chosen, choose
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    """
+    Attributes:
+        features: All that the splits have.
+        groups: The slices of each split, in the order in which they are stored.
+        classes: With `classes=`, each label's new number.
+        first_run: Its name, if the records are those of several runs.
+    """
+
     manifest: Manifest
-    features: dict[str, Feature]  # all that the splits have
+    features: dict[str, Feature]
     wanted: tuple[str, ...]
-    slices: tuple[Slice, ...]
+    groups: Sequence[Sequence[Slice]]
+    classes: np.ndarray | None = None
+    first_run: str | None = None
+
+    @functools.cached_property
+    def slices(self) -> tuple[Slice, ...]:
+        """Those of several splits alternate, so that a pattern mixes them without shuffling."""
+        rows = itertools.zip_longest(*self.groups)
+        return tuple(part for row in rows for part in row if part is not None)
+
+    @functools.cached_property
+    def num_records(self) -> int:
+        return sum(map(len, self.slices))
 
     @property
-    def num_records(self) -> int:
-        return sum(part.stop - part.start for part in self.slices)
+    def label(self) -> Feature | None:
+        return _label(self.features)
+
+    @property
+    def num_classes(self) -> int | None:
+        known: int | None = self.manifest.json.get("num_classes")
+        return known if self.classes is None else int(self.classes.max()) + 1
 
     @property
     def cycle_length(self) -> int:
-        """The shards that take turns."""
+        """The shards that take turns. One is a fair sample only of its own part of a split."""
         if not self.manifest.parts:
-            return CYCLE_LENGTH
+            return order.CYCLE_LENGTH
         folders = {posixpath.dirname(part.path) for part in self.slices}
-        return min(max(CYCLE_LENGTH, len(folders)), _MAX_CYCLE_LENGTH)
+        return min(max(order.CYCLE_LENGTH, len(folders)), order.MAX_OPEN_SHARDS)
+
+    @property
+    def lanes(self) -> order.Lanes | None:
+        """For a shuffled epoch, if there are runs to mix."""
+        return (
+            order.Lanes.of(self.slices, self.first_run) if self.first_run and self.slices else None
+        )
+
+    @property
+    def record_bytes(self) -> float:
+        """On disk, on average."""
+        size = sum(part.num_bytes for part in self.slices)
+        return max(size, 1) / max(sum(part.total for part in self.slices), 1)
 
     def with_companions(self, names: Sequence[str]) -> dict[str, Feature]:
         """`names`, and the stored features that their values depend on."""
@@ -59,130 +86,85 @@ class Selection:
     def buffer_size(self, asked: int | None) -> int:
         """The records to shuffle among: 10,000, or as many as fill 256 MiB on disk."""
         if asked is not None:
-            return require_positive("shuffle_buffer", asked)
+            return require_count("shuffle_buffer", asked)
         records = sum(part.total for part in self.slices)
         size = sum(part.num_bytes for part in self.slices)
         return max(1, min(10_000, (256 << 20) * records // max(size, 1)))
+
+    def expect_skipping(self) -> None:
+        """Says once that a data set has no index, when one would have saved time."""
+        if not all(part.index for part in self.slices):
+            _tell_of_no_index(self.manifest.folder)
 
 
 def select(
     path: locations.PathLike,
     split: str,
     features: Sequence[str] | None,
-    shard: tuple[int, int] | None,
+    shard: parts.Part | None = None,
+    equal_parts: bool = False,
+    classes: Sequence[int | str] | None = None,
 ) -> Selection:
+    """The split's slices come first, then the classes, and then the worker's part."""
     manifest = read_manifest(path)
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
-    splits = _matching_splits(manifest, split)
-    available = _common_features(splits, split)
+    chosen = choose(manifest, split)
+    available = _common_features(manifest, chosen, split)
     wanted = [features] if isinstance(features, str) else features or available
     for name in wanted:
         if name not in available:
             raise ValueError(
                 f"{split!r} has no feature {name!r}. Its features: {', '.join(available)}"
             )
-    index, count = shard or (0, 1)
-    if not 0 <= index < count:
-        raise ValueError(f"shard must be (index, count) with 0 <= index < count, not {shard}")
-    slices = _slices(manifest, _without_repeats(splits.values()), index, count)
+    index, count = parts.index_and_count(shard or (0, 1))
+    groups, table, label = [own.slices for own in chosen], None, _label(available)
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(check_size, slices))
-    return Selection(manifest, available, tuple(wanted), slices)
+        if classes is not None:
+            if not label:
+                raise ValueError(f"classes needs labels, and {split!r} has none")
+            table = renumbering(manifest, classes)
+            if lists_labels(label):
+                keep = functools.partial(with_classes, label=label, table=table)
+                groups = [list(filter(None, pool.map(keep, group))) for group in groups]
+        runs = list(dict.fromkeys(order.run_of(part) for group in groups for part in group))
+        if len(runs) > 1 and count > 1:  # so that each worker has its share of every run
+            groups = [series for group in groups for series in order.by_series(group)]
+        groups = parts.deal(groups, index, count, equal_parts)
+        first_run = runs[0] if len(runs) > 1 else None
+        selection = Selection(manifest, available, tuple(wanted), groups, table, first_run)
+        list(pool.map(check_size, selection.slices))
+    if any(part.skips for part in selection.slices):
+        selection.expect_skipping()
+    return selection
 
 
-def require_positive(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")
+def require_count(name: str, value: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return value
 
 
-def read_slice(part: Slice) -> Iterator[bytes]:
-    """Yields a slice's records, and checks the count when it reaches the end of the shard."""
-    count = offset = 0
-    try:
-        records = iter_records(part.path, max_record_size=PROTOBUF_LIMIT)
-    except FileNotFoundError:
-        raise _missing(part) from None
-    for count, record in enumerate(records, start=1):
-        # The consumer may never ask for more, so the stream's end is read before the last record.
-        if count == part.total and next(records, None):
-            raise DataLossError(part.path, f"more than the manifest's {part.total} records")
-        offset = record.next_offset
-        if count > part.start:
-            yield record.data
-        if count == part.stop:
-            return
-    raise TruncatedError(part.path, f"the manifest lists {part.total} records", count, offset)
+def _label(features: dict[str, Feature]) -> Feature | None:
+    return next((feature for feature in features.values() if feature.label), None)
 
 
-def _matching_splits(manifest: Manifest, pattern: str) -> dict[str, Split]:
-    names = split_patterns.matching(pattern, manifest.splits)
-    if not names:
-        raise ValueError(
-            f"{manifest.folder} has no split {pattern!r}. Its splits: {', '.join(manifest.splits)}"
-        )
-    return {name: manifest.splits[name] for name in names}
-
-
-def _common_features(splits: dict[str, Split], pattern: str) -> dict[str, Feature]:
-    (first_name, first), *others = splits.items()
-    for name, split in others:
-        names = {*first.features, *split.features}
-        if unlike := sorted(n for n in names if first.features.get(n) != split.features.get(n)):
+def _common_features(manifest: Manifest, chosen: list[Chosen], spec: str) -> dict[str, Feature]:
+    first = manifest.splits[chosen[0].split].features
+    for other in chosen[1:]:
+        theirs = manifest.splits[other.split].features
+        if unlike := sorted(n for n in {*first, *theirs} if first.get(n) != theirs.get(n)):
             raise ValueError(
-                f"{pattern!r} matches splits with unlike features: {first_name} and {name} "
-                f"differ in {', '.join(unlike)}"
+                f"{spec!r} matches splits with unlike features: {chosen[0].split} and "
+                f"{other.split} differ in {', '.join(unlike)}"
             )
-    return first.features
+    return first
 
 
-def _without_repeats(splits: Iterable[Split]) -> list[Split]:
-    """A shard that several of the splits list stays in the first, so a pattern reads it once."""
-    seen: set[Shard] = set()
-    kept = []
-    for split in splits:
-        shards = tuple(shard for shard in split.shards if shard not in seen)
-        seen.update(shards)
-        total = sum(shard.num_records for shard in shards)
-        kept.append(dataclasses.replace(split, shards=shards, num_records=total))
-    return kept
-
-
-def _slices(manifest: Manifest, splits: list[Split], index: int, count: int) -> tuple[Slice, ...]:
-    """One worker's part: a run of records from each split. Parts differ by at most one record."""
-    by_split = []
-    dealt = 0
-    for split in splits:
-        each, spare = divmod(split.num_records, count)
-        sizes = [each + ((worker - dealt) % count < spare) for worker in range(count)]
-        dealt += spare
-        start = sum(sizes[:index])
-        stop = start + sizes[index]
-        parts = []
-        for shard in split.shards:
-            total = shard.num_records
-            if max(start, 0) < min(stop, total):
-                path = manifest.locate(shard.path)
-                parts.append(Slice(path, max(start, 0), min(stop, total), total, shard.num_bytes))
-            start, stop = start - total, stop - total
-        by_split.append(parts)
-    # Shards of several splits alternate, so that a pattern mixes them even without shuffling.
-    return tuple(part for row in itertools.zip_longest(*by_split) for part in row if part)
-
-
-def check_size(part: Slice) -> None:
-    try:
-        size = locations.size(part.path)
-    except FileNotFoundError:
-        raise _missing(part) from None
-    if size != part.num_bytes:
-        raise DataLossError(
-            part.path,
-            f"the shard has {size:,} bytes and the manifest says {part.num_bytes:,}: "
-            "it was cut or changed",
-        )
-
-
-def _missing(part: Slice) -> DataLossError:
-    return DataLossError(part.path, "the manifest lists this shard, and it is missing")
+@functools.cache
+def _tell_of_no_index(folder: str) -> None:
+    logging.getLogger("shardmill").warning(
+        "%s has shards without an index, so finding a record means inflating all before it. "
+        "`shardmill index` adds one.",
+        folder,
+    )

@@ -31,7 +31,7 @@ def one_or_several(
 ) -> _Opener[_Options, _Reader]:
     @functools.wraps(open_one)
     def opened(path: PathLike, split: Any, **options: Any) -> Any:
-        one = functools.partial(open_one, path, **options)
+        one = functools.partial(cast(Any, open_one), path, **options)
         return list(map(one, split)) if isinstance(split, list | tuple) else one(split)
 
     return cast(_Opener[_Options, _Reader], opened)

@@ -1,24 +1,27 @@
 """`load`: a data set as a `tf.data.Dataset`."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from shardmill import locations
-from shardmill.reading.parsing import BatchParser
+from shardmill.reading.form import Form
+from shardmill.reading.parsing import parse_batch
+from shardmill.reading.records.parts import Part
 from shardmill.reading.selection import (
-    Selection,
-    read_slice,
-    require_positive,
+    require_count,
     select,
 )
+from shardmill.reading.several import one_or_several
+from shardmill.reading.tf_records import one_epoch
 
 # Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
 _PARSE_BATCH = 32
 
 
+@one_or_several
 def load(
     path: locations.PathLike,
     split: str,
@@ -27,9 +30,12 @@ def load(
     shuffle: bool = False,
     seed: int | None = None,
     repeat: int | None = 1,
+    epoch: int = 0,
     drop_remainder: bool = False,
     features: Sequence[str] | None = None,
-    shard: tuple[int, int] | None = None,
+    classes: Sequence[int | str] | None = None,
+    shard: Part | None = None,
+    equal_parts: bool = False,
     as_supervised: bool = False,
     one_hot: bool = False,
     num_classes: int | None = None,
@@ -41,19 +47,25 @@ def load(
     num_parallel_reads: int | None = None,
     num_parallel_calls: int | None = None,
     prefetch: int | None = None,
+    pure_graph: bool = False,
 ) -> tf.data.Dataset:
     """Reads a split as dicts of tensors. With no options: one unbatched, unshuffled epoch.
 
     Args:
         path: The data set's folder or URL.
-        split: A split's name, or a pattern such as `train/*`, which mixes splits.
+        split: A split's name, a pattern such as `train/*`, which mixes splits, a slice such as
+            `train[:90%]`, or a sum of these with `+`. A list of them gives a list of data sets.
         batch_size: Records a batch. Features whose length varies are ragged in a batch.
         shuffle: Mix shards and records, anew each epoch.
         seed: Fixes shuffling, sampling and flips.
         repeat: The number of epochs, or None for ever.
+        epoch: The first epoch's number. With a seed, each number has its own order and draws.
         drop_remainder: Leave out a last, smaller batch, so that the batch size is static.
         features: The features to return; all by default.
-        shard: `(index, count)`: one of `count` disjoint parts that make the whole.
+        classes: Labels or names of the classes to keep, which are numbered anew in this order.
+        shard: `(index, count)`: one of `count` disjoint parts that make the whole. A list of such
+            pairs takes a part of a part.
+        equal_parts: Give all parts the same length, by leaving out fewer than `count` records.
         as_supervised: Give `(inputs, label)`. The inputs are `features`, or else the analyzed
             features: a tensor if there is one, a dict if there are several.
         one_hot: Labels as float32 one-hot vectors, or multi-hot for a list of labels.
@@ -65,42 +77,42 @@ def load(
         shuffle_buffer: The records to shuffle among; 10,000 or 256 MiB by default.
         num_parallel_reads, num_parallel_calls, prefetch: Shards read at once, batches parsed at
             once, and batches kept ready. They tune themselves unless set, and change no result.
+        pure_graph: Call no Python for what `shard` or a slice skips, but inflate it. For an input
+            pipeline that runs in another process.
 
     Raises:
         DataLossError: A shard is missing or has the wrong size. Damage that shows only while
             reading raises one of `tf.errors`.
     """
-    counts = {
-        "batch_size": batch_size,
-        "repeat": repeat,
-        "num_classes": num_classes,
-        "max_frames": max_frames,
-        "temporal_samples": temporal_samples,
-    }
-    for name, count in counts.items():
+    for name, count in {"batch_size": batch_size, "repeat": repeat}.items():
         if count is not None:
-            require_positive(name, count)
-    selection = select(path, split, features, shard)
-    parse = BatchParser(
+            require_count(name, count)
+    if require_count("epoch", epoch, 0) and seed is not None:
+        seed = int(np.random.PCG64([int(seed) % 2**64, epoch]).random_raw() >> 33)
+    selection = select(path, split, features, shard, equal_parts, classes)
+    form = Form(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
         one_hot=one_hot,
-        num_classes=num_classes or selection.manifest.json.get("num_classes"),
+        num_classes=num_classes,
         channel_axis=channel_axis,
         max_frames=max_frames,
         temporal_samples=temporal_samples,
         augment=augment,
     )
 
-    records = _records(selection, shuffle, seed, num_parallel_reads)
+    def parse(*batch: tf.Tensor) -> Any:
+        return parse_batch(form, *batch)
+
+    records = one_epoch(selection, shuffle, seed, _tuned(num_parallel_reads), pure_graph)
     if shuffle:
         records = records.shuffle(selection.buffer_size(shuffle_buffer), seed=seed)
     if repeat != 1:
         records = records.repeat(repeat)
     batches = records.batch(batch_size or _PARSE_BATCH, bool(batch_size) and drop_remainder)
     calls = _tuned(num_parallel_calls)
-    if parse.is_random:
+    if form.is_random:
         seeds = tf.data.Dataset.random(seed=seed, rerandomize_each_iteration=True).batch(2, True)
         batches = tf.data.Dataset.zip(batches, seeds)
     dataset = batches.map(tf.autograph.experimental.do_not_convert(parse), calls, True)
@@ -125,56 +137,3 @@ def _tuned(value: int | None) -> int:
 
 def _identity(*parts: Any) -> Any:
     return parts if len(parts) > 1 else parts[0]
-
-
-def _records(
-    selection: Selection, shuffle: bool, seed: int | None, parallel_reads: int | None
-) -> tf.data.Dataset:
-    """One epoch of serialized records."""
-    slices = selection.slices
-    if not slices:
-        return tf.data.Dataset.from_tensor_slices(tf.zeros([0], tf.string))
-    paths = tf.constant([os.fsencode(part.path) for part in slices])
-    starts = tf.constant([part.start for part in slices], tf.int64)
-    stops = tf.constant([part.stop for part in slices], tf.int64)
-    compression = "GZIP" if selection.manifest["options"]["compression"] == "gzip" else ""
-
-    def through_tensorflow(index: tf.Tensor) -> tf.data.Dataset:
-        records = tf.data.TFRecordDataset(paths[index], compression, buffer_size=1 << 18)
-        # TensorFlow reads a GZIP file that is cut between records as a shorter file. The element
-        # behind the file is reached only then, and costs nothing otherwise.
-        behind = tf.data.Dataset.from_tensors(paths[index]).map(_report_cut)
-        return records.concatenate(behind).take(stops[index]).skip(starts[index])
-
-    def generate(index: int) -> Iterator[bytes]:
-        return read_slice(slices[index])
-
-    def through_fsspec(index: tf.Tensor) -> tf.data.Dataset:
-        signature = tf.TensorSpec([], tf.string)
-        return tf.data.Dataset.from_generator(generate, args=[index], output_signature=signature)
-
-    indices = tf.data.Dataset.range(len(slices))
-    if shuffle:
-        indices = indices.shuffle(len(slices), seed=seed)
-    read = through_tensorflow if _tensorflow_reads(slices[0].path) else through_fsspec
-    cycle = min(selection.cycle_length, len(slices))
-    records = indices.interleave(
-        tf.autograph.experimental.do_not_convert(read),
-        cycle_length=cycle,
-        num_parallel_calls=min(_tuned(parallel_reads), cycle),
-        deterministic=True,
-    )
-    return records.apply(tf.data.experimental.assert_cardinality(selection.num_records))
-
-
-@tf.autograph.experimental.do_not_convert
-def _report_cut(path: tf.Tensor) -> tf.Tensor:
-    cause = "is cut short: it has fewer records than the manifest lists"
-    with tf.control_dependencies([tf.debugging.Assert(path == "", [path, cause])]):
-        return tf.identity(path)
-
-
-def _tensorflow_reads(path: str) -> bool:
-    scheme = path.partition("://")[0]
-    has_plugin = scheme != "gs" and scheme in tf.io.gfile.get_registered_schemes()
-    return has_plugin or locations.is_for_tensorflow(path)

@@ -33,7 +33,9 @@ def class_weights(
         counts = _renumbered(_from_indexes(selection), selection)
     else:
         counts = np.zeros(count, np.int64)
-        for batch in iter_examples(path, split, features=[label.name], classes=classes, batch_size=64):
+        for batch in iter_examples(
+            path, split, features=[label.name], classes=classes, batch_size=64
+        ):
             counts += _counted(np.concatenate([np.ravel(row) for row in batch[label.name]]), count)
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
     return {index: float(mean / own) if own else 1.0 for index, own in enumerate(counts)}

@@ -9,13 +9,12 @@ from typing import Any
 import apache_beam as beam
 
 from schemas.dataset import Schema
-from shardmill.errors import DataLossError
 from shardmill.format import split_patterns
 from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
 from shardmill.locations import PathLike
-from shardmill.reading.examples import decode_example
-from shardmill.reading.selection import read_slice, select
+from shardmill.reading.examples import slice_examples
+from shardmill.reading.selection import select
 from transforms.io import storage
 from transforms.records.elements import with_schema
 from transforms.tasks import SpreadTasks
@@ -44,8 +43,9 @@ class ReadDataset(beam.PTransform):
             names = split_patterns.matching(self._split, names) or [self._split]
         chosen = {name: select(self._path, name, self._features, None) for name in names}
         shards = [(name, part) for name, own in chosen.items() for part in own.slices]
+        bare = dataclasses.replace(manifest, json={}, splits={})  # it would swell the graph
         needed = {
-            name: (own.with_companions(own.wanted), own.wanted) for name, own in chosen.items()
+            name: dataclasses.replace(own, manifest=bare, groups=()) for name, own in chosen.items()
         }
         groups = {
             glob.escape(name): {n: _as_read(own.features[n], own.wanted) for n in own.wanted}
@@ -67,22 +67,19 @@ class ReadDataset(beam.PTransform):
         return with_schema(records, schema)
 
 
-def _records(shard: Any, needed: Mapping[str, Any]) -> Iterator[Any]:
+def _records(shard: Any, selections: Mapping[str, Any]) -> Iterator[Any]:
     split, part = shard
-    features, wanted = needed[split]
-    for data in read_slice(part):
-        try:
-            example = decode_example(data, features)
-        except ValueError as error:
-            raise DataLossError(part.path, f"a record does not fit the manifest: {error}") from None
-        yield split, {name: example[name] for name in wanted}
+    return ((split, example) for example in slice_examples(selections[split], part))
 
 
 def _as_read(feature: Feature, wanted: Sequence[str]) -> Feature:
     """The reader has applied the scale, the offset and the shift, and made no-data zero."""
+    is_half, needs_raw = feature.encoding == "float16", feature.varies and len(feature.shape) > 1
     is_converted = feature.encoding == "raw" and (feature.is_affine or feature.shift)
+    is_converted = is_converted or (is_half and needs_raw)
     return dataclasses.replace(
         feature,
+        encoding="list" if is_half and not needs_raw else "raw" if is_half else feature.encoding,
         stored_dtype=feature.dtype if is_converted else feature.stored_dtype,
         scale=1.0,
         offset=0.0,

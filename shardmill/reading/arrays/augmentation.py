@@ -50,7 +50,7 @@ def flip(
         flipped = [axis for axis, coin in zip("yx", generator.random(2)) if coin < 0.5]
         for name, feature in features.items():
             if axes := [feature.axes.index(axis) for axis in flipped if axis in feature.axes]:
-                batch[name][row] = np.flip(batch[name][row], axes).copy()
+                batch[name][row] = np.flip(batch[name][row], tuple(axes)).copy()
 
 
 def _real_steps(feature: Feature, batch: dict[str, Any]) -> Any:

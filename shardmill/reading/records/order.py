@@ -9,12 +9,12 @@ import dataclasses
 import itertools
 import math
 import posixpath
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from shardmill.format import file_names
 from shardmill.reading.records.slices import Slice
 
 # Both readers take a record in turn from this many shards. It is fixed, and not the number of
@@ -22,12 +22,12 @@ from shardmill.reading.records.slices import Slice
 CYCLE_LENGTH = 8
 MAX_OPEN_SHARDS = 64
 _ROUND_RECORDS = 64
-_NUMBERING = re.compile(r"-\d+-of-\d+\.tfrecord(\.gz)?$")
 
 
 def run_of(part: Slice) -> str:
-    """What the names of one run's shards start with. Format 1 has no other trace of its runs."""
-    return _NUMBERING.sub("", posixpath.basename(part.path))
+    """The digest in the names of a run's shards. Format 1 has no other trace of its runs."""
+    found = file_names.SHARD.fullmatch(part.path)
+    return found["run"] if found else ""
 
 
 def by_series(slices: Iterable[Slice]) -> list[list[Slice]]:
