@@ -106,12 +106,12 @@ def _run(case: Case, count: int, folder: Path, runs: int) -> None:
     if case.baselines:
         print(f"  the outputs agree; a shard is {size_against_zlib(ours):.3f} x zlib level 6")
     if case.epochs:
-        mine, tuned = json.loads(
-            measure([sys.executable, "-m", "benchmarks.epochs", case.job, source, ours]).stdout
-        )
-        print(
-            f"  an epoch: load {mine:.2f} s, hand-tuned tf.data {tuned:.2f} s, {tuned / mine:.2f} x"
-        )
+        command = [sys.executable, "-m", "benchmarks.epochs", case.job, source, ours]
+        epochs, rate = json.loads(measure(command).stdout)
+        for name, seconds in epochs.items():
+            speed = epochs["hand-tuned tf.data"] / seconds
+            print(f"  an epoch of {name}: {seconds:.2f} s, {speed:.2f} x")
+        print(f"  source: {rate:,.0f} random records a second")
 
 
 def _print(name: str, cost: Cost, own: Cost) -> None:

@@ -1,9 +1,10 @@
-"""Time an epoch of `shardmill.load` beside hand-tuned `tf.data`, and print both as JSON.
+"""Time an epoch of each reader beside hand-tuned `tf.data`, and print the seconds as JSON.
 
 Usage: python -m benchmarks.epochs JOB INPUT DATA_SET
 """
 
 import json
+import random
 import statistics
 import sys
 import time
@@ -22,7 +23,7 @@ def _tuned(files: list[str], batch_size: int, parse: Any) -> tf.data.Dataset:
     return records.batch(batch_size).map(parse, _AUTO).prefetch(_AUTO)
 
 
-def _videos(_: Path, output: Path) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+def _videos(_: Path, output: Path) -> tuple[str, int, tf.data.Dataset]:
     spec = {
         "id": tf.io.FixedLenFeature([], tf.string),
         "labels": tf.io.VarLenFeature(tf.int64),
@@ -32,10 +33,10 @@ def _videos(_: Path, output: Path) -> tuple[tf.data.Dataset, tf.data.Dataset]:
         spec |= {f"{s}_{name}": tf.io.FixedLenFeature([size], tf.float32) for s in ("mean", "std")}
     files = sorted(map(str, output.glob("train/*/*.gz")))
     theirs = _tuned(files, 1024, lambda records: tf.io.parse_example(records, spec))
-    return shardmill.load(output, "train/*", batch_size=1024), theirs
+    return "train/*", 1024, theirs
 
 
-def _tiles(source: Path, output: Path) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+def _tiles(source: Path, output: Path) -> tuple[str, int, tf.data.Dataset]:
     shapes = {"x10": [24, 24, 4], "x20": [12, 12, 6], "x60": [4, 4, 3]}
     keys = [*(f"{name}/data" for name in (*shapes, "labels")), "dates/doy", "dates/year"]
 
@@ -56,18 +57,42 @@ def _tiles(source: Path, output: Path) -> tuple[tf.data.Dataset, tf.data.Dataset
 
     tiles = (source / "tileids" / "train_fold0.tileids").read_text().split()
     theirs = _tuned([str(source / "data16" / f"{tile}.tfrecord.gz") for tile in tiles], 16, parse)
-    return shardmill.load(output, "train", batch_size=16), theirs
+    return "train", 16, theirs
 
 
-def _epoch(dataset: tf.data.Dataset) -> tuple[float, int]:
+def _epoch(dataset: Any) -> tuple[float, int]:
     began = time.perf_counter()
     count = sum(len(batch["id" if "id" in batch else "doy"]) for batch in dataset)
     return time.perf_counter() - began, count
 
 
+def _random_records_a_second(output: Path, split: str) -> float:
+    """One at a time, on one core, for about a second."""
+    source, draw, count = shardmill.source(output, split), random.Random(0), 0
+    began = time.perf_counter()
+    while (seconds := time.perf_counter() - began) < 1:
+        source[draw.randrange(len(source))]
+        count += 1
+    return count / seconds
+
+
+def main(job: str, source: Path, output: Path) -> None:
+    split, size, tuned = {"yt8m": _videos, "sentinel2": _tiles}[job](source, output)
+    loaded = shardmill.load(output, split, batch_size=size)
+    rounds = [
+        {
+            "hand-tuned tf.data": _epoch(tuned),
+            "load": _epoch(loaded),
+            "iter_examples": _epoch(shardmill.iter_examples(output, split, batch_size=size)),
+        }
+        for _ in range(3)
+    ]
+    if len({count for each in rounds for _, count in each.values()}) != 1:
+        sys.exit(f"the readers gave unlike counts: {rounds}")
+    seconds = {name: statistics.median(each[name][0] for each in rounds) for name in rounds[0]}
+    rate = statistics.median(_random_records_a_second(output, split) for _ in range(3))
+    print(json.dumps([seconds, rate]))
+
+
 if __name__ == "__main__":
-    pair = {"yt8m": _videos, "sentinel2": _tiles}[sys.argv[1]](*map(Path, sys.argv[2:]))
-    rounds = [[_epoch(dataset) for dataset in pair] for _ in range(3)]
-    if len({count for both in rounds for _, count in both}) != 1:
-        sys.exit(f"the two readers gave unlike counts: {rounds}")
-    print(json.dumps([statistics.median(both[side][0] for both in rounds) for side in (0, 1)]))
+    main(sys.argv[1], *map(Path, sys.argv[2:]))

@@ -38,12 +38,11 @@ def one_epoch(
 
 
 def _in_lanes(lanes: Lanes, read: _Read, seed: int | None, record_bytes: float) -> tf.data.Dataset:
-    traced = tf.function(read, input_signature=[tf.TensorSpec([], tf.int64)], autograph=False)
     ready = min(int(_READY_BYTES / record_bytes / len(lanes.members)) + 1, 256)
     datasets = [
         tf.data.Dataset.from_tensor_slices(np.array(lane, np.int64))
         .shuffle(len(lane), seed=seed)
-        .flat_map(traced)
+        .flat_map(read)
         .prefetch(ready)
         for lane in lanes.members
     ]
