@@ -1,6 +1,7 @@
 """What a feature of a data set is: declared by a job, kept in the manifest, used by the reader."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -91,17 +92,17 @@ class Feature:
             return "scale and offset need a feature that is analyzed or raw"
         return None
 
-    @property
+    @functools.cached_property
     def varies(self) -> bool:
         """Whether the first size differs from record to record."""
         return self.shape[:1] == (None,)
 
-    @property
+    @functools.cached_property
     def fixed_shape(self) -> tuple[int, ...]:
         """The shape without the size that varies."""
         return tuple(size for size in self.shape if size is not None)
 
-    @property
+    @functools.cached_property
     def fixed_size(self) -> int:
         return math.prod(self.fixed_shape)
 

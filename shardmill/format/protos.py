@@ -5,7 +5,7 @@ One message reads both, because an Example is a SequenceExample with no feature 
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
     ],
 }
 _DT_FLOAT = 1
+_FROM_128 = bytes(range(128, 256))
 
 
 def _message_classes() -> dict[str, Any]:
@@ -83,22 +84,34 @@ def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
     return features, {entry.name: entry.encoded for entry in record.lists.entries}
 
 
-def encoded_features(data: bytes) -> Mapping[str, bytes]:
-    """An Example's features, each still encoded."""
-    features: Mapping[str, bytes] = _parse("Example", data, "an Example").features.encoded
-    return features
+def encoded_features(records: Sequence[bytes]) -> list[Mapping[str, bytes]]:
+    """Each Example's features, still encoded. A name that one lacks gives no bytes."""
+    parse = _CLASSES["Example"].FromString
+    try:
+        return [parse(record).features.encoded for record in records]
+    except DecodeError:
+        raise ValueError("not an Example") from None
 
 
 def listed(encoded: bytes, dtype: str) -> Any:
     """The values of an encoded feature, which must be of that kind or have none."""
-    feature = _parse("Feature", encoded, "a feature")
-    values = feature.int64_list.value[:] if dtype == "int64" else None
-    if values:
-        return values
-    values = _values(feature)
+    values = _values(_parse("Feature", encoded, "a feature"))
     if kind_of(values) not in (dtype, None):
         raise ValueError(f"a feature is {kind_of(values)}, not {dtype}")
     return [] if values is None else values
+
+
+def integer_lists(encoded: Sequence[bytes]) -> tuple[np.ndarray, list[int]]:
+    """The values of encoded int64 features in a row, and how many each has."""
+    # Messages that are joined parse as one. Each number, and each of the two tags and two lengths
+    # in front of them, has one byte below 128.
+    feature = _parse("Feature", b"".join(encoded), "a feature")
+    values = feature.int64_list.value[:]
+    counts = [max(len(item.translate(None, _FROM_128)) - 4, 0) for item in encoded]
+    if values and sum(counts) == len(values):
+        return np.array(values, np.int64), counts
+    rows = [np.asarray(listed(item, "int64"), np.int64) for item in encoded]
+    return np.concatenate(rows), list(map(len, rows))
 
 
 def single_bytes(encoded: bytes) -> bytes:

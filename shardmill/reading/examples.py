@@ -9,8 +9,7 @@ from typing import Any
 
 from shardmill import locations
 from shardmill.format.manifest import Manifest, Shard, Split
-from shardmill.reading.arrays.finishing import batch_of, examples_of
-from shardmill.reading.form import Form
+from shardmill.reading.arrays.finishing import ArrayForm, batch_of, examples_of
 from shardmill.reading.records.parts import Part, index_and_count
 from shardmill.reading.records.slices import Slice, check_size
 from shardmill.reading.records.stream import Stream
@@ -59,7 +58,7 @@ def iter_examples(
     if shuffle and seed is None and position:
         raise ValueError("a shuffled iterator resumes only with its seed; pass seed=")
     selection = select(path, split, features, shard, equal_parts, classes)
-    form = Form(
+    form = ArrayForm(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
@@ -87,7 +86,7 @@ def iter_examples(
 def slice_examples(selection: Selection, part: Slice) -> "Examples":
     """Those of one of a selection's slices."""
     own = dataclasses.replace(selection, groups=[[part]])
-    return Examples(Form(own), Stream([part], 1, None, None, 1))
+    return Examples(ArrayForm(own), Stream([part], 1, None, None, 1))
 
 
 def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -> "Examples":
@@ -101,7 +100,7 @@ def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -
 class Examples(Iterator[Any]):
     """The iterator that `iter_examples` returns. A pickled or forked copy goes on by itself."""
 
-    _form: Form = dataclasses.field(repr=False)
+    _form: ArrayForm = dataclasses.field(repr=False)
     _stream: Stream = dataclasses.field(repr=False)
     seed: int | None = None
     position: int = 0

@@ -12,8 +12,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shardmill import locations
-from shardmill.reading.arrays.finishing import Located, examples_of
-from shardmill.reading.form import Form
+from shardmill.reading.arrays.finishing import ArrayForm, Located, examples_of
 from shardmill.reading.records import fetching
 from shardmill.reading.records.slices import Slice
 from shardmill.reading.selection import require_count, select
@@ -44,7 +43,7 @@ def source(
     """
     selection = select(path, split, features, classes=classes)
     selection.expect_skipping()
-    form = Form(
+    form = ArrayForm(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
@@ -61,7 +60,7 @@ def source(
 class Source:
     """It keeps no file open and reading leaves it as it is, so threads and forks may share it."""
 
-    def __init__(self, form: Form, split: str, seed: int | None, epoch: int) -> None:
+    def __init__(self, form: ArrayForm, split: str, seed: int | None, epoch: int) -> None:
         self._form = form
         self._split = split
         self._slices = [part for group in form.selection.groups for part in group]

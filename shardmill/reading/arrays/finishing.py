@@ -1,5 +1,6 @@
 """From serialized records to the examples or the batch that a NumPy reader was asked for."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,24 @@ from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
 from shardmill.reading.arrays import augmentation
-from shardmill.reading.arrays.decoding import stored_batch
+from shardmill.reading.arrays.decoding import Decoder
 from shardmill.reading.form import Form
 
 Located = tuple[str, bytes]  # a record, with its shard's path
 Seeds = Sequence[Sequence[int] | None]  # for each record's draws
 
 
-def batch_of(form: Form, records: Sequence[Located], seeds: Seeds = ()) -> Any:
+class ArrayForm(Form):
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.features)
+
+
+def batch_of(form: ArrayForm, records: Sequence[Located], seeds: Seeds = ()) -> Any:
     return form.arranged(_columns(form, records, seeds))
 
 
-def examples_of(form: Form, records: Sequence[Located], seeds: Seeds = ()) -> list[Any]:
+def examples_of(form: ArrayForm, records: Sequence[Located], seeds: Seeds = ()) -> list[Any]:
     """Each has arrays of its own, so keeping one does not keep the others."""
     columns = _columns(form, records, seeds)
     for name, column in columns.items():
@@ -31,7 +38,7 @@ def examples_of(form: Form, records: Sequence[Located], seeds: Seeds = ()) -> li
     return [form.arranged({name: column[row] for name, column in columns.items()}) for row in rows]
 
 
-def _columns(form: Form, records: Sequence[Located], seeds: Seeds) -> dict[str, Any]:
+def _columns(form: ArrayForm, records: Sequence[Located], seeds: Seeds) -> dict[str, Any]:
     features, batch = form.features, _stored(form, records)
     # Sampling and flips come before scaling, while there are fewer and smaller numbers.
     if form.max_frames:
@@ -46,18 +53,18 @@ def _columns(form: Form, records: Sequence[Located], seeds: Seeds) -> dict[str, 
     return {name: _finished(form, features[name], batch) for name in form.returned}
 
 
-def _stored(form: Form, records: Sequence[Located]) -> dict[str, Any]:
+def _stored(form: ArrayForm, records: Sequence[Located]) -> dict[str, Any]:
     try:
-        return stored_batch([data for _, data in records], form.features)
+        return form.decoder.batch([data for _, data in records])
     except ValueError as error:
         for record in records if len(records) > 1 else ():
             _stored(form, [record])  # to name the right shard
         raise DataLossError(records[0][0], f"a record does not fit the manifest: {error}") from None
 
 
-def _finished(form: Form, feature: Feature, batch: dict[str, Any]) -> Any:
+def _finished(form: ArrayForm, feature: Feature, batch: dict[str, Any]) -> Any:
     values = batch[feature.name]
-    if not feature.varies:
+    if feature.encoding == "raw" and not feature.varies:
         values = scaling.read_back(feature, batch, np)
     elif feature.encoding == "raw":
         names = [name for name in (feature.name, *feature.companions) if name in batch]
@@ -69,7 +76,7 @@ def _finished(form: Form, feature: Feature, batch: dict[str, Any]) -> Any:
             values = [row[row >= 0] for row in values]
     if feature.label and form.one_hot and form.num_classes:
         return _hot(values, form.num_classes)
-    if form.adds_channel_axis(feature):
+    if form.channel_axis and form.adds_channel_axis(feature):
         return [row[..., None] for row in values] if feature.varies else values[..., None]
     return values
 

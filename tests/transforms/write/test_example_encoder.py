@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardmill.format.features import Feature
-from shardmill.reading.arrays.decoding import stored_batch
+from shardmill.reading.arrays.decoding import Decoder
 from tests import inputs
 from transforms import columns as cols
 from transforms.write.example_encoder import encode_examples
@@ -36,5 +36,5 @@ def test_the_bytes_are_protobufs_own():
         theirs = tf.train.Example.FromString(inputs.example(own | as_bytes))
         assert tf.train.Example.FromString(record) == theirs
         assert len(record) == theirs.ByteSize()
-        for name, found in stored_batch([record], features).items():
+        for name, found in Decoder(features).batch([record]).items():
             assert np.array_equal(found[0], own[name])
