@@ -3,9 +3,9 @@ import tarfile
 
 import pytest
 
-from beam_jobs import JobError, run
+from beam_jobs import Har, JobError, run
 from tests import inputs
-from tests.outputs import manifest, shard_hashes
+from tests.outputs import decoded, manifest, shard_hashes
 from tests.transforms.io.test_archives import write_zip
 from transforms.io import digests, listing
 from transforms.io.packed import archives, pieces
@@ -59,3 +59,27 @@ def test_divided_archives_give_a_tarballs_bytes_and_name_a_damaged_member(tmp_pa
     path.write_bytes(data)
     with pytest.raises(JobError, match="a.zip: in or after the member train/9.csv"):
         run("har", input=path, output=tmp_path / "damaged")
+
+
+def test_damage_that_would_hide_members_is_refused(tmp_path):
+    files = {f"train/{i}.csv": inputs.csv_line(inputs.har_values(i)) for i in range(4)}
+    packed = write_zip(tmp_path / "a.zip", files).read_bytes()
+    comment_length = packed.index(b"PK\1\2") + 33
+    with tarfile.open(inputs.write_tar(tmp_path / "a.tar", files, "w")) as archive:
+        _, start, stop, _ = (member.offset for member in archive)
+    plain = (tmp_path / "a.tar").read_bytes()
+    for name, data, message in (
+        ("b.zip", packed + packed, "ZIPs are joined"),
+        ("c.zip", packed[:comment_length] + b"\x80" + packed[comment_length + 1 :], "only 1 entr"),
+        ("b.tar", plain[:start] + bytes(stop - start) + plain[stop:], "zeros lie between members"),
+    ):
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(JobError, match=f"{name}: .*{message}"):
+            decoded(Har, tmp_path / name)
+    (tmp_path / "d.zip").write_bytes(b"#!/bin/sh\n" * 100 + packed)
+    assert decoded(Har, tmp_path / "d.zip").counts == {"train": 4}
+
+
+def test_a_zip_of_more_than_65535_members_is_whole(tmp_path):
+    path = write_zip(tmp_path / "a.zip", dict.fromkeys(map(str, range(65_540)), b""))
+    assert sum(piece.count for piece in pieces.divided(unit_of(path))) == 65_540

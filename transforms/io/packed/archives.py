@@ -33,7 +33,7 @@ def has_archive_name(name: str) -> bool:
 def is_archive(source: Source) -> bool:
     """Whether the content is that of an archive, whatever the name."""
     with source.open() as file:
-        return format_of(file.read(512)) is not None
+        return _format(file.read(512)) is not None
 
 
 def archive_units(
@@ -138,16 +138,22 @@ def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
     return not is_new
 
 
-def format_of(head: bytes) -> str | None:
+def kind_of(file: IO[bytes]) -> str | None:
+    """Of a file that is taken for an archive. A self-extracting ZIP has a program in front."""
+    kind = _format(file.read(512)) or ("zip" if zipfile.is_zipfile(file) else None)
+    file.seek(0)
+    return kind
+
+
+def _format(head: bytes) -> str | None:
     if tar.is_header(head):
         return "tar"
-    magic = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"PK\x03\x04": "zip"}
+    magic = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", zips.MAGIC: "zip"}
     return next((name for start, name in magic.items() if head.startswith(start)), None)
 
 
 def _members(file: IO[bytes]) -> tar.Members:
-    kind = format_of(file.read(512))
-    file.seek(0)
+    kind = kind_of(file)
     if kind == "zip":
         yield from zips.members(file, zips.index(file))
         return

@@ -122,8 +122,7 @@ def divided(archive: Unit) -> list[Piece] | None:
 
 
 def _entries(file: IO[bytes]) -> Iterator[_Entry]:
-    kind = archives.format_of(file.read(512))
-    file.seek(0)
+    kind = archives.kind_of(file)
     if kind == "zip":
         for info in zips.index(file):
             yield _Entry(zips.member(info), info.header_offset, info)

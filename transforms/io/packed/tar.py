@@ -16,6 +16,7 @@ _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_HEADER = 1 << 20  # long names and pax records
 _MAX_ZERO_BLOCKS = 1 << 17
+_ZERO_BLOCKS_AT_AN_END = range(2, 22)  # two, and the padding of a record of 20
 
 
 class TarError(Exception):
@@ -144,6 +145,11 @@ class TarReader:
             raise TarError("the archive is cut")
         if not is_header(block):
             raise TarError("a header is damaged, or this is no tar archive")
+        if zero_blocks and zero_blocks not in _ZERO_BLOCKS_AT_AN_END:
+            raise TarError(
+                f"{zero_blocks * _BLOCK:,} bytes of zeros lie between members, which is not how an "
+                "archive ends, so members may be lost"
+            )
         return block
 
 

@@ -10,6 +10,8 @@ from typing import IO
 
 from transforms.io.packed import tar
 
+MAGIC = b"PK\x03\x04"
+_MAX_END_BYTES = 66_000  # the end records, with the longest comment
 _EMPTY = b"PK\x05\x06" + bytes(18)
 
 
@@ -17,10 +19,28 @@ def index(file: IO[bytes]) -> list[zipfile.ZipInfo]:
     """The entries that are not folders, in the order in which they are stored."""
     try:
         with zipfile.ZipFile(file) as archive:
-            entries = [info for info in archive.infolist() if not _name(info).endswith("/")]
+            entries = sorted(archive.infolist(), key=lambda info: info.header_offset)
     except zipfile.BadZipFile:
         raise tar.TarError("the archive is cut or damaged: its index is missing") from None
-    return sorted(entries, key=lambda info: info.header_offset)
+    # `zipfile` reads both of these without a word, as archives with fewer members.
+    if (_stated_count(file) - len(entries)) % (1 << 16):
+        raise tar.TarError(f"its index is damaged: only {len(entries):,} entries can be read")
+    file.seek(0)
+    if file.read(4) == MAGIC and (not entries or entries[0].header_offset):
+        raise tar.TarError(
+            "its index leaves out the first members, as when ZIPs are joined. Pass each by itself"
+        )
+    return [info for info in entries if not _name(info).endswith("/")]
+
+
+def _stated_count(file: IO[bytes]) -> int:
+    """Of entries, from the end record. Some writers let it wrap around at 65,536."""
+    file.seek(max(file.seek(0, io.SEEK_END) - _MAX_END_BYTES, 0))
+    tail = file.read()
+    end = tail.rfind(_EMPTY[:4], 0, len(tail) - len(_EMPTY) + 4)
+    if end >= 76 and tail.startswith(b"PK\x06\x06", end - 76):  # ZIP64's record and its locator
+        return int.from_bytes(tail[end - 44 : end - 36], "little")
+    return int.from_bytes(tail[end + 10 : end + 12], "little")
 
 
 def members(file: IO[bytes], entries: Iterable[zipfile.ZipInfo]) -> tar.Members:
