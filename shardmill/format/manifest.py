@@ -42,9 +42,9 @@ class Split:
         return sum(shard.num_bytes for shard in self.shards)
 
 
-@dataclasses.dataclass(frozen=True)
-class Manifest:
-    """A data set's manifest. `manifest[key]` gives any key as it stands in the JSON."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Manifest(Mapping[str, Any]):
+    """A read-only mapping of a manifest's JSON. Its attributes give parts of that as objects."""
 
     folder: str
     json: dict[str, Any]
@@ -52,6 +52,18 @@ class Manifest:
 
     def __getitem__(self, key: str) -> Any:
         return self.json[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.json)
+
+    def __len__(self) -> int:
+        return len(self.json)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal to a mapping with the same items, but not to the manifest of another folder."""
+        if isinstance(other, Manifest) and self.folder != other.folder:
+            return False
+        return super().__eq__(other)
 
     def locate(self, relative: str) -> str:
         return locations.join(self.folder, relative)
