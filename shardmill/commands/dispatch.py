@@ -1,0 +1,46 @@
+"""From the arguments of `shardmill` to one of its commands, in either distribution."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+import shardmill
+
+# Each command's module, which has a `main`, and its line of help.
+INSPECTING = {
+    "info": ("shardmill.commands.info", "splits, features, ranges and class balance"),
+    "verify": ("shardmill.commands.verify", "check every shard against the manifest"),
+    "head": ("shardmill.commands.head", "print the first records"),
+    "diff": ("shardmill.commands.diff", "compare two data sets"),
+    "report": ("shardmill.commands.report.page", "write an HTML page with histograms and samples"),
+}
+
+
+def dispatch(
+    argv: Sequence[str] | None,
+    description: str,
+    about: Mapping[str, str],
+    run: Callable[[str, list[str]], int],
+) -> int:
+    """Gives `run` one of the names in `about` with its arguments, and returns the exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="shardmill",
+        usage="shardmill COMMAND [options]",
+        description=description,
+        epilog="commands:\n"
+        + "".join(f"  {name:11}{text}\n" for name, text in about.items())
+        + "\n`shardmill COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=shardmill.__version__)
+    parser.add_argument("command", choices=about, metavar="COMMAND", help="one of those below")
+    try:
+        return run(parser.parse_args(arguments[:1]).command, arguments[1:])
+    except SystemExit as stop:
+        return int(stop.code or 0)
+
+
+def run_module(module: str, arguments: Sequence[str]) -> int:
+    return int(importlib.import_module(module).main(arguments))
