@@ -4,7 +4,7 @@ Nothing here imports Beam or tf.Transform, and only `load` imports TensorFlow.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardmill.errors import DataLossError, ManifestError
 
@@ -56,7 +56,21 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if (name, error.name) != ("load", "tensorflow"):
+            raise
+        return _load_without_tensorflow
+
+
+def _load_without_tensorflow(*arguments: Any, **options: Any) -> NoReturn:
+    """Fails only when called, so that `help(shardmill)` and `from shardmill import *` work."""
+    raise ModuleNotFoundError(
+        "shardmill.load needs TensorFlow: pip install tensorflow. "
+        "shardmill.iter_examples and shardmill.source read without it.",
+        name="tensorflow",
+    )
 
 
 def __dir__() -> list[str]:

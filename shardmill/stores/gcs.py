@@ -23,7 +23,10 @@ class Gcs(Store):
 
     def __init__(self) -> None:
         # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
-        from gcsfs.core import GCSFileSystem
+        try:
+            from gcsfs.core import GCSFileSystem
+        except ModuleNotFoundError as error:
+            raise ImportError(f"gs:// needs gcsfs: pip install gcsfs ({error})") from error
 
         options: dict[str, Any] = {"use_listings_cache": False}
         options["session_kwargs"] = {"auto_decompress": False}  # whatever the content encoding
