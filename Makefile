@@ -7,8 +7,10 @@ CASES ?=
 CLUSTER_TESTS := $(addprefix tests/beam_jobs/runners/,test_dask_faults.py test_portable.py test_dataflow.py)
 BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
 PRISM := .prism/$(BEAM)/prism
+CONDA ?= micromamba
 
-.PHONY: demo prism test test-cluster test-faults test-flink test-prism lint bench requirements
+.PHONY: demo prism test test-cluster test-faults test-flink test-install test-loaders test-prism \
+	lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -27,6 +29,25 @@ test-faults: $(VENV)/.dev-installed
 test-flink: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster
 	$(BIN)/pytest tests/beam_jobs/runners/test_flink.py --flink
+
+test-install: $(VENV)/.dev-installed .wheels/.downloaded
+	$(BIN)/pytest tests/install
+
+# The tests reach no registry, so what the light install needs is fetched for them.
+.wheels/.downloaded: reader/pyproject.toml requirements.txt | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip download -q -d $(@D) -c requirements.txt ./reader setuptools
+	touch $@
+
+test-loaders: $(VENV)/.installed .loaders/.installed
+	.loaders/bin/python -m pytest tests/loaders --full-python=$(abspath $(BIN))/python
+
+# PyTorch is conda-forge's build for CPUs: PyPI's brings gigabytes of CUDA libraries.
+.loaders/.installed: tests/loaders/conda.txt tests/loaders/requirements.txt reader/pyproject.toml
+	rm -rf $(@D)
+	$(CONDA) create -q -y -p $(abspath $(@D)) -c conda-forge --file tests/loaders/conda.txt
+	$(@D)/bin/python -m pip install -q -r tests/loaders/requirements.txt -e ./reader
+	touch $@
 
 # Prism listens on every interface, so it gets a network that has only loopback.
 test-prism: $(VENV)/.dev-installed $(PRISM)

@@ -7,6 +7,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 OFFLINE = ROOT / "tests" / "offline"
 
+# They need what `make test-install` and `make test-loaders` set up, and run only when named.
+collect_ignore = ["install", "loaders"]
+
 # No cloud client may look for credentials, so none probes a metadata address.
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -32,6 +35,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
     parser.addoption("--prism", help="the program, for the tests that need it")
+    parser.addoption("--full-python", help="that of the full install, for the loaders' tests")
 
 
 def pytest_make_parametrize_id(val, argname):

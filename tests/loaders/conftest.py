@@ -1,0 +1,40 @@
+import subprocess
+
+import pytest
+
+import shardmill
+from tests.conftest import ROOT
+
+WRITE = """
+import pathlib, sys
+import beam_jobs
+from beam_jobs.cli import synthetic
+folder = pathlib.Path(sys.argv[1])
+synthetic.write_videos(folder / "in", 1, 131, frames=(11, 15), num_classes=6)
+beam_jobs.run("yt8m", input=folder / "in", output=folder / "out", views="all", num_shards=3)
+"""
+
+
+@pytest.fixture(scope="session")
+def videos(request, tmp_path_factory):
+    """131 in `train/all`, which no number of ranks, workers or shards divides."""
+    folder = tmp_path_factory.mktemp("videos")
+    python = request.config.getoption("full_python")
+    if not python:
+        pytest.fail("the full install writes the data set: run `make test-loaders`")
+    subprocess.run([python, "-c", WRITE, folder], cwd=ROOT, check=True, timeout=300)
+    return folder / "out"
+
+
+@pytest.fixture
+def source(videos):
+    return shardmill.source(videos, "train/all", one_hot=True)
+
+
+@pytest.fixture(scope="session")
+def stored(videos):
+    """Each video's `mean_rgb` by its id, read in one pass."""
+    examples = shardmill.iter_examples(videos, "train/all")
+    found = {example["id"]: example["mean_rgb"] for example in examples}
+    assert len(found) == 131
+    return found
