@@ -24,6 +24,7 @@ setup(
         "tfx-bsl~=1.21.0",
         "ml-dtypes<0.6",  # later releases add a second to every start
         "numpy>=2.0",
+        "numba>=0.61",
         "pyarrow>=19",
         "protobuf>=6",
         "isal>=1.7",

@@ -65,8 +65,7 @@ class Har(FileJob):
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         for origins, numbers in self._numbers(sources, ledger):
-            with np.errstate(over="ignore"):
-                values = numbers.astype(np.float32)
+            values = numbers.astype(np.float32, copy=False)
             faults = find_faults(values, len(self.classes), origins)
             rows: dict[str, list[int]] = {}
             for row, origin in enumerate(origins):

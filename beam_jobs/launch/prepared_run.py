@@ -20,6 +20,7 @@ from beam_jobs.review.verdict import Policy, baseline_of
 from beam_jobs.runners.versions import library_versions
 from schemas.errors import JobError, counted, some
 from shardmill.format.manifest import FORMAT_VERSION, checksum_of
+from transforms import kernels
 from transforms.analyze import statistics
 from transforms.analyze.analysis import Analysis
 from transforms.decode import fingerprints
@@ -174,7 +175,10 @@ class PreparedRun:
             known = known_members.KnownMembers(staging.path("known-members"), origins)
             keys = evidence.member_keys(self.appended, self.evidence)
             storage.write(known.path, known_members.packed(keys))
-        return DecodeSettings(job, job.seed, limit, bool(self.appended), known, has_archives)
+        is_large = sum(s.weight for s in self.decision.sources) >= kernels.FROM_INPUT_BYTES
+        return DecodeSettings(
+            job, job.seed, limit, bool(self.appended), known, has_archives, is_large
+        )
 
     def _analysis(self, staging: Staging) -> AnalysisSettings | Analysis:
         job, schema, given = self.job, self.decision.schema, None

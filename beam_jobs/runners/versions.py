@@ -9,7 +9,7 @@ _LIBRARIES = (
     *("apache-beam", "tensorflow", "tensorflow-transform", "tensorflow-metadata", "tfx-bsl"),
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
     *("soundfile", "soxr", "av", "rasterio", "pyogrio", "shapely", "pillow", "ml-dtypes"),
-    *("cattrs", "xxhash", "beautifulsoup4", "charset-normalizer"),
+    *("numba", "cattrs", "xxhash", "beautifulsoup4", "charset-normalizer"),
     *("gcsfs", "s3fs", "aiobotocore", "botocore"),  # the last two fit each other only in pairs
 )
 

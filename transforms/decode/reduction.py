@@ -12,10 +12,13 @@ import numpy as np
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
+from transforms import kernels
+from transforms.decode import reduction_kernels
 from transforms.moments import Moments, merged
 
 RECORD_COLUMNS = 2
 _CHUNK_VALUES = 1 << 17  # stay in the cache as float64
+_COMPILED_CHUNK_VALUES = 1 << 21
 
 
 def column_spans(features: Mapping[str, Feature]) -> dict[str, slice]:
@@ -57,10 +60,12 @@ def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
     num_rows = len(flat[feature.name])  # records, or steps where their number varies
     channels = of_nothing(feature.num_channels)
     by_row = np.zeros((3, num_rows))  # count, mean and M2, dequantized
-    step = max(1, _CHUNK_VALUES // feature.fixed_size)
+    is_compiled = kernels.in_use() and _suits_the_kernels(feature, flat)
+    reduce_rows = _reduce_rows_compiled if is_compiled else _reduce_rows
+    step = max(1, (_COMPILED_CHUNK_VALUES if is_compiled else _CHUNK_VALUES) // feature.fixed_size)
     for start in range(0, num_rows, step):
         rows = slice(start, start + step)
-        part, by_row[:, rows] = _reduce_rows(feature, cols.take(flat, rows))
+        part, by_row[:, rows] = reduce_rows(feature, cols.take(flat, rows))
         channels = joined(channels, part) if start else part
     count, mean, m2 = _by_record(by_row, columns[feature.name]) if feature.varies else by_row
     has_values = count > 0
@@ -97,6 +102,37 @@ def _reduce_rows(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.
     wide *= np.tile(feature.scale, repeats) if np.ndim(feature.scale) else feature.scale
     wide += np.tile(ends - ends[0], repeats)
     count, mean, m2 = _moments(*sums(1))
+    return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])
+
+
+def _suits_the_kernels(feature: Feature, flat: cols.Columns) -> bool:
+    """They take padding and shifts along the first axis, and whole sets of channels behind it."""
+    has_steps = bool(feature.companions) and not feature.varies
+    has_plain_shift = not feature.shift or flat[feature.shift].ndim <= 1 + has_steps
+    is_supported = feature.staged_dtype != "float16"
+    return is_supported and has_plain_shift and (not has_steps or len(feature.shape) > 1)
+
+
+def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.ndarray]:
+    """As `_reduce_rows`, but for the last digits of the sums."""
+    rows, channels = len(piece[feature.name]), feature.num_channels
+    steps = feature.fixed_shape[0] if feature.companions and not feature.varies else 1
+    values = np.ascontiguousarray(piece[feature.name]).reshape(rows, steps, -1)
+    real, shift = np.ones((rows, steps), bool), np.zeros((rows, steps))
+    if (real_steps := padding.real_steps(feature, piece, np)) is not None:
+        real[:] = real_steps
+    if feature.shift:
+        shift[:] = piece[feature.shift].reshape(rows, -1)
+    given = values, real, shift, np.nan if feature.nodata is None else float(feature.nodata)
+    lows, highs = reduction_kernels.extremes(*given).reshape(2, -1, channels)
+    low, high = lows.min(0), highs.max(0)
+    start = np.where(np.isfinite(low), low, 0)
+    ends = start * feature.scale + feature.offset
+    line = np.tile(np.stack(np.broadcast_arrays(start, feature.scale, ends - ends[0])), len(lows))
+    by_column, by_row = np.zeros(line.shape), np.zeros((3, rows))
+    reduction_kernels.add_to_sums(*given, line, by_column, by_row)
+    by_channel = _moments(*by_column.reshape(3, -1, channels).sum(1))
+    count, mean, m2 = _moments(*by_row)
     return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])
 
 

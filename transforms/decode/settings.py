@@ -60,6 +60,7 @@ class DecodeSettings:
     Attributes:
         may_be_empty: The records join a data set, so it is no fault if there are none.
         known: What that data set has, if an archive is among the input.
+        is_large: The input repays loading the compiled kernels.
     """
 
     decoder: Decoder
@@ -68,3 +69,4 @@ class DecodeSettings:
     may_be_empty: bool = False
     known: KnownMembers | None = None
     has_archives: bool = False
+    is_large: bool = False

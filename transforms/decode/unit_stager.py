@@ -9,6 +9,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill.format import padding
 from transforms import columns as cols
+from transforms import kernels
 from transforms.decode import reduction
 from transforms.decode.admission import Admission
 from transforms.decode.batches import Batch
@@ -42,7 +43,8 @@ def stage_unit(unit: Work, schema: Schema, staging: Staging, settings: DecodeSet
         return Tally(stopped=True)
     tally = _committed(unit, staging)
     if tally is None:
-        tally = _decoded(unit, schema, staging, settings)
+        with kernels.used(settings.is_large):
+            tally = _decoded(unit, schema, staging, settings)
         if tally.stopped:
             stop.set()
             return tally
@@ -112,7 +114,6 @@ class _UnitStager:
         self._pending: dict[str, list[cols.Columns]] = collections.defaultdict(list)
         self._pending_bytes = self._num_files = 0
         self._analyzed = schema.analyzed
-        self._reductions: dict[str, np.ndarray] = {}
         self._inventory = Inventory(unit, schema, staging, self._stem, self._tally)
         self.must_withhold = RecordSet()
 
@@ -153,10 +154,6 @@ class _UnitStager:
         split = self._tally.splits.setdefault(batch.split, SplitTally())
         split.add_extra(batch.extra, str(origins[0].source))
         self._inventory.add(batch.split, origins, columns, self._admission.first_rows)
-        reduced = reduction.reduce_batch(self._analyzed, columns)
-        if batch.split in self._reductions:
-            reduced = reduction.joined(self._reductions[batch.split], reduced)
-        self._reductions[batch.split] = reduced
         columns[runs.KEY] = runs.keys_of(origins, self._settings.seed)
         self._pending[batch.split].append(columns)
         self._pending_bytes += cols.size_of(columns)
@@ -177,7 +174,9 @@ class _UnitStager:
                 features = self._schema.staged_features(name) | split.extra
                 columns = runs.in_key_order(features, parts)
                 run = runs.write_run(file, position, path, order, features, columns)
-                run = runs.write_reduction(file, run, self._reductions.pop(name))
+                run = runs.write_reduction(
+                    file, run, reduction.reduce_batch(self._analyzed, columns)
+                )
                 position = run.end
                 split.runs.append(run)
                 split.buckets.update((columns[runs.KEY] >> runs.BUCKET_SHIFT).tolist())

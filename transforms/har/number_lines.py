@@ -1,4 +1,4 @@
-"""Lines of numbers in CSV files, however they were saved, as float64 arrays."""
+"""Lines of numbers in CSV files, however they were saved, as float32 arrays."""
 
 import csv
 import itertools
@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from schemas import limits
 from schemas.errors import BadRecord
+from transforms import kernels
 from transforms.decode.batches import BATCH_BYTES
+from transforms.har.number_kernel import parse_line
 from transforms.io.formats.tables import is_remark
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -60,19 +62,31 @@ def has_line_of(source: Source, width: int) -> bool:
 
 
 def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
-    """[lines, width]; None unless each line has `width` bare numbers between commas.
-
-    Arrow parses the cells where they lie, with the commas masked as nulls. That is over twice as
-    fast as splitting first, and runs outside the interpreter's lock.
-    """
+    """float32 [lines, width]; None unless each line has `width` bare numbers between commas."""
     bare = [
         memoryview(line)[: len(line) - line.endswith(b"\n") - line.endswith(b"\r\n")]
         for line in lines
     ]
+    values = np.empty((len(lines), width), np.float32)
+    left = list(range(len(lines)))
+    if kernels.in_use():
+        left = [row for row in left if not parse_line(lines[row], len(bare[row]), values[row])]
+    if left:
+        if (exact := _with_arrow([bare[row] for row in left], width)) is None:
+            return None
+        with np.errstate(over="ignore"):
+            values[left] = exact
+    return values
+
+
+def _with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | None:
+    """Arrow parses the cells where they lie, with the commas masked as nulls. That is over twice as
+    fast as splitting first, and runs outside the interpreter's lock.
+    """
     data = b",".join([*bare, b""])
     commas = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(","))
     line_ends = np.cumsum([len(line) + 1 for line in bare]) - 1
-    if len(commas) != len(lines) * width or (commas[width - 1 :: width] != line_ends).any():
+    if len(commas) != len(bare) * width or (commas[width - 1 :: width] != line_ends).any():
         return None
     offsets = np.zeros(2 * len(commas) + 1, np.int32)
     offsets[1::2] = commas
@@ -84,7 +98,7 @@ def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
     except pa.ArrowInvalid:
         return None
     values = np.frombuffer(numbers.buffers()[1], np.float64, 2 * len(commas))
-    return values[::2].reshape(len(lines), width)
+    return values[::2].reshape(len(bare), width)
 
 
 def _parsed_in_parts(

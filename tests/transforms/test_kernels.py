@@ -1,0 +1,119 @@
+"""Each compiled loop against its NumPy twin."""
+
+import numpy as np
+import pytest
+
+from beam_jobs import run
+from beam_jobs.cli import synthetic
+from shardmill.format.features import Feature
+from tests import inputs
+from tests.outputs import python, shard_hashes
+from transforms import columns as cols
+from transforms import kernels
+from transforms.decode.reduction import reduce_batch
+from transforms.har.number_kernel import parse_line
+from transforms.har.number_lines import parse_lines
+from transforms.yt8m.pooling import pool_frames
+
+
+def both(function, *arguments):
+    with kernels.used():
+        compiled = function(*arguments)
+    return compiled, function(*arguments)
+
+
+def test_pooling_gives_the_same_bits():
+    videos = [inputs.frames(n, n, 45)[:, 8:] for n in (1, 2, 3, 10, 11, 14, 257, 600)]
+    videos.append(np.full((140_000, 45), 255, np.uint8)[:, 8:])  # its squares overflow a uint32
+    views, names = ["second_half", "all", "first_half"], ["std", "top5", "mean", "x3", "max"]
+    compiled, plain = both(pool_frames, videos, views, names, (4 / 255, -2.0))
+    for view in views:
+        for name in names:
+            np.testing.assert_array_equal(compiled[view][name], plain[view][name], strict=True)
+
+
+def raw(shape, **settings):
+    return Feature("x", shape=shape, encoding="raw", stored_dtype="uint16", **settings)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        Feature("x"),
+        Feature("x", shape=(7,), scale=2.0, offset=1e6),
+        Feature("x", shape=(5,), length="length"),
+        Feature("x", shape=(5, 3), mask="mask"),
+        raw((5, 4, 3), length="length", nodata=0, shift="shifts", scale=(1.0, -2.0, 3.0)),
+        raw((5, 3), shift="length", nodata=7),
+        raw((None, 3), offset=-2.0),
+    ],
+    ids=lambda feature: str(feature.shape),
+)
+def test_reductions_agree(feature):
+    random = np.random.default_rng(0)
+    shapes = [[size or row + 1 for size in feature.shape] for row in range(40)]
+    columns = {
+        "x": cols.as_column(feature, [random.integers(0, 9, shape) for shape in shapes]),
+        "length": random.integers(0, 6, 40),
+        "mask": random.integers(0, 2, (40, 5)),
+        "shifts": random.integers(-1000, 0, (40, 5)),
+    }
+    compiled, plain = both(reduce_batch, {"x": feature}, columns)
+    np.testing.assert_array_equal(compiled[:3, :-2], plain[:3, :-2])
+    np.testing.assert_allclose(compiled, plain, rtol=1e-9, atol=1e-9)
+
+
+def test_the_spread_far_from_zero_is_kept():
+    values = np.float32(1e7) + np.random.default_rng(0).integers(0, 3, (999, 4)).astype(np.float32)
+    compiled, _ = both(reduce_batch, {"x": Feature("x", shape=(4,))}, {"x": values})
+    np.testing.assert_allclose(compiled[4, :4] / 999, values.astype(float).var(0), rtol=1e-12)
+
+
+def test_numbers_are_rounded_as_through_float64():
+    random = np.random.default_rng(0)
+    values = random.normal(size=4000) * 10.0 ** random.integers(-46, 40, 4000)
+    near = random.normal(size=1000).astype(np.float32)
+    middles = (near.astype(float) + np.nextafter(near, np.float32(9))) / 2
+    forms = ("%.18e", "%r", "%.3f", "%.30f", "%.7G", "%d")
+    cells = [form % value for form in forms for value in (*values.tolist(), *middles.tolist())]
+    cells += ["-0.0", "0e999", "16777217", "00012.5", "1.", "1e+0005", "0." + "0" * 40 + "123"]
+    out, sure = np.empty(2, np.float32), 0
+    for cell in cells:
+        line = f"1.000000,{cell}".encode()
+        if parse_line(line, len(line), out):
+            sure += 1
+            with np.errstate(over="ignore"):
+                assert out[1].tobytes() == np.float32(float(cell)).tobytes(), cell
+    assert sure > len(cells) / 2
+
+
+def test_damaged_lines_fare_alike():
+    random, line = np.random.default_rng(0), b"-1.250000000000000000e+01,12,0.5,3.0000000000E-2\r\n"
+    for _ in range(3000):
+        at, byte = random.integers(len(line)), random.choice(list(b"09/:,.-+eE \0\xb1"), 1)
+        changed = line[:at] + bytes(byte.tolist()) * random.integers(2) + line[at + 1 :]
+        compiled, plain = both(parse_lines, [line, changed], 4)
+        np.testing.assert_array_equal(compiled, plain, strict=True, err_msg=repr(changed))
+
+
+def test_a_large_input_gives_the_same_bytes(tmp_path, monkeypatch):
+    synthetic.write_videos(tmp_path / "in", 1, 9)
+    run("yt8m", input=tmp_path / "in", output=tmp_path / "plain")
+    monkeypatch.setattr(kernels, "FROM_INPUT_BYTES", 0)
+    monkeypatch.setattr("transforms.yt8m.pooling._with_numpy", None)
+    run("yt8m", input=tmp_path / "in", output=tmp_path / "compiled")
+    assert shard_hashes(tmp_path / "compiled") == shard_hashes(tmp_path / "plain")
+
+
+def test_without_a_folder_for_its_code_a_process_compiles_once():
+    code = """
+import numba.core.event, numpy as np
+from beam_jobs._transforms.yt8m.pooling_kernels import looked_up_sums
+numba.config.CACHE_LOCATOR_CLASSES = "UserProvidedCacheLocator"  # and none is provided
+numba.config.CACHE_DIR = ""
+for _ in range(2):
+    with numba.core.event.install_recorder("numba:compile") as compiled:
+        total = looked_up_sums(np.ones((3, 1), np.uint8), np.arange(2.0))
+    print(total[0], bool(compiled.buffer))
+"""
+    assert python(code).split() == ["3.0", "True", "3.0", "False"]
