@@ -93,6 +93,13 @@ class Recipe(_Declared):
         None, "reuse another output's statistics", metavar="DIR", path=True, effect="transform"
     )
     compression: str = option("gzip", "of the shards", choices=("gzip", "none"), effect="shards")
+    dtype: str | None = recent_option(
+        None,
+        "how analyzed floats are stored; readers give float32 (default: float32)",
+        choices=("float32", "float16"),
+        effect="shards",
+        serving=False,
+    )
     shard_size: int | None = option(
         None,
         "about this much a shard, on disk (default: 128MiB)",

@@ -64,6 +64,11 @@ class Schema:
                 if name not in group or group[name].shape:
                     raise ValueError(f"{name!r} must be a feature with one value for each record")
             for name, feature in group.items():
+                if feature.encoding == "float16":
+                    raise ValueError(
+                        f"feature {name!r}: the encoding float16 cannot be declared. Declare a "
+                        "list or a tensor, and pass --dtype float16"
+                    )
                 if absent := [other for other in feature.companions if other not in group]:
                     raise ValueError(f"feature {name!r} refers to {absent[0]!r}, which is absent")
                 if analyzed.get(name, feature) != feature:

@@ -23,6 +23,7 @@ _COMMANDS = {
     "head": ("shardmill.commands.head", "print the first records"),
     "diff": ("shardmill.commands.diff", "compare two data sets"),
     "rollback": ("beam_jobs.cli.rollback", "take the last append out again"),
+    "index": ("beam_jobs.cli.index", "give older shards an index, for random access"),
     "report": ("shardmill.commands.report.page", "write an HTML page with histograms and samples"),
 }
 

@@ -33,6 +33,7 @@ from transforms.shuffle import repeats
 from transforms.staging import runs
 from transforms.staging.stored import store
 from transforms.write.example_encoder import encode_examples
+from transforms.write.halving import size_ratio
 from transforms.write.written import Outcome, Receipt, Written
 
 _SAMPLED_UNITS = 8  # spread evenly over the input
@@ -160,7 +161,7 @@ def _described(
     found: Any = repeats.collected(decoded, parts, staging)
     transform = earlier["transform"] if earlier else {"analyzed_splits": analyzed}
     entries = intent.entries | {"transform": transform}
-    return describe(Outcome(written, found), entries, earlier, intent.review)
+    return describe(Outcome(written, found), entries, earlier, intent.review, intent.dtype)
 
 
 def _estimate(decoded: Decoded, split: str, stages: Stages, factor: float) -> dict[str, int]:
@@ -172,7 +173,8 @@ def _estimate(decoded: Decoded, split: str, stages: Stages, factor: float) -> di
     data = b"".join(examples)
     size = len(isal_zlib.compress(data, 1) if stages.shards.compression == "gzip" else data)
     records = round(tally.num_records * factor)
-    size = round(size * records / len(examples))
+    ratio = size_ratio(decoded, split, stages.staging, stages.shards)
+    size = round(size * ratio * records / len(examples))
     return {
         "num_records": records,
         "num_shards": stages.shards.count_for(records, size),

@@ -49,6 +49,7 @@ class PreparedRun:
         self.previous = previous = folder.previous(job.force)
         self.replaced = None if previous and any(previous.faults()) else previous
         self._reference = reference.reference_of(job, previous)
+        job = reference.with_dtype_settled(job, self._reference)
         self.job = job = reference.with_scaling_settled(job, self._reference)
         plan = planning.complete_plan(job, self.replaced, self._reference)
         for notice in plan.notices:
@@ -111,6 +112,8 @@ class PreparedRun:
             job.shard_size or DEFAULT_SHARD_SIZE,
             job.num_shards,
             bool(job.per_channel),
+            shared(job, "dtype"),
+            reference.scaling_of(job),
         )
         earlier = list(intent.old_fingerprints)
         if appended := self.appended:
@@ -151,6 +154,7 @@ class PreparedRun:
             checksum_of(self.replaced.json) if self.replaced else None,
             appends=self.decision.action != "write",
             review=Review(self.policy, list(self.plan.warnings), self._baseline, self._has_step),
+            dtype=shared(job, "dtype"),
         )
 
     def _reference_sample(self) -> Sample | None:

@@ -67,6 +67,16 @@ def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
     return result
 
 
+def with_dtype_settled(job: Recipe, reference: Manifest | None) -> Recipe:
+    """An append has the data set's. float32 is recorded as None, as before there was a choice."""
+    if has_taken(job, "dtype"):
+        return job
+    dtype = job.dtype
+    if dtype is None and reference and is_appended_to(job, reference):
+        dtype = "float16" if reference["options"].get("dtype") == "float16" else None
+    return dataclasses.replace(job, dtype=None if dtype == "float32" else dtype)
+
+
 def scaling_of(job: Recipe) -> Scaling:
     """Of a job whose scaling is settled."""
     assert job.normalize and job.range

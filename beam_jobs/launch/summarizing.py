@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from beam_jobs.options import shared
 from beam_jobs.recipe import Recipe
 from beam_jobs.review.verdict import last_runs_warnings
 from beam_jobs.summary import Summary
+from schemas import halves
 from schemas.errors import counted, some
 from shardmill.commands.display import sharing_text
 from shardmill.format import split_patterns
@@ -67,6 +69,8 @@ def notices_of(
     for pattern in job.expected_splits():
         if not split_patterns.matching(pattern, manifest.splits):
             yield f"no record went to {pattern}, so the data set has no such split"
+    if shared(job, "dtype") == "float16":
+        yield from halves.notices_of(manifest)
     yield from job.notices_of(tally.seen, [*unused, *tally.unused])
     if tally.resumed_units:
         yield f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished"

@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_jobs.review.drift import Sample
 from beam_jobs.review.verdict import Policy, StoredParts, reviewed
-from schemas import step_outputs
+from schemas import halves, step_outputs
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
@@ -36,7 +36,11 @@ class Review:
 
 
 def describe(
-    outcome: Outcome, entries: dict[str, Any], earlier: Manifest | None, review: Review
+    outcome: Outcome,
+    entries: dict[str, Any],
+    earlier: Manifest | None,
+    review: Review,
+    dtype: str | None,
 ) -> dict[str, Any]:
     """
     Args:
@@ -52,7 +56,7 @@ def describe(
         run["histograms"] = tally.histograms
     if schema.parts:  # the splits' counts add up to more
         run["num_records"] = sum(part["num_records"] for part in parts.values())
-    splits = _splits(written, run["splits"], earlier)
+    splits = _splits(written, run["splits"], earlier, dtype)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
     known = [schema.num_classes, *labels]
     counts = tally.counts()
@@ -131,7 +135,9 @@ def _run_parts(written: Written) -> dict[str, Any]:
     return splits
 
 
-def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -> dict[str, Any]:
+def _splits(
+    written: Written, added: dict[str, Any], earlier: Manifest | None, dtype: str | None
+) -> dict[str, Any]:
     statistics = written.analysis.statistics.load()
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
@@ -145,9 +151,8 @@ def _splits(written: Written, added: dict[str, Any], earlier: Manifest | None) -
         declared = step_outputs.finished(
             written.decoded.features(parts[name][0]), statistics.made()
         )
-        features = features_to_json(
-            {n: _as_stored(f, statistics) for n, f in declared.items() if f.stored}
-        )
+        stored = {n: _as_stored(f, statistics) for n, f in declared.items() if f.stored}
+        features = features_to_json(halves.as_stored(stored, dtype))
         before = splits.get(name, {"features": {}, "label_counts": {}})
         for key, entry in before["features"].items():
             if features.setdefault(key, entry) != entry:

@@ -39,6 +39,7 @@ class Intent:
         old_members, old_fingerprints: Of inputs that went in before those were listed.
         side_files: They must be as planned when the run ends.
         replaces: The checksum of the manifest that the run was planned against.
+        dtype: `--dtype`.
     """
 
     digest: str
@@ -50,6 +51,7 @@ class Intent:
     replaces: str | None
     appends: bool
     review: Review
+    dtype: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +130,7 @@ class _Draft:
                     tally, outcome.repeats.load().lists, len(earlier.runs) if earlier else 0
                 ),
             }
-            content = describe(outcome, entries, earlier, intent.review)
+            content = describe(outcome, entries, earlier, intent.review, intent.dtype)
             intent.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
         content["run_id"] = self._staging.attempt
         return _Commit(manifest_bytes(content).decode(), self._staged)

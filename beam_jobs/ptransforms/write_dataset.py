@@ -19,6 +19,7 @@ from beam_jobs.recipe import Recipe
 from beam_jobs.registry import PIPELINE_JOB
 from beam_jobs.review.verdict import last_runs_warnings
 from beam_jobs.runners.dask.runner import shared_files_of
+from schemas import halves
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
 from shardmill.locations import PathLike
@@ -108,6 +109,9 @@ def _publish(outcome: Outcome, publisher: Publisher) -> str:
         manifest = dataclasses.replace(publisher, lease=lease).publish(outcome)
     for warning in last_runs_warnings(manifest.json):
         logging.getLogger("shardmill").warning(warning["message"])
+    if manifest["options"]["dtype"] == "float16":
+        for notice in halves.notices_of(manifest):
+            logging.getLogger("shardmill").warning(notice)
     return publisher.folder.path
 
 

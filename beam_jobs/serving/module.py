@@ -9,6 +9,7 @@ import tensorflow as tf
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import open_data_set
+from schemas import halves
 from schemas.dataset import Schema
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
@@ -53,7 +54,7 @@ class ServingModule(tf.Module):
             decoded = front_end.decode(raw)
             staged = _checked({n: decoded[n] for n in declared if n in decoded}, declared)
             values = _transformed(loader, staged, schema, split)
-            return {name: values[name] for name in stored if name in values}
+            return {n: _as_stored(f, values[n]) for n, f in stored.items() if n in values}
 
         self.serve = tf.function(serve, autograph=False)
         traces = [self.serve.get_concrete_function(spec) for spec in front_end.specs]
@@ -82,6 +83,13 @@ def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str
     outputs = loader.apply_transform_model({n: staged[n] for n in inputs if n in staged})
     others = (name for name in staged if name not in loader.structured_outputs)
     return {name: dequantized(features[name], staged) for name in others} | dict(outputs)
+
+
+def _as_stored(feature: Feature, values: Any) -> Any:
+    if feature.encoding != "float16":
+        return values
+    held = tf.clip_by_value(values, -halves.LARGEST, halves.LARGEST)
+    return tf.cast(tf.cast(held, tf.float16), tf.float32)
 
 
 def _checked(staged: dict[str, Any], features: dict[str, Feature]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import open_data_set
+from schemas import halves
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError
 from schemas.step_outputs import Output, finished
@@ -25,20 +26,27 @@ from transforms.io.ledger import Ledger
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
     manifest, maker, schema = open_data_set(path, job)
-    return Transform(maker, schema, transform_files(manifest), Statistics.of(manifest).made())
+    made, rounded = Statistics.of(manifest).made(), halves.names_in(manifest.features)
+    return Transform(maker, schema, transform_files(manifest), made, rounded)
 
 
 class Transform:
     """A pickle of it holds the transform's files, so it needs the data set no more."""
 
     def __init__(
-        self, job: Job, schema: Schema, files: Mapping[str, bytes], made: Mapping[str, Output]
+        self,
+        job: Job,
+        schema: Schema,
+        files: Mapping[str, bytes],
+        made: Mapping[str, Output],
+        rounded: Sequence[str] = (),
     ) -> None:
+        self._rounded = rounded  # the features that are stored as float16
         self._job, self._schema, self._files, self._made = job, schema, files, made
         self._saved = SavedTransform(files, schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self._job, self._schema, self._files, self._made)
+        return Transform, (self._job, self._schema, self._files, self._made, self._rounded)
 
     def __call__(
         self, raw: bytes | str | Sequence[bytes | str] | Mapping[str, Any], view: str | None = None
@@ -75,9 +83,10 @@ class Transform:
 
     def _applied(self, columns: cols.Columns) -> cols.Columns:
         try:
-            return self._saved(columns)
+            values = self._saved(columns)
         except JobError as error:
             raise ValueError(str(error)) from None
+        return values | {name: _rounded(values[name]) for name in self._rounded if name in values}
 
     def _all_decoded(self, raws: Any, view: str | None) -> tuple[str, cols.Columns]:
         parts = []
@@ -117,6 +126,12 @@ class Transform:
         return split, {
             name: np.concatenate([part[name] for part in parts[split]]) for name in names
         }
+
+
+def _rounded(column: np.ndarray) -> np.ndarray:
+    held = np.clip(cols.flat_values(column), -halves.LARGEST, halves.LARGEST)
+    flat = np.asarray(held, np.float16).astype(np.float32)
+    return cols.as_records(flat, column) if column.dtype == object else flat
 
 
 def _read_back(feature: Feature, columns: cols.Columns) -> np.ndarray:

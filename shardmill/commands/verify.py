@@ -1,23 +1,23 @@
-"""`shardmill verify`: Check each shard's size, hash, checksums and count, and look for strays."""
+"""`shardmill verify`: Check each shard's size, hash, checksums, count and index; find strays."""
 
 import argparse
-import hashlib
-import io
 import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO
 
 from shardmill import locations
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
+from shardmill.commands.index_check import IndexCheck, indexed_labels
 from shardmill.errors import DataLossError
+from shardmill.format.features import Feature
 from shardmill.format.file_names import TRANSFORM_FILE
+from shardmill.format.hashing import HashedFile
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 
-_BLOCK_BYTES = 1 << 20
 _Result = tuple[int, list[str]]  # records read, and faults
 
 
@@ -29,7 +29,8 @@ def _verify(arguments: argparse.Namespace) -> int:
     found = invocation.resolve(arguments.paths)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         if isinstance(found, Manifest):
-            results = list(pool.map(lambda shard: _check_shard(found, shard), found.shards))
+            labels = indexed_labels(found)
+            results = list(pool.map(lambda s: _check_shard(found, s, labels[s.path]), found.shards))
             others = list(_check_the_rest(found))
         else:
             results, others = (
@@ -93,63 +94,36 @@ def _check_records(file: IO[bytes], path: str) -> _Result:
     return count, faults
 
 
-def _check_shard(manifest: Manifest, shard: Shard) -> _Result:
+def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Result:
     path = manifest.locate(shard.path)
+    index, of_index = None, []
+    if shard.index:
+        listed = shard.index._replace(path=manifest.locate(shard.index.path))
+        try:
+            index = IndexCheck(listed, shard, label)
+        except DataLossError as error:
+            of_index.append(str(error))
     try:
         with locations.open_binary(path) as file:
-            measured = _Measured(file)
-            stream = io.BufferedReader(measured, _BLOCK_BYTES)
+            hashed = HashedFile(file, index.feed if index else None)
+            stream = hashed.buffered()
             count, damage = _check_records(stream, path)
-            faults = list(measured.faults(path, shard.num_bytes, shard.sha256))
+            faults = list(hashed.faults(path, shard.num_bytes, shard.sha256))
     except FileNotFoundError:
-        return 0, [f"{path}: missing"]
+        return 0, [f"{path}: missing", *of_index]
     if count != shard.num_records:
         damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
-    return count, faults + damage
+    if index and not faults and not damage:  # no index fits a damaged shard
+        of_index += index.faults()
+    return count, faults + damage + of_index
 
 
 def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
     try:
         with locations.open_binary(path) as file:
-            yield from _Measured(file).faults(path, num_bytes, sha256)
+            yield from HashedFile(file).faults(path, num_bytes, sha256)
     except FileNotFoundError:
         yield f"{path}: missing"
-
-
-class _Measured(io.RawIOBase):
-    """Takes a file's size and hash from the reads of another, who may go back but not skip."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._digest = hashlib.sha256()
-        self._size = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        start = self._file.tell()
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        new = memoryview(data)[self._size - start :]
-        self._digest.update(new)
-        self._size += len(new)
-        return len(data)
-
-    def faults(self, path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
-        """Reads what is left."""
-        while self.read(_BLOCK_BYTES):
-            pass
-        if self._size != num_bytes:
-            yield f"{path}: {self._size:,} bytes, and the manifest says {num_bytes:,}"
-        elif sha256 and self._digest.hexdigest() != sha256:
-            yield f"{path}: its SHA-256 is not the manifest's"
 
 
 def _check_the_rest(manifest: Manifest) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A shard's index: where its blocks start, and each record's labels.
 
-A block is a run of whole records. In a GZIP shard each ends with a full flush, so it inflates by
-itself, and the shard is still one ordinary GZIP member.
+A block is a run of whole records. In a GZIP shard all but the last end with a full flush, so each
+inflates by itself, and the shard is still one ordinary GZIP member.
 """
 
 import dataclasses

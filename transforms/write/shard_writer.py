@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schemas import step_outputs
+from schemas import halves, step_outputs
 from schemas.errors import JobError
 from shardmill.format import index
 from shardmill.format.features import Feature
@@ -22,6 +22,7 @@ from transforms.staging.folder import Staging
 from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 from transforms.write.example_encoder import encode_examples
+from transforms.write.halving import halved
 from transforms.write.ranges import Ranges
 from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
@@ -55,6 +56,7 @@ class ShardWriter:
         features = self._decoded.features(task.split)
         after = step_outputs.finished(features, self._made)
         stored = {name: feature for name, feature in after.items() if feature.stored}
+        stored = halves.as_stored(stored, self._settings.dtype)
         staged = self._staging.new_name("shards")
         ranges: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         label = next((feature for feature in stored.values() if feature.label), None)
@@ -63,7 +65,7 @@ class ShardWriter:
             shard = ShardFile(file, self._settings.compression)
             for columns in self._batches(task):
                 columns = self._finished(features, columns, ranges)
-                shard.write(encode_examples(stored, columns))
+                shard.write(encode_examples(stored, halved(stored, columns)))
                 if label and index.lists_labels(label):
                     labels.append(index.Labels.of(columns[label.name], label))
             sha256 = shard.finish()

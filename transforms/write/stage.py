@@ -1,5 +1,6 @@
 """The write stage: each split is cut into shards, and each shard is one task."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from transforms.staging.marks import Marks
 from transforms.staging.stop_flag import StopFlag
 from transforms.staging.stored import store
 from transforms.tasks import SpreadTasks, check_each_once
+from transforms.write.halving import size_ratio
 from transforms.write.shard_writer import ShardTask, ShardWriter
 from transforms.write.written import Receipt, ShardSettings, Written
 
@@ -41,19 +43,22 @@ class WriteShards(beam.PTransform):
 
 def _begin(merged: Merged, staging: Staging, settings: ShardSettings) -> list[ShardTask]:
     StopFlag(staging).check()
-    tasks = shard_tasks(merged, settings)
+    tasks = shard_tasks(merged, staging, settings)
     Marks(staging, "write").begin(sum(task.weight for task in tasks))
     return sorted(tasks, key=lambda task: -task.weight)
 
 
-def shard_tasks(merged: Merged, settings: ShardSettings) -> list[ShardTask]:
+def shard_tasks(merged: Merged, staging: Staging, settings: ShardSettings) -> list[ShardTask]:
     is_compressed = settings.compression == "gzip"
     ending = ".tfrecord.gz" if is_compressed else ".tfrecord"
     tasks = []
     for name, split in merged.decoded.splits.items():
         records, size = split.num_records, split.num_bytes
         compressed = sum(run.compressed_bytes for run in split.runs)
-        count = settings.count_for(records, compressed if is_compressed else size)
+        ratio = 1 if settings.count else size_ratio(merged.decoded, name, staging, settings)
+        count = settings.count_for(
+            records, math.ceil((compressed if is_compressed else size) * ratio)
+        )
         for index in range(count):
             path = f"{name}/{settings.name}-{index:05d}-of-{count:05d}{ending}"
             start, stop = index * records // count, (index + 1) * records // count
@@ -85,7 +90,7 @@ def _written(
     settings: ShardSettings,
 ) -> Written:
     StopFlag(staging).check()
-    planned = (task.path for task in shard_tasks(merged, settings))
+    planned = (task.path for task in shard_tasks(merged, staging, settings))
     with Mailbox(staging).reporting_errors():
         check_each_once(planned, (receipt.path for receipt in receipts), "shards")
     in_order = sorted(receipts, key=lambda receipt: receipt.path)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from shardmill.format.index import IndexFile
-from transforms.analyze.analysis import Analysis
+from transforms.analyze.analysis import Analysis, Scaling
 from transforms.decode.decoded import Decoded
 from transforms.shuffle.repeats import Repeats
 from transforms.staging.stored import Stored
@@ -17,6 +17,7 @@ class ShardSettings:
         name: What the shards' names start with.
         size: About this many bytes a shard, unless `count` gives their number for each split.
         per_channel: Whether a value is held against its channel's range, or its feature's.
+        dtype, scaling: `--dtype`, and the scaling by which the size of float16 is estimated.
     """
 
     name: str
@@ -24,6 +25,8 @@ class ShardSettings:
     size: int
     count: int | None
     per_channel: bool
+    dtype: str | None = None
+    scaling: Scaling | None = None
 
     def count_for(self, num_records: int, num_bytes: int) -> int:
         """For a split of this size on disk. No shard is empty."""

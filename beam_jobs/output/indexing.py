@@ -1,0 +1,175 @@
+"""Give every shard of a data set a sound index. Replacing the manifest is the only commit."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from beam_jobs.output import locking
+from beam_jobs.output.description import manifest_bytes
+from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.reporting import LOGGED
+from schemas.errors import JobError, UsageError
+from shardmill.commands.index_check import indexed_labels, labels_of
+from shardmill.errors import DataLossError
+from shardmill.format import file_names, index
+from shardmill.format.features import Feature
+from shardmill.format.hashing import HashedFile
+from shardmill.format.manifest import MANIFEST_NAME, Manifest, Shard
+from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
+from transforms.io import storage
+from transforms.staging.folder import UNITS, Staging
+from transforms.write.shard_file import ShardFile
+
+_BATCH_BYTES = 2 << 20
+_MAX_THREADS = 16
+_REMEDY = "Nothing was changed. Run the job again with --force."
+
+
+class _Indexed(NamedTuple):
+    entry: dict[str, Any]  # the shard's, in the manifest
+    staged: dict[str, str]  # final name -> staged path
+
+
+def add_indexes(path: str) -> tuple[int, Manifest]:
+    """Returns the number of shards that got an index, and the data set."""
+    folder = OutputFolder(path)
+    if not folder.manifest():
+        raise UsageError(f"{path} has no {MANIFEST_NAME}.")
+    with locking.locked(path) as lease:
+        manifest = folder.manifest()
+        assert manifest
+        if fault := next(manifest.faults(), None):
+            raise JobError(fault)
+        folder.repair(manifest)
+        if faults := folder.damage(_without_indexes(manifest)):
+            raise JobError(f"{path}: {faults[0]}. {_REMEDY}")
+        sound = storage.each(lambda s: _has_sound_index(manifest, s), manifest.shards, path)
+        lacking = [shard for shard, is_sound in zip(manifest.shards, sound) if not is_sound]
+        staging = Staging(folder.staging)
+        if not lacking:
+            if not any(storage.walk(staging.locate(UNITS))):  # an interrupted job's work stays
+                folder.clear_staging()
+            return 0, manifest
+        folder.open_staging(())
+        try:
+            indexed = _all_indexed(manifest, lacking, staging)
+        except Exception:
+            with contextlib.suppress(OSError):
+                folder.clear_staging()
+            raise
+        staged = {name: at for one in indexed.values() for name, at in one.staged.items()}
+        if lease:
+            lease.check()
+        result = folder.commit(_new_manifest(manifest, indexed, staging), staged, manifest)
+        folder.tidy(result, LOGGED)
+    return len(lacking), result
+
+
+def _without_indexes(manifest: Manifest) -> Manifest:
+    splits = {
+        name: dataclasses.replace(
+            split, shards=tuple(dataclasses.replace(shard, index=None) for shard in split.shards)
+        )
+        for name, split in manifest.splits.items()
+    }
+    return dataclasses.replace(manifest, splits=splits)
+
+
+def _has_sound_index(manifest: Manifest, shard: Shard) -> bool:
+    if not shard.index:
+        return False
+    try:
+        index.read_index(shard.index._replace(path=manifest.locate(shard.index.path)))
+    except DataLossError:
+        return False
+    return True
+
+
+def _all_indexed(manifest: Manifest, shards: list[Shard], staging: Staging) -> dict[str, _Indexed]:
+    labels = indexed_labels(manifest)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        done = pool.map(lambda s: _indexed(manifest, s, labels[s.path], staging), shards)
+        return {shard.path: one for shard, one in zip(shards, done, strict=True)}
+
+
+def _indexed(manifest: Manifest, shard: Shard, label: Feature | None, staging: Staging) -> _Indexed:
+    """Only writing a shard tells where its blocks start, so one with a lost index is copied too."""
+    copy = staging.locate(staging.new_name("shards"))
+    labels = []
+    with storage.create(copy) as file:
+        written = ShardFile(file, manifest["options"]["compression"])
+        try:
+            for records in _checked_batches(manifest.locate(shard.path), shard):
+                written.write(records)
+                if label:
+                    labels.append(labels_of(records, label))
+        except DataLossError as error:
+            raise JobError(f"{error}. {_REMEDY}") from None
+        except ValueError as error:
+            cause = f"a record does not fit the manifest: {error}"
+            raise JobError(f"{manifest.locate(shard.path)}: {cause}. {_REMEDY}") from None
+        sha256 = written.finish()
+    # A shard that comes out the same stays where it is. Any other must not replace a live file.
+    name = shard.path if sha256 == shard.sha256 else _new_name(shard.path)
+    data = index.to_bytes(written.blocks(), labels)
+    listed = index.IndexFile.of(name, data)
+    staged = {listed.path: f"{copy}.index"}
+    storage.write(staged[listed.path], data)
+    if name == shard.path:
+        storage.delete(copy)
+    else:
+        staged[name] = copy
+    entry = {"path": name, "num_bytes": written.num_bytes, "sha256": sha256}
+    return _Indexed(entry | {"index": listed._asdict()}, staged)
+
+
+def _checked_batches(path: str, shard: Shard) -> Iterator[list[bytes]]:
+    """Raises after the last one unless the shard is the manifest's."""
+    count = 0
+    with storage.open_read(path, shard.num_bytes) as file:
+        hashed = HashedFile(file)
+        stream = hashed.buffered()
+        for batch in _batched(read_records(stream, path, max_record_size=PROTOBUF_LIMIT)):
+            count += len(batch)
+            yield batch
+        if fault := next(hashed.faults(path, shard.num_bytes, shard.sha256), None):
+            raise JobError(f"{fault}. {_REMEDY}")
+    if count != shard.num_records:
+        raise DataLossError(path, f"{count:,} records, and the manifest says {shard.num_records:,}")
+
+
+def _batched(records: Iterable[Record]) -> Iterator[list[bytes]]:
+    batch, start = [], 0
+    for record in records:
+        batch.append(record.data)
+        if record.next_offset - start >= _BATCH_BYTES:
+            yield batch
+            batch, start = [], record.next_offset
+    if batch:
+        yield batch
+
+
+def _new_name(path: str) -> str:
+    """The run's digest keeps its place, because the readers tell runs apart by it."""
+    found = file_names.SHARD.fullmatch(path)
+    place = found.start("run") if found else path.rfind("/") + 1
+    return f"{path[:place]}indexed-{path[place:]}"
+
+
+def _new_manifest(manifest: Manifest, indexed: Mapping[str, _Indexed], staging: Staging) -> bytes:
+    def entry(shard: dict[str, Any]) -> dict[str, Any]:
+        return shard | indexed[shard["path"]].entry if shard["path"] in indexed else shard
+
+    splits = {
+        name: split | {"shards": list(map(entry, split["shards"]))}
+        for name, split in manifest["splits"].items()
+    }
+    content = manifest.json | {"splits": splits}
+    if manifest["format_version"] == 1:  # format 2 says things that only the input can tell
+        return json.dumps(content, indent=1).encode()
+    is_same = content == manifest.json
+    return manifest_bytes(content if is_same else content | {"run_id": staging.attempt})
