@@ -90,6 +90,7 @@ class Scenario:
         assert main(["verify", str(out)]) == 0
         ours = {
             "manifest.json",
+            "indexes",
             "train",
             *(entry["path"] for entry in shardmill.read_manifest(out).lists()),
             "metadata",

@@ -46,6 +46,7 @@ class Nights:
         manifest = shardmill.read_manifest(self.out)
         transform = manifest["transform"]
         hashes = {shard.path: shard.sha256 for shard in manifest.shards}
+        hashes |= {shard.index.path: shard.index.sha256 for shard in manifest.shards}
         hashes |= {entry["path"]: entry["sha256"] for entry in manifest.lists()}
         hashes |= {f"{transform['path']}/{n}": e["sha256"] for n, e in transform["files"].items()}
         assert hashes.keys() == manifest.files().keys()

@@ -1,7 +1,12 @@
+import io
 import tracemalloc
+import zlib
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import tensorflow as tf
+from isal import isal_zlib
 
 from tests.outputs import serialized
 from transforms.write.shard_file import ShardFile
@@ -19,3 +24,64 @@ def test_a_huge_record_is_written_without_a_copy(tmp_path, compression, name):
         shard.finish()
     assert peak < 16 << 20
     assert serialized([tmp_path / name]) == records
+
+
+def records_of(kind):
+    random = np.random.default_rng(0)
+    phrases = [random.bytes(100) for _ in range(100)]
+    count, make = {
+        "one": (1, lambda n: b"abc"),
+        "tiny": (30_000, lambda n: b"id%07d label %d" % (n, n % 7)),
+        "padded": (600, lambda n: random.bytes(400) + bytes(20_000)),
+        "zeros": (200, lambda n: bytes(100_000)),
+        "dequantized": (500, lambda n: (random.integers(0, 256, 1152) / 64).astype("f4").tobytes()),
+        "repetitive": (50_000, lambda n: phrases[random.integers(100)] + random.bytes(20)),
+        "large": (4, lambda n: random.normal(size=200_000).astype("f4").tobytes()),
+    }[kind]
+    return [make(n) for n in range(count)]
+
+
+def check_is_an_ordinary_file(path, records):
+    with path.open("wb") as file:
+        shard = ShardFile(file, "gzip")
+        shard.write(records)
+        shard.finish()
+    in_batches = tf.data.TFRecordDataset(str(path), "GZIP").batch(10_000)
+    assert [record for batch in in_batches for record in batch.numpy()] == records
+    data, member = path.read_bytes(), zlib.decompressobj(31)
+    plain = member.decompress(data)
+    assert member.eof and not member.unused_data
+
+    blocks = shard.blocks()
+    alone = [zlib.decompressobj(-15).decompress(data[a:b]) for a, b in pairwise(blocks.offsets)]
+    assert alone == [plain[a:b] for a, b in pairwise(blocks.plain_offsets)]
+    assert len(alone) > 1 or len(records) == 1
+
+    packer = isal_zlib.compressobj(1, wbits=31)
+    pieces = (plain[start : start + (2 << 20)] for start in range(0, len(plain), 2 << 20))
+    unflushed = sum(len(packer.compress(piece)) for piece in pieces) + len(packer.flush())
+    assert len(data) <= 1.01 * unflushed
+
+
+@pytest.mark.parametrize(
+    "kind", ["one", "tiny", "padded", "zeros", "dequantized", "repetitive", "large"]
+)
+def test_a_shard_is_one_gzip_member_and_at_most_a_hundredth_larger(tmp_path, kind):
+    check_is_an_ordinary_file(tmp_path / "shard.gz", records_of(kind))
+
+
+@pytest.mark.parametrize("name", ["yt8m/video", "yt8m/frames", "audioset/bal_train"])
+def test_so_is_one_of_real_records(tmp_path, real_data, name):
+    check_is_an_ordinary_file(
+        tmp_path / "shard.gz", serialized(sorted((real_data / name).iterdir()))
+    )
+
+
+def test_the_bytes_do_not_depend_on_the_batches():
+    records, hashes = records_of("dequantized"), set()
+    for size in (1, 7, len(records)):
+        shard = ShardFile(io.BytesIO(), "gzip")
+        for start in range(0, len(records), size):
+            shard.write(records[start : start + size])
+        hashes.add(shard.finish())
+    assert len(hashes) == 1
