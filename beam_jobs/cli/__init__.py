@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": ("beam_jobs.cli.demo", "make small inputs, run every job and read a batch back"),
     **INSPECTING,
     "rollback": ("beam_jobs.cli.rollback", "take the last append out again"),
+    "index": ("beam_jobs.cli.index", "give older shards an index, for random access"),
 }
 
 

@@ -69,8 +69,7 @@ def _import_rasterio() -> Any:
         import rasterio
     except ImportError:
         raise ImportError(
-            "write_geotiff needs rasterio. Install shardmill with its extra: "
-            "pip install '.[geotiff]' in a checkout, or pip install rasterio."
+            "write_geotiff needs rasterio. Install shardmill with its extra: pip install rasterio."
         ) from None
     return rasterio
 
