@@ -10,7 +10,7 @@ from shardmill.format.features import Feature
 from shardmill.format.index import IndexFile, Labels, lists_labels, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import pick_records
-from shardmill.reading.arrays.decoding import stored_batch
+from shardmill.reading.arrays.decoding import Decoder
 
 
 def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:
@@ -24,7 +24,7 @@ def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:
 
 def labels_of(records: Sequence[bytes], label: Feature) -> Labels:
     """Raises `ValueError` for a record without it."""
-    return Labels.of(stored_batch(records, {label.name: label})[label.name], label)
+    return Labels.of(Decoder({label.name: label}).batch(records)[label.name], label)
 
 
 class IndexCheck:
