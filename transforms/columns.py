@@ -21,7 +21,7 @@ def as_column(feature: Feature, values: Any) -> np.ndarray:
     if feature.dtype == "string":
         if feature.varies:
             return _objects([[_bytes(feature, item) for item in row] for row in values])
-        return _objects([_bytes(feature, item) for item in values])
+        return _objects([item if type(item) is bytes else _bytes(feature, item) for item in values])
     if feature.varies:
         return _objects([_numbers(feature, row, feature.fixed_shape) for row in values])
     return _numbers(feature, values, feature.fixed_shape)
@@ -132,7 +132,7 @@ def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarra
 
 
 def _bytes(feature: Feature, item: Any) -> bytes:
-    if not isinstance(item, bytes | str):
+    if not isinstance(item, (bytes, str)):
         raise ValueError(f"{feature.name} must be text here, and it is {item!r}")
     return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
 

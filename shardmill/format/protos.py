@@ -45,6 +45,8 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
     ],
 }
 _DT_FLOAT = 1
+_KINDS = {"f": "float32", "i": "int64"}
+_LARGE_BYTES = 16 << 10
 _FROM_128 = bytes(range(128, 256))
 
 
@@ -82,6 +84,26 @@ def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
     record = _parse("Record", data, "an Example or SequenceExample")
     features = {entry.name: _values(entry.feature) for entry in record.features.entries}
     return features, {entry.name: entry.encoded for entry in record.lists.entries}
+
+
+def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As `parse_record`, but with views of `data` for feature lists and large byte strings.
+
+    Protobuf copies them twice, which takes longer than all that is then done with a video.
+    """
+    features, lists = {}, {}
+    try:
+        for number, message in _fields(memoryview(data)):
+            if number == 1 and len(message) < _LARGE_BYTES:
+                entries = _parse("Features", bytes(message), "").entries
+                features |= {entry.name: _values(entry.feature) for entry in entries}
+            elif number == 1:
+                features |= {name: _values_in_place(value) for name, value in _entries(message)}
+            elif number == 2:
+                lists |= _entries(message)
+    except (ValueError, IndexError):  # damage, or a rare form: protobuf knows which
+        return parse_record(data)
+    return features, lists
 
 
 def encoded_features(records: Sequence[bytes]) -> list[Mapping[str, bytes]]:
@@ -134,7 +156,7 @@ def head_of(encoding: str, shape: tuple[int, ...], item_bytes: int) -> bytes:
 
 
 def parse_feature_list(encoded: bytes) -> list[Values]:
-    return [_values(step) for step in _parse("FeatureList", encoded, "a feature list").steps]
+    return [_values(step) for step in _parse("FeatureList", bytes(encoded), "a feature list").steps]
 
 
 @functools.cache
@@ -158,7 +180,7 @@ def kind_of(values: Values) -> str | None:
     """`float32`, `int64` or `string`."""
     if values is None:
         return None
-    return "string" if isinstance(values, list) else values.dtype.name
+    return "string" if isinstance(values, list) else _KINDS[values.dtype.kind]
 
 
 def parse_tensor(data: bytes) -> np.ndarray:
@@ -181,6 +203,40 @@ def tensor_header(shape: tuple[int, ...]) -> bytes:
     for length in shape:
         tensor.shape.dims.add(size=length)
     return bytes(tensor.SerializeToString()[:-size])
+
+
+def _fields(message: memoryview) -> list[tuple[int, memoryview]]:
+    """The number and content of each field. Raises unless all are of the kind that has a length."""
+    fields, at = [], 0
+    while at < len(message):
+        tag, size, shift = message[at], 0, 0
+        while (byte := message[(at := at + 1)]) & 0x80 and shift < 28:
+            size, shift = size | (byte & 0x7F) << shift, shift + 7
+        start, at = at + 1, at + 1 + (size | byte << shift)
+        if tag not in (0x0A, 0x12, 0x1A) or at > len(message):
+            raise ValueError
+        fields.append((tag >> 3, message[start:at]))
+    return fields
+
+
+def _entries(message: memoryview) -> list[tuple[str, memoryview]]:
+    entries = []
+    for number, entry in _fields(message):
+        (first, name), (second, value) = _fields(entry)
+        if (number, first, second) != (1, 1, 2):
+            raise ValueError
+        entries.append((str(name, "utf-8"), value))
+    return entries
+
+
+def _values_in_place(feature: memoryview) -> Any:
+    if len(feature) < _LARGE_BYTES or feature[0] != 0x0A:
+        return _values(_parse("Feature", bytes(feature), ""))
+    [(_, strings)] = _fields(feature)
+    [(number, value)] = _fields(strings)
+    if number != 1:
+        raise ValueError
+    return [value]
 
 
 def _parse(message: str, data: bytes, what: str) -> Any:

@@ -146,10 +146,14 @@ def _layout_of(data: bytes) -> Layout:
 
 def _parsed(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
     try:
-        context, lists = protos.parse_record(data)
+        context, lists = protos.parse_in_place(data)
     except ValueError as error:
         raise BadRecord("not a video record", str(error)) from None
-    return {name: values for name, values in context.items() if values is not None}, lists
+    return {
+        name: list(map(bytes, values)) if isinstance(values, list) else values
+        for name, values in context.items()
+        if values is not None
+    }, lists
 
 
 def _is_pooled(name: str, values: Any) -> bool:
@@ -180,7 +184,7 @@ def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
     head = protos.frame_head(size)
     if size and len(encoded) % (len(head) + size) == 0:
         rows = np.frombuffer(encoded, np.uint8).reshape(-1, len(head) + size)
-        if rows[:, : len(head)].tobytes() == head * len(rows):
+        if rows[:, : len(head)].view(f"V{len(head)}").tobytes() == head * len(rows):
             return rows[:, len(head) :]
     frames = []
     for index, step in enumerate(_steps(name, encoded)):

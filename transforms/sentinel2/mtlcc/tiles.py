@@ -44,7 +44,7 @@ def read_tile(source: Source, shape: TileShape) -> RawTile:
             raise BadRecord(
                 "not one tile", f"the file has {'several records' if second else 'none'}"
             )
-        features, _ = protos.parse_record(first.data)
+        features, _ = protos.parse_in_place(first.data)
     except DataLossError as error:
         place = f"record {error.record} at offset {error.offset}"
         raise BadRecord("damaged tile", error.cause, place) from None
