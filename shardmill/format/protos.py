@@ -91,7 +91,8 @@ def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
 
     Protobuf copies them twice, which takes longer than all that is then done with a video.
     """
-    features, lists = {}, {}
+    features: dict[str, Any] = {}
+    lists: dict[str, Any] = {}
     try:
         for number, message in _fields(memoryview(data)):
             if number == 1 and len(message) < _LARGE_BYTES:
