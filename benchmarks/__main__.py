@@ -1,125 +1,162 @@
-"""Generate seeded inputs, run shardmill and each baseline in turn, and print what each cost."""
+"""Generate seeded inputs, run shardmill and its baselines by turns, and print what each cost."""
 
 import argparse
 import dataclasses
 import json
-import math
 import os
 import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from beam_jobs.cli import synthetic
-from benchmarks.agreement import check_agreement, size_against_zlib
+from benchmarks import release
+from benchmarks.agreement import check_agreement, check_identity, size_against_zlib
+from benchmarks.cases import BASELINES, CASES, SLOW, Case
 from benchmarks.measuring import Cost, measure
-from benchmarks.scenes import write_scenes
+from benchmarks.reporting import Report, Runs
 
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    job: str
-    count: int  # at the full size; the quick one is a tenth
-    noun: str
-    write: Callable[[Path, int], None]
-    baselines: tuple[str, ...] = ()
-    epochs: bool = False
-
-
-def _videos(folder: Path, count: int) -> None:
-    synthetic.write_videos(folder, -(-count // 1000), min(count, 1000))
-
-
-def _tiny_files(folder: Path, count: int) -> None:
-    synthetic.write_videos(folder, count, 1, frames=(11, 21))
-
-
-def _scenes(folder: Path, count: int) -> None:
-    write_scenes(folder, dates=12, side=24 * math.isqrt(count))
-
-
-CASES = {
-    "tiny": Case("yt8m", 10, "videos", _videos),
-    "yt8m": Case("yt8m", 30_000, "videos", _videos, ("script", "textbook", "floor"), epochs=True),
-    "yt8m-tenth": Case("yt8m", 3000, "videos", _videos),
-    "har": Case("har", 120_000, "samples", synthetic.write_har, ("script", "floor")),
-    "har-sixth": Case("har", 20_000, "samples", synthetic.write_har, ("script", "textbook")),
-    "har-tenth": Case("har", 12_000, "samples", synthetic.write_har),
-    "audio": Case("audio", 20_000, "clips", synthetic.write_clips, ("script", "floor")),
-    "audio-tenth": Case("audio", 2000, "clips", synthetic.write_clips),
-    "sentinel2": Case(
-        "sentinel2", 5000, "tiles", synthetic.write_tiles, ("script", "floor"), epochs=True
-    ),
-    "sentinel2-tenth": Case("sentinel2", 500, "tiles", synthetic.write_tiles),
-    "scenes": Case("sentinel2", 16_384, "tiles of scenes", _scenes),
-    "files": Case("yt8m", 12_000, "files", _tiny_files),
-    "files-tenth": Case("yt8m", 1200, "files", _tiny_files),
-}
+_AT_BOTH_SIZES = ("shardmill", "release", "tuned")
 
 
 def main() -> None:
+    arguments = _arguments()
+    folder = arguments.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    cases = {name: CASES[name] for name in arguments.cases or CASES}
+    release.prepare(release.ROOT)
+    if "release" in arguments.baselines and any("release" in c.baselines for c in cases.values()):
+        release.prepare(release.export(folder))
+    for name, case in cases.items():
+        runs = {
+            program: (program in SLOW and arguments.slow_runs) or arguments.runs * case.run_factor
+            for program in ("shardmill", *(b for b in case.baselines if b in arguments.baselines))
+        }
+        with tempfile.TemporaryDirectory(prefix="outputs-", dir=folder) as outputs:
+            report = Report(folder / "results.jsonl", name, case.noun)
+            _Contest(case, runs, folder, Path(outputs), report).run(
+                case.count if arguments.size == "full" else case.count // 10,
+                epochs=case.epochs and "epochs" in arguments.baselines,
+                check_both=arguments.check_both_sizes,
+            )
+
+
+def _arguments() -> argparse.Namespace:
+    choices = (*BASELINES, "epochs")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"among {', '.join(CASES)}")
-    parser.add_argument("--size", choices=("quick", "full"), default="quick")
-    parser.add_argument(
-        "--folder", type=Path, default=Path("out/bench"), help="inputs are kept here"
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"among {', '.join(CASES)}")
+    add("--size", choices=("quick", "full"), default="quick")
+    add("--folder", type=Path, default=Path("out/bench"), help="keeps inputs and results.jsonl")
+    add("--runs", type=int, default=3, help="of each program; the median counts")
+    add("--slow-runs", type=int, help=f"of {' and '.join(SLOW)} (default: as --runs)")
+    add(
+        "--baselines",
+        type=lambda text: text.split(","),
+        default=choices,
+        metavar="A,B",
+        help=f"among {', '.join(choices)} (default: all that a case has)",
     )
-    parser.add_argument("--runs", type=int, default=3, help="of shardmill; the median counts")
-    parser.add_argument("--no-baselines", action="store_true")
+    add("--no-baselines", dest="baselines", action="store_const", const=())
+    add("--check-both-sizes", action="store_true", help="compare outputs on the larger input too")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
-    print(f"{'':24}{'wall s':>8}{'CPU s':>8}{'largest GB':>12}{'all GB':>8}{'x shardmill':>13}")
-    for name in arguments.cases or CASES:
-        case = CASES[name]
-        if arguments.no_baselines:
-            case = dataclasses.replace(case, baselines=(), epochs=False)
-        count = case.count if arguments.size == "full" else case.count // 10
-        _run(case, count, arguments.folder, arguments.runs)
+    if unknown := set(arguments.baselines) - set(choices):
+        parser.error(f"no such baseline: {', '.join(unknown)}")
+    if arguments.runs < 1 or (arguments.slow_runs is not None and arguments.slow_runs < 1):
+        parser.error("--runs and --slow-runs must be 1 or more")
+    return arguments
 
 
-def _run(case: Case, count: int, folder: Path, runs: int) -> None:
-    source = folder / "inputs" / f"{case.noun}-{count}{'.tar.gz' if case.job == 'har' else ''}"
-    if not source.exists():
-        case.write(partial := source.with_name(f".{source.name}"), count)
-        partial.rename(source)
-    print(f"{case.job}, {count:,} {case.noun}", flush=True)
-    ours, theirs = folder / "shardmill", folder / "baseline"
+@dataclasses.dataclass(frozen=True)
+class _Contest:
+    case: Case
+    runs: dict[str, int]  # by program, shardmill first
+    folder: Path
+    outputs: Path
+    report: Report
 
-    def timed(output: Path, *command: object) -> Cost:
+    def run(self, count: int, epochs: bool, check_both: bool) -> None:
+        programs = list(self.runs)
+        tenth = count // 10 if self.case.two_sizes else 0
+        # Untimed: it loads the libraries, which the baselines share, and fills any compile cache.
+        self._measure("shardmill", self.case.source(self.folder, tenth or count))
+        both = [program for program in programs if tenth and program in _AT_BOTH_SIZES]
+        small = self._by_turns(tenth, both, checked=both) if tenth else {}
+        large = self._by_turns(
+            count, programs, [p for p in programs if check_both or p not in both]
+        )
+        if small:
+            self.report.one_more(count - tenth, small, large)
+        if set(programs) & set(SLOW):  # they write with zlib
+            ratio = size_against_zlib(self.outputs / "shardmill")
+            self.report.log("size against zlib", ratio=ratio)
+            print(f"  a shard is {ratio:.3f} x zlib level 6")
+        if epochs:
+            self._epochs(self.case.source(self.folder, count))
+
+    def _by_turns(self, count: int, programs: Sequence[str], checked: Sequence[str]) -> Runs:
+        source = self.case.source(self.folder, count)
+        _fill_page_cache(source)
+        self.report.heading(count)
+        costs: dict[str, list[Cost]] = {program: [] for program in programs}
+        for turn in range(max(self.runs[program] for program in programs)):
+            for program in (p for p in programs if turn < self.runs[p]):
+                costs[program].append(cost := self._measure(program, source))
+                self.report.run(count, program, cost)
+                if turn == 0 and program in checked:
+                    self._check(program, count)
+                if program != "shardmill":  # at once, so that the disk need not write it
+                    shutil.rmtree(self.outputs / program, ignore_errors=True)
+        self.report.medians(count, costs)
+        return costs
+
+    def _measure(self, program: str, source: Path) -> Cost:
+        output, job = self.outputs / program, self.case.job
+        command: list[object]
+        if program in ("shardmill", "release", "default"):
+            options = () if program == "default" else self.case.options
+            command = ["beam_jobs", job, "--input", source, "--output", output, *options]
+        elif program == "floor":
+            command = ["benchmarks.floor", source]
+        else:
+            command = [f"benchmarks.{program}", job, source, output]
+        tree = release.export(self.folder) if program == "release" else release.ROOT
         shutil.rmtree(output, ignore_errors=True)
         os.sync()  # or this run would wait for the last one's writes
-        return measure([sys.executable, "-m", *command])
+        return measure([sys.executable, "-m", *command], cwd=tree)
 
-    timed(theirs, "benchmarks.floor", source)  # warms the page cache
-    costs = [
-        timed(ours, "beam_jobs", case.job, "--input", source, "--output", ours) for _ in range(runs)
-    ]
-    own = sorted(costs, key=lambda cost: cost.wall)[runs // 2]
-    _print("shardmill", own, own)
-    for baseline in case.baselines:
-        if baseline == "floor":
-            _print(baseline, timed(theirs, "benchmarks.floor", source), own)
-            continue
-        _print(baseline, timed(theirs, f"benchmarks.{baseline}", case.job, source, theirs), own)
-        check_agreement(ours, theirs, scaled=baseline == "textbook")
-    if case.baselines:
-        print(f"  the outputs agree; a shard is {size_against_zlib(ours):.3f} x zlib level 6")
-    if case.epochs:
-        command = [sys.executable, "-m", "benchmarks.epochs", case.job, source, ours]
-        epochs, rate = json.loads(measure(command).stdout)
+    def _check(self, program: str, count: int) -> None:
+        ours, theirs = self.outputs / "shardmill", self.outputs / program
+        if program == "release":
+            check_identity(ours, theirs)
+        elif program == "tuned":
+            check_agreement(ours, theirs, "alike")
+        elif program in SLOW:
+            check_agreement(ours, theirs, "own" if program == "textbook" else "none")
+        else:
+            return
+        self.report.log("agreement", count=count, program=program)
+        print(f"    {program}: the outputs agree", flush=True)
+
+    def _epochs(self, source: Path) -> None:
+        command = ["benchmarks.epochs", self.case.job, source, self.outputs / "shardmill"]
+        epochs, rate = json.loads(measure([sys.executable, "-m", *command], release.ROOT).stdout)
+        self.report.log("epochs", seconds=epochs, random_records_a_second=rate)
         for name, seconds in epochs.items():
             speed = epochs["hand-tuned tf.data"] / seconds
             print(f"  an epoch of {name}: {seconds:.2f} s, {speed:.2f} x")
         print(f"  source: {rate:,.0f} random records a second")
 
 
-def _print(name: str, cost: Cost, own: Cost) -> None:
-    memory = f"{cost.largest / 1e9:12.2f}{cost.total / 1e9:8.2f}"
-    print(
-        f"  {name:22}{cost.wall:8.1f}{cost.cpu:8.1f}{memory}{cost.wall / own.wall:13.2f}",
-        flush=True,
-    )
+def _fill_page_cache(source: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, (source, *source.rglob("*"))):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
-main()
+if __name__ == "__main__":
+    main()

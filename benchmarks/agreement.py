@@ -1,27 +1,30 @@
 """Check that a baseline's output holds the same records as shardmill's."""
 
+import hashlib
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import shardmill
 from shardmill.format import protos
+from shardmill.format.manifest import Manifest
 from shardmill.format.records import framed
 
 
-def check_agreement(ours: Path, theirs: Path, scaled: bool) -> None:
-    """Every record is matched by its id, and every twentieth is compared value by value.
+def check_agreement(ours: Path, theirs: Path, scaling: Literal["none", "alike", "own"]) -> None:
+    """Every record is matched by its id, and compared by value: in a large split, one in twenty.
 
-    With `scaled`, their floats went through a min/max of their own, so each feature must be one
-    rising straight line of ours.
+    Their floats have no `scaling`, or one `alike` to ours, or their `own` min/max, in which case
+    each feature must be one rising straight line of ours.
     """
     manifest = shardmill.read_manifest(ours)
     normalization = manifest["transform"]["normalization"]
     for name, split in manifest.splits.items():
-        mine, sample = _read([Path(manifest.locate(shard.path)) for shard in split.shards])
-        other, other_sample = _read(sorted(theirs.glob(f"{name.rpartition('/')[2]}-*")))
+        every = 20 if split.num_records > 1000 else 1
+        mine, sample = _read([Path(manifest.locate(shard.path)) for shard in split.shards], every)
+        other, other_sample = _read(sorted(theirs.glob(f"{name.rpartition('/')[2]}-*")), every)
         _require(mine == other, f"{name}: the ids differ")
         for key, feature in split.features.items():
             a, b = (
@@ -32,14 +35,40 @@ def check_agreement(ours: Path, theirs: Path, scaled: bool) -> None:
                 _require(np.array_equal(a, b), f"{name}: {key} differs")
                 continue
             real = a != 0 if feature.mask else np.ones(len(a), bool)  # padding stays zero in ours
+            if scaling == "alike":
+                _require(np.allclose(b[~real], 0, atol=1e-6), f"{name}: {key}'s padding differs")
             a = (a[real] - normalization[key]["offset"]) / normalization[key]["scale"]
             b = b[real]
-            if scaled:
+            if scaling == "alike":
+                b = (b - normalization[key]["offset"]) / normalization[key]["scale"]
+            elif scaling == "own":
                 slope, intercept = np.polyfit(b.astype(float), a, 1)
                 b = b * abs(slope) + intercept
             if key == "stft":  # decibels magnify the rounding of a bin that is nearly empty
                 a, b = 10 ** (a / 20), 10 ** (b / 20)
             _require(np.allclose(a, b, rtol=1e-4, atol=1e-4), f"{name}: {key} differs")
+
+
+def check_identity(ours: Path, theirs: Path) -> None:
+    """Each split must have the same records, to the bit, in whatever order.
+
+    Ours may have features that theirs, from an earlier release, lacks.
+    """
+    mine, other = shardmill.read_manifest(ours), shardmill.read_manifest(theirs)
+    _require(set(mine.splits) == set(other.splits), "the splits differ")
+    for name, split in other.splits.items():
+        keys = list(split.features)
+        same = _digests(mine, name, keys) == _digests(other, name, keys)
+        _require(same, f"{name}: the values differ")
+
+
+def _digests(manifest: Manifest, split: str, keys: list[str]) -> list[bytes]:
+    digests = []
+    for shard in manifest.splits[split].shards:
+        for record in shardmill.iter_records(manifest.locate(shard.path)):
+            [features] = protos.encoded_features([record.data])
+            digests.append(hashlib.sha256(b"".join(features[key] for key in keys)).digest())
+    return sorted(digests)
 
 
 def size_against_zlib(ours: Path) -> float:
@@ -52,12 +81,12 @@ def size_against_zlib(ours: Path) -> float:
     return shard.num_bytes / (size + len(compressor.flush()))
 
 
-def _read(files: list[Path]) -> tuple[list[bytes], dict[bytes, dict[str, Any]]]:
+def _read(files: list[Path], every: int) -> tuple[list[bytes], dict[bytes, dict[str, Any]]]:
     ids, sample = [], {}
     for record in (record for file in files for record in shardmill.iter_records(file)):
         features: dict[str, Any] = protos.parse_record(record.data)[0]
         ids.append(features["id"][0] if "id" in features else b"%d" % features["tile_id"][0])
-        if zlib.crc32(ids[-1]) % 20 == 0:
+        if zlib.crc32(ids[-1]) % every == 0:
             if "stft" in features:
                 features["stft"] = protos.parse_tensor(features["stft"][0])
             sample[ids[-1]] = {

@@ -13,6 +13,9 @@ from pathlib import Path
 
 import psutil
 
+_INTERVAL = 0.25  # seconds
+_PSS_SHARE = 0.015  # of one core, at most
+
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
@@ -20,33 +23,58 @@ class Cost:
     cpu: float
     largest: int  # the peak resident bytes of the largest process
     total: int  # the peak over all processes, with shared pages counted once
+    sampling: float  # the CPU seconds that watching the memory took, which are not in `cpu`
     stdout: str
 
 
-def measure(command: Sequence[object]) -> Cost:
-    ended = threading.Event()
-    peak = {"largest": 0, "total": 0}
-
-    def sample(root: psutil.Process) -> None:
-        while not ended.wait(0.5):
-            with contextlib.suppress(psutil.Error, OSError):
-                family = [root, *root.children(recursive=True)]
-                peak["largest"] = max(peak["largest"], *map(_high_water_mark, family))
-                peak["total"] = max(peak["total"], sum(p.memory_full_info().pss for p in family))
-
+def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors)
-        threading.Thread(target=sample, args=[psutil.Process(process.pid)], daemon=True).start()
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors, cwd=cwd)
+        sampler = _Sampler(psutil.Process(process.pid))
+        sampler.start()
         _, process.returncode, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - began
-        ended.set()
+        sampler.ended.set()
+        sampler.join()
         out.seek(0)
         errors.seek(0)
+        name = " ".join(map(str, command))
         if process.returncode:
-            raise SystemExit(f"{' '.join(map(str, command))} failed:\n{errors.read()[-3000:]}")
+            raise SystemExit(f"{name} failed:\n{errors.read()[-3000:]}")
+        # This counts a descendant, killed or not, only if its parent waited for it.
         cpu = usage.ru_utime + usage.ru_stime
-        return Cost(wall, cpu, peak["largest"], peak["total"], out.read())
+        if (seen := sum(sampler.cpu.values())) > cpu + 0.1:
+            raise SystemExit(
+                f"{name} did not wait for its processes: "
+                f"they took {seen:.1f} s of CPU, of which {cpu:.1f} s were counted"
+            )
+        return Cost(wall, cpu, sampler.largest, sampler.total, sampler.spent, out.read())
+
+
+class _Sampler(threading.Thread):
+    """Reads the kernel's counters often, and PSS, which walks page tables, only when it is due."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        super().__init__(daemon=True)
+        self._root = root
+        self.ended = threading.Event()
+        self.cpu: dict[int, float] = {}
+        self.largest = self.total = 0
+        self.spent = 0.0
+
+    def run(self) -> None:
+        due = 0.0
+        while not self.ended.wait(_INTERVAL):
+            with contextlib.suppress(psutil.Error, OSError):
+                family = [self._root, *self._root.children(recursive=True)]
+                self.largest = max(self.largest, *map(_high_water_mark, family))
+                self.cpu |= {process.pid: sum(process.cpu_times()[:2]) for process in family}
+                if time.monotonic() >= due:
+                    began = time.thread_time()
+                    self.total = max(self.total, sum(p.memory_full_info().pss for p in family))
+                    due = time.monotonic() + (time.thread_time() - began) / _PSS_SHARE
+        self.spent = time.thread_time()
 
 
 def _high_water_mark(process: psutil.Process) -> int:

@@ -42,7 +42,12 @@ def audio(source: Path) -> _Records:
             stft = spectrogram(np.pad(sound, (0, 32_000 - len(sound)))).numpy()
             yield (
                 "train",
-                {"stft": stft, "label": label, "id": f"{folder.name}/{path.name}".encode()},
+                {
+                    "stft": stft,
+                    "label": label,
+                    "num_frames": min(-(-len(sound) // 256), 124),
+                    "id": f"{folder.name}/{path.name}".encode(),
+                },
             )
 
 

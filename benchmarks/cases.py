@@ -1,0 +1,63 @@
+"""What is measured, and on which seeded input."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from beam_jobs.cli import synthetic
+from benchmarks.scenes import write_scenes
+
+# `default` is shardmill without the case's options.
+BASELINES = ("release", "tuned", "default", "script", "textbook", "floor")
+SLOW = ("script", "textbook")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    job: str
+    count: int  # at the full size; the quick one is a tenth
+    noun: str
+    write: Callable[[Path, int], None]
+    baselines: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    two_sizes: bool = False  # a tenth of the input too, for the cost of one more record
+    epochs: bool = False
+    run_factor: int = 1
+
+    def source(self, folder: Path, count: int) -> Path:
+        path = folder / "inputs" / f"{self.noun}-{count}{'.tar.gz' if self.job == 'har' else ''}"
+        if not path.exists():
+            self.write(partial := path.with_name(f".{path.name}"), count)
+            partial.rename(path)
+        return path
+
+
+def _videos(folder: Path, count: int) -> None:
+    synthetic.write_videos(folder, -(-count // 1000), min(count, 1000))
+
+
+def _tiny_files(folder: Path, count: int) -> None:
+    synthetic.write_videos(folder, count, 1, frames=(11, 21))
+
+
+def _scenes(folder: Path, count: int) -> None:
+    write_scenes(folder, dates=12, side=24 * math.isqrt(count))
+
+
+_MAIN = ("release", "tuned", "script", "floor")
+CASES = {
+    "tiny": Case("yt8m", 10, "videos", _videos, ("release",), run_factor=3),
+    "yt8m": Case(
+        "yt8m", 30_000, "videos", _videos, (*_MAIN, "textbook"), two_sizes=True, epochs=True
+    ),
+    "yt8m-stats": Case("yt8m", 30_000, "videos", _videos, ("default",), ("--stats", "top5", "x3")),
+    "har": Case("har", 120_000, "samples", synthetic.write_har, _MAIN, two_sizes=True),
+    "har-sixth": Case("har", 20_000, "samples", synthetic.write_har, ("script", "textbook")),
+    "audio": Case("audio", 20_000, "clips", synthetic.write_clips, _MAIN, two_sizes=True),
+    "sentinel2": Case(
+        "sentinel2", 5000, "tiles", synthetic.write_tiles, _MAIN, two_sizes=True, epochs=True
+    ),
+    "scenes": Case("sentinel2", 16_384, "tiles of scenes", _scenes),
+    "files": Case("yt8m", 12_000, "files", _tiny_files, two_sizes=True),
+}
