@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-_INTERVAL = 0.25  # seconds
+_INTERVAL = 0.5  # seconds
 _PSS_SHARE = 0.015  # of one core, at most
 
 

@@ -21,7 +21,7 @@ if not (worker := os.fork()):
     os.write(tell, b".")
     signal.pause()
 os.read(done, 1)
-time.sleep(1)
+time.sleep(1.5)
 os.kill(worker, signal.SIGKILL)
 if sys.argv[1] == "wait":
     os.waitpid(worker, 0)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from isal import igzip
 
 from benchmarks.tuned.passes import IN_FLIGHT, Batch, Job, convert, range_of
@@ -84,6 +85,6 @@ def _numbers(members: list[_Member]) -> np.ndarray:
     offsets = np.zeros(2 * len(commas) + 1, np.int32)
     offsets[1::2], offsets[2::2] = commas, commas + 1
     buffers = [pa.py_buffer(part) for part in (b"\x55" * (len(commas) // 4 + 1), offsets, data)]
-    cells = pa.Array.from_buffers(pa.binary(), 2 * len(commas), buffers).cast(pa.float32())
+    cells = pc.cast(pa.Array.from_buffers(pa.binary(), 2 * len(commas), buffers), pa.float32())
     values = np.frombuffer(cells.buffers()[1], np.float32, 2 * len(commas))
     return np.ascontiguousarray(values[::2]).reshape(len(members), _WIDTH)
