@@ -81,7 +81,7 @@ class _Contest:
         programs = list(self.runs)
         tenth = count // 10 if self.case.two_sizes else 0
         # Untimed: it loads the libraries, which the baselines share, and fills any compile cache.
-        self._measure("shardmill", self.case.source(self.folder, tenth or count))
+        self._measure("shardmill", self.case.source(self.folder, count // 10 or count))
         both = [program for program in programs if tenth and program in _AT_BOTH_SIZES]
         small = self._by_turns(tenth, both, checked=both) if tenth else {}
         large = self._by_turns(
