@@ -98,7 +98,6 @@ class _Contest:
 
     def _by_turns(self, count: int, programs: Sequence[str], checked: Sequence[str]) -> Runs:
         source = self.case.source(self.folder, count)
-        _fill_page_cache(source)
         self.report.heading(count)
         costs: dict[str, list[Cost]] = {program: [] for program in programs}
         for turn in range(max(self.runs[program] for program in programs)):
@@ -124,6 +123,7 @@ class _Contest:
             command = [f"benchmarks.{program}", job, source, output]
         tree = release.export(self.folder) if program == "release" else release.ROOT
         shutil.rmtree(output, ignore_errors=True)
+        _fill_page_cache(source)  # for each run: a virtual machine may drop what lies idle
         os.sync()  # or this run would wait for the last one's writes
         return measure([sys.executable, "-m", *command], cwd=tree)
 

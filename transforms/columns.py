@@ -133,7 +133,8 @@ def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarra
 
 def _bytes(feature: Feature, item: Any) -> bytes:
     if not isinstance(item, (bytes, str)):
-        raise ValueError(f"{feature.name} must be text here, and it is {item!r}")
+        remedy = ". A list of texts needs shape=(None,)" * isinstance(item, list | tuple)
+        raise ValueError(f"{feature.name} must be text here, and it is {item!r}{remedy}")
     return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
 
 

@@ -59,7 +59,8 @@ def load(
         shuffle: Mix shards and records, anew each epoch.
         seed: Fixes shuffling, sampling and flips.
         repeat: The number of epochs, or None for ever.
-        epoch: The first epoch's number. With a seed, each number has its own order and draws.
+        epoch: The first epoch's number. With a seed, each number has its own order and draws,
+            which are not those that `repeat` reaches.
         drop_remainder: Leave out a last, smaller batch, so that the batch size is static.
         features: The features to return; all by default.
         classes: Labels or names of the classes to keep, which are numbered anew in this order.

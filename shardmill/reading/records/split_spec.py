@@ -27,15 +27,18 @@ class Chosen:
 
 def choose(manifest: Manifest, spec: str) -> list[Chosen]:
     is_name = not isinstance(spec, str) or spec in manifest.splits
-    # A split's name may have a plus in it, and a pattern may stand for such a name.
-    if is_name or split_patterns.matching(spec, manifest.splits):
+    # A name may have a plus in it, and a pattern may stand for such a name. But a slice is never
+    # taken for a pattern's set of characters, as which `*[:80%]` would match `fold0`.
+    if is_name or (
+        not _LOOKS_SLICED.fullmatch(spec) and split_patterns.matching(spec, manifest.splits)
+    ):
         return list(_whole_splits(manifest, spec))
     return [chosen for term in spec.split("+") for chosen in _term(manifest, term.strip())]
 
 
 def _term(manifest: Manifest, term: str) -> Iterator[Chosen]:
     found = _SLICED.fullmatch(term)
-    if not found:
+    if not found or _LOOKS_SLICED.fullmatch(found[1]):
         if _LOOKS_SLICED.fullmatch(term):
             raise ValueError(f"{term!r} is no slice. Write train[:90%] or train[100:200].")
         yield from _whole_splits(manifest, term)

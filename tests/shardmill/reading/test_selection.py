@@ -49,6 +49,17 @@ def test_slices_of_any_cut_are_disjoint_and_whole(videos):
     assert len(ids("train/all+validate/all[:80%]")) == 101 + 4
 
 
+def test_a_slice_is_never_a_set_of_characters(tmp_path):
+    path = write_numbered(tmp_path, [[10]]) / "manifest.json"
+    path.write_text(path.read_text().replace('"train":', '"fold0/train":'))
+    assert [len(shardmill.source(tmp_path, s)) for s in ("*[:80%]", "*[80%:]", "*[0:3]")] == [
+        8,
+        2,
+        3,
+    ]
+    assert len(shardmill.source(tmp_path, "fold[01]")) == 10
+
+
 @pytest.mark.parametrize("reader", ["load", "iter_examples", "source"])
 def test_a_list_of_splits_gives_a_list(small, reader):
     readers = getattr(shardmill, reader)(small, ["train[:10]", "train[10:]"])
@@ -63,6 +74,7 @@ def test_a_list_of_splits_gives_a_list(small, reader):
         ("train[60%:50%]", "ends before it starts"),
         ("train[:0.9]", "is no slice"),
         ("train[::2]", "is no slice"),
+        ("train[:5][:2]", "is no slice"),
         ("train+tset[:5]", "no split 'tset'"),
     ],
 )
