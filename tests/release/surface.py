@@ -79,7 +79,8 @@ def _members(kind, instance=None):
     names = {name for base in bases for name in vars(base)} | {*getattr(instance, "__dict__", ())}
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     public = sorted(n for n in {*names, *fields} if not n.startswith("_") or n in _PROTOCOLS)
-    methods = [name for name in public if inspect.isroutine(getattr(kind, name, None))]
+    members = {name: getattr(kind, name, None) for name in public}
+    methods = [name for name, own in members.items() if inspect.isroutine(own) and callable(own)]
     return {
         "calls": {name: signature(getattr(kind, name)) for name in methods},
         "attributes": [name for name in public if name not in methods],
