@@ -30,9 +30,10 @@ def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
     """All, or a range with both its ends. Of one version, even if it is replaced meanwhile."""
     if is_url(path):
         return Place.of(path).read(start, stop)
-    with open(path, "rb") as file:
+    size = -1 if stop is None else stop - (start or 0)
+    with open(path, "rb", buffering=0 if size < 1 << 30 else -1) as file:  # one call reads 2 GiB
         file.seek(start or 0)
-        return file.read(-1 if stop is None else stop - (start or 0))
+        return file.read(size)
 
 
 def size(path: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import own_code, process_settings, shipping
-from beam_jobs.runners.local import LocalEngine
+from beam_jobs.runners.local import LocalEngine, RememberingOptions
 from beam_jobs.runners.remote.remote_job import RemoteJob
 from schemas.errors import JobError, UsageError
 from shardmill.locations import is_for_tensorflow, is_url
@@ -52,6 +53,7 @@ class JobPipeline:
         """Decoding needs no TensorFlow, so it is a pipeline of its own while that is imported."""
         stages, deliver = self.stages, self._mailbox.deliver
         self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
+        self.options = self.options.view_as(RememberingOptions)
         if engine.notice:
             self.progress.notice(engine.notice)
 
@@ -59,9 +61,14 @@ class JobPipeline:
             _ = stages.decode(pipeline | beam.Create([planned]), engine.threads) | beam.Map(deliver)
 
         with engine.runner() as runner, ThreadPoolExecutor(1) as background:
-            imported = background.submit(_import_analysis)
+            # Sooner, the import would only keep the building of the pipeline from the GIL.
+            start_import = functools.cache(lambda: background.submit(_import_analysis))
+            if isinstance(runner, str):
+                start_import()
+            else:
+                runner.when_planned = start_import
             self._run(runner, decode, ["decode"])
-            imported.result()
+            start_import().result()
         decoded = self._mailbox.collect(Decoded)
 
         def finish(pipeline: beam.Pipeline) -> None:

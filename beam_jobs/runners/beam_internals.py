@@ -7,6 +7,7 @@ it needs and given to an `Executor`, at whose other end a `Harness` runs it.
 import collections
 import hashlib
 import types
+from collections.abc import Callable
 from typing import Any
 
 from apache_beam.portability.api import beam_fn_api_pb2 as fn_api
@@ -20,8 +21,10 @@ class BundleRunner(fn_runner.FnApiRunner):
     def __init__(self, executor: Executor) -> None:
         super().__init__()
         self._executor = executor
+        self.when_planned: Callable[[], object] = lambda: None
 
     def run_stages(self, stage_context: Any, stages: Any) -> Any:
+        self.when_planned()
         self._num_workers = self._executor.bundles_per_stage
         return super().run_stages(stage_context, stages)
 

@@ -20,6 +20,16 @@ _PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
 _MAX_THREADS = 8  # they share one interpreter, and one process's memory limit
 
 
+class RememberingOptions(PipelineOptions):
+    """Beam asks for a view at each transform, and builds an argument parser for each view."""
+
+    def view_as(self, cls: Any) -> Any:
+        views = vars(self).setdefault("_views", {})  # they share their values with this one
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
 @dataclasses.dataclass(frozen=True)
 class LocalEngine:
     """`start` is `threads`, `fork`, `spawn`, or `stock` for the engine as Beam has it."""

@@ -45,7 +45,7 @@ def _decode(task: _Task) -> Iterator[Batch]:
     for tile, place in places.items():
         packed = (source / "data16" / f"{tile}.tfrecord.gz").read_bytes()
         plain = isal_zlib.decompress(packed, 31, int.from_bytes(packed[-4:], "little") + 1)
-        [record] = pick_records(plain, range(1), range(1))  # which checks the checksum
+        [record] = pick_records(plain, 0, [0])  # which checks the checksum
         arrays = {
             name: np.frombuffer(wire.only(wire.only(feature)), "<i8")
             for name, feature in wire.entries(wire.only(memoryview(record))).items()

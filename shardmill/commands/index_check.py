@@ -78,7 +78,7 @@ class IndexCheck:
             data = igzip_lib.IgzipDecompressor().decompress(data, size + 1)
         if len(data) != size:
             raise ValueError(f"by itself it does not give the {size:,} bytes that are listed")
-        records = pick_records(data, held, held)
+        records = pick_records(data, held.start, held) if held else []
         if self._label and self._labels and records:
             found, start = labels_of(records, self._label), self._labels_seen
             self._labels_seen += len(found.values)

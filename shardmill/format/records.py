@@ -113,12 +113,15 @@ def read_records(
         raise kind(name, str(error), number, offset) from None
 
 
-def pick_records(data: bytes, held: range, wanted: Sequence[int]) -> list[bytes]:
-    """Of the records `held` that fill `data`, those `wanted`. Raises `ValueError` for damage."""
+def pick_records(data: bytes, first: int, wanted: Sequence[int]) -> list[bytes]:
+    """The records of the rising numbers `wanted`, where `data` starts with the number `first`.
+
+    Raises `ValueError` if one is damaged, or if `data` ends before it does.
+    """
     among = wanted if isinstance(wanted, range) else set(wanted)
     picked, end = [], 0
     try:
-        for number in held:
+        for number in range(first, wanted[-1] + 1):
             start = end + _HEADER.size
             stop = start + _HEADER.unpack_from(data, end)[0]
             if number in among:
@@ -128,8 +131,6 @@ def pick_records(data: bytes, held: range, wanted: Sequence[int]) -> list[bytes]
             end = stop + _CHECKSUM.size
     except (struct.error, OverflowError):
         raise ValueError("a length is wrong") from None
-    if end != len(data):
-        raise ValueError("the records do not fill the data")
     return picked
 
 

@@ -100,7 +100,7 @@ def test_a_large_input_gives_the_same_bytes(tmp_path, monkeypatch):
     synthetic.write_videos(tmp_path / "in", 1, 9)
     run("yt8m", input=tmp_path / "in", output=tmp_path / "plain")
     monkeypatch.setattr(kernels, "FROM_INPUT_BYTES", 0)
-    monkeypatch.setattr("transforms.yt8m.pooling._with_numpy", None)
+    monkeypatch.setattr("transforms.yt8m.pooling._add_sums", None)
     run("yt8m", input=tmp_path / "in", output=tmp_path / "compiled")
     assert shard_hashes(tmp_path / "compiled") == shard_hashes(tmp_path / "plain")
 

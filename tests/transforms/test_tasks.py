@@ -40,7 +40,7 @@ def run_with(monkeypatch, tmp_path, step, fault, packed):
 
     monkeypatch.setattr(tasks.OnePerKey, "expand", faulty)
     monkeypatch.setattr(units, "UNIT_FILES", 1)
-    monkeypatch.setattr(archives, "_UNIT_MEMBERS", 1)
+    monkeypatch.setattr(archives, "UNIT_MEMBERS", 1)
     source = write_tar(tmp_path / "a.tgz", FILES) if packed else write_files(tmp_path / "in", FILES)
     job = Words(input=source, output=tmp_path / "out", num_shards=4)
     job.run([*CLUSTER, "--environment_type=LOOPBACK"])

@@ -52,7 +52,7 @@ class Stft:
     def bins(self) -> int:
         return self.fft_length // 2 + 1
 
-    @property
+    @functools.cached_property
     def window(self) -> np.ndarray:
         # For an odd length, TensorFlow's "periodic" window is the symmetric one.
         period = self.frame_length - self.frame_length % 2

@@ -18,7 +18,7 @@ from transforms.moments import Moments, merged
 
 RECORD_COLUMNS = 2
 _CHUNK_VALUES = 1 << 17  # stay in the cache as float64
-_COMPILED_CHUNK_VALUES = 1 << 21
+_COMPILED_CHUNK_VALUES = 1 << 19
 
 
 def column_spans(features: Mapping[str, Feature]) -> dict[str, slice]:

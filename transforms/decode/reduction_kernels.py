@@ -20,9 +20,8 @@ def extremes(values: np.ndarray, real: np.ndarray, shift: np.ndarray, nodata: fl
                 own, added = values[row, step], shift[row, step]
                 for i in range(columns):
                     stored = np.float64(own[i])
-                    value, counts = stored + added, stored != nodata
-                    low[i] = value if counts & (value < low[i]) else low[i]
-                    high[i] = value if counts & (value > high[i]) else high[i]
+                    value = np.nan if stored == nodata else stored + added
+                    low[i], high[i] = np.fmin(low[i], value), np.fmax(high[i], value)
     return np.stack((low, high))
 
 

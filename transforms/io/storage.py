@@ -16,6 +16,7 @@ from shardmill.locations import is_url, join
 from transforms.io.store_clients import place_of
 
 _SEEK_BYTES = 4096
+_WRITE_BYTES = 1 << 20  # the kernel takes half as long for a byte as in writes of 32 kB
 _AT_ONCE = 16  # requests
 _Tell = Callable[[int, int], None]
 _In = TypeVar("_In")
@@ -94,7 +95,7 @@ class _Ranges(io.RawIOBase):
 def create(path: str) -> IO[bytes]:
     if not is_url(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return open(path, "wb")
+        return open(path, "wb", buffering=_WRITE_BYTES)
     return place_of(path).create()
 
 

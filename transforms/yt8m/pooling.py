@@ -1,7 +1,6 @@
 """Statistics over a video's frames, for the whole video and for each half."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,62 +29,91 @@ def pool_frames(
     statistics: Sequence[str],
     dequantization: tuple[float, float],
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Pools uint8 [frames, size] videos into view -> statistic -> float32 [videos, ...].
+    """Pools uint8 [frames, size] videos into view -> statistic -> float32 [videos, ...]."""
+    pooling = Pooling(views, statistics, dequantization, len(videos), videos[0].shape[1])
+    for frames in videos:
+        pooling.add(frames)
+    return pooling.result()
+
+
+class Pooling:
+    """Takes up to `capacity` videos one by one, each while it is still in the cache.
 
     The results are in the bytes' own units, for the transform to dequantize. Only `x3`, which is
     not linear, is dequantized here. One pass of exact sums over the halves serves all views.
     """
-    by_sums = [statistic for statistic in statistics if statistic in _BY_SUMS]
-    from_sums = _compiled if kernels.in_use() and "std_all" not in by_sums else _with_numpy
-    pooled = from_sums(videos, views, by_sums) if by_sums else {}
-    for view, statistic in itertools.product(views, statistics):
-        if statistic not in by_sums:
-            parts = (view_of(frames, view) for frames in videos)
-            rows = [_from_frames(part, statistic, dequantization) for part in parts]
-            pooled[view, statistic] = np.stack(rows, dtype=np.float32)
-    return {view: {name: pooled[view, name] for name in statistics} for view in views}
+
+    def __init__(
+        self,
+        views: Sequence[str],
+        statistics: Sequence[str],
+        dequantization: tuple[float, float],
+        capacity: int,
+        size: int,
+    ) -> None:
+        self._views = views
+        self._statistics = statistics
+        self._dequantization = dequantization
+        self._lengths: list[int] = []
+        self._rows: dict[tuple[str, str], list[np.ndarray]] = {
+            (view, name): [] for view in views for name in statistics if name not in _BY_SUMS
+        }
+        self._sums = self._finished = None
+        if not views or not {*statistics} & {*_BY_SUMS}:
+            return
+        if kernels.in_use() and "std_all" not in statistics:
+            self._finished = np.empty((3, 2, capacity, size), np.float32)  # view, statistic
+        else:
+            self._sums = np.zeros((2, 2, capacity, size))  # half, power
+
+    def add(self, frames: np.ndarray) -> None:
+        index, half = len(self._lengths), len(frames) // 2
+        self._lengths.append(len(frames))
+        if self._finished is not None:
+            is_short = len(frames) <= SHORT_VIDEO
+            pooling_kernels.means_and_spreads(frames, is_short, self._finished, index)
+        elif self._sums is not None:
+            _add_sums(frames[:half], self._sums[0, :, index])
+            _add_sums(frames[half:], self._sums[1, :, index])
+        for (view, name), rows in self._rows.items():
+            rows.append(_from_frames(view_of(frames, view), name, self._dequantization))
+
+    def result(self) -> dict[str, dict[str, np.ndarray]]:
+        """View -> statistic -> float32 [videos, ...]."""
+        count = len(self._lengths)
+        if self._sums is not None:
+            moments = _moments(np.array(self._lengths, np.float64), self._sums[:, :, :count])
+
+        def column(view: str, name: str) -> np.ndarray:
+            if (view, name) in self._rows:
+                return np.stack(self._rows[view, name], dtype=np.float32)
+            if self._finished is not None:
+                return self._finished[_VIEWS.index(view), _BY_SUMS.index(name), :count]
+            return _from_sums(name, *moments[view]).astype(np.float32, copy=False)
+
+        return {v: {name: column(v, name) for name in self._statistics} for v in self._views}
 
 
-def _compiled(
-    videos: Sequence[np.ndarray], views: Sequence[str], statistics: Sequence[str]
-) -> dict[tuple[str, str], np.ndarray]:
-    out = np.empty((3, 2, len(videos), videos[0].shape[1]), np.float32)
-    for index, frames in enumerate(videos):
-        pooling_kernels.means_and_spreads(frames, len(frames) <= SHORT_VIDEO, out, index)
-    return {
-        (view, statistic): out[_VIEWS.index(view), _BY_SUMS.index(statistic)]
-        for view, statistic in itertools.product(views, statistics)
-    }
-
-
-def _with_numpy(
-    videos: Sequence[np.ndarray], views: Sequence[str], statistics: Sequence[str]
-) -> dict[tuple[str, str], np.ndarray]:
-    counts = np.array([len(frames) for frames in videos], np.float64)[:, None]
-    sums = np.zeros((2, 2, len(videos), videos[0].shape[1]))  # half, power, video, dimension
-    for index, frames in enumerate(videos):
-        half = len(frames) // 2
-        _add_sums(frames[:half], sums[0, :, index])
-        _add_sums(frames[half:], sums[1, :, index])
+def _moments(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
+    """Each view's counts of frames, sums and sums of squares."""
+    counts, short = lengths[:, None], lengths <= SHORT_VIDEO
     whole = sums[0] + sums[1]
-    short = counts[:, 0] <= SHORT_VIDEO
     sums[:, :, short] = whole[:, short]
-    moments = {
+    return {
         "all": (counts, *whole),
         "first_half": (np.where(short[:, None], counts, counts // 2), *sums[0]),
         "second_half": (np.where(short[:, None], counts, counts - counts // 2), *sums[1]),
     }
-    pooled = {}
-    for view, statistic in itertools.product(views, statistics):
-        count, total, squares = moments[view]
-        if statistic == "mean":
-            values = total / count
-        elif statistic == "std":
-            values = _std(count, total, squares)
-        else:
-            values = _std(count[:, 0] * total.shape[1], total.sum(1), squares.sum(1))
-        pooled[view, statistic] = values.astype(np.float32, copy=False)
-    return pooled
+
+
+def _from_sums(
+    statistic: str, count: np.ndarray, total: np.ndarray, squares: np.ndarray
+) -> np.ndarray:
+    if statistic == "mean":
+        return np.asarray(total / count)
+    if statistic == "std":
+        return _std(count, total, squares)
+    return _std(count[:, 0] * total.shape[1], total.sum(1), squares.sum(1))
 
 
 def _add_sums(frames: np.ndarray, sums: np.ndarray) -> None:

@@ -13,10 +13,10 @@ from transforms import columns as cols
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.decode.choosing import sampling
 from transforms.io.ledger import Ledger, Origin
-from transforms.yt8m.pooling import pool_frames, view_of
+from transforms.yt8m.pooling import Pooling, pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video
 
-_POOLED_BYTES = 50_000  # about what pooling adds to a video's memory
+_BATCH_VALUES = 1 << 17  # for each view and, of top-k, each rank
 LENGTHS = "videos by length"
 _Rows = Sequence[tuple[Origin, Video]]
 
@@ -34,8 +34,7 @@ class ViewMaker:
     sample: float | None = None
 
     def batches(self, split: str, records: Iterable[tuple[Origin, bytes]]) -> Iterator[Batch]:
-        rows: list[tuple[Origin, Video]] = []
-        size = 0
+        gathering: dict[str, _Gathered] = {}  # by the split that they end up in
         for origin, data in records:
             try:
                 video = parse_video(data, self.layout)
@@ -44,15 +43,30 @@ class ViewMaker:
             except BadRecord as fault:
                 self.ledger.reject(origin, fault)
                 continue
-            if rows and (
-                size > 2 * BATCH_BYTES or _context_kinds(video) != _context_kinds(rows[0][1])
-            ):
-                yield from self._by_split(split, rows)
-                rows, size = [], 0
-            rows.append((origin, video))
-            size += len(data) + (_POOLED_BYTES if self.layout.frame_level else 0)
-        if rows:
-            yield from self._by_split(split, rows)
+            final, kinds = splits.held_out(split, video.key, self.holdout), _context_kinds(video)
+            if final in gathering and not gathering[final].takes(kinds):
+                yield from self._all_views(final, gathering.pop(final))
+            if final not in gathering:
+                gathering[final] = self._new_gathering(kinds)
+            gathering[final].add(origin, video, len(data))
+        for final, gathered in gathering.items():
+            yield from self._all_views(final, gathered)
+
+    def _new_gathering(self, kinds: dict[str, Any]) -> "_Gathered":
+        sizes = self.layout.sizes if self.layout.frame_level else {}
+        values = sum(sizes.values()) * len(self.statistics)
+        capacity = min(_BATCH_VALUES // max(values, 1) + 1, 1024)
+        views = self._pooled_views
+        poolings = {
+            name: Pooling(views, self.statistics, self.dequantization, capacity, size)
+            for name, size in sizes.items()
+        }
+        keeps_values = not self.layout.frame_level or len(views) < len(self.views)
+        return _Gathered(kinds, capacity, poolings, keeps_values)
+
+    @property
+    def _pooled_views(self) -> list[str]:
+        return [view for view in self.views if view in yt8m.POOLED_VIEWS]
 
     def _is_wanted(self, video: Video) -> bool:
         """Whether any view gets a record from this video. Counts it if none does."""
@@ -78,14 +92,8 @@ class ViewMaker:
             self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
         )
 
-    def _by_split(self, split: str, rows: _Rows) -> Iterator[Batch]:
-        parts: dict[str, list[tuple[Origin, Video]]] = {}
-        for row in rows:
-            parts.setdefault(splits.held_out(split, row[1].key, self.holdout), []).append(row)
-        for final, own in parts.items():
-            yield from self._all_views(final, own)
-
-    def _all_views(self, split: str, rows: _Rows) -> Iterator[Batch]:
+    def _all_views(self, split: str, gathered: "_Gathered") -> Iterator[Batch]:
+        rows = gathered.rows
         videos = [video for _, video in rows]
         as_they_are = {name: [video.values[name] for video in videos] for name in self.layout.sizes}
         if not self.layout.frame_level:
@@ -94,27 +102,15 @@ class ViewMaker:
         if "frames" in self.views:
             lengths = [video.num_frames for video in videos]
             yield self._batch(f"{split}/frames", rows, as_they_are | {"num_frames": lengths})
-        views = [view for view in self.views if view in yt8m.POOLED_VIEWS]
-        for view, columns in self._pooled(videos, views).items():
+        pooled = {name: pooling.result() for name, pooling in gathered.poolings.items()}
+        for view in self._pooled_views:
+            columns = _pooled_columns(videos, view, pooled)
             kept = [index for index, video in enumerate(videos) if self._is_in(video, view)]
             if kept:
                 columns = cols.take(columns, kept) if len(kept) < len(rows) else columns
                 yield self._batch(f"{split}/{view}", [rows[index] for index in kept], columns)
         if "segments" in self.views:
             yield from self._segment_batches(f"{split}/segments", rows)
-
-    def _pooled(self, videos: Sequence[Video], views: Sequence[str]) -> dict[str, cols.Columns]:
-        first = next(iter(self.layout.sizes))
-        columns = {
-            view: {"num_frames": np.array([len(view_of(v.values[first], view)) for v in videos])}
-            for view in views
-        }
-        for name in self.layout.sizes if views else ():
-            frames = [video.values[name] for video in videos]
-            pooled = pool_frames(frames, views, self.statistics, self.dequantization)
-            for view, by_statistic in pooled.items():
-                columns[view] |= {f"{key}_{name}": values for key, values in by_statistic.items()}
-        return columns
 
     def _segment_batches(self, split: str, rows: _Rows) -> Iterator[Batch]:
         parts, ratings = [], []
@@ -132,8 +128,12 @@ class ViewMaker:
         if parts:
             names = ("segment_label", "segment_score", "segment_start_time", "segment_end_time")
             rated = dict(zip((*names, "video_labels"), zip(*ratings, strict=True), strict=True))
-            pooled = self._pooled([segment for _, segment in parts], ["all"])["all"]
-            yield self._batch(split, parts, {**pooled, **rated})
+            segments, how = [own for _, own in parts], (self.statistics, self.dequantization)
+            pooled = {
+                name: pool_frames([segment.values[name] for segment in segments], ["all"], *how)
+                for name in self.layout.sizes
+            }
+            yield self._batch(split, parts, _pooled_columns(segments, "all", pooled) | rated)
 
     def _batch(self, split: str, rows: _Rows, own: dict[str, Any]) -> Batch:
         videos = [video for _, video in rows]
@@ -152,6 +152,43 @@ class ViewMaker:
             extra[stored] = yt8m.carried_feature(stored, dtype)
             columns[stored] = [video.context[name] for video in videos]
         return Batch(split, [origin for origin, _ in rows], columns, extra)
+
+
+@dataclasses.dataclass
+class _Gathered:
+    """The videos of one batch, which have the same `kinds` of context."""
+
+    kinds: dict[str, Any]
+    capacity: int
+    poolings: dict[str, Pooling]
+    keeps_values: bool
+    rows: list[tuple[Origin, Video]] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+    def takes(self, kinds: dict[str, Any]) -> bool:
+        has_room = len(self.rows) < self.capacity and self.size <= 2 * BATCH_BYTES
+        return has_room and kinds == self.kinds
+
+    def add(self, origin: Origin, video: Video, size: int) -> None:
+        for name, pooling in self.poolings.items():
+            pooling.add(video.values[name])
+        if not self.keeps_values:  # so the next record is read into memory that is in the cache
+            for name, frames in video.values.items():
+                size -= frames.size
+                video.values[name] = np.empty((len(frames), 0), np.uint8)
+        self.rows.append((origin, video))
+        self.size += size
+
+
+def _pooled_columns(videos: Sequence[Video], view: str, pooled: dict[str, Any]) -> dict[str, Any]:
+    """`pooled` has each feature list's result."""
+    first = next(iter(pooled))
+    lengths = np.array([len(view_of(video.values[first], view)) for video in videos])
+    return {"num_frames": lengths} | {
+        f"{statistic}_{name}": values
+        for name, by_view in pooled.items()
+        for statistic, values in by_view[view].items()
+    }
 
 
 def _context_kinds(video: Video) -> dict[str, Any]:

@@ -26,6 +26,12 @@ class Decoder:
         PyTorch wants.
         """
         count = len(records)
+        if count == 1:  # as random access has it, where the steps below cost more than they save
+            [own] = protos.encoded_features(records)
+            batch = {name: block.single(own[name]) for name, block in self._blocks.items()}
+            return batch | {
+                name: _column(self._features[name], [own[name]]) for name in self._others
+            }
         batch = {name: block.empty(count) for name, block in self._blocks.items()}
         encoded: dict[str, list[bytes]] = {name: [] for name in self._others}
         step = _STEP_BYTES // (len(records[0]) + 1) + 1
@@ -58,6 +64,14 @@ class _Block:
 
     def empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self.feature.fixed_shape), self.feature.staged_dtype)
+
+    def single(self, encoded: bytes) -> np.ndarray:
+        feature, start = self.feature, len(self.head)
+        size = start + feature.fixed_size * self.stored.itemsize
+        if len(encoded) != size or not encoded.startswith(self.head):
+            return _row(feature, encoded)[None]
+        stored = np.ndarray((1, *feature.fixed_shape), self.stored, encoded, start)
+        return stored.astype(feature.staged_dtype)
 
     def fill(self, rows: np.ndarray, encoded: list[bytes]) -> None:
         head, width = self.head, self.feature.fixed_size

@@ -16,6 +16,7 @@ from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
 from shardmill.reading.records.slices import Slice, missing
 
 CHUNK_BYTES = 2 << 20  # uncompressed, of what is fetched at a time
+_SLACK_BYTES = 256
 
 
 def read_slice(
@@ -74,16 +75,22 @@ def _ahead(part: Slice, chunks: Iterator[Sequence[int]], pool: Executor) -> Iter
 def _from_blocks(
     part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
 ) -> list[bytes]:
-    size = int(blocks.plain_offsets[stop] - blocks.plain_offsets[first])
+    size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
+    start, end = blocks.records.item(first), blocks.records.item(stop)
     try:
-        data = locations.read(part.path, int(blocks.offsets[first]), int(blocks.offsets[stop]))
-        if blocks.offsets[0]:  # behind a GZIP header
-            data = igzip_lib.IgzipDecompressor().decompress(data, size)
-        records = range(blocks.records[first], blocks.records[stop])
-        return pick_records(data, records, numbers)
+        data = locations.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
+        if not blocks.offsets[0]:  # no GZIP header comes first
+            return pick_records(data, start, numbers)
+        # Records are mostly of one size, so what lies behind the last one need not be inflated.
+        inflater, likely = igzip_lib.IgzipDecompressor(), size * (numbers[-1] + 1 - start)
+        data = inflater.decompress(data, min(likely // (end - start) + _SLACK_BYTES, size))
+        try:
+            return pick_records(data, start, numbers)
+        except ValueError:
+            return pick_records(data + inflater.decompress(b"", size - len(data)), start, numbers)
     except FileNotFoundError:
         raise missing(part) from None
-    except (ValueError, igzip_lib.IsalError):
+    except (ValueError, EOFError, igzip_lib.IsalError):
         pass
     # Reading in order tells the place and the cause.
     whole = Slice(part.path, 0, part.total, part.total, part.num_bytes, None)

@@ -26,6 +26,7 @@ def test_beams_s3_flags_need_no_boto3_which_the_wheel_leaves_out():
         "import sys; sys.modules['boto3'] = None\n"
         "from transforms.io import store_clients\n"
         "with store_clients.configured({'s3_region_name': 'eu-west-1'}):\n"
-        "    print(store_clients.filesystem_of('s3://bucket/a')[0].client_kwargs['region_name'])"
+        "    filesystem = store_clients.place_of('s3://bucket/a').store.filesystem\n"
+        "print(filesystem.client_kwargs['region_name'])"
     )
     assert python(code) == "eu-west-1\n"

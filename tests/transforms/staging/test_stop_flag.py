@@ -56,5 +56,5 @@ def test_a_stop_while_writing_leaves_the_other_shards_unwritten(tmp_path, monkey
     source, out = inputs.write_videos(tmp_path / "train0.tfrecord", 8), tmp_path / "out"
     with pytest.raises(JobError, match="the run was stopped"):
         Yt8m(input=source, output=out, views="all", num_shards=4, workers=1).run()
-    assert len(list(out.glob(".shardmill-staging/*/shards/*"))) == 1
+    assert len(list(out.glob(".shardmill-staging/*/shards/*"))) == 2  # one, and its index
     assert not (out / "manifest.json").exists()
