@@ -54,9 +54,11 @@ class Stages:
         """`Planned` to `Decoded`."""
         return planned | Decode(self.staging, self.decoding, archive_threads)
 
-    def analyze_and_write(self, decoded: beam.PCollection, temp_dir: str) -> beam.PCollection:
+    def analyze_and_write(
+        self, decoded: beam.PCollection, temp_dir: str, may_merge: bool = True
+    ) -> beam.PCollection:
         """`Decoded` to `Outcome`. `temp_dir` is for tf.Transform's own files."""
-        merged = decoded | MergeRuns(self.staging)
+        merged = decoded | MergeRuns(self.staging, may_merge)
         analysis = self._analyzed(decoded, temp_dir)
         written = (merged, analysis) | WriteShards(self.staging, self.shards)
         repeats = decoded | FindRepeats(self.staging, self.earlier)

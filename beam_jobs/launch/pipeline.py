@@ -24,6 +24,7 @@ from transforms.analyze.analysis import Analysis
 from transforms.analyze.saved_transform import scratch_folder
 from transforms.decode.decoded import Decoded, Planned
 from transforms.decode.stage import METRICS_NAMESPACE
+from transforms.shuffle.merging import merge_tasks
 from transforms.staging.folder import Staging
 from transforms.staging.mailbox import Mailbox
 from transforms.staging.stop_flag import StopFlag
@@ -72,9 +73,8 @@ class JobPipeline:
         decoded = self._mailbox.collect(Decoded)
 
         def finish(pipeline: beam.Pipeline) -> None:
-            _ = stages.analyze_and_write(pipeline | beam.Create([decoded]), temp) | beam.Map(
-                deliver
-            )
+            start, may_merge = pipeline | beam.Create([decoded]), any(merge_tasks(decoded))
+            _ = stages.analyze_and_write(start, temp, may_merge) | beam.Map(deliver)
 
         with engine.runner() as runner, self._local_temp_dir() as temp:
             self._run(runner, finish, ["analyze", "write"])

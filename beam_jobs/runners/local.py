@@ -24,7 +24,7 @@ class RememberingOptions(PipelineOptions):
     """Beam asks for a view at each transform, and builds an argument parser for each view."""
 
     def view_as(self, cls: Any) -> Any:
-        views = vars(self).setdefault("_views", {})  # they share their values with this one
+        views = self.__dict__.setdefault("_views", {})  # they share their values with this one
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]

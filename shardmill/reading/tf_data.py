@@ -77,7 +77,8 @@ def load(
         augment: Flip along the axes `y` and `x`, each with probability one half.
         shuffle_buffer: The records to shuffle among; 10,000 or 256 MiB by default.
         num_parallel_reads, num_parallel_calls, prefetch: Shards read at once, batches parsed at
-            once, and batches kept ready. They tune themselves unless set, and change no result.
+            once, and batches kept ready. By default all open shards are read, and the other two
+            tune themselves. They change no result.
         pure_graph: Call no Python for what `shard` or a slice skips, but inflate it. For an input
             pipeline that runs in another process.
 
@@ -106,7 +107,7 @@ def load(
     def parse(*batch: tf.Tensor) -> Any:
         return parse_batch(form, *batch)
 
-    records = one_epoch(selection, shuffle, seed, _tuned(num_parallel_reads), pure_graph)
+    records = one_epoch(selection, shuffle, seed, num_parallel_reads, pure_graph)
     if shuffle:
         records = records.shuffle(selection.buffer_size(shuffle_buffer), seed=seed)
     if repeat != 1:

@@ -18,7 +18,11 @@ _as_it_is = tf.autograph.experimental.do_not_convert
 
 
 def one_epoch(
-    selection: Selection, shuffle: bool, seed: int | None, parallel_reads: int, pure_graph: bool
+    selection: Selection,
+    shuffle: bool,
+    seed: int | None,
+    parallel_reads: int | None,
+    pure_graph: bool,
 ) -> tf.data.Dataset:
     slices = selection.slices
     if not slices:
@@ -31,8 +35,9 @@ def one_epoch(
         if shuffle:
             indices = indices.shuffle(len(slices), seed=seed)
         cycle = min(selection.cycle_length, len(slices))
+        # Left to tune itself, it sometimes settles on one thread.
         records = indices.interleave(
-            read, cycle, num_parallel_calls=min(parallel_reads, cycle), deterministic=True
+            read, cycle, num_parallel_calls=min(parallel_reads or cycle, cycle), deterministic=True
         )
     return records.apply(tf.data.experimental.assert_cardinality(selection.num_records))
 

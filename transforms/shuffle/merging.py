@@ -52,13 +52,16 @@ class MergeResult:
 
 
 class MergeRuns(beam.PTransform):
-    """One `Decoded` to one `Merged`."""
+    """One `Decoded` to one `Merged`. Without `may_merge`, it is known to have no tasks."""
 
-    def __init__(self, staging: Staging) -> None:
+    def __init__(self, staging: Staging, may_merge: bool = True) -> None:
         super().__init__()
         self._staging = staging
+        self._may_merge = may_merge
 
     def expand(self, decoded: beam.PCollection) -> beam.PCollection:
+        if not self._may_merge:
+            return decoded | beam.Map(collected, [], self._staging)
         results = decoded | "Tasks" >> SpreadTasks(merge_tasks) | beam.Map(merge, self._staging)
         return decoded | beam.Map(collected, beam.pvalue.AsList(results), self._staging)
 

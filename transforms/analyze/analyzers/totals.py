@@ -21,9 +21,9 @@ tft = import_tft()
 def totals(batch: tf.Tensor, stamps_of_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The reduction of all batches from that of one, and float64 [2], a `stamps.Total`."""
     width = batch.shape[1]
-    low = tft.min(batch[:1], reduce_instance_dims=False)
-    high = tft.max(batch[1:2], reduce_instance_dims=False)
-    # One output, because each adds steps to the pipeline.
+    # As few analyzers and outputs as can be, because each adds steps to the pipeline.
+    both = tft.max(tf.concat([-batch[:1], batch[1:2]], 1), reduce_instance_dims=False)
+    low, high = -both[:width], both[width:]
     [flat] = tft.experimental.ptransform_analyzer(
         [batch, stamps_of_rows],
         beam.CombineGlobally(_AddUp(width)),
