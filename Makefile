@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 # `make bench SIZE=full`, or `make bench CASES="yt8m har"`
 SIZE ?= quick
 CASES ?=
-CLUSTER_TESTS := $(addprefix tests/beam_jobs/runners/,test_dask_faults.py test_portable.py test_dataflow.py)
+CLUSTER_TESTS := $(addprefix tests/beam_jobs/runners/,test_dask_faults.py test_portable.py test_dataflow.py \
+	test_object_stores.py) tests/beam_jobs/stores
 BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
 PRISM := .prism/$(BEAM)/prism
 CONDA ?= micromamba

@@ -12,9 +12,9 @@ from isal import isal_zlib
 from shardmill.format.index import Blocks
 from shardmill.format.records import FRAMING_SIZE, framed
 
-# A flush costs a new Huffman table and the window. For most data that is far under 1% of a block
-# this large on disk, which inflates in about 0.1 ms. Data that repeats itself gets larger blocks.
-_STORED_BLOCK_BYTES = 32 << 10
+# A flush costs a new Huffman table and the window. Blocks are at least this large on disk, which
+# inflates in under 0.1 ms, and larger where a flush would cost more than its share.
+_STORED_BLOCK_BYTES = 16 << 10
 _FLUSH_SHARE = 0.005  # of a block on disk; half of what is promised, since it is an estimate
 _MAX_BLOCK_BYTES = 4 << 20  # before compression
 _PIECE_BYTES = 2 << 20

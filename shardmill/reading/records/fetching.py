@@ -15,8 +15,7 @@ from shardmill.format.index import Blocks, IndexFile, read_index
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
 from shardmill.reading.records.slices import Slice, missing
 
-CHUNK_BYTES = 2 << 20  # uncompressed, of what is fetched at a time
-_SLACK_BYTES = 256
+CHUNK_BYTES = 4 << 20  # uncompressed, of what is fetched at a time
 
 
 def read_slice(
@@ -48,7 +47,7 @@ def fetch(part: Slice, numbers: Sequence[int]) -> list[bytes]:
     return found
 
 
-@functools.lru_cache(2048)  # about 100 kB for a shard of the default size
+@functools.lru_cache(2048)  # at most 200 kB for a shard of the default size
 def _blocks(file: IndexFile) -> Blocks:
     return read_index(file)[0]
 
@@ -76,21 +75,14 @@ def _from_blocks(
     part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
 ) -> list[bytes]:
     size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
-    start, end = blocks.records.item(first), blocks.records.item(stop)
     try:
         data = locations.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
-        if not blocks.offsets[0]:  # no GZIP header comes first
-            return pick_records(data, start, numbers)
-        # Records are mostly of one size, so what lies behind the last one need not be inflated.
-        inflater, likely = igzip_lib.IgzipDecompressor(), size * (numbers[-1] + 1 - start)
-        data = inflater.decompress(data, min(likely // (end - start) + _SLACK_BYTES, size))
-        try:
-            return pick_records(data, start, numbers)
-        except ValueError:
-            return pick_records(data + inflater.decompress(b"", size - len(data)), start, numbers)
+        if blocks.offsets[0]:  # behind a GZIP header
+            data = igzip_lib.IgzipDecompressor().decompress(data, size)
+        return pick_records(data, blocks.records.item(first), numbers)
     except FileNotFoundError:
         raise missing(part) from None
-    except (ValueError, EOFError, igzip_lib.IsalError):
+    except (ValueError, igzip_lib.IsalError):
         pass
     # Reading in order tells the place and the cause.
     whole = Slice(part.path, 0, part.total, part.total, part.num_bytes, None)
