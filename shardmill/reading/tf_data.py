@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from shardmill import locations
 from shardmill.reading.form import Form
-from shardmill.reading.parsing import parse_batch
 from shardmill.reading.records.parts import Part
 from shardmill.reading.selection import (
     require_count,
     select,
 )
 from shardmill.reading.several import one_or_several
-from shardmill.reading.tf_records import one_epoch
+from shardmill.reading.tensors.epochs import one_epoch
+from shardmill.reading.tensors.parsing import parse_batch
 
 # Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
 _PARSE_BATCH = 32

@@ -7,8 +7,8 @@ import tensorflow as tf
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
-from shardmill.reading import augmentation
 from shardmill.reading.form import Form, with_steps, with_time_axis
+from shardmill.reading.tensors import augmentation
 
 
 def parse_batch(form: Form, records: tf.Tensor, seed: tf.Tensor | None = None) -> Any:

@@ -13,8 +13,8 @@ import numpy as np
 from shardmill import locations
 from shardmill.format.manifest import read_manifest
 from shardmill.reading.inverse import ids_of
-from shardmill.reading.tile_grid import Place, TileGrid
-from shardmill.reading.tile_spool import BLOCK, TileSpool
+from shardmill.reading.maps.tile_grid import Place, TileGrid
+from shardmill.reading.maps.tile_spool import BLOCK, TileSpool
 
 _KEYS = ("geotransform", "srid", "labels")
 _DTYPES = ("int16", "int32", "int64")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardmill.reading.tile_grid import TileGrid
+from shardmill.reading.maps.tile_grid import TileGrid
 
 BLOCK = 256  # pixels a side
 

@@ -1,0 +1,1 @@
+"""Predictions for tiles, put together as a GeoTIFF."""

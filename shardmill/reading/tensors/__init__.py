@@ -1,0 +1,1 @@
+"""The parts of `load`, which import TensorFlow."""
