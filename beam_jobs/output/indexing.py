@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from beam_jobs.output import locking
 from beam_jobs.output.description import manifest_bytes
+from beam_jobs.output.editing import editing
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.reporting import LOGGED
-from schemas.errors import JobError, UsageError
+from schemas.errors import JobError
 from shardmill.commands.index_check import indexed_labels, labels_of
 from shardmill.errors import DataLossError
 from shardmill.format import file_names, index
 from shardmill.format.features import Feature
 from shardmill.format.hashing import HashedFile
-from shardmill.format.manifest import MANIFEST_NAME, Manifest, Shard
+from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 from transforms.io import storage
 from transforms.staging.folder import UNITS, Staging
@@ -37,13 +37,7 @@ class _Indexed(NamedTuple):
 def add_indexes(path: str) -> tuple[int, Manifest]:
     """Returns the number of shards that got an index, and the data set."""
     folder = OutputFolder(path)
-    if not folder.manifest():
-        raise UsageError(f"{path} has no {MANIFEST_NAME}.")
-    with locking.locked(path) as lease:
-        manifest = folder.manifest()
-        assert manifest
-        if fault := next(manifest.faults(), None):
-            raise JobError(fault)
+    with editing(folder) as (manifest, lease):
         folder.repair(manifest)
         if faults := folder.damage(_without_indexes(manifest)):
             raise JobError(f"{path}: {faults[0]}. {_REMEDY}")

@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from beam_jobs.output import contents, locking
+from beam_jobs.output import contents
 from beam_jobs.output.description import in_label_order, manifest_bytes
+from beam_jobs.output.editing import editing
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.verdict import with_warnings
-from schemas.errors import JobError, UsageError
-from shardmill.format.manifest import MANIFEST_NAME, Manifest
+from schemas.errors import UsageError
+from shardmill.format.manifest import Manifest
 from transforms.io import storage
 from transforms.staging.folder import Staging
 
@@ -18,13 +19,7 @@ from transforms.staging.folder import Staging
 def roll_back(path: str) -> tuple[dict[str, Any], Manifest]:
     """Returns the entry of the run that was taken out, and what is left."""
     folder = OutputFolder(path)
-    if not folder.manifest():
-        raise UsageError(f"{path} has no {MANIFEST_NAME}.")
-    with locking.locked(path) as lease:
-        manifest = folder.manifest()
-        assert manifest
-        if fault := next(manifest.faults(), None):
-            raise JobError(fault)
+    with editing(folder) as (manifest, lease):
         if len(manifest.runs) < 2:
             cause = (
                 "format 1 does not tell its runs apart"
