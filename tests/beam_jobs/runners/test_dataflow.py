@@ -74,7 +74,7 @@ def test_each_jobs_description(gcs, job_inputs, name):
     steps = {step.unique_name for step in graph.components.transforms.values()}
     assert {
         "Decode/Units/Spread",
-        "Decode/FanOut",
+        "Decode/FanOut" if name == "har" else "Decode/Stage",  # only an archive fans out
         "Analyze/Analyzers",
         "WriteShards/Tasks/Spread",
         "Publish",
