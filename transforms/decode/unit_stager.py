@@ -128,6 +128,8 @@ class _UnitStager:
         except JobError as error:
             tally.stopped = True
             tally.failures.append([self._unit.order, str(error)])
+        # They form a cycle, which would keep an archive's members until garbage is next collected.
+        ledger.listeners.clear()
         tally.read, tally.accepted = ledger.num_read, len(self._admission.accepted)
         tally.skipped, tally.notes, tally.seen = ledger.skipped, ledger.notes, ledger.seen
         tally.rejected, tally.first_rejects = ledger.rejected, ledger.rejects

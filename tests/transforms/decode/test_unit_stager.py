@@ -1,5 +1,7 @@
+import gc
 import json
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -87,3 +89,21 @@ def test_rejects_are_listed_and_not_held(tmp_path):
     lines = b"".join(inflated_blocks(str(tmp_path / tally.reject_files[0][1]))).splitlines()
     assert [json.loads(line)["record"] for line in lines] == list(range(20_000))
     assert peak < 2_000_000
+
+
+def test_a_finished_unit_lets_go_of_its_members_without_a_garbage_collection(tmp_path):
+    class Member(Source):
+        """Can be referred to weakly."""
+
+    unit = Unit("unit", "", 1, [Member("a", "a", 1, data=b"a")])
+    member, settings = (
+        weakref.ref(unit.sources[0]),
+        DecodeSettings(Windows(None), 0, RejectLimit(0)),
+    )
+    gc.disable()
+    try:
+        assert stage_unit(unit, SCHEMA, Staging(str(tmp_path)), settings).accepted == 3
+        del unit
+        assert member() is None
+    finally:
+        gc.enable()
