@@ -74,10 +74,10 @@ def _without_indexes(manifest: Manifest) -> Manifest:
 
 
 def _has_sound_index(manifest: Manifest, shard: Shard) -> bool:
-    if not shard.index:
+    if not (file := manifest.index_of(shard)):
         return False
     try:
-        index.read_index(shard.index._replace(path=manifest.locate(shard.index.path)))
+        index.read_index(file)
     except DataLossError:
         return False
     return True

@@ -16,4 +16,5 @@ def publish_detached(publisher: Publisher, outcome: Outcome) -> None:
         if manifest and manifest.json.get("run_id") == publisher.staging.attempt:
             return
     lease.check()
-    publisher.publish_and_release(outcome)
+    publisher.publish(outcome)
+    lease.release()

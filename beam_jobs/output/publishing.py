@@ -82,12 +82,6 @@ class Publisher:
         self.folder.tidy(manifest, reporter)
         return manifest
 
-    def publish_and_release(self, outcome: Outcome) -> None:
-        """As the pipeline's last step."""
-        self.publish(outcome)
-        if self.lease:
-            self.lease.release()
-
     def _prepared(self, outcome: Outcome | None, previous: Manifest | None) -> _Commit:
         """Kept in staging, because a second try no longer finds the files that have moved."""
         path = self.staging.path("commit.json")

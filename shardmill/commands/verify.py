@@ -97,8 +97,7 @@ def _check_records(file: IO[bytes], path: str) -> _Result:
 def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Result:
     path = manifest.locate(shard.path)
     index, of_index = None, []
-    if shard.index:
-        listed = shard.index._replace(path=manifest.locate(shard.index.path))
+    if listed := manifest.index_of(shard):
         try:
             index = IndexCheck(listed, shard, label)
         except DataLossError as error:

@@ -68,6 +68,10 @@ class Manifest(Mapping[str, Any]):
     def locate(self, relative: str) -> str:
         return locations.join(self.folder, relative)
 
+    def index_of(self, shard: Shard) -> IndexFile | None:
+        """With its whole path."""
+        return shard.index and shard.index._replace(path=self.locate(shard.index.path))
+
     @property
     def features(self) -> dict[str, Feature]:
         """Of all splits together."""

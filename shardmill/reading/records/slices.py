@@ -29,8 +29,7 @@ class Slice:
 
     @classmethod
     def whole(cls, manifest: Manifest, shard: Shard) -> "Slice":
-        index = shard.index and shard.index._replace(path=manifest.locate(shard.index.path))
-        total = shard.num_records
+        total, index = shard.num_records, manifest.index_of(shard)
         return cls(manifest.locate(shard.path), 0, total, total, shard.num_bytes, index)
 
     def __len__(self) -> int:
