@@ -11,7 +11,7 @@ from tests.outputs import python, shard_hashes
 from transforms import columns as cols
 from transforms import kernels
 from transforms.decode.reduction import reduce_batch
-from transforms.har.number_kernel import parse_line
+from transforms.har.number_kernel import parse_clean
 from transforms.har.number_lines import parse_lines
 from transforms.yt8m.pooling import pool_frames
 
@@ -45,6 +45,8 @@ def raw(shape, **settings):
         Feature("x", shape=(5, 3), mask="mask"),
         raw((5, 4, 3), length="length", nodata=0, shift="shifts", scale=(1.0, -2.0, 3.0)),
         raw((5, 3), shift="length", nodata=7),
+        raw((5, 24, 24, 3), length="length", nodata=0, scale=(1.0, -2.0, 3.0)),
+        raw((5, 397, 2), length="length"),
         raw((None, 3), offset=-2.0),
     ],
     ids=lambda feature: str(feature.shape),
@@ -77,14 +79,23 @@ def test_numbers_are_rounded_as_through_float64():
     forms = ("%.18e", "%r", "%.3f", "%.30f", "%.7G", "%d")
     cells = [form % value for form in forms for value in (*values.tolist(), *middles.tolist())]
     cells += ["-0.0", "0e999", "16777217", "00012.5", "1.", "1e+0005", "0." + "0" * 40 + "123"]
-    out, sure = np.empty(2, np.float32), 0
-    for cell in cells:
-        line = f"1.000000,{cell}".encode()
-        if parse_line(line, len(line), out):
-            sure += 1
-            with np.errstate(over="ignore"):
-                assert out[1].tobytes() == np.float32(float(cell)).tobytes(), cell
-    assert sure > len(cells) / 2
+    cells += ["1" * 18, "1" * 19, "9" * 30 + ".5", "1" * 18 + ".0000000000000001"]
+    out = np.empty((len(cells), 2), np.float32)
+    is_sure = parse_clean([f"1.000000,{cell}".encode() for cell in cells], out)
+    with np.errstate(over="ignore"):
+        expected = np.array([float(cell) for cell in cells]).astype(np.float32)
+    assert out[is_sure, 1].tobytes() == expected[is_sure].tobytes()
+    assert is_sure.mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"", b"1", b"1,", b"1,2,", b"1,2,3", b"1,2\0", b"1,2\x003,4", b"1,2\n3,4", b"1,2e", b"1,-"],
+)
+def test_a_line_that_is_not_clean_leaves_its_neighbours_alone(line):
+    out = np.empty((4, 2), np.float32)
+    assert parse_clean([b"5,6", line, b"7,8", line], out).tolist() == [True, False, True, False]
+    assert out[::2].tolist() == [[5, 6], [7, 8]]
 
 
 def test_damaged_lines_fare_alike():

@@ -19,6 +19,7 @@ from transforms.moments import Moments, merged
 RECORD_COLUMNS = 2
 _CHUNK_VALUES = 1 << 17  # stay in the cache as float64
 _COMPILED_CHUNK_VALUES = 1 << 19
+_PIECE_VALUES = 384
 
 
 def column_spans(features: Mapping[str, Feature]) -> dict[str, slice]:
@@ -117,7 +118,8 @@ def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.nda
     """As `_reduce_rows`, but for the last digits of the sums."""
     rows, channels = len(piece[feature.name]), feature.num_channels
     steps = feature.fixed_shape[0] if feature.companions and not feature.varies else 1
-    values = np.ascontiguousarray(piece[feature.name]).reshape(rows, steps, -1)
+    width = _piece_width(feature.fixed_size // steps, channels)
+    values = np.ascontiguousarray(piece[feature.name]).reshape(rows, steps, -1, width)
     real, shift = np.ones((rows, steps), bool), np.zeros((rows, steps))
     if (real_steps := padding.real_steps(feature, piece, np)) is not None:
         real[:] = real_steps
@@ -134,6 +136,12 @@ def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.nda
     by_channel = _moments(*by_column.reshape(3, -1, channels).sum(1))
     count, mean, m2 = _moments(*by_row)
     return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])
+
+
+def _piece_width(size: int, channels: int) -> int:
+    """Whole sets of channels that divide `size`, if it can be so few that sums stay in the L1."""
+    widths = range(-(-_PIECE_VALUES // channels) * channels, _PIECE_VALUES // 4, -channels)
+    return next((width for width in widths if size % width == 0), size)
 
 
 def _moments(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> Moments:

@@ -1,7 +1,7 @@
 """The two passes of a reduction, over values as they are stored.
 
-`values` is [rows, steps, columns]. `real` and `shift` are [rows, steps], and `nodata` is NaN where
-there is none.
+`values` is [rows, steps, pieces, columns]. `real` and `shift` are [rows, steps], and `nodata` is
+NaN where there is none.
 """
 
 import numpy as np
@@ -12,16 +12,17 @@ from transforms.kernels import kernel
 @kernel()
 def extremes(values: np.ndarray, real: np.ndarray, shift: np.ndarray, nodata: float) -> np.ndarray:
     """[2, columns]"""
-    rows, steps, columns = values.shape
+    rows, steps, pieces, columns = values.shape
     low, high = np.full(columns, np.inf), np.full(columns, -np.inf)
     for row in range(rows):
         for step in range(steps):
-            if real[row, step]:
-                own, added = values[row, step], shift[row, step]
+            for piece in range(pieces if real[row, step] else 0):
+                own, added = values[row, step, piece], shift[row, step]
                 for i in range(columns):
                     stored = np.float64(own[i])
                     value = np.nan if stored == nodata else stored + added
-                    low[i], high[i] = np.fmin(low[i], value), np.fmax(high[i], value)
+                    low[i] = value if value < low[i] else low[i]
+                    high[i] = value if value > high[i] else high[i]
     return np.stack((low, high))
 
 
@@ -39,15 +40,15 @@ def add_to_sums(
 
     `by_column` is of the values above the start, and `by_row` of those scaled and offset.
     """
-    rows, steps, columns = values.shape
+    rows, steps, pieces, columns = values.shape
     start, scale, offset = line[0], line[1], line[2]
     counts, totals, squares = by_column[0], by_column[1], by_column[2]
     above, weights = np.empty(columns), np.empty(columns)
     for row in range(rows):
         count = total = square = 0.0
         for step in range(steps):
-            if real[row, step]:
-                own, added = values[row, step], shift[row, step]
+            for piece in range(pieces if real[row, step] else 0):
+                own, added = values[row, step, piece], shift[row, step]
                 for i in range(columns):
                     stored = np.float64(own[i])
                     weights[i] = stored != nodata

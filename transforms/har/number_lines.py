@@ -13,7 +13,7 @@ from schemas import limits
 from schemas.errors import BadRecord
 from transforms import kernels
 from transforms.decode.batches import BATCH_BYTES
-from transforms.har.number_kernel import parse_line
+from transforms.har.number_kernel import parse_clean
 from transforms.io.formats.tables import is_remark
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -70,7 +70,7 @@ def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
     values = np.empty((len(lines), width), np.float32)
     left = list(range(len(lines)))
     if kernels.in_use():
-        left = [row for row in left if not parse_line(lines[row], len(bare[row]), values[row])]
+        left = np.flatnonzero(~parse_clean(bare, values)).tolist()
     if left:
         if (exact := _with_arrow([bare[row] for row in left], width)) is None:
             return None

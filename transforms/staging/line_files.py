@@ -10,6 +10,8 @@ from shardmill.format.inflate import StreamError, inflated
 from transforms.io import storage
 from transforms.staging.checksums import DamagedStagingError
 
+_PENDING_BYTES = 1 << 16
+
 
 class LineFile:
     """No file is made until there is a line."""
@@ -18,15 +20,20 @@ class LineFile:
         self._path = path
         self._file: IO[bytes] | None = None
         self._compressor = isal_zlib.compressobj(1, wbits=31)
+        self._pending = bytearray()
 
     def add(self, line: Any) -> None:
         self._file = self._file or storage.create(self._path)
-        self._file.write(self._compressor.compress(json.dumps(line).encode() + b"\n"))
+        self._pending += json.dumps(line).encode() + b"\n"
+        if len(self._pending) >= _PENDING_BYTES:
+            self._file.write(self._compressor.compress(self._pending))
+            self._pending.clear()
 
     def close(self) -> bool:
         """Returns whether there is a file."""
         if self._file and not self._file.closed:
             with self._file:
+                self._file.write(self._compressor.compress(self._pending))
                 self._file.write(self._compressor.flush())
         return self._file is not None
 

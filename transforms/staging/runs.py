@@ -6,7 +6,10 @@ and last key, its bytes and its checksum, followed by the Arrow schema. Whoever 
 keys reads just those pages of each run, so mixing takes no file for each pair of unit and shard.
 """
 
+import bisect
 import hashlib
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
@@ -123,34 +126,38 @@ class RunReader:
         self._first_buckets, self._last_buckets = (table[:, :2] >> BUCKET_SHIFT).astype(int).T
         self._spans = table[:, 2:4].astype(np.int64)
         self._checksums = table[:, 4]
-        self._schema = pa.ipc.read_schema(pa.py_buffer(index[table.nbytes :]))
+        self.layout = index[table.nbytes :]  # runs of one split may differ in their extra lists
+        self._schema = pa.ipc.read_schema(pa.py_buffer(self.layout))
 
-    def buckets(self, start: int, stop: int) -> cols.Columns | None:
+    def buckets(self, start: int, stop: int) -> list[pa.RecordBatch]:
         """The records of the buckets from `start` up to `stop`."""
-        first = int(np.searchsorted(self._last_buckets, start))
-        last = int(np.searchsorted(self._first_buckets, stop))
+        first = bisect.bisect_left(self._last_buckets, start)
+        last = bisect.bisect_left(self._first_buckets, stop)
         if first >= last:
-            return None
-        columns = self._pages(first, last)
-        low, high = np.searchsorted((columns[KEY] >> BUCKET_SHIFT).astype(int), [start, stop])
-        return cols.take(columns, slice(low, high)) if low < high else None
+            return []
+        pages = self._pages(first, last)
+        if self._last_buckets[last - 1] >= stop:
+            pages[-1] = pages[-1].slice(0, _rows_before(stop, pages[-1]))
+        if self._first_buckets[first] < start:
+            pages[0] = pages[0].slice(_rows_before(start, pages[0]))
+        return [page for page in pages if page.num_rows]
 
     def batches(self, size: int) -> Iterator[cols.Columns]:
         """All records, about `size` bytes at a time."""
         step = max(1, size * len(self._spans) // int(self._spans[-1, 1] - self._spans[0, 0]))
         for first in range(0, len(self._spans), step):
-            yield self._pages(first, first + step)
+            yield _joined(self._features, self._pages(first, first + step))
 
-    def _pages(self, first: int, last: int) -> cols.Columns:
+    def _pages(self, first: int, last: int) -> list[pa.RecordBatch]:
         spans = self._spans[first:last].tolist()
         start = spans[0][0]
         data = pa.py_buffer(storage.read_range(self._path, start, spans[-1][1] - start))
         pages = []
         for (a, b), expected in zip(spans, self._checksums[first:last].tolist()):
-            page = data[a - start : b - start]
+            page = data.slice(a - start, b - a)
             checksums.check(page, expected, self._path)
             pages.append(pa.ipc.read_record_batch(page, self._schema))
-        return cols.from_arrow(self._features, pa.concat_batches(pages) if pages[1:] else pages[0])
+        return pages
 
 
 def check_run(folder: str, run: Run) -> None:
@@ -162,18 +169,45 @@ def check_run(folder: str, run: Run) -> None:
 
 
 def read_sorted(
-    folder: str, runs: Sequence[Run], features: Mapping[str, Feature], bounds: Sequence[int]
+    folder: str,
+    runs: Sequence[Run],
+    features: Mapping[str, Feature],
+    bounds: Sequence[int],
+    rows: int | None = None,
 ) -> Iterator[cols.Columns]:
-    """The records between each two of the bucket `bounds`, from all runs, in key order."""
+    """The records between each two of the bucket `bounds`, from all runs, in key order.
+
+    With `rows` they come so many at a time, each batch still in the cache from being gathered.
+    """
     needed = [r for r in sorted(runs) if r.first_bucket < bounds[-1] and r.last_bucket >= bounds[0]]
     readers = storage.each(lambda run: RunReader(folder, run, features), needed, folder)
 
-    def chunk(start: int, stop: int) -> cols.Columns | None:
+    def unsorted(start: int, stop: int) -> list[cols.Columns]:
         found = storage.each(lambda reader: reader.buckets(start, stop), readers, folder)
-        parts = [part for part in found if part]
-        return in_key_order(features, parts) if parts else None
+        pages = ((r.layout, page) for r, own in zip(readers, found, strict=True) for page in own)
+        return [
+            _joined(_with_key(features), [page for _, page in alike])
+            for _, alike in itertools.groupby(pages, operator.itemgetter(0))
+        ]
 
-    yield from filter(None, map(chunk, bounds, bounds[1:]))
+    def in_order(parts: list[cols.Columns]) -> Iterator[cols.Columns]:
+        if parts:
+            columns = in_key_order(features, parts) if parts[1:] else parts[0]
+            del parts[:]
+            order = np.argsort(columns[KEY], kind="stable")
+            for start in range(0, len(order), rows or len(order)):
+                yield cols.take(columns, order[start:][:rows])
+
+    for start, stop in itertools.pairwise(bounds):
+        yield from in_order(unsorted(start, stop))
+
+
+def _joined(features: Mapping[str, Feature], pages: list[pa.RecordBatch]) -> cols.Columns:
+    return cols.from_arrow(features, pa.concat_batches(pages) if pages[1:] else pages[0])
+
+
+def _rows_before(bucket: int, page: pa.RecordBatch) -> int:
+    return bisect.bisect_left(page.column(KEY).flatten().to_pylist(), bucket << int(BUCKET_SHIFT))
 
 
 def _with_key(features: Mapping[str, Feature]) -> dict[str, Feature]:

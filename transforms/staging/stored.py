@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import typing
+from collections import Counter
 from typing import Any, Generic, TypeVar
 
 from cattrs.preconf.json import make_converter
@@ -74,6 +75,11 @@ _converter = make_converter(detailed_validation=False)
 _converter.register_unstructure_hook_func(_is_stored, lambda stored: stored.path)
 _converter.register_structure_hook_func(
     _is_stored, lambda path, kind: Stored(path, typing.get_args(kind)[0])
+)
+# A split's buckets, which are many.
+_converter.register_unstructure_hook_func(lambda kind: kind == Counter[int], dict)
+_converter.register_structure_hook_func(
+    lambda kind: kind == Counter[int], lambda e, _: Counter(dict(zip(map(int, e), e.values())))
 )
 _converter.register_unstructure_hook(Source, Source.to_json)
 _converter.register_structure_hook(Source, lambda entry, _: Source.from_json(entry))

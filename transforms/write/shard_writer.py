@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
 
 _BATCH_BYTES = 2 << 20
+_CHECK_SECONDS = 1
 
 
 class ShardTask(NamedTuple):
@@ -91,14 +93,15 @@ class ShardWriter:
         rows = max(1, int(_BATCH_BYTES / record_bytes))
         features = self._decoded.staged_features(task.split)
         own_runs = self._merged.runs_of(task.split)
-        chunks = runs.read_sorted(self._staging.root, own_runs, features, bounds)
-        for number, chunk in enumerate(chunks):
-            if number:  # a shard may take minutes
+        due = time.monotonic() + _CHECK_SECONDS
+        for batch in runs.read_sorted(self._staging.root, own_runs, features, bounds, rows):
+            if time.monotonic() > due:  # a shard may take minutes
                 StopFlag(self._staging).check()
-            count = len(chunk[runs.KEY])
-            stop = min(task.stop - rank, count)
-            for start in range(max(task.start - rank, 0), stop, rows):
-                yield cols.take(chunk, slice(start, min(start + rows, stop)))
+                due = time.monotonic() + _CHECK_SECONDS
+            count = len(batch[runs.KEY])
+            start, stop = max(task.start - rank, 0), min(task.stop - rank, count)
+            if start < stop:
+                yield cols.take(batch, slice(start, stop))
             rank += count
 
     def _finished(
