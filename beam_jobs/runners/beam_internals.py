@@ -12,6 +12,7 @@ from typing import Any
 
 from apache_beam.portability.api import beam_fn_api_pb2 as fn_api
 from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
+from apache_beam.runners.worker import bundle_processor, statesampler
 from apache_beam.utils import thread_pool_executor
 
 from beam_jobs.runners.bundles import Bundle, BundleResult, Executor
@@ -87,8 +88,10 @@ class Harness:
         # Beam's own ids start anew in each pipeline.
         name = hashlib.sha256(bundle.descriptor).hexdigest()
         if name not in self._descriptors:
-            self._descriptors[name] = fn_api.ProcessBundleDescriptor.FromString(bundle.descriptor)
+            self._prepare(name, bundle.descriptor)
         request.process_bundle.process_bundle_descriptor_id = name
+        # Beam's cache weighs a side input by walking all that is imported, and ours are small.
+        del request.process_bundle.cache_tokens[:]
         self._state._state.clear()
         self._state._state.update({key: [data] for key, data in bundle.side_inputs.items()})
         channel = self._handler.data_conn
@@ -100,6 +103,28 @@ class Harness:
 
     def close(self) -> None:
         self._handler.stop_worker()
+
+    def _prepare(self, name: str, encoded: bytes) -> None:
+        cache, parse = (
+            self._handler.bundle_processor_cache,
+            fn_api.ProcessBundleDescriptor.FromString,
+        )
+        state = cache.state_handler_factory.create_state_handler(None)
+        processor = _PromptProcessor(
+            cache.runner_capabilities, parse(encoded), state, cache.data_channel_factory
+        )
+        cache.cached_bundle_processors[name].append(processor)
+        self._descriptors[name] = parse(encoded)
+
+
+class _PromptProcessor(bundle_processor.BundleProcessor):
+    """A bundle ends only when the thread that times its steps wakes, by default every 0.2 s."""
+
+    def create_execution_tree(self, descriptor: Any) -> Any:
+        self.state_sampler = statesampler.StateSampler(
+            f"fnapi-step-{descriptor.id}", self.counter_factory, sampling_period_ms=5
+        )
+        return super().create_execution_tree(descriptor)
 
 
 def after_fork() -> None:

@@ -10,6 +10,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from multiprocessing.connection import Pipe
 from typing import Any
@@ -52,14 +53,16 @@ class Processes:
 
     def __init__(self, count: int, start: str, options: Mapping[str, Any]) -> None:
         # Beam divides a stage's tasks in advance. More bundles than processes even out the load.
-        self.bundles_per_stage = 4 * count
+        self.bundles_per_stage = 4 * count + 24
+        # Workers are killed, and so cannot remove their temporary files themselves.
+        self._temporary = tempfile.TemporaryDirectory(prefix="shardmill-")
         self._lifeline = os.pipe()
         self._workers: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         try:
             for _ in range(count):
                 self._workers.append(_Worker(start, *self._lifeline))
-                self._workers[-1].pipe.send(options)
+                self._workers[-1].pipe.send((options, self._temporary.name))
                 self._idle.put(self._workers[-1])
         except BaseException:
             self.close()
@@ -86,6 +89,7 @@ class Processes:
             worker.end()
         for end in self._lifeline:
             os.close(end)
+        self._temporary.cleanup()
 
 
 class _Worker:

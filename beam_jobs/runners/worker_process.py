@@ -1,8 +1,10 @@
 """A local worker process: it runs the bundles that Beam's direct runner hands it over a pipe."""
 
+import gc
 import os
 import pickle
 import signal
+import tempfile
 import threading
 import traceback
 from multiprocessing.connection import Connection
@@ -20,8 +22,10 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
         threading.Thread(target=_end_with_launcher, args=[lifeline], daemon=True).start()
         beam_internals.after_fork()
         process_settings.own_the_process()
+        gc.freeze()  # looking for garbage among what a fork inherits would copy all its pages
         launcher = Connection(pipe)
-        with store_clients.configured(launcher.recv()):
+        options, tempfile.tempdir = launcher.recv()
+        with store_clients.configured(options):
             _serve(launcher)
     except (EOFError, ConnectionError):
         pass

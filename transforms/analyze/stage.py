@@ -33,6 +33,8 @@ from transforms.tasks import SpreadTasks
 
 tft_beam = importlib.import_module("tensorflow_transform.beam")  # only after `import_tft`
 
+_REDUCTIONS_TOGETHER = 48  # a bundle costs more than many of them
+
 
 @dataclasses.dataclass(frozen=True)
 class _Chosen:
@@ -88,7 +90,7 @@ def _analyzed(
 ) -> Any:
     batches = (
         chosen
-        | "Runs" >> SpreadTasks(_tasks, feed, staging)
+        | "Runs" >> SpreadTasks(_groups_of_tasks, feed, staging)
         | "Read" >> beam.FlatMap(_batches, feed, staging).with_output_types(pa.RecordBatch)
     )
     with tft_beam.Context(temp_dir=temp_dir):
@@ -122,12 +124,18 @@ def _tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[RunTask]:
     return tasks
 
 
-def _batches(task: Any, feed: Feed, staging: Staging) -> Iterator[pa.RecordBatch]:
+def _groups_of_tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[list[RunTask]]:
+    tasks, size = _tasks(chosen, feed, staging), 1 if feed.by_record else _REDUCTIONS_TOGETHER
+    return [tasks[start : start + size] for start in range(0, len(tasks), size)]
+
+
+def _batches(tasks: Any, feed: Feed, staging: Staging) -> Iterator[pa.RecordBatch]:
     StopFlag(staging).check()
     with Mailbox(staging).reporting_errors():
-        yield from feed.batches(task, staging.root)
-    name = f"{task.run.path.replace('/', '-')}-{task.run.index_offset}"
-    Marks(staging, "analyze").finish_task(name, task.run.num_bytes)
+        for task in tasks:
+            yield from feed.batches(task, staging.root)
+    name = f"{tasks[0].run.path.replace('/', '-')}-{tasks[0].run.index_offset}"
+    Marks(staging, "analyze").finish_task(name, sum(task.run.num_bytes for task in tasks))
 
 
 def _save(
