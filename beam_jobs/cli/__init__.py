@@ -1,6 +1,5 @@
 """The `shardmill` command."""
 
-import gc
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -39,8 +38,6 @@ def console() -> NoReturn:
 def as_process(command: Callable[[], int]) -> NoReturn:
     """Runs a command that has the process to itself, and ends the process."""
     process_settings.own_the_process()
-    # Importing TensorFlow and Beam makes a million objects that all stay. Looking for garbage
-    # among them after every 700 would take a quarter of the start-up time.
-    gc.set_threshold(200_000)
+    process_settings.collect_seldom()
     process_settings.move_stderr()
     run_and_exit(command)

@@ -180,7 +180,7 @@ def _suits_tensorflow(folder: str) -> bool:
 
 
 def _import_analysis() -> None:
-    with process_settings.native_noise_muted():
+    with process_settings.native_noise_muted(), process_settings.objects_kept():
         from transforms.analyze.stage import Analyze  # noqa: F401
 
 

@@ -5,6 +5,7 @@ A program that calls a job from Python keeps its own settings.
 
 import contextlib
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_collects_seldom = False
 
 
 def own_the_process() -> None:
@@ -35,6 +37,29 @@ def own_the_process() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def collect_seldom() -> None:
+    """Importing TensorFlow and Beam makes a million objects that all stay. Looking for garbage
+    among them after every 700 would take a quarter of the start-up time.
+    """
+    global _collects_seldom
+    _collects_seldom = True
+    gc.set_threshold(200_000)
+
+
+@contextlib.contextmanager
+def objects_kept() -> Iterator[None]:
+    """None that exists at the block's end is looked at again. Only after `collect_seldom`."""
+    if not _collects_seldom:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def move_stderr() -> None:

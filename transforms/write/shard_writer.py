@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ from transforms.write.written import Receipt, ShardSettings
 
 _BATCH_BYTES = 2 << 20
 _CHECK_SECONDS = 1
+_loaded: weakref.WeakValueDictionary[str, SavedTransform] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
 
 
 class ShardTask(NamedTuple):
@@ -148,7 +152,12 @@ class ShardWriter:
 
     @functools.cached_property
     def _transform(self) -> SavedTransform:
-        return SavedTransform(self._analysis.transform_files(), self._decoded.schema.load())
+        key = f"{self._staging.attempt} {self._analysis.transform}"
+        with _loading:  # a run's threads share one
+            if not (transform := _loaded.get(key)):
+                files, schema = self._analysis.transform_files(), self._decoded.schema.load()
+                transform = _loaded[key] = SavedTransform(files, schema)
+        return transform
 
     @functools.cached_property
     def _class_indices(self) -> dict[bytes, int]:
