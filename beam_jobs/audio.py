@@ -206,7 +206,7 @@ class Audio(FileJob):
 
         classes = schema.classes or schema.first_classes
         name, length = shared(self, "representation"), self._num_samples
-        has_num_frames = "num_frames" in schema.features("train")
+        has_num_frames, stft = "num_frames" in schema.features("train"), self._stft
         for source in sources:
             if sampling.is_passed_over(source, shared(self, "sample"), ledger):
                 continue
@@ -228,7 +228,7 @@ class Audio(FileJob):
                 if has_num_frames:
                     real = min(clip.num_samples - index * length, length)
                     record["num_frames"] = (
-                        real if self._is_waveform else self._stft.real_frames(real, length)
+                        real if self._is_waveform else stft.real_frames(real, length)
                     )
                 yield self.held_out(split, source), Origin(source, part=index), record
 

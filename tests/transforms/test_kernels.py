@@ -88,10 +88,7 @@ def test_numbers_are_rounded_as_through_float64():
     assert is_sure.mean() > 0.5
 
 
-@pytest.mark.parametrize(
-    "line",
-    [b"", b"1", b"1,", b"1,2,", b"1,2,3", b"1,2\0", b"1,2\x003,4", b"1,2\n3,4", b"1,2e", b"1,-"],
-)
+@pytest.mark.parametrize("line", b"|1|1,|1,2,|1,2,3|1,2\0|1,2\x003,4|1,2\n3,4|1,2e|1,-".split(b"|"))
 def test_a_line_that_is_not_clean_leaves_its_neighbours_alone(line):
     out = np.empty((4, 2), np.float32)
     assert parse_clean([b"5,6", line, b"7,8", line], out).tolist() == [True, False, True, False]

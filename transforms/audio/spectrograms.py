@@ -38,6 +38,12 @@ def mel_weights(bands: MelBands, bins: int) -> np.ndarray:
     return np.asarray(np.maximum(0, 1 - np.abs(centres - edges[1:-1]) / step), np.float32)
 
 
+@functools.lru_cache(maxsize=4)
+def _hann(length: int) -> np.ndarray:
+    # For an odd length, TensorFlow's "periodic" window is the symmetric one.
+    return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(length) / (length - length % 2))
+
+
 @dataclasses.dataclass(frozen=True)
 class Stft:
     """As `tf.signal.stft` with its defaults: a periodic Hann window, and no padding at the end."""
@@ -52,11 +58,9 @@ class Stft:
     def bins(self) -> int:
         return self.fft_length // 2 + 1
 
-    @functools.cached_property
+    @property
     def window(self) -> np.ndarray:
-        # For an odd length, TensorFlow's "periodic" window is the symmetric one.
-        period = self.frame_length - self.frame_length % 2
-        return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.frame_length) / period)
+        return _hann(self.frame_length)
 
     def shape(self, num_samples: int) -> tuple[int, int]:
         frames = 1 + (num_samples - self.frame_length) // self.frame_step

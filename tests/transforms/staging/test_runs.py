@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from beam_jobs import Origin, Source
+from beam_jobs import Feature, Origin, Source
 from tests.transforms.staged import FEATURES, keys_read, random_keys, write_run
+from transforms.columns import as_column
 from transforms.staging import runs
 
 
@@ -31,3 +32,21 @@ def test_a_key_depends_on_the_name_and_the_seed_and_not_on_the_path():
 
     assert key() == key(path="/moved/a")
     assert len({key(), key(name="b"), key(number=1), key(part=1), key(seed=1)}) == 5
+
+
+@pytest.mark.parametrize("rows", [None, 1, 7])
+def test_runs_with_different_lists_are_mixed(tmp_path, rows):
+    tags = {"tags": Feature("tags", "int64", (None,))}
+    staged, expected = [], {}
+    for number, extra in enumerate([tags, {}, {}, tags]):
+        keys = random_keys(number, 40)
+        columns = {runs.KEY: keys, "x": np.zeros((40, 500), np.int64)}
+        columns["tags"] = as_column(tags["tags"], [[key % 99] * 2 for key in keys.tolist()])
+        expected |= {key: [key % 99] * 2 * len(extra) for key in keys.tolist()}
+        columns = runs.in_key_order(FEATURES | extra, [columns])
+        with open(tmp_path / str(number), "wb") as file:
+            staged.append(runs.write_run(file, 0, str(number), "", FEATURES | extra, columns))
+    batches = list(runs.read_sorted(str(tmp_path), staged, FEATURES | tags, (0, 9000, 65536), rows))
+    found = [(k, t.tolist()) for b in batches for k, t in zip(b[runs.KEY].tolist(), b["tags"])]
+    assert found == sorted(expected.items())
+    assert max(len(batch["x"]) for batch in batches) == rows if rows else len(batches) == 2

@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import dataclasses
+import functools
 import lzma
 import zipfile
 import zlib
@@ -111,6 +112,7 @@ def plain_name(name: str) -> str:
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
+@functools.lru_cache(64)  # asked for each member
 def stem_of(name: str) -> str:
     return ARCHIVE_ENDING.sub("", name.rpartition("/")[2])
 
