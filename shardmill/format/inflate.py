@@ -25,14 +25,17 @@ def compression_of(head: bytes) -> str | None:
     return "zlib" if is_deflate and (head[0] << 8 | head[1]) % 31 == 0 else None
 
 
-def inflated(source: IO[bytes], compression: str, head: bytes = b"") -> IO[bytes]:
+def inflated(
+    source: IO[bytes], compression: str, head: bytes = b"", read_size: int = _READ_SIZE
+) -> IO[bytes]:
     """The uncompressed bytes of `source`, from which `head` has been read already."""
-    return io.BufferedReader(_Inflater(source, compression, head), 1 << 20)
+    return io.BufferedReader(_Inflater(source, compression, head, read_size), 4 * read_size)
 
 
 class _Inflater(io.RawIOBase):
-    def __init__(self, source: IO[bytes], compression: str, head: bytes) -> None:
+    def __init__(self, source: IO[bytes], compression: str, head: bytes, read_size: int) -> None:
         self._source = source
+        self._read_size = read_size
         self._compression = compression
         self._pending = head
         self._member = isal_zlib.decompressobj(_WINDOW_BITS[compression])
@@ -43,7 +46,7 @@ class _Inflater(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         name = self._compression.upper()
         while not self._member.eof or self._start_next_member():
-            given = self._pending or self._source.read(_READ_SIZE)
+            given = self._pending or self._source.read(self._read_size)
             try:
                 data = self._member.decompress(given, len(buffer))
             except isal_zlib.error as error:
@@ -61,7 +64,7 @@ class _Inflater(io.RawIOBase):
         # Tape archivers and some stores pad a file with zeros, which gzip itself accepts.
         self._pending = self._pending.lstrip(b"\0")
         while not self._pending:
-            more = self._source.read(_READ_SIZE)
+            more = self._source.read(self._read_size)
             if not more:
                 return False
             self._pending = more.lstrip(b"\0")

@@ -21,6 +21,7 @@ from transforms.io.sources import ARCHIVE_ENDING, Source
 from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
 UNIT_MEMBERS = 10_000
+_READ_BYTES = 2 << 20  # after each step, the reader waits for the GIL behind the decoding threads
 DAMAGE = (
     *(tar.TarError, StreamError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile),
     NotImplementedError,  # a ZIP method that Python lacks
@@ -160,7 +161,7 @@ def _members(file: IO[bytes]) -> tar.Members:
         yield from zips.members(file, zips.index(file))
         return
     with contextlib.ExitStack() as stack:
-        stream = inflated(file, "gzip") if kind == "gzip" else file
+        stream = inflated(file, "gzip", read_size=_READ_BYTES) if kind == "gzip" else file
         if kind == "bzip2":
             stream = stack.enter_context(bz2.BZ2File(file))
         elif kind == "xz":
