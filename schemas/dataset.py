@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from schemas.file_tables import FileTables
-from shardmill.format.features import Feature, features_from_json, features_to_json
+from shardmill.format.features import Feature, features_from_json, features_to_json, label_among
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Schema:
         return self.parts.get(part, (part,))
 
     def label(self, split: str) -> Feature | None:
-        return next((f for f in self.features(split).values() if f.label), None)
+        return label_among(self.features(split))
 
     @property
     def analyzed(self) -> dict[str, Feature]:

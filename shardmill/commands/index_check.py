@@ -7,7 +7,7 @@ from isal import igzip_lib
 
 from shardmill.errors import DataLossError
 from shardmill.format.features import Feature
-from shardmill.format.index import IndexFile, Labels, lists_labels, read_index
+from shardmill.format.index import IndexFile, Labels, listed_label, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import pick_records
 from shardmill.reading.arrays.decoding import Decoder
@@ -16,7 +16,7 @@ from shardmill.reading.arrays.decoding import Decoder
 def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:
     """By each shard's path, the label that its index lists."""
     return {
-        shard.path: next((f for f in split.features.values() if f.label and lists_labels(f)), None)
+        shard.path: listed_label(split.features)
         for split in manifest.splits.values()
         for shard in split.shards
     }

@@ -137,6 +137,11 @@ class Feature:
         return entry
 
 
+def label_among(features: Mapping[str, Feature]) -> Feature | None:
+    """A split has at most one."""
+    return next((feature for feature in features.values() if feature.label), None)
+
+
 def features_from_json(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Feature]:
     known = {field.name for field in dataclasses.fields(Feature)}
     return {

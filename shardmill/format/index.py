@@ -6,7 +6,7 @@ inflates by itself, and the shard is still one ordinary GZIP member.
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from isal import isal_zlib
 from shardmill import locations
 from shardmill.errors import DataLossError
 from shardmill.format import file_names
-from shardmill.format.features import Feature
+from shardmill.format.features import Feature, label_among
 
 _MAGIC = b"shardmill index 1\n"
 _NUMBER = np.dtype("<i8")
@@ -68,6 +68,11 @@ def lists_labels(label: Feature | None) -> bool:
     if label is None or label.encoding != "list":
         return False
     return label.shape == () or (label.varies and label.axes != ("time",))
+
+
+def listed_label(features: Mapping[str, Feature]) -> Feature | None:
+    """The label that the index of a shard with these features has, if any."""
+    return label if lists_labels(label := label_among(features)) else None
 
 
 def to_bytes(blocks: Blocks, labels: Sequence[Labels]) -> bytes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill import locations
 from shardmill.errors import DataLossError
-from shardmill.format.features import Feature
+from shardmill.format.features import Feature, label_among
 from shardmill.format.index import lists_labels
 from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading.records import order, parts
@@ -50,7 +50,7 @@ class Selection:
 
     @property
     def label(self) -> Feature | None:
-        return _label(self.features)
+        return label_among(self.features)
 
     @property
     def num_classes(self) -> int | None:
@@ -118,7 +118,7 @@ def select(
                 f"{split!r} has no feature {name!r}. Its features: {', '.join(available)}"
             )
     index, count = parts.index_and_count(shard or (0, 1))
-    groups, table, label = [own.slices for own in chosen], None, _label(available)
+    groups, table, label = [own.slices for own in chosen], None, label_among(available)
     with ThreadPoolExecutor(16) as pool:
         if classes is not None:
             if not label:
@@ -143,10 +143,6 @@ def require_count(name: str, value: int, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return value
-
-
-def _label(features: dict[str, Feature]) -> Feature | None:
-    return next((feature for feature in features.values() if feature.label), None)
 
 
 def _common_features(manifest: Manifest, chosen: list[Chosen], spec: str) -> dict[str, Feature]:

@@ -65,14 +65,14 @@ class ShardWriter:
         stored = halves.as_stored(stored, self._settings.dtype)
         staged = self._staging.new_name("shards")
         ranges: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        label = next((feature for feature in stored.values() if feature.label), None)
+        label = index.listed_label(stored)
         labels: list[index.Labels] = []
         with storage.create(self._staging.locate(staged)) as file:
             shard = ShardFile(file, self._settings.compression)
             for columns in self._batches(task):
                 columns = self._finished(features, columns, ranges)
                 shard.write(encode_examples(stored, halved(stored, columns)))
-                if label and index.lists_labels(label):
+                if label:
                     labels.append(index.Labels.of(columns[label.name], label))
             sha256 = shard.finish()
         data = index.to_bytes(shard.blocks(), labels)
