@@ -61,13 +61,10 @@ class JobPipeline:
         def decode(pipeline: beam.Pipeline) -> None:
             _ = stages.decode(pipeline | beam.Create([planned]), engine.threads) | beam.Map(deliver)
 
-        with engine.runner() as runner, ThreadPoolExecutor(1) as background:
-            # Sooner, the import would only keep the building of the pipeline from the GIL.
-            start_import = functools.cache(lambda: background.submit(_import_analysis))
-            if isinstance(runner, str):
-                start_import()
-            else:
-                runner.when_planned = start_import
+        background = ThreadPoolExecutor(1)
+        # Sooner, the import would only keep the building of the pipeline from the GIL.
+        start_import = functools.cache(lambda: background.submit(_import_analysis))
+        with engine.runner(when_planned=start_import) as runner, background:
             self._run(runner, decode, ["decode"])
             start_import().result()
         decoded = self._mailbox.collect(Decoded)

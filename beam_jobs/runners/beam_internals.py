@@ -19,13 +19,15 @@ from beam_jobs.runners.bundles import Bundle, BundleResult, Executor
 
 
 class BundleRunner(fn_runner.FnApiRunner):
-    def __init__(self, executor: Executor) -> None:
+    def __init__(
+        self, executor: Executor, when_planned: Callable[[], object] = lambda: None
+    ) -> None:
         super().__init__()
         self._executor = executor
-        self.when_planned: Callable[[], object] = lambda: None
+        self._when_planned = when_planned
 
     def run_stages(self, stage_context: Any, stages: Any) -> Any:
-        self.when_planned()
+        self._when_planned()
         self._num_workers = self._executor.bundles_per_stage
         return super().run_stages(stage_context, stages)
 

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -65,9 +65,13 @@ class LocalEngine:
         )
 
     @contextlib.contextmanager
-    def runner(self) -> Iterator[Any]:
-        """For one pipeline. No process outlives the block."""
+    def runner(self, when_planned: Callable[[], object] = lambda: None) -> Iterator[Any]:
+        """For one pipeline. No process outlives the block.
+
+        `when_planned` is called before the first stage runs: on the stock engine, at once.
+        """
         if self.start == "stock":
+            when_planned()
             self.options.view_as(DirectOptions).direct_num_workers = self.workers
             # The name `DirectRunner` would have Beam download Prism.
             yield "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
@@ -81,7 +85,7 @@ class LocalEngine:
             given = self.options.get_all_options(drop_default=True)
             executor = executors.Processes(self.workers, self.start, given)
         with contextlib.closing(executor):
-            yield beam_internals.BundleRunner(executor)
+            yield beam_internals.BundleRunner(executor, when_planned)
 
 
 def beam_is_tested() -> bool:
