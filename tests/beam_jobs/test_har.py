@@ -188,3 +188,14 @@ def test_other_data_sets_of_this_form(tmp_path):
 def test_files_outside_split_folders_are_explained(tmp_path):
     with pytest.raises(JobError, match="folders named train, eval.*There are: a.csv"):
         decoded(Har, write_files(tmp_path / "loose", {"a.csv": LINE}))
+
+
+@pytest.mark.parametrize("given", ["in", "in.tar.gz", "in/train in/eval", "in/train/* in/eval/*"])
+def test_samples_in_the_subfolders_of_a_split_are_read(tmp_path, given):
+    files = {"train/a.csv": LINE, "train/u1/b.csv": LINE, "eval/u2/c.csv": LINE}
+    files["about/subjects.csv"] = "subject,age\nu1,30\n"
+    write_files(tmp_path / "in", files)
+    inputs.write_tar(tmp_path / "in.tar.gz", files)
+    splits = decoded(Har, [str(tmp_path / path) for path in given.split()]).splits
+    names = {split: sorted(r["id"][-5:] for r in records) for split, records in splits.items()}
+    assert names == {"train": [b"a.csv", b"b.csv"], "eval": [b"c.csv"]}
