@@ -7,6 +7,7 @@ decides between them, so the results do not depend on the workers.
 import contextlib
 import contextvars
 import functools
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -53,7 +54,12 @@ def kernel(*, reorders_sums: bool = False) -> Callable[[_Function], _Function]:
         def call(*arguments: Any) -> Any:
             with _loading:
                 run = compiled()
-            return run(*arguments)
+            try:
+                return run(*arguments)
+            except (EOFError, pickle.UnpicklingError):  # a crash cut the kept code short
+                with _loading:
+                    run.recompile()
+                return run(*arguments)
 
         return cast(_Function, call)
 

@@ -125,3 +125,19 @@ for _ in range(2):
     print(total[0], bool(compiled.buffer))
 """
     assert python(code).split() == ["3.0", "True", "3.0", "False"]
+
+
+def test_kept_code_that_is_cut_short_is_replaced(tmp_path):
+    code = """
+import numba.core.event, numpy as np, os, pathlib, sys
+from beam_jobs._transforms.kernels import kernel
+from beam_jobs._transforms.yt8m.pooling_kernels import looked_up_sums
+numba.config.CACHE_DIR = sys.argv[1]
+for pattern, size in ("none", 0), ("*.nbi", 0), ("*.nbc", 99), ("none", 0):
+    for path in pathlib.Path(sys.argv[1]).rglob(pattern):
+        os.truncate(path, size)
+    with numba.core.event.install_recorder("numba:compile") as compiled:
+        total = kernel()(looked_up_sums.__wrapped__)(np.ones((3, 1), np.uint8), np.arange(2.0))
+    print(total[0], bool(compiled.buffer))
+"""
+    assert python(code, tmp_path).split() == [*["3.0", "True"] * 3, "3.0", "False"]
