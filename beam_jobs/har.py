@@ -55,7 +55,7 @@ class Har(FileJob):
         )
 
     def takes(self, source: Source) -> bool:
-        has_split = any(map(splits.from_folder, source.lineage)) or self.is_placed_by_options
+        has_split = bool(splits.from_the_split_down(source.lineage)) or self.is_placed_by_options
         return super().takes(source) and has_split
 
     def what_is_taken(self) -> str:
