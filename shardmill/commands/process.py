@@ -9,23 +9,54 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+_INSIST_SECONDS = 0.01
+
 
 class _Signalled(KeyboardInterrupt):
     pass
 
 
+class _Interrupts:
+    """Ends the block with `_Signalled` after Ctrl-C or SIGTERM.
+
+    The exception comes up in whatever code is running. A finalizer drops it, and TensorFlow's
+    tracing drops it or raises another in its place. So a timer raises it again until it arrives.
+    """
+
+    def __init__(self) -> None:
+        self._number = 0
+
+    def __enter__(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._interrupt)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        number, self._number = self._number, 0
+        if number:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if number and error:
+            raise _Signalled(number)
+
+    def _interrupt(self, number: int, _: Any) -> None:
+        self._number = number
+        sys.unraisablehook = lambda dropped: None
+        signal.signal(signal.SIGALRM, self._insist)
+        signal.setitimer(signal.ITIMER_REAL, _INSIST_SECONDS, _INSIST_SECONDS)
+        raise _Signalled(number)
+
+    def _insist(self, *_: Any) -> None:
+        is_cleaning_up = sys.exc_info()[1] is not None
+        if self._number and not is_cleaning_up:
+            raise _Signalled(self._number)
+
+
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-    def interrupt(number: int, _: Any) -> None:
-        raise _Signalled(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
     try:
-        status = command()
-        sys.stdout.flush()
+        with _Interrupts():
+            status = command()
+            sys.stdout.flush()
     except _Signalled as stop:
         print("shardmill: interrupted. The same command continues the work.", file=sys.stderr)
         status = 128 + stop.args[0]
