@@ -1,6 +1,7 @@
 """Jobs that go on without their launcher or their lease. The runner keeps a job until told."""
 
 import contextlib
+import fnmatch
 import os
 import types
 
@@ -122,7 +123,13 @@ def test_a_job_that_lost_its_lease_leaves_the_later_runs_output_alone(
 
     with pytest.raises(JobError, match="cleared during this run"):
         launch_with(result)
-    assert words(out) == ["later"] and tree(out) == later
+    # tf.Transform saves its graph in a step that waits for no input, so the runner may get to it
+    # before the first step that sees the loss of the claim.
+    left = fnmatch.filter(tree(out), ".shardmill-staging/*/tft/*")
+    assert words(out) == ["later"]
+    assert {path: own for path, own in tree(out).items() if path not in left} == later
+    job("latest").run()
+    assert not (out / ".shardmill-staging").exists()
 
 
 def test_a_lease_that_is_lost_while_planning_deletes_nothing(launch_with, out, monkeypatch):
