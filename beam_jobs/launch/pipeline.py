@@ -50,9 +50,11 @@ class JobPipeline:
     def __post_init__(self) -> None:
         self._mailbox = Mailbox(self.stages.staging)
 
-    def run_here(self, planned: Planned, engine: LocalEngine) -> Outcome:
+    def run_here(self, planned: Planned, engine: LocalEngine, num_units: int) -> Outcome:
         """Decoding needs no TensorFlow, so it is a pipeline of its own while that is imported."""
-        stages, deliver = self.stages, self._mailbox.deliver
+        cores = max(1, engine.workers // num_units)
+        decoding = dataclasses.replace(self.stages.decoding, cores=cores)
+        stages, deliver = dataclasses.replace(self.stages, decoding=decoding), self._mailbox.deliver
         self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
         self.options = self.options.view_as(RememberingOptions)
         if engine.notice:

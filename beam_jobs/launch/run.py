@@ -146,9 +146,8 @@ def _execute(
         outcome = pipeline.run_on_cluster(planned)
     else:
         size = sum(unit.weight for unit in units)
-        outcome = pipeline.run_here(
-            planned, local.LocalEngine.choose(job.workers, size, fork, options)
-        )
+        engine = local.LocalEngine.choose(job.workers, size, fork, options)
+        outcome = pipeline.run_here(planned, engine, len(units))
     written = outcome.written
     tally, receipts = written.decoded.tally.load(), written.receipts.load()
     manifest = publisher.publish(outcome, progress)

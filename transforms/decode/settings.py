@@ -61,6 +61,7 @@ class DecodeSettings:
         may_be_empty: The records join a data set, so it is no fault if there are none.
         known: What that data set has, if an archive is among the input.
         is_large: The input repays loading the compiled kernels.
+        cores: For each unit. More than one where there are fewer units than local workers.
     """
 
     decoder: Decoder
@@ -70,3 +71,4 @@ class DecodeSettings:
     known: KnownMembers | None = None
     has_archives: bool = False
     is_large: bool = False
+    cores: int = 1

@@ -10,7 +10,7 @@ from schemas.errors import JobError
 from shardmill.format import padding
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode import reduction
+from transforms.decode import reduction, spare_cores
 from transforms.decode.admission import Admission
 from transforms.decode.batches import Batch
 from transforms.decode.inventory import Inventory
@@ -43,7 +43,7 @@ def stage_unit(unit: Work, schema: Schema, staging: Staging, settings: DecodeSet
         return Tally(stopped=True)
     tally = _committed(unit, staging)
     if tally is None:
-        with kernels.used(settings.is_large):
+        with kernels.used(settings.is_large), spare_cores.granted(settings.cores):
             tally = _decoded(unit, schema, staging, settings)
         if tally.stopped:
             stop.set()

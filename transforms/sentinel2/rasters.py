@@ -14,7 +14,7 @@ from shardmill.locations import is_url
 from transforms.io import storage
 
 # rasterio takes the cache's size in bytes. It must hold a row of a file's blocks, or GDAL decodes
-# each of them again for every line. Each worker keeps one core busy, so it needs no threads.
+# each of them again for every line. Idle cores read other files, so it needs no threads.
 _SETTINGS = {"GDAL_CACHEMAX": 128 << 20, "GDAL_NUM_THREADS": "1"}
 
 

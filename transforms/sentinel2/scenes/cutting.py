@@ -122,13 +122,13 @@ class Cutter:
     ) -> dict[tuple[int, str], tuple[int, int]]:
         """Writes each date's bands tile by tile. Gives where each starts, and a tile's side."""
         planes = {}
-        for date, parts in enumerate(window.observations):
-            for part in parts:
-                offsets.observe(part.name, part.offset, ledger)
-            for band, plane in observations.read_planes(parts, self.bands, area, ledger):
-                side = self.side * len(plane) // area[2]
-                planes[date, band] = spool.tell(), side
-                spool.write(_as_tiles(plane, side).tobytes())
+        for part in (part for parts in window.observations for part in parts):
+            offsets.observe(part.name, part.offset, ledger)
+        series = observations.read_series(window.observations, self.bands, area, ledger)
+        for date, band, plane in series:
+            side = self.side * len(plane) // area[2]
+            planes[date, band] = spool.tell(), side
+            spool.write(_as_tiles(plane, side).tobytes())
         return planes
 
     def _images(

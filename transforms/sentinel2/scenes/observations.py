@@ -1,12 +1,16 @@
 """One window of one observation, read from its files and brought onto the images' grids."""
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from schemas import sentinel2
+from transforms.decode import spare_cores
 from transforms.io.ledger import Ledger
 from transforms.sentinel2 import offsets
 from transforms.sentinel2.pixels import read_stored
@@ -14,6 +18,14 @@ from transforms.sentinel2.rasters import RasterError, open_raster
 from transforms.sentinel2.scenes.bands import Bands
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.sentinel2.scenes.headers import BandInFile, Header
+
+_AHEAD_BYTES = 256 << 20  # of pixels that are read before their turn
+_File = dict[str, tuple[str, int, BandInFile]]  # the bands of a scene that share a path
+
+
+class _Read(NamedTuple):
+    planes: dict[str, np.ndarray]
+    notes: Mapping[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +56,46 @@ def read_planes(
         parts: Of one acquisition. The first that has a pixel gives it.
         window: Top, left, height and width in 10 m pixels.
     """
+    files = (_read_file(window, file) for file in _files_of(parts, bands))
+    return _merged(parts, files, bands, window, ledger)
+
+
+def read_series(
+    series: Sequence[Sequence[SceneFiles]], bands: Bands, window: Sequence[int], ledger: Ledger
+) -> Iterator[tuple[int, str, np.ndarray]]:
+    """`read_planes` of each date, with the date's index. Spare cores read the next files."""
+    needed = [file for parts in series for file in _files_of(parts, bands)]
+    file_bytes = 2 * window[2] * window[3] * max(map(len, needed), default=1)
+    files = spare_cores.mapped(
+        functools.partial(_read_file, window), needed, _AHEAD_BYTES // file_bytes
+    )
+    with contextlib.closing(files):
+        for date, parts in enumerate(series):
+            for band, plane in _merged(parts, files, bands, window, ledger):
+                yield date, band, plane
+
+
+def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_File]:
+    """In the order in which `_merged` comes to need them."""
+    paths = (
+        (index, part.files[band][0])
+        for band in bands.wanted
+        for index, part in enumerate(parts)
+        if band in part.files
+    )
+    return [
+        {band: about for band, about in parts[index].files.items() if about[0] == path}
+        for index, path in dict.fromkeys(paths)
+    ]
+
+
+def _merged(
+    parts: Sequence[SceneFiles],
+    files: Iterator[_Read],
+    bands: Bands,
+    window: Sequence[int],
+    ledger: Ledger,
+) -> Iterator[tuple[str, np.ndarray]]:
     factors = {band: bands.factor_of(image) for image, own in bands.images.items() for band in own}
     waiting: list[dict[str, np.ndarray]] = [{} for _ in parts]
     for band in bands.wanted:
@@ -53,7 +105,7 @@ def read_planes(
             if band not in part.files:
                 continue
             if band not in read:
-                read.update(_read_file(part, part.files[band][0], window, ledger))
+                read.update(_booked(next(files), ledger))
             plane = _on_grid(read.pop(band), part.files[band][2].factor, factor, window)
             if band != sentinel2.SCL:
                 offsets.observe_values(part.name, plane, part.offset.value, ledger)
@@ -85,19 +137,23 @@ def without_clouds(
             image[is_cloud.reshape(*lead, height, factor, width, factor).any((-3, -1))] = 0
 
 
-def _read_file(
-    scene: SceneFiles, path: str, window: Sequence[int], ledger: Ledger
-) -> dict[str, np.ndarray]:
+def _read_file(window: Sequence[int], own: _File) -> _Read:
     """All its bands at once, since a block may hold them all."""
-    own = {band: about for band, about in scene.files.items() if about[0] == path}
-    _, size, (_, factor, _, _) = next(iter(own.values()))
+    ledger = Ledger()  # the unit's is for one thread only
+    path, size, (_, factor, _, _) = next(iter(own.values()))
     top, left, height, width = window
     start = top // factor, left // factor
     stop = math.ceil((top + height) / factor), math.ceil((left + width) / factor)
     numbers = [(band.number, band.calibration) for _, _, band in own.values()]
     with open_raster(path, size) as raster:
         area = (*start, stop[0] - start[0], stop[1] - start[1])
-        return dict(zip(own, read_stored(raster, numbers, area, path, ledger), strict=True))
+        planes = read_stored(raster, numbers, area, path, ledger)
+    return _Read(dict(zip(own, planes, strict=True)), ledger.notes)
+
+
+def _booked(read: _Read, ledger: Ledger) -> dict[str, np.ndarray]:
+    ledger.notes.update(read.notes)
+    return read.planes
 
 
 def _on_grid(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> np.ndarray:
