@@ -164,4 +164,4 @@ def _statistics(manifest: Manifest) -> str:
             if has_own_step
             else ", and later runs' own"
         )
-    return f"{heading}:\n" + table(["feature", *(f">{key}" for key in keys), "records"], rows)
+    return f"{heading}:\n" + table(["feature", *(f">{key}" for key in keys), "taken from"], rows)
