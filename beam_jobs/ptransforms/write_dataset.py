@@ -108,7 +108,7 @@ def _publish(outcome: Outcome, publisher: Publisher) -> str:
     with locking.locked(publisher.folder.path) as lease:
         manifest = dataclasses.replace(publisher, lease=lease).publish(outcome)
     for warning in last_runs_warnings(manifest.json):
-        logging.getLogger("shardmill").warning(warning["message"])
+        logging.getLogger("shardmill").warning("%s: %s", warning["code"], warning["message"])
     if manifest["options"]["dtype"] == "float16":
         for notice in halves.notices_of(manifest):
             logging.getLogger("shardmill").warning(notice)

@@ -76,7 +76,7 @@ class Measure(beam.PTransform):
     schema: Schema
     temp_dir: str
 
-    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         decoded, analysis = inputs[0], beam.pvalue.AsSingleton(inputs[1])
         feed = Feed.of(self.schema, transforms=False)
         chosen = decoded | "Choose" >> beam.Map(_as_chosen_for, analysis)

@@ -46,7 +46,7 @@ class DecodeRecords(beam.PTransform):
     keeps_rejects: bool
     checks_whole: bool
 
-    def expand(self, begin: Any) -> Outputs:
+    def expand(self, begin: Any) -> Any:
         context = _Context(self.decoder, self.schema, self.keeps_rejects)
         decode = beam.FlatMap(_decoded, context)
         decoded = (

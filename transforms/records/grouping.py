@@ -47,7 +47,7 @@ class GroupRecords(beam.PTransform):
 
     spill_to: Staging | None
 
-    def expand(self, records: beam.PCollection) -> tuple[beam.PCollection, beam.PCollection]:
+    def expand(self, records: beam.PCollection) -> Any:
         if self.spill_to:
             records |= "Spill" >> beam.ParDo(_SpillRecords(self.spill_to))
         totals = (

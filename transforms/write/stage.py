@@ -29,7 +29,7 @@ class WriteShards(beam.PTransform):
         self._staging = staging
         self._settings = settings
 
-    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         merged = inputs[0]
         sides = [beam.pvalue.AsSingleton(value) for value in inputs]
         receipts = (

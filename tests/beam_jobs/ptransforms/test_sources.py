@@ -45,6 +45,17 @@ def test_the_example_gives_the_commands_values(tmp_path):
                 np.testing.assert_allclose(record[feature], wanted[key][feature], atol=1e-5)
 
 
+def test_warnings_are_logged_with_their_codes_and_none_is_on_type_hints(tmp_path, caplog):
+    """Beam warns of each `expand` that is annotated with a tuple."""
+    path = inputs.write_records(tmp_path / "train0.tfrecord", [inputs.video("twice", 12)] * 2)
+    with pipeline() as p:
+        _ = p | ReadVideos(path) | PoolFrames() | WriteDataset(str(tmp_path / "out"))
+    warnings = outputs.manifest(tmp_path / "out")["warnings"]
+    logged = [record.getMessage() for record in caplog.records if record.name == "shardmill"]
+    assert warnings and logged == [f"{own['code']}: {own['message']}" for own in warnings]
+    assert "type hint" not in caplog.text
+
+
 def test_pooling_is_dequantized_and_equals_the_jobs(tmp_path):
     videos = [inputs.video("short", 4), inputs.video("long", 15, 1)]
     path = inputs.write_records(tmp_path / "train0.tfrecord", videos)
