@@ -76,7 +76,7 @@ class Stages:
                 return frozen
             return (decoded, frozen) | Measure(self.staging, self.schema, temp_dir)
         own = traced(how.step, self.schema) if how.step else None
-        steps = Preprocessing(self.schema, how.scaling, own, how.given)
+        steps = Preprocessing(self.schema, how.scaling, own, how.given, self.staging)
         return decoded | Analyze(self.staging, steps, how.pattern, temp_dir)
 
 

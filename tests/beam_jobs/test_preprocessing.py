@@ -10,7 +10,6 @@ from beam_jobs.cli import main
 from tests import inputs
 from tests.inputs import write_files
 from tests.outputs import manifest
-from transforms.analyze.analyzers import percentiles
 from transforms.analyze.step import Step
 from transforms.analyze.step_tracing import traced
 from transforms.analyze.tensorflow_import import import_tft
@@ -224,15 +223,13 @@ def test_a_dry_run_names_the_error(tmp_path, body, message):
         job.run()
 
 
-@pytest.mark.parametrize(("rows", "tolerance"), [(500, 1e-6), (200_000, 1e-3)])
-def test_percentiles_do_not_depend_on_the_order(rows, tolerance):
-    values = np.float32(np.random.default_rng(0).normal([0, 1000, 0], 1, (rows, 3)))
-    values[0], values[:, 2] = 1e30, np.nan
-    histogram = percentiles.Histogram(3, (2, 98))
-    parts = [histogram.add_input(histogram.create_accumulator(), [p]) for p in np.split(values, 5)]
-    found, again = (
-        histogram.extract_output(histogram.merge_accumulators(own)) for own in (parts, parts[::-1])
-    )
-    np.testing.assert_array_equal(found, again)
-    exact = np.percentile(np.float64(values[:, :2]), (2, 98), axis=0)
-    np.testing.assert_allclose(found[:, :2], exact, atol=tolerance)
+def test_a_narrow_channel_far_from_zero_gets_its_own_percentiles(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2500, 128)).astype(np.float32)
+    values[:, 0] = 1000 + 0.03 * values[:, 0]
+    values[7, 0] = 0
+    records = (inputs.example({"id": b"%d" % n, "mean_rgb": row}) for n, row in enumerate(values))
+    inputs.write_records(tmp_path / "in/train0.tfrecord", records)
+    out = tmp_path / "out"
+    Yt8m(input=tmp_path / "in", output=out, normalize="percentile", per_channel=True).run()
+    found = manifest(out)["transform"]["normalization"]["mean_rgb"]["percentiles"]
+    np.testing.assert_allclose(found, np.percentile(np.float64(values), (2, 98), 0), rtol=1e-12)

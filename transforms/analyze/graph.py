@@ -27,6 +27,7 @@ from transforms.analyze.step_tracing import TracedStep, real_places, results_of
 from transforms.analyze.tensorflow_import import import_tft
 from transforms.analyze.values import Values
 from transforms.decode import reduction
+from transforms.staging.folder import Staging
 
 tft = import_tft()
 
@@ -53,12 +54,14 @@ class Preprocessing:
     Attributes:
         own: The user's step, which comes first.
         given: [len(measurement.NAMES), channels] from another run, to scale by.
+        staging: Where the values wait while their percentiles are found.
     """
 
     schema: Schema
     settings: Scaling
     own: TracedStep | None = None
     given: np.ndarray | None = None
+    staging: Staging | None = None
 
     @property
     def outputs(self) -> Mapping[str, Output]:
@@ -103,7 +106,7 @@ class Preprocessing:
         overall = _overall(channels, rounding, owners)
         count, *ends, mean, std = channels if self.settings.per_channel else overall
         if self.settings.percentiles:
-            found = tf.concat([self._percentiles(part) for part in parts], 1)
+            found = self._percentiles(parts)
             ends = tf.unstack(tf.minimum(tf.maximum(found, ends[0]), ends[1]))
         extremes = (channels if self.settings.per_channel else overall)[1:3]
         spanned = ends if self.settings.normalize == "percentile" else extremes
@@ -152,12 +155,16 @@ class Preprocessing:
             return None
         return tf.reduce_all(tf.gather(inputs[PRESENT], columns, axis=1) % 2 == 1, 1)
 
-    def _percentiles(self, part: Values) -> tf.Tensor:
+    def _percentiles(self, parts: Sequence[Values]) -> tf.Tensor:
         """[2, channels]"""
-        assert self.settings.percentiles
-        channels = part.feature.num_channels
-        rows = tf.reshape(part.dequantized(), [-1, channels if self.settings.per_channel else 1])
-        return tf.broadcast_to(percentiles(rows, self.settings.percentiles), [2, channels])
+        assert self.settings.percentiles and self.staging
+        widths = [part.feature.num_channels for part in parts]
+        tables = [
+            tf.reshape(part.dequantized(), [-1, width if self.settings.per_channel else 1])
+            for part, width in zip(parts, widths, strict=True)
+        ]
+        found = percentiles(tables, self.settings.percentiles, self.staging)
+        return tf.concat([tf.broadcast_to(f, [2, w]) for f, w in zip(found, widths)], 1)
 
 
 @tf.autograph.experimental.do_not_convert
