@@ -77,6 +77,27 @@ def test_clouds_are_masked_or_dropped_and_counted(tmp_path):
         decoded(Sentinel2, tmp_path, bands=["B2"], tile_size=12, max_cloud=0.5)
 
 
+def test_each_part_of_an_acquisition_is_masked_by_its_own_classes(tmp_path):
+    """By pairs of columns, the first part is empty, saturated, cloudy twice and clear twice."""
+    parts = {
+        "130000": ([0, 65535, 9000, 9000, 2000, 2000], [4, 4, 9, 9, 4, 4]),
+        "150000": ([8000, 8000, 3000, 8000, 8000, 3000], [9, 9, 4, 9, 9, 4]),
+    }
+    coarse = (500000, 20, 0, 5000000, 0, -20)
+    for time, (values, classes) in parts.items():
+        folder = tmp_path / f"S2A_MSIL2A_20210601T101031_N0300_R022_T32UPU_20210601T{time}"
+        write_raster(folder / "B02.tif", np.tile(np.repeat(values, 2), (12, 1)), TERMS)
+        write_raster(folder / "B05.tif", np.tile(values, (6, 1)), coarse)
+        write_raster(folder / "SCL.tif", np.tile(classes, (6, 1)), coarse, "uint8")
+    result = decoded(
+        Sentinel2, tmp_path, bands=["B2", "B5"], tile_size=12, mask_scl=[9], max_cloud=0.2
+    )
+    [record] = result.splits["train"]
+    expected = np.tile([0, 0, 3000, 0, 2000, 2000], (6, 1))
+    np.testing.assert_array_equal(record["x20"][0, ..., 0], expected)
+    np.testing.assert_array_equal(record["x10"][0, ..., 0], expected.repeat(2, 0).repeat(2, 1))
+
+
 def test_patch_folders_take_labels_from_a_table_and_are_appended(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     options = {"patches": True, "metadata": tmp_path / "t.csv", "max_bad_records": 1}

@@ -53,7 +53,8 @@ def read_planes(
     """Each wanted band as uint16 [y, x]; the scene classification at 10 m.
 
     Args:
-        parts: Of one acquisition. The first that has a pixel gives it.
+        parts: Of one acquisition. The first that has a pixel gives it, unless `--mask-scl` masks
+            that pixel by the part's own classification.
         window: Top, left, height and width in 10 m pixels.
     """
     files = (_read_file(window, file) for file in _files_of(parts, bands))
@@ -75,11 +76,16 @@ def read_series(
                 yield date, band, plane
 
 
+def _in_order(bands: Bands) -> list[str]:
+    """The classification first, since the parts are joined by it."""
+    return sorted(bands.wanted, key=lambda band: band != sentinel2.SCL)
+
+
 def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_File]:
     """In the order in which `_merged` comes to need them."""
     paths = (
         (index, part.files[band][0])
-        for band in bands.wanted
+        for band in _in_order(bands)
         for index, part in enumerate(parts)
         if band in part.files
     )
@@ -98,10 +104,11 @@ def _merged(
 ) -> Iterator[tuple[str, np.ndarray]]:
     factors = {band: bands.factor_of(image) for image, own in bands.images.items() for band in own}
     waiting: list[dict[str, np.ndarray]] = [{} for _ in parts]
-    for band in bands.wanted:
+    clouds: dict[int, np.ndarray] = {}  # by part; `without_clouds` does for a single one
+    for band in _in_order(bands):
         factor = factors.get(band, 1)
         merged = np.zeros((window[2] // factor, window[3] // factor), np.uint16)
-        for part, read in zip(parts, waiting, strict=True):
+        for index, (part, read) in enumerate(zip(parts, waiting, strict=True)):
             if band not in part.files:
                 continue
             if band not in read:
@@ -110,7 +117,12 @@ def _merged(
             if band != sentinel2.SCL:
                 offsets.observe_values(part.name, plane, part.offset.value, ledger)
                 plane = _raised(plane, part.offset.value - shared_offset(parts), part.name)
-            merged = plane if part is parts[0] else np.where(merged == 0, plane, merged)
+                if clouds:
+                    plane = np.where(_coarse(clouds[index], factor), np.uint16(0), plane)
+            elif bands.masked and len(parts) > 1:
+                clouds[index] = np.isin(plane, bands.masked)
+                merged = np.where(np.isin(merged, bands.masked) & (plane > 0), plane, merged)
+            merged = plane if index == 0 else np.where(merged == 0, plane, merged)
         yield band, merged
 
 
@@ -133,8 +145,13 @@ def without_clouds(
     if bands.masked:
         ledger.note("10 m pixels masked by --mask-scl", int(is_cloud.sum()))
         for name, image in images.items():
-            factor, (*lead, height, width, _) = bands.factor_of(name), image.shape
-            image[is_cloud.reshape(*lead, height, factor, width, factor).any((-3, -1))] = 0
+            image[_coarse(is_cloud, bands.factor_of(name))] = 0
+
+
+def _coarse(is_cloud: np.ndarray, factor: int) -> np.ndarray:
+    *lead, height, width = is_cloud.shape
+    blocks = is_cloud.reshape(*lead, height // factor, factor, width // factor, factor)
+    return np.asarray(blocks.any((-3, -1)))
 
 
 def _read_file(window: Sequence[int], own: _File) -> _Read:
