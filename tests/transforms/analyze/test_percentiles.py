@@ -47,12 +47,14 @@ def test_percentiles_are_exact_whatever_else_a_column_holds(rows, percents, tmp_
 
 def test_a_batch_that_is_counted_twice_or_damaged_is_an_error(tmp_path):
     staging = Staging(str(tmp_path))
-    path = percentiles._spilled([hard_columns(100)], staging)
-    wanted = percentiles._first_byte(percentiles._counted(path, staging, 0), 8, (2, 98))
-    counts = percentiles._counted(path, staging, 1, wanted)
+    _, path = percentiles._spilled([hard_columns(100)], staging)
+    wanted = percentiles._narrowed(
+        [percentiles._counted((0, [path]), 8, staging, 0)], (2, 98), staging
+    )
+    counts = percentiles._counted((0, [path]), 8, staging, 1, wanted)
     with pytest.raises(JobError, match="lost or repeated values"):
-        percentiles._next_byte(percentiles._AddUp().add_input(counts, counts), wanted, staging)
+        percentiles._narrowed([counts, counts], (2, 98), staging, wanted)
     with open(path, "r+b") as file:
         file.write(b"\0")
     with pytest.raises(DamagedStagingError):
-        percentiles._counted(path, staging, 1, wanted)
+        percentiles._counted((0, [path]), 8, staging, 1, wanted)

@@ -6,7 +6,6 @@ that begin as a wanted one does, so four passes find that value.
 """
 
 import dataclasses
-import functools
 import io
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -27,6 +26,7 @@ tft = import_tft()
 
 _SIGN = np.uint32(1 << 31)
 _NAN = np.uint32(0xFFFFFFFF)  # no number has these bytes
+_GROUPS = 64  # the tasks of a pass; one step then adds up their counts
 
 
 def percentiles(
@@ -47,24 +47,17 @@ def percentiles(
     return list(tf.split(found, widths, 1))
 
 
-class _Counts(NamedTuple):
-    """A key is a column, and below it the leading bytes of a value. The keys are sorted."""
-
-    keys: np.ndarray
-    counts: np.ndarray
-
-
 class _Wanted(NamedTuple):
     """The two values on either side of each percentile, as far as they are known.
 
     Attributes:
-        keys: [2, percents, columns]
-        sizes: How many values have each key.
+        leading: [2, percents, columns], the bytes that each begins with.
+        sizes: How many values begin so.
         ranks: Which of those it is.
         weights: [percents, columns], of the upper value.
     """
 
-    keys: np.ndarray
+    leading: np.ndarray
     sizes: np.ndarray
     ranks: np.ndarray
     weights: np.ndarray
@@ -79,101 +72,101 @@ class Select(beam.PTransform):
     staging: Staging
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        paths = batches | "Spill" >> beam.Map(_spilled, self.staging)
-
-        def counted(known: int, *wanted: object) -> beam.PCollection:
-            return (
-                paths
-                | f"Count{known}" >> beam.Map(_counted, self.staging, known, *wanted)
-                | f"Add{known}" >> beam.CombineGlobally(_AddUp()).without_defaults()
+        groups = batches | beam.Map(_spilled, self.staging) | beam.GroupByKey()
+        sides: list[object] = []
+        for known in range(4):
+            wanted = (
+                groups
+                | f"Count{known}" >> beam.Map(_counted, self.columns, self.staging, known, *sides)
+                | f"Gather{known}" >> beam.combiners.ToList().without_defaults()
+                | f"Narrow{known}" >> beam.Map(_narrowed, self.percents, self.staging, *sides)
             )
-
-        wanted = counted(0) | "Narrow0" >> beam.Map(_first_byte, self.columns, self.percents)
-        for known in (1, 2, 3):
-            side = beam.pvalue.AsSingleton(wanted)
-            narrow = beam.Map(_next_byte, side, self.staging)
-            wanted = counted(known, side) | f"Narrow{known}" >> narrow
-        return wanted | "Interpolate" >> beam.Map(_interpolated)
+            sides = [beam.pvalue.AsSingleton(wanted)]
+        return wanted | beam.Map(_interpolated)
 
 
-def _spilled(tables: Sequence[np.ndarray], staging: Staging) -> str:
+def _spilled(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
+    """A group, which is the same when the runner does this again, and the path."""
+
     def sortable(values: np.ndarray) -> np.ndarray:
         bits = (values + np.float32(0)).view(np.uint32)  # -0 is 0
         return np.where(np.isnan(values), _NAN, np.where(bits & _SIGN, ~bits, bits | _SIGN))
 
-    np.savez(file := io.BytesIO(), *map(sortable, tables))
+    arrays = [np.ascontiguousarray(sortable(table)) for table in tables]
+    return sum(map(checksums.checksum, arrays)) % _GROUPS, _saved(arrays, staging)
+
+
+def _counted(
+    group: tuple[int, Iterable[str]],
+    columns: int,
+    staging: Staging,
+    known: int,
+    wanted: _Wanted | None = None,
+) -> str:
+    """Stages [wanted values, columns, 256]: how often each byte follows the `known` ones."""
+    leading = wanted.leading.reshape(-1, columns) if wanted else np.zeros((1, columns), np.uint32)
+    counts = np.zeros((*leading.shape, 256), np.int64)
+    for path in group[1]:
+        first = 0
+        for bits in _loaded(path, staging):
+            width, head = bits.shape[1], bits >> (24 - 8 * known)
+            own = slice(first, first := first + width)
+            cells = (head & 255) + 256 * np.arange(width, dtype=np.uint32)
+            begun = np.where(bits == _NAN, _NAN, head >> 8)
+            for row, total in zip(leading[:, own], counts[:, own], strict=True):
+                total += np.bincount(cells[begun == row], minlength=total.size).reshape(-1, 256)
+    return _saved([counts.astype(np.min_scalar_type(counts.max()))], staging)
+
+
+def _narrowed(
+    paths: Iterable[str],
+    percents: Sequence[float],
+    staging: Staging,
+    wanted: _Wanted | None = None,
+) -> _Wanted:
+    """By one more byte."""
+    counts = sum(own.astype(np.int64) for path in paths for own in _loaded(path, staging))
+    wanted = wanted or _unknown(np.sum(counts, (0, 2)), percents)
+    counts = np.resize(counts, (*wanted.sizes.shape, 256))  # at first, one row is for all
+    if (counts.sum(-1) != wanted.sizes).any():
+        with Mailbox(staging).reporting_errors():
+            raise JobError(
+                "the runner lost or repeated values while it found the percentiles, so nothing is "
+                "published. The same command continues the work."
+            )
+    is_before = counts.cumsum(-1) <= wanted.ranks[..., None]
+    byte = is_before.argmin(-1)
+    return _Wanted(
+        wanted.leading << 8 | byte.astype(np.uint32),
+        np.take_along_axis(counts, byte[..., None], -1)[..., 0],
+        wanted.ranks - counts.sum(-1, where=is_before),
+        wanted.weights,
+    )
+
+
+def _unknown(sizes: np.ndarray, percents: Sequence[float]) -> _Wanted:
+    places = np.outer(percents, np.maximum(sizes - 1, 0)) / 100
+    ranks = np.stack([np.floor(places), np.ceil(places)]).astype(np.int64)
+    return _Wanted(
+        np.zeros(ranks.shape, np.uint32), np.resize(sizes, ranks.shape), ranks, places % 1
+    )
+
+
+def _interpolated(wanted: _Wanted) -> np.ndarray:
+    bits = np.where(wanted.sizes > 0, wanted.leading, _SIGN)
+    low, high = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(np.float64)
+    return np.asarray(low + (high - low) * wanted.weights)
+
+
+def _saved(arrays: Iterable[np.ndarray], staging: Staging) -> str:
+    np.savez(file := io.BytesIO(), *arrays)
     path = staging.locate(staging.new_name("percentiles"))
     with Mailbox(staging).reporting_errors():
         storage.write(path, checksums.sealed(file.getvalue()))
     return path
 
 
-def _counted(path: str, staging: Staging, known: int, wanted: _Wanted | None = None) -> _Counts:
-    """By one byte more than is `known`."""
+def _loaded(path: str, staging: Staging) -> list[np.ndarray]:
     StopFlag(staging).check()
     with Mailbox(staging).reporting_errors():
-        tables = np.load(io.BytesIO(checksums.unsealed(storage.read(path), path)))
-    found, first = [], 0
-    for bits in tables.values():
-        columns = np.arange(first, first := first + bits.shape[1])
-        keys = (bits + (columns << 32)) >> (24 - 8 * known)
-        is_counted = bits != _NAN
-        if wanted:
-            begun = keys >> 8
-            own = wanted.keys[..., columns].reshape(-1, len(columns))
-            is_counted &= functools.reduce(np.logical_or, (begun == row for row in own))
-        found.append(keys[is_counted])
-    return _Counts(*np.unique(np.concatenate(found), return_counts=True))
-
-
-class _AddUp(beam.CombineFn):
-    def create_accumulator(self) -> _Counts:
-        return _Counts(np.zeros(0, np.int64), np.zeros(0, np.int64))
-
-    def add_input(self, total: _Counts, part: _Counts) -> _Counts:
-        keys, counts = map(np.concatenate, zip(total, part, strict=True))
-        order = np.argsort(keys, kind="stable")
-        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        return _Counts(keys[order[starts]], np.add.reduceat(counts[order], starts))
-
-    def merge_accumulators(self, parts: Iterable[_Counts]) -> _Counts:
-        return functools.reduce(self.add_input, parts)
-
-    def extract_output(self, total: _Counts) -> _Counts:
-        return total
-
-
-def _first_byte(total: _Counts, columns: int, percents: Sequence[float]) -> _Wanted:
-    sizes = np.bincount(total.keys >> 8, total.counts, columns).astype(np.int64)
-    places = np.outer(percents, np.maximum(sizes - 1, 0)) / 100
-    ranks = np.stack([np.floor(places), np.ceil(places)]).astype(np.int64)
-    keys, sizes, ranks = np.broadcast_arrays(np.arange(columns), sizes, ranks)
-    return _narrowed(total, _Wanted(keys, sizes, ranks, places % 1))
-
-
-def _next_byte(total: _Counts, wanted: _Wanted, staging: Staging) -> _Wanted:
-    with Mailbox(staging).reporting_errors():
-        return _narrowed(total, wanted)
-
-
-def _narrowed(total: _Counts, wanted: _Wanted) -> _Wanted:
-    before = np.concatenate([[0], np.cumsum(total.counts)])
-    start, stop = (before[np.searchsorted(total.keys, (wanted.keys + n) << 8)] for n in (0, 1))
-    if (stop - start != wanted.sizes).any():
-        raise JobError(
-            "the runner lost or repeated values while it found the percentiles, so nothing is "
-            "published. The same command continues the work."
-        )
-    keys, sizes, ranks = wanted.keys << 8, wanted.sizes.copy(), wanted.ranks.copy()
-    has = sizes > 0
-    places = (start + ranks)[has]
-    cells = np.searchsorted(before, places, "right") - 1
-    keys[has], sizes[has] = total.keys[cells], total.counts[cells]
-    ranks[has] = places - before[cells]
-    return _Wanted(keys, sizes, ranks, wanted.weights)
-
-
-def _interpolated(wanted: _Wanted) -> np.ndarray:
-    bits = np.where(wanted.sizes > 0, wanted.keys.astype(np.uint32), _SIGN)
-    low, high = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(np.float64)
-    return np.asarray(low + (high - low) * wanted.weights)
+        return list(np.load(io.BytesIO(checksums.unsealed(storage.read(path), path))).values())
