@@ -162,3 +162,14 @@ def test_it_serves_arrays_and_refuses_raw_input(written):
     np.testing.assert_allclose(transform({"x": values})["x"], 0, atol=1e-6)
     with pytest.raises(ValueError, match="pass arrays by feature"):
         transform(b"raw")
+
+
+def test_percentiles_are_those_of_the_training_records(tmp_path):
+    folder = write(tmp_path, ELEMENTS, normalize="percentile")
+    given = {record["id"].encode(): np.float32(record["x"]) for _, record in ELEMENTS}
+    low, high = np.percentile([r["x"] for split, r in ELEMENTS if split == "train"], (2, 98))
+    records = list(shardmill.iter_examples(folder, "eval"))
+    assert len(records) == 8
+    for record in records:
+        expected = 2 * (given[record["id"]] - low) / (high - low) - 1
+        np.testing.assert_allclose(record["x"], expected, atol=1e-5)

@@ -68,6 +68,13 @@ def test_a_job_gives_the_default_runners_bytes(cluster, job_inputs, tmp_path, na
     assert manifest(tmp_path / "dask")["counts"] == manifest(tmp_path / "direct")["counts"]
 
 
+def test_percentiles_give_the_default_runners_bytes(cluster, videos, tmp_path):
+    options = {"input": videos[0], "normalize": "percentile", "per_channel": True}
+    run("yt8m", output=tmp_path / "direct", **options)
+    run("yt8m", output=tmp_path / "dask", beam_args=cluster.flags, **options)
+    assert shard_hashes(tmp_path / "dask") == shard_hashes(tmp_path / "direct") != videos[1]
+
+
 def test_a_tarballs_members_do_not_pass_the_launcher(cluster, tmp_path, traffic):
     synthetic.write_har(tmp_path / "har.tar.gz", 1000)
     run("har", input=tmp_path / "har.tar.gz", output=tmp_path / "direct")

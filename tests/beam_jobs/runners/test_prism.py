@@ -36,6 +36,13 @@ def test_each_job_gives_the_direct_runners_bytes(flags, job_inputs, tmp_path, na
     cluster_checks.check_like_direct(name, job_inputs[name], tmp_path, flags)
 
 
+def test_percentiles_give_the_direct_runners_bytes(flags, job_inputs, tmp_path):
+    registry.run("har", input=job_inputs["har"], output=tmp_path / "direct", normalize="percentile")
+    arguments = ["--input", job_inputs["har"], "--normalize", "percentile", *flags]
+    command("har", "--output", tmp_path / "prism", *arguments)
+    assert shard_hashes(tmp_path / "prism") == shard_hashes(tmp_path / "direct")
+
+
 def test_write_dataset_gives_the_direct_runners_bytes(flags, job_inputs, tmp_path):
     here = ["--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"]
     for name, own in (("direct", here), ("prism", flags)):
