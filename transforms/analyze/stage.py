@@ -22,6 +22,7 @@ from transforms.analyze.analyzers import stamps
 from transforms.analyze.feeding import Feed, RunTask, adapter_config
 from transforms.analyze.graph import PRESENT, REQUESTS, TABLE, Preprocessing, measuring, tft
 from transforms.analyze.measurement import Measured, measurement_of
+from transforms.analyze.tracing_turns import trace_in_turns
 from transforms.decode.decoded import Decoded
 from transforms.io import storage
 from transforms.staging.folder import Staging
@@ -94,7 +95,9 @@ def _analyzed(
         | "Read" >> beam.FlatMap(_batches, feed, staging).with_output_types(pa.RecordBatch)
     )
     with tft_beam.Context(temp_dir=temp_dir):
-        return (batches, adapter_config(feed)) | "Analyzers" >> tft_beam.AnalyzeDataset(fn)
+        transform = (batches, adapter_config(feed)) | "Analyzers" >> tft_beam.AnalyzeDataset(fn)
+    trace_in_turns(chosen.pipeline)
+    return transform
 
 
 def _chosen(

@@ -16,7 +16,9 @@ import apache_beam as beam
 from beam_jobs import PoolFrames, ReadVideos, WriteDataset
 
 with beam.Pipeline(argv=sys.argv[3:]) as pipeline:
-    pipeline | ReadVideos(sys.argv[1]) | PoolFrames() | WriteDataset(sys.argv[2], num_shards=2)
+    videos = pipeline | ReadVideos(sys.argv[1]) | PoolFrames()
+    for shards in (1, 2):
+        videos | f"In{shards}" >> WriteDataset(f"{sys.argv[2]}/{shards}", num_shards=shards)
 """
 
 
@@ -43,9 +45,10 @@ def test_percentiles_give_the_direct_runners_bytes(flags, job_inputs, tmp_path):
     assert shard_hashes(tmp_path / "prism") == shard_hashes(tmp_path / "direct")
 
 
-def test_write_dataset_gives_the_direct_runners_bytes(flags, job_inputs, tmp_path):
+def test_two_write_datasets_give_the_direct_runners_bytes(flags, job_inputs, tmp_path):
     here = ["--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"]
     for name, own in (("direct", here), ("prism", flags)):
         command(job_inputs["yt8m"], tmp_path / name, *own, program=(sys.executable, "-c", PIPELINE))
-    assert manifest(tmp_path / "prism")["counts"]["read"] > 0
-    assert shard_hashes(tmp_path / "prism") == shard_hashes(tmp_path / "direct")
+    for own in ("1", "2"):
+        assert manifest(tmp_path / "prism" / own)["counts"]["read"] > 0
+        assert shard_hashes(tmp_path / "prism" / own) == shard_hashes(tmp_path / "direct" / own)
