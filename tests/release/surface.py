@@ -14,7 +14,7 @@ from tests import inputs
 from tests.outputs import manifest, shards
 from tests.release.cases import CASES, JOB_CLASSES, printed, printed_json, rejects
 
-SNAPSHOT = Path(__file__).parent / "surface.json"
+SNAPSHOT = Path(__file__).parent / "surface1.json"
 
 MODULES = ("shardmill", "beam_jobs", *(f"beam_jobs.{m}" for m in (*JOB_CLASSES, "job", "file_job")))
 COMMANDS = (*JOB_CLASSES, "demo", "info", "verify", "head", "report")

@@ -1,7 +1,7 @@
-"""Writes the data sets in `format1/`, and `surface.json`. It runs only on the release's code:
+"""Writes the data sets in `format1/`, and `surface1.json`. It runs only on the release's code:
 
     git worktree add ../release f4c4b88 && cp -r tests/release ../release/tests/
-    cd ../release && python -m tests.release.make_format1 [CASE ... | surface]
+    cd ../release && python -m tests.release.make [CASE ... | surface]
 
 Use it to add a case. What is committed already stays as it is.
 """
