@@ -15,14 +15,17 @@ _ONLY_THESE_BYTES = {
     "format_whitelist": "wav,w64,aiff,au,caf,flac,ogg,mp3,aac,mov,matroska,asf",
     "protocol_whitelist": "none",
 }
+# Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is told to ignore them.
+# Later releases accept such tags, and no longer have the argument.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 
 
 def decode(data: ByteRange, demuxer: str | None, mixdown: Mixdown) -> None:
     data.seek(0)
     try:
-        container = av.open(
-            data, "r", demuxer, container_options=_ONLY_THESE_BYTES, metadata_errors="ignore"
-        )
+        container = av.open(data, "r", demuxer, container_options=_ONLY_THESE_BYTES, **_ANY_TAGS)
     except av.FFmpegError:
         raise BadRecord("unreadable clip", "it is in no known format of sound") from None
     with container:

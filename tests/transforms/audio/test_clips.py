@@ -23,7 +23,7 @@ class Pipe(io.BytesIO):
         return False
 
 
-def encoded(format, hertz=500, seconds=2, rate=RATE, channels=1, file=io.BytesIO):
+def encoded(format, hertz=500, seconds=2, rate=RATE, channels=1, file=io.BytesIO, title=None):
     sound = np.float32(0.5 * np.sin(2 * np.pi * hertz * np.arange(seconds * rate) / rate))
     sound, out = np.tile(sound, (channels, 1)), file()
     if format == "vorbis":
@@ -32,6 +32,8 @@ def encoded(format, hertz=500, seconds=2, rate=RATE, channels=1, file=io.BytesIO
     layout = ("mono", "stereo")[channels - 1]
     with av.open(out, "w", format) as container:
         stream = container.add_stream(CODECS[format], rate, layout=layout)
+        if title:
+            container.metadata["title"] = stream.metadata["title"] = title
         frame = av.AudioFrame.from_ndarray(sound, "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
@@ -86,6 +88,15 @@ def test_a_file_with_a_hole_is_bad(format):
     middle = len(data) * 3 // 4
     with pytest.raises(BadRecord):
         read(data[:middle] + bytes(1500) + data[middle + 1500 :])
+
+
+@pytest.mark.parametrize("format", ["ipod", "matroska"])
+def test_tags_that_are_not_utf8_do_no_harm(format, monkeypatch):
+    monkeypatch.setitem(CODECS, "matroska", "flac")
+    data = encoded(format, title="cafe au lait")
+    assert b"cafe au lait" in data
+    clip = read(data.replace(b"cafe au lait", "café au lait".encode("latin-1")))
+    assert clip.seconds == about(2, format) and pitches(clip) == [500, 500]
 
 
 def test_a_wav_that_goes_on_after_its_stated_end_is_bad():
