@@ -149,7 +149,9 @@ class Audio(FileJob):
             shape = self.shape or _stored_shape(sorted(stored, key=self.is_too_young))
             features = audio.features(audio.spectrogram("stft", shape))
             schema = Schema.of(features, classes=self.classes or None)
-            return Plan(list(tfrecord_input.divided(stored)), schema, unused=unused)
+            warnings = list(tfrecord_input.name_and_folder_disagree(stored))
+            parts = list(tfrecord_input.divided(stored))
+            return Plan(parts, schema, unused=unused, warnings=warnings)
         if stored:
             raise UsageError(f"{stored[0]} is a TFRecord file among clips. Convert the two apart.")
         if self.shape:
@@ -241,7 +243,9 @@ class Audio(FileJob):
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger
     ) -> Iterator[_Row]:
         for source in sources:
-            split = splits.from_file_name(source.file_name) or self.split_of(source)
+            split = splits.from_file_name(source.file_name, source.folders[-1])
+            if not split or tfrecord_input.split_in_data_set(source):
+                split = self.split_of(source)
             for origin, data in tfrecord_input.read_source(source, ledger):
                 try:
                     record = parse_stft_record(data, shape)

@@ -15,6 +15,7 @@ from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.batches import BATCH_BYTES, Batch
 from transforms.io import listing
+from transforms.io.formats import tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed import archives
 from transforms.io.sources import Source
@@ -41,7 +42,12 @@ class FileJob(Placing, Job):
         raise NotImplementedError
 
     def split_of(self, source: Source) -> str:
-        """The nearest folder above the file that has a split's name, or else `train`."""
+        """The nearest folder above the file that has a split's name, or else `train`.
+
+        A shard of a shardmill data set keeps the split that it has there.
+        """
+        if split := tfrecord_input.split_in_data_set(source):
+            return split
         return next(filter(None, map(splits.from_folder, reversed(source.lineage))), "train")
 
     def takes(self, source: Source) -> bool:
@@ -78,6 +84,7 @@ class FileJob(Placing, Job):
                 f"{some(self.input)}: nothing here is input for this job, which reads "
                 f"{self.what_is_taken()}. There are: {some(source.name for source in unused)}"
             )
+        tfrecord_input.note_data_set_splits(used)
         return listing.in_order(used), unused
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """`shardmill yt8m`"""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
+from shardmill.format.split_patterns import is_training
 from transforms.decode.batches import Batch
 from transforms.io import listing
 from transforms.io.formats import tfrecord_input
@@ -22,6 +24,9 @@ from transforms.yt8m.vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
     from transforms.front_end import FrontEnd
+
+# Such as 2026-03-01, 20260301, 01.03.2026 or 2026-03, or the `01` of 2026/03/01.
+_DATE = re.compile(r"(19|20)\d\d[-_.]?[01]\d|\d\d?[-_.]\d\d?[-_.](19|20)\d\d|^\d\d$")
 
 
 class Yt8m(Job):
@@ -80,6 +85,8 @@ class Yt8m(Job):
         if not files:
             names = some(source.name for source in found)
             raise JobError(f"{some(self.input)}: no file is named *.tfrecord*. There are: {names}")
+        if not self.split:
+            tfrecord_input.note_data_set_splits(files)
         for source in files:
             try:
                 splits.checked(self._split_of(source))
@@ -112,7 +119,8 @@ class Yt8m(Job):
         paths = {source.path for source in files}
         twins = [source for source in files if f"{source.path}.gz" in paths]
         notices = [f"both the plain file and its .gz are read: {some(twins)}"] if twins else []
-        return Plan(list(tfrecord_input.divided(files)), schema, side_files, unused, notices)
+        parts, warnings = list(tfrecord_input.divided(files)), list(self._split_warnings(files))
+        return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
     def expected_splits(self) -> Sequence[str]:
         halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
@@ -164,7 +172,7 @@ class Yt8m(Job):
             yt8m.dequantization(*self.quantized_range),
             self.short_videos == "skip",
         )
-        return FrontEnd([STRINGS], decoder)
+        return FrontEnd([STRINGS], decoder, optional=decoder.layout.clip_times)
 
     def source_of(self, raw: bytes) -> Source:
         return super().source_of(b"".join(framed(raw)))
@@ -174,7 +182,39 @@ class Yt8m(Job):
         return self.views or yt8m.POOLED_VIEWS
 
     def _split_of(self, source: Source) -> str:
-        return self.split or splits.from_file_name(source.file_name) or source.folders[-1]
+        """Goes by `--split`, a manifest, the file's name or its folders, in that order."""
+        if self.split:
+            return self.split
+        if listed := tfrecord_input.split_in_data_set(source):
+            split, _, view = listed.rpartition("/")
+            if split and view in yt8m.VIEWS and view != "all":
+                raise UsageError(
+                    f"{source} is in the split {listed} of a shardmill data set, and this job "
+                    "would merge its records into the view all. Give only the whole videos, with "
+                    "--input 'DIR/*/all', or name one split for all input with --split."
+                )
+            return listed.removesuffix("/all")
+        if by_name := splits.from_file_name(source.file_name, source.folders[-1]):
+            return by_name
+        below_input = reversed(source.folders[1:])
+        return next(filter(splits.names_a_split, below_input), source.folders[-1])
+
+    def _split_warnings(self, files: Sequence[Source]) -> Iterator[DataWarning]:
+        if self.split:
+            return
+        yield from tfrecord_input.name_and_folder_disagree(files)
+        names = sorted({self._split_of(source) for source in files})
+        unusual = [n for n in names if not splits.names_a_split(n) and not splits.from_file_name(n)]
+        holdout_moves_nothing = shared(self, "holdout") and not any(map(is_training, names))
+        if not holdout_moves_nothing:  # any name may be meant as a split's, but hardly a date
+            unusual = [name for name in unusual if _DATE.search(name)]
+        if unusual:
+            message = (
+                f"{some(unusual)}: each of these folders has become a split of its own. None is a "
+                "training split, so --holdout moves nothing out of them. If they hold training "
+                "data, pass --split train."
+            )
+            yield DataWarning("split_from_folder", message, len(unusual))
 
     def _check_video_level(self, source: Source) -> None:
         needs_frames = {

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from schemas.errors import BadRecord
+from shardmill.format import file_names
 from shardmill.format.split_patterns import is_training
 
 _FOLDERS = frozenset(
@@ -23,9 +24,16 @@ _FOLDERS = frozenset(
         "devel",
     }
 )
-_IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)")
+_WORD_IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)(ing|set|data|val)?(?![a-z])")
+# YouTube-8M's own files have two letters or digits behind the split, as in `trainXy.tfrecord`.
+_YT8M_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)[\w-]{2}\.tfrecord")
 # The output folder has entries of its own beside the splits.
-_RESERVED = re.compile(r"manifest\.json|transform_fn|transformed_metadata|transform-[0-9a-f]{8}")
+_RESERVED = re.compile(
+    r"(manifest\.json|transform_fn|transformed_metadata|transform-[0-9a-f]{8}"
+    rf"|metadata/schema\.pbtxt|{file_names.LIST.pattern})(?=/|$)"
+)
+_SYSTEM_FOLDERS = ("lost+found", "__MACOSX")  # listings of the output leave these out
+_MAX_NAME_BYTES = 255
 
 
 def from_folder(name: str) -> str | None:
@@ -62,18 +70,37 @@ def split_and_class(
     return split, known[-1] if known else below[-1] if at is None else below[0]
 
 
-def from_file_name(name: str) -> str | None:
-    found = _IN_FILE_NAME.search(name.lower())
+def from_file_name(name: str, folder: str = "") -> str | None:
+    """Returns the split that a TFRecord file's name gives, or None.
+
+    `test-01.tfrecord` and `testXy.tfrecord` give `test`, and `testimonials.tfrecord` gives nothing.
+    The second form could be an ordinary word, such as `tester`, so it does not count where the
+    file's `folder` names a split.
+    """
+    found = _WORD_IN_FILE_NAME.search(name.lower())
+    if not found and (by_letters := _YT8M_FILE_NAME.search(name.lower())):
+        folder_disagrees = names_a_split(folder) and is_training(folder) != is_training(
+            by_letters[1]
+        )
+        found = None if folder_disagrees else by_letters
     return found[1] if found else None
+
+
+def names_a_split(folder: str) -> bool:
+    """Tells whether a folder has a usual name of a split, or one such as `bal_train`."""
+    return bool(from_folder(folder)) or is_training(folder)
 
 
 def checked(name: str) -> str:
     """Returns `name` if it is safe as a path below the output folder."""
     parts = name.split("/")
-    if any(not part or part.startswith(".") or re.search(r"[\\\x00-\x1f]", part) for part in parts):
-        raise ValueError(f"{name!r} cannot name a split: its parts must be plain folder names")
-    if _RESERVED.fullmatch(parts[0]):
-        raise ValueError(f"{name!r} cannot name a split: the output has its own {parts[0]}")
+    for part in parts:
+        is_hidden = part.startswith(".") or part in _SYSTEM_FOLDERS
+        is_too_long = len(part.encode(errors="surrogateescape")) > _MAX_NAME_BYTES
+        if not part or is_hidden or is_too_long or re.search(r"[\\\x00-\x1f]", part):
+            raise ValueError(f"{name!r} cannot name a split: its parts must be plain folder names")
+    if reserved := _RESERVED.match(name):
+        raise ValueError(f"{name!r} cannot name a split: the output has its own {reserved[0]}")
     return name
 
 

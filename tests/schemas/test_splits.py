@@ -13,7 +13,11 @@ from schemas.errors import BadRecord
         ("trainte.tfrecord", "train"),
         ("validateZ9.tfrecord", "validate"),
         ("yt8m_Test-01.tfrecord.gz", "test"),
+        ("training-00001.tfrecord", "train"),
+        ("testset.tfrecord", "test"),
         ("contest.tfrecord", None),
+        ("testimonials.tfrecord", None),
+        ("trainers_day.tfrecord", None),
         ("-0.tfrecord", None),
     ],
 )
@@ -21,7 +25,14 @@ def test_from_file_name(name, split):
     assert splits.from_file_name(name) == split
 
 
-@pytest.mark.parametrize("name", ["", "..", "a/../b", "/abs", ".hidden", "transform_fn", "a\\b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("", "..", "a/../b", "/abs", ".hidden", "a\\b", "a" * 256, "lost+found", "a/__MACOSX"),
+        *("transform_fn", "metadata/schema.pbtxt", "metadata/schema.pbtxt/a"),
+        "inputs-0123abcd.jsonl.gz",
+    ],
+)
 def test_a_split_stays_below_the_output(name):
     with pytest.raises(ValueError, match="cannot name a split"):
         splits.checked(name)

@@ -1,22 +1,86 @@
 """TFRecord files as a job's input: dividing large ones, and reading them into a ledger."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from schemas import limits
-from schemas.errors import BadRecord, hidden_rest
-from shardmill.errors import DataLossError
-from shardmill.format import records
-from shardmill.locations import is_url
+from schemas import limits, splits
+from schemas.errors import BadRecord, UsageError, counted, hidden_rest, some
+from schemas.warnings import DataWarning
+from shardmill.errors import DataLossError, ManifestError
+from shardmill.format import file_names, records
+from shardmill.format.manifest import MANIFEST_NAME, read_manifest
+from shardmill.format.split_patterns import is_training
+from shardmill.locations import is_url, join
+from transforms.io import storage
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 SPAN_BYTES = 64 << 20
+_DATA_SET_SPLIT = "data_set_split"
 
 
 def has_tfrecord_name(source: Source) -> bool:
     return ".tfrecord" in source.file_name.lower()
+
+
+def split_in_data_set(source: Source) -> str | None:
+    """Returns the split of a shard that `note_data_set_splits` has found in a manifest."""
+    return (source.details or {}).get(_DATA_SET_SPLIT)
+
+
+def note_data_set_splits(sources: Iterable[Source]) -> None:
+    """Notes in each shard of a shardmill data set the split that its manifest gives it.
+
+    Raises:
+        UsageError: The manifest lists a shard in several splits, or in none.
+    """
+
+    @functools.cache
+    def splits_by_shard(folder: str) -> dict[str, list[str]] | None:
+        """Goes by the nearest manifest in or above the folder. None if there is no manifest."""
+        if storage.exists(join(folder, MANIFEST_NAME)):
+            with contextlib.suppress(ManifestError):  # other tools use that file name too
+                manifest, found = read_manifest(folder), collections.defaultdict(list)
+                for name, split in manifest.splits.items():
+                    for shard in split.shards:
+                        found[manifest.locate(shard.path)].append(name)
+                return found
+        parent = folder.rpartition("/")[0]
+        return splits_by_shard(parent) if parent and not parent.endswith("/") else None
+
+    for source in sources:
+        if not file_names.SHARD.fullmatch(source.path):
+            continue
+        listed = splits_by_shard(source.path.rpartition("/")[0])
+        if listed is None:
+            continue
+        if len(names := listed.get(source.path, [])) != 1:
+            raise UsageError(
+                f"{source} lies in a shardmill data set, whose manifest lists it in "
+                f"{counted(len(names), 'split')}, so its records have no one split. Leave it out "
+                "of --input, or copy it into a folder that is named after the split."
+            )
+        source.details = {**(source.details or {}), _DATA_SET_SPLIT: names[0]}
+
+
+def name_and_folder_disagree(sources: Iterable[Source]) -> Iterator[DataWarning]:
+    """Warns of files such as `train/test-1.tfrecord`, which could be in training or out of it."""
+    torn = []
+    for source in sources:
+        folder = source.folders[-1]
+        split = splits.from_file_name(source.file_name, folder)
+        if split and splits.from_folder(folder) and is_training(split) != is_training(folder):
+            torn.append(source)
+    if torn:
+        message = (
+            f"{some(torn, limit=3)}: the file's name gives one split and its folder another, and "
+            "the name counts. If the folder is right, rename the file."
+        )
+        yield DataWarning("split_unclear", message, len(torn))
 
 
 def divided(sources: Sequence[Source]) -> Iterator[Source]:
