@@ -169,7 +169,7 @@ def _item(kind: type, value: Any, spec: Option) -> Any:
         if not spec.path:
             return text
         split, path = split_and_path(text) if spec.is_table else (None, text)
-        return (f"{split}=" if split else "") + storage.absolute(path.removeprefix("file://"))
+        return (f"{split}=" if split else "") + storage.absolute(path)
     try:
         number = kind(value)
         valid = math.isfinite(number) and (isinstance(value, str) or number == value)

@@ -24,6 +24,8 @@ class Summary:
         warnings: Each with its `code`, `message` and `count`.
         drift: With statistics from an earlier run: a score by feature. Above 1 it is a warning.
         histograms: By title, this run's input records in each bin, such as the clips' durations.
+        changed_scaling: After an overwrite: for each feature that the replaced data set scaled
+            differently, a phrase that says how.
     """
 
     status: str
@@ -43,6 +45,7 @@ class Summary:
     warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     drift: Mapping[str, float] = dataclasses.field(default_factory=dict)
     histograms: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+    changed_scaling: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -78,4 +81,11 @@ class Summary:
         if self.drift:
             scores = (f"{name} {score:.2f}" for name, score in self.drift.items())
             lines.append(printable(f"Drift, where above 1 is a warning: {', '.join(scores)}"))
+        if self.changed_scaling:
+            lines.append("The scaling differs from that of the data set that was replaced:")
+            lines += [printable(f"  {name}: {how}") for name, how in self.changed_scaling.items()]
+            lines.append(
+                "A model that was trained on the old data set does not fit the new values. To keep "
+                f"the scaling when you rebuild, add --transform-from {output}."
+            )
         return "\n".join(lines)

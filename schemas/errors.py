@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# Every message that advises --overwrite or --force ends with this.
+REBUILD_CAUTION = "A rebuild keeps only the records of the files that are in --input then."
+
 
 class JobError(Exception):
     """Bad data or a failed run."""

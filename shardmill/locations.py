@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import re
+import urllib.parse
 from typing import IO
 
 from shardmill.stores.objects import Place
@@ -16,6 +17,16 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 def is_url(path: str) -> bool:
     return _URL.match(path) is not None
+
+
+def plain_path(path: PathLike) -> str:
+    """Returns the local path that a `file://` URL stands for, and any other path as it is."""
+    text = os.fspath(path)
+    if not text.lower().startswith("file://"):
+        return text
+    rest = re.sub("^localhost(?=/)", "", text[len("file://") :])
+    # `Path.as_uri` writes a space as %20. People who type the URL do not, and may mean a real %.
+    return rest if os.path.lexists(rest) else urllib.parse.unquote(rest, errors="surrogateescape")
 
 
 def join(folder: str, *names: str) -> str:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 
+from beam_jobs.output.reporting import explain_io_error
 from schemas.errors import JobError
 from shardmill.commands.display import printable
 from shardmill.commands.invocation import parser_for
@@ -15,12 +16,17 @@ def run(name: str, about: str, argv: Sequence[str], edit: Callable[[str, bool], 
     parser.add_argument("path", metavar="DIR", help="a data set's folder or URL")
     parser.add_argument("--json", action="store_true", help="print JSON")
     arguments = parser.parse_args(argv)
+    path = storage.absolute(arguments.path)
     try:
-        edit(storage.absolute(arguments.path), arguments.json)
+        edit(path, arguments.json)
+    except JobError as error:
+        message, status = str(error), error.exit_status
     except Exception as error:
-        is_expected = isinstance(error, JobError) or storage.io_error_behind(error)
-        if not is_expected or isinstance(error, BrokenPipeError):
+        cause = storage.io_error_behind(error)
+        if not cause or isinstance(error, BrokenPipeError):
             raise
-        print(f"{parser.prog}: error: {printable(error)}", file=sys.stderr)
-        return getattr(error, "exit_status", 1)
-    return 0
+        message, status = explain_io_error(cause, path), 1
+    else:
+        return 0
+    print(f"{parser.prog}: error: {printable(message)}", file=sys.stderr)
+    return status

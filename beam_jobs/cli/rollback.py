@@ -1,10 +1,11 @@
 """`shardmill rollback`: Take the last append out of a data set again."""
 
 import json
+import sys
 from collections.abc import Sequence
 
 from beam_jobs.cli import editing
-from beam_jobs.output.rollback import roll_back
+from beam_jobs.output.rollback import Rollback, rolling_back
 from schemas.errors import counted
 from shardmill.commands.display import printable, splits_table
 
@@ -14,20 +15,34 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _edit(path: str, as_json: bool) -> None:
-    run, manifest = roll_back(path)
-    if as_json:
-        removed = {"time": run["time"], "counts": run["counts"]}
-        print(
-            json.dumps(
-                {"status": "rolled_back", "removed": removed, "splits": manifest.split_sizes()}
-            )
+    with rolling_back(path) as rollback:
+        print(_as_json(rollback) if as_json else _as_text(rollback))
+        sys.stdout.flush()
+
+
+def _as_json(rollback: Rollback) -> str:
+    return json.dumps(
+        {
+            "status": "rolled_back",
+            "removed": {"time": rollback.run["time"], "counts": rollback.run["counts"]},
+            "splits": rollback.manifest.split_sizes(),
+            "finished_interrupted": rollback.was_interrupted,
+        }
+    )
+
+
+def _as_text(rollback: Rollback) -> str:
+    records = counted(rollback.run["counts"]["written"], "input record")
+    what = f"the append of {rollback.run['time']}, {records}, out of {rollback.manifest.folder}"
+    headline = f"Took {what}. Left:"
+    if rollback.was_interrupted:
+        headline = (
+            f"An interrupted rollback had already taken {what}. This command only cleared up "
+            "after it. Left:"
         )
-    else:
-        records = counted(run["counts"]["written"], "input record")
-        print(
-            printable(
-                f"Took the append of {run['time']}, {records}, out of {manifest.folder}. Left:"
-            )
-        )
-        print(splits_table(manifest.split_sizes()))
-        print("The next --append adds that run's files again if they are still in the input.")
+    lines = [
+        printable(headline),
+        splits_table(rollback.manifest.split_sizes()),
+        "The next --append adds that run's files again if they are still in the input.",
+    ]
+    return "\n".join(lines)

@@ -83,7 +83,7 @@ class PreparedRun:
             )
         self.appended = previous if self.decision.action == "append" else None
         self.policy = Policy(*(shared(job, name) for name in ("strict", "allow", "max_drift")))
-        self._name = run_digest(job, self.evidence.code, self.decision.inputs, previous)
+        self._name = run_digest(job, self.evidence.code, self.decision.inputs)
 
     def units(self) -> list[Unit]:
         # A run that its --preprocess has failed keeps its decoding while the file is mended.

@@ -1,7 +1,6 @@
 """One run of a job, from the options to the summary: plan, decide, stage, run and publish."""
 
 import dataclasses
-import errno
 import functools
 import tempfile
 import time
@@ -18,6 +17,7 @@ from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.last_step import publish_detached
 from beam_jobs.output.publishing import Intent, Publisher
+from beam_jobs.output.reporting import explain_io_error
 from beam_jobs.recipe import Recipe
 from beam_jobs.review.verdict import RefusedError
 from beam_jobs.review.whole_set import warnings_of
@@ -50,7 +50,7 @@ def run_job(job: Recipe, beam_args: Sequence[str], quiet: bool) -> Summary:
             raise
         except Exception as error:
             if not isinstance(error, JobError) and (cause := storage.io_error_behind(error)):
-                raise JobError(_explained(cause, job.output)) from error
+                raise JobError(explain_io_error(cause, job.output)) from error
             raise
     progress.warn(summary.warnings)
     seconds = round(time.monotonic() - began, 2)
@@ -65,18 +65,6 @@ def _run_locked(job: Recipe, options: Any, progress: Progress) -> Summary:
     with locking.locked(job.output, beam_options.is_template(options)) as lease:
         fork = local.may_fork()  # before planning, whose libraries may leave idle threads
         return _execute(PreparedRun(job, folder, progress), options, progress, lease, fork)
-
-
-def _explained(error: BaseException, output: str) -> str:
-    code = getattr(error, "errno", None)
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            f"{output}: {getattr(error, 'strerror', error)}. Make room, and the same command "
-            "continues the work. Staging needs the output's uncompressed size, beside the output."
-        )
-    if code and getattr(error, "filename", None):
-        return f"{getattr(error, 'filename', '')}: {getattr(error, 'strerror', '')}"
-    return str(getattr(error, "message", error))
 
 
 def _dry(prepared: PreparedRun, progress: Progress) -> Summary:
@@ -158,7 +146,15 @@ def _execute(
     if decision.action == "append":
         status = "unchanged" if tally.num_known and not tally.read else "appended"
     notes = {**prepared.notes, "unused files": len(unused)}
-    return summarizing.summary_of(job, status, manifest, tally, receipts, notes, pipeline.metrics)
+    summary = summarizing.summary_of(
+        job, status, manifest, tally, receipts, notes, pipeline.metrics
+    )
+    if decision.action == "write" and prepared.replaced:
+        for notice in summarizing.changed_classes(prepared.replaced, manifest):
+            progress.notice(notice)
+        changes = summarizing.changed_scaling(prepared.replaced, manifest)
+        summary = dataclasses.replace(summary, changed_scaling=changes)
+    return summary
 
 
 def _unchanged(prepared: PreparedRun) -> Summary:

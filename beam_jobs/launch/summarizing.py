@@ -1,7 +1,10 @@
 """What a run that has published tells its user."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from beam_jobs.options import shared
 from beam_jobs.recipe import Recipe
@@ -55,6 +58,55 @@ def summary_of(
         drift=manifest.runs[-1]["drift"] if is_a_run else {},
         histograms=tally.histograms,
     )
+
+
+def changed_scaling(old: Manifest, new: Manifest) -> dict[str, str]:
+    """Returns, for each feature that the two data sets scale differently, how it differs."""
+    changes = {}
+    old_scalings = old["transform"]["normalization"]
+    for name, now in new["transform"]["normalization"].items():
+        was = old_scalings.get(name)
+        if was is None:
+            continue
+        if not all(_is_close(was.get(key), now.get(key)) for key in ("scale", "offset", "clip")):
+            changes[name] = f"now {_formula(now)}, and was {_formula(was)}"
+        elif name in new["transform"]["outputs"] and _step_saw_other_values(old, new):
+            changes[name] = "the analyzers of preprocessing_fn, if it has any, saw other values"
+    return changes
+
+
+def _is_close(was: Any, now: Any) -> bool:
+    if was is None or now is None or np.shape(was) != np.shape(now):
+        return bool(was == now)
+    return bool(np.allclose(was, now, rtol=1e-7, atol=1e-12))
+
+
+def _step_saw_other_values(old: Manifest, new: Manifest) -> bool:
+    is_analyzed_anew = bool(new["transform"]["analyzed_splits"])
+    return is_analyzed_anew and old.json.get("baseline") != new["baseline"]
+
+
+def _formula(scaling: Mapping[str, Any]) -> str:
+    text = f"x * {np.mean(scaling['scale']):.6g} + {np.mean(scaling['offset']):.6g}"
+    if "clip" in scaling:
+        low, high = scaling["clip"]
+        text += f", held from {np.mean(low):.6g} to {np.mean(high):.6g}"
+    return f"{text} on average over its channels" if np.ndim(scaling["scale"]) else text
+
+
+def changed_classes(old: Manifest, new: Manifest) -> Iterator[str]:
+    """Gives a notice if a class has another number than in the data set that was replaced."""
+    numbers = {name: number for number, name in enumerate(new["classes"] or ())}
+    moved = [
+        f"{name} is {numbers[name]} and was {number}"
+        for number, name in enumerate(old["classes"] or ())
+        if name and numbers.get(name, number) != number and old["classes"].count(name) == 1
+    ]
+    if moved:
+        yield (
+            f"the labels differ from those of the data set that was replaced: {some(moved)}. "
+            "--classes fixes their order."
+        )
 
 
 def notices_of(

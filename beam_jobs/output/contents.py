@@ -13,7 +13,7 @@ from typing import Any
 
 from isal import igzip
 
-from schemas.errors import JobError
+from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill.format.inflate import StreamError, inflated
 from shardmill.format.manifest import Manifest
 from transforms.decode.inventory import whole_files
@@ -118,4 +118,5 @@ def _rows(manifest: Manifest, entry: dict[str, Any]) -> Iterator[Any]:
         with io.BytesIO(storage.read(path)) as file:
             yield from map(json.loads, inflated(file, "gzip"))
     except (StreamError, ValueError):
-        raise JobError(f"{path} is damaged. Rebuild the data set with --force.") from None
+        advice = f"Rebuild the data set with --force. {REBUILD_CAUTION}"
+        raise JobError(f"{path} is damaged. {advice}") from None

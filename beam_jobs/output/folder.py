@@ -10,12 +10,12 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap, replace
 from beam_jobs.output.reporting import LOGGED, Reporter
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format import file_names
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
@@ -67,21 +67,24 @@ class OutputFolder:
                 raise
             if force:
                 return None
-            raise UsageError(f"{error} Pass --force to rebuild the data set.") from None
+            advice = f"Pass --force to rebuild the data set. {REBUILD_CAUTION}"
+            raise UsageError(f"{error} {advice}") from None
         if force:
             return None if manifest and any(manifest.faults()) else manifest
         if not manifest and (lost := sorted({*self._unlisted()} - {*self._journal()["new"]})):
             raise UsageError(
                 f"{self.path} has a data set's files, such as {lost[0]}, and no {MANIFEST_NAME}. "
-                "Put that back, or pass --force to rebuild the data set."
+                f"Put that back, or pass --force to rebuild the data set. {REBUILD_CAUTION}"
             )
         return manifest
 
     def damage(self, manifest: Manifest) -> list[str]:
         """What a listing shows: files that are missing or have the wrong size."""
+        return describe_wrong_files(self.wrong_files(manifest))
+
+    def wrong_files(self, manifest: Manifest) -> list[str]:
         sizes = self._sizes()
-        wrong = [name for name, size in manifest.files().items() if sizes.get(name) != size]
-        return [f"files are missing or have the wrong size: {some(wrong)}"] if wrong else []
+        return [name for name, size in manifest.files().items() if sizes.get(name) != size]
 
     def open_staging(self, unit_ids: Iterable[str], reporter: Reporter = LOGGED) -> None:
         """Marks the folder as ours, and drops what earlier runs staged except these units."""
@@ -220,6 +223,10 @@ class OutputFolder:
                 while name := posixpath.dirname(name):
                     with contextlib.suppress(FileNotFoundError):
                         os.rmdir(join(self.path, name))
+
+
+def describe_wrong_files(names: Sequence[str]) -> list[str]:
+    return [f"files are missing or have the wrong size: {some(names)}"] if names else []
 
 
 def file_entry(data: bytes) -> dict[str, Any]:

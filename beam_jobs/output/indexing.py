@@ -12,7 +12,7 @@ from beam_jobs.output.description import manifest_bytes
 from beam_jobs.output.editing import editing
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.reporting import LOGGED
-from schemas.errors import JobError
+from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill.commands.index_check import indexed_labels, labels_of
 from shardmill.errors import DataLossError
 from shardmill.format import file_names, index
@@ -26,7 +26,7 @@ from transforms.write.shard_file import ShardFile
 
 _BATCH_BYTES = 2 << 20
 _MAX_THREADS = 16
-_REMEDY = "Nothing was changed. Run the job again with --force."
+_REMEDY = f"Nothing was changed. Run the job again with --force. {REBUILD_CAUTION}"
 
 
 class _Indexed(NamedTuple):

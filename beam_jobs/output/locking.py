@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import re
 import socket
 import threading
 import uuid
@@ -19,6 +20,7 @@ LEASE_SECONDS = 60
 DETACHED_LEASE_SECONDS = 12 * 3600
 
 _LEASES = ".shardmill-leases"
+_LEASE_NAME = re.compile(r"[^.].*_\d+")  # a file manager may leave files of its own beside them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Lease:
 
     def check_is_alone(self) -> None:
         """Raises `JobError` unless this is the only live lease. Removes those that expired."""
-        leases = {found.path: found for found in storage.walk(join(self.output, _LEASES))}
+        leases = _leases_of(self.output)
         if self.path not in leases:
             raise JobError(f"{self.output}: this run's lease expired and another run took over.")
         now = leases.pop(self.path).modified
@@ -81,6 +83,11 @@ class Lease:
                 os.rmdir(join(self.output, _LEASES))
 
 
+def _leases_of(output: str) -> dict[str, storage.Entry]:
+    found = storage.walk(join(output, _LEASES))
+    return {f.path: f for f in found if _LEASE_NAME.fullmatch(f.path.rpartition("/")[2])}
+
+
 @contextlib.contextmanager
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
     """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
@@ -89,7 +96,7 @@ def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
         if not has_lock or detached:
             yield stack.enter_context(_leased(output, detached))
             return
-        if any(storage.walk(join(output, _LEASES))):  # of a run that holds no file lock
+        if _leases_of(output):  # of a run that holds no file lock
             with _leased(output, detached=False):
                 pass
         yield None

@@ -1,6 +1,9 @@
 """The commit itself: one write of the manifest, and finding out what became of it."""
 
+import contextlib
+
 from schemas.errors import JobError, UnknownOutcomeError
+from shardmill.commands import process
 from shardmill.format.manifest import MANIFEST_NAME
 from shardmill.locations import is_url, join
 from transforms.io import storage
@@ -22,6 +25,33 @@ class ManifestSwap:
 
     def to(self, data: bytes) -> None:
         """Returns if the manifest is `data` now. Only `UnknownOutcomeError` leaves that open."""
+        try:
+            self._write_and_confirm(data)
+            self._report_committed()
+        except KeyboardInterrupt:
+            self._report_interrupted(data)
+            raise
+
+    def _report_committed(self) -> None:
+        process.say_if_interrupted(
+            f"The change to {self._folder} was committed. The same command only clears up, unless "
+            "it has --force, which always rebuilds."
+        )
+
+    def _report_interrupted(self, data: bytes) -> None:
+        """Finds out whether an interrupted write of the manifest took effect."""
+        with contextlib.suppress(OSError):
+            if self._read() == data:
+                self._report_committed()
+                return
+            if not is_url(self._path):  # a request to a store may still be on its way
+                return
+        process.say_if_interrupted(
+            f"It is not known whether the change to {self._folder} was committed. The old or the "
+            "new data set is whole, and the same command finishes the work."
+        )
+
+    def _write_and_confirm(self, data: bytes) -> None:
         failure = None
         try:
             if is_url(self._path):

@@ -15,17 +15,19 @@ from beam_jobs.output.manifest_swap import ChangedError
 from beam_jobs.output.reporting import LOGGED, Reporter
 from beam_jobs.review.verdict import last_runs_warnings
 from schemas.errors import JobError
+from shardmill.format import file_names
 from shardmill.format.manifest import Manifest, checksum_of
 from transforms.analyze.analysis import Analysis
 from transforms.decode.tally import Tally
 from transforms.io import storage, watching
 from transforms.io.packed.known_members import Member
 from transforms.io.sources import Source
+from transforms.io.units import digest
 from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging
 from transforms.staging.line_files import inflated_blocks
-from transforms.staging.stored import Stored, read_value, to_bytes
-from transforms.write.written import Outcome, Written
+from transforms.staging.stored import Stored, read_value, store, to_bytes
+from transforms.write.written import Outcome, Receipt, Written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Publisher:
                 lambda s: watching.check_unchanged([s]), intent.side_files, self.folder.path
             )
             storage.write(
-                path, to_bytes(_Draft(self.staging, intent, earlier).of(outcome), _Commit)
+                path, to_bytes(_Draft(self.staging, intent, earlier).of(outcome, previous), _Commit)
             )
         return read_value(path, _Commit)
 
@@ -104,9 +106,11 @@ class _Draft:
         self._earlier = earlier
         self._staged: dict[str, str] = {}
 
-    def of(self, outcome: Outcome | None) -> _Commit:
-        earlier, intent = self._earlier, self._intent
+    def of(self, outcome: Outcome | None, previous: Manifest | None) -> _Commit:
+        earlier = self._earlier
         tally = outcome.written.decoded.tally.load() if outcome else Tally()
+        outcome = self._named_by_content(outcome, tally, previous)
+        intent = self._intent
         if outcome is None or (earlier and tally.num_known and not tally.read):  # no new record
             assert earlier
             content = earlier.json | self._inputs(tally, [], run=len(earlier.runs) - 1)
@@ -128,6 +132,37 @@ class _Draft:
             intent.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
         content["run_id"] = self._staging.attempt
         return _Commit(manifest_bytes(content).decode(), self._staged)
+
+    def _named_by_content(
+        self, outcome: Outcome | None, tally: Tally, previous: Manifest | None
+    ) -> Outcome | None:
+        """Gives the new files names that follow from their content.
+
+        A reader may hold an old manifest for long, through rollbacks and overwrites. It must never
+        find other records under a name that it knows.
+        """
+        intent = self._intent
+        receipts = outcome.written.receipts.load() if outcome else []
+        name = digest(
+            intent.digest,
+            [file.digest for file in contents.with_what_was_read(intent.inputs, tally.files)],
+            [receipt.sha256 for receipt in receipts],
+            sorted(self._earlier.files()) if self._earlier else [],
+        )[:8]
+        in_use = "\n".join(previous.files()) if previous else ""
+        while name in in_use:  # --force writes the same content beside the live files
+            name = digest(name)[:8]
+        self._intent = dataclasses.replace(intent, digest=name)
+        if outcome is None:
+            return None
+        renamed = []
+        for receipt in receipts:
+            before, _, after = receipt.path.rpartition(intent.digest)
+            path = before + name + after
+            index = receipt.index._replace(path=file_names.index_of(path))
+            renamed.append(dataclasses.replace(receipt, path=path, index=index))
+        stored = store(self._staging, "receipts", renamed, list[Receipt])
+        return Outcome(dataclasses.replace(outcome.written, receipts=stored), outcome.repeats)
 
     def _inputs(
         self, tally: Tally, fingerprints: list[FingerprintList], run: int

@@ -1,43 +1,101 @@
 """Take the last append out of a data set again. Replacing the manifest is the only commit."""
 
+import contextlib
+import dataclasses
 import itertools
+import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from beam_jobs.output import contents
 from beam_jobs.output.description import in_label_order, manifest_bytes
 from beam_jobs.output.editing import editing
 from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.locking import Lease
+from beam_jobs.output.manifest_swap import replace
 from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.verdict import with_warnings
 from schemas.errors import UsageError
+from shardmill.commands import process
 from shardmill.format.manifest import Manifest
+from shardmill.locations import join
 from transforms.io import storage
 from transforms.staging.folder import Staging
 
+# This file names the append that a rollback has set out to remove, until the user has been told
+# the result. It is how a repeated command knows that it must not remove a second append.
+_UNFINISHED_NAME = ".shardmill-rollback"
 
-def roll_back(path: str) -> tuple[dict[str, Any], Manifest]:
-    """Returns the entry of the run that was taken out, and what is left."""
-    folder = OutputFolder(path)
+
+@dataclasses.dataclass(frozen=True)
+class Rollback:
+    """The result of a rollback.
+
+    Attributes:
+        run: The manifest's entry of the run that was taken out.
+        manifest: The data set that is left.
+        was_interrupted: An earlier command took the run out, and this one only cleared up.
+    """
+
+    run: dict[str, Any]
+    manifest: Manifest
+    was_interrupted: bool
+
+
+@contextlib.contextmanager
+def rolling_back(path: str) -> Iterator[Rollback]:
+    """Takes the last append out, or finishes a rollback that was interrupted.
+
+    The caller reports the result inside the block. Only then does the rollback count as finished.
+    """
+    folder, unfinished = OutputFolder(path), join(path, _UNFINISHED_NAME)
     with editing(folder) as (manifest, lease):
-        if len(manifest.runs) < 2:
-            cause = (
-                "format 1 does not tell its runs apart"
-                if "runs" not in manifest.json
-                else "it has only its first run"
+        begun = storage.read_json(unfinished) if storage.exists(unfinished) else None
+        if begun is None or begun == _last_run(manifest):
+            left = _take_out_last_run(folder, manifest, lease, unfinished)
+            yield Rollback(manifest.runs[-1], left, was_interrupted=False)
+        elif begun["run"] in manifest.runs[begun["number"] - 1 : begun["number"]]:
+            storage.delete(unfinished)
+            raise UsageError(
+                f"an interrupted rollback did not take the append of {begun['run']['time']} out "
+                f"of {path}, and another append has followed it. Nothing was changed. Each "
+                "further rollback takes out the last append."
             )
-            raise UsageError(f"{path} has no append to take out: {cause}.")
-        folder.repair(manifest)
-        folder.open_staging(())
-        staging = Staging(folder.staging)
-        staged: dict[str, str] = {}
-        content = _without_last_run(manifest) | _lists(manifest, staging, staged)
-        content = with_warnings(content | {"run_id": staging.attempt})
-        if lease:
-            lease.check()
-        result = folder.commit(manifest_bytes(content), staged, manifest)
-        folder.tidy(result, LOGGED)
-    return manifest.runs[-1], result
+        else:
+            folder.tidy(manifest, LOGGED)
+            yield Rollback(begun["run"], manifest, was_interrupted=True)
+        process.ignore_interrupts()
+        with folder.tidying(LOGGED):
+            storage.delete(unfinished)
+
+
+def _last_run(manifest: Manifest) -> dict[str, Any]:
+    return {"number": len(manifest.runs), "run": manifest.runs[-1]}
+
+
+def _take_out_last_run(
+    folder: OutputFolder, manifest: Manifest, lease: Lease | None, unfinished: str
+) -> Manifest:
+    if len(manifest.runs) < 2:
+        cause = (
+            "format 1 does not tell its runs apart"
+            if "runs" not in manifest.json
+            else "it has only its first run"
+        )
+        raise UsageError(f"{folder.path} has no append to take out: {cause}.")
+    folder.repair(manifest)
+    folder.open_staging(())
+    staging = Staging(folder.staging)
+    staged: dict[str, str] = {}
+    content = _without_last_run(manifest) | _lists(manifest, staging, staged)
+    content = with_warnings(content | {"run_id": staging.attempt})
+    if lease:
+        lease.check()
+    replace(unfinished, json.dumps(_last_run(manifest)).encode(), folder.staging)
+    left = folder.commit(manifest_bytes(content), staged, manifest)
+    folder.tidy(left, LOGGED)
+    return left
 
 
 def _without_last_run(manifest: Manifest) -> dict[str, Any]:

@@ -11,6 +11,21 @@ from typing import Any, NoReturn
 
 _INSIST_SECONDS = 0.01
 
+_interruption_message = "Nothing was committed. The same command continues the work."
+_ignores_interrupts = False
+
+
+def say_if_interrupted(message: str) -> None:
+    """Sets what the user is told if Ctrl-C or SIGTERM ends the command from now on."""
+    global _interruption_message
+    _interruption_message = message
+
+
+def ignore_interrupts() -> None:
+    """Lets the command take its last, short steps and exit 0, whatever signal comes."""
+    global _ignores_interrupts
+    _ignores_interrupts = True
+
 
 class _Signalled(KeyboardInterrupt):
     pass
@@ -38,6 +53,8 @@ class _Interrupts:
             raise _Signalled(number)
 
     def _interrupt(self, number: int, _: Any) -> None:
+        if _ignores_interrupts:
+            return
         self._number = number
         sys.unraisablehook = lambda dropped: None
         signal.signal(signal.SIGALRM, self._insist)
@@ -46,7 +63,7 @@ class _Interrupts:
 
     def _insist(self, *_: Any) -> None:
         is_cleaning_up = sys.exc_info()[1] is not None
-        if self._number and not is_cleaning_up:
+        if self._number and not is_cleaning_up and not _ignores_interrupts:
             raise _Signalled(self._number)
 
 
@@ -58,10 +75,12 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
             status = command()
             sys.stdout.flush()
     except _Signalled as stop:
-        print("shardmill: interrupted. The same command continues the work.", file=sys.stderr)
+        print(f"shardmill: interrupted. {_interruption_message}", file=sys.stderr)
         status = 128 + stop.args[0]
     except BrokenPipeError:  # as in `shardmill head PATH | head -1`
         status = 128 + signal.SIGPIPE
+    for number in (signal.SIGINT, signal.SIGTERM):  # the outcome stands, whatever comes now
+        signal.signal(number, lambda *_: os._exit(status))
     atexit._run_exitfuncs()  # Beam stops a job server that it started in one of these
     with contextlib.suppress(OSError):
         sys.stderr.flush()

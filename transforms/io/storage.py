@@ -1,6 +1,7 @@
 """Local files and, through fsspec, objects. A path is never taken for a pattern."""
 
 import contextlib
+import errno
 import functools
 import io
 import json
@@ -12,12 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
-from shardmill.locations import is_url, join
+from shardmill.locations import is_url, join, plain_path
 from transforms.io.store_clients import place_of
 
 _SEEK_BYTES = 4096
 _WRITE_BYTES = 1 << 20  # the kernel takes half as long for a byte as in writes of 32 kB
 _AT_ONCE = 16  # requests
+# These say that a path leads to no file. Any other error leaves open whether there is one.
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 _Tell = Callable[[int, int], None]
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -46,6 +49,7 @@ def io_error_behind(error: BaseException) -> BaseException | None:
 
 
 def absolute(path: str) -> str:
+    path = plain_path(path)
     return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
@@ -62,7 +66,7 @@ def open_for_seeking(path: str, size: int | None = None) -> IO[bytes]:
     """For a reader that jumps about: it fetches what is asked for, and little ahead."""
     found = None if size else entry(path)
     if not size and not found:
-        raise FileNotFoundError(path)
+        raise FileNotFoundError(errno.ENOENT, "No such file or object", path)
     return io.BufferedReader(_Ranges(path, found.size if found else size or 0), _SEEK_BYTES)
 
 
@@ -165,7 +169,7 @@ def exists(path: str) -> bool:
 def entry(path: str) -> Entry | None:
     """None unless `path` is a file or an object."""
     if not is_url(path):
-        return _local_entry(path) if os.path.isfile(path) else None
+        return _local_entry(path)
     found = place_of(path).about()
     return Entry(path, found.size, found.modified) if found else None
 
@@ -244,9 +248,14 @@ def each(function: Callable[[_In], _Out], items: Iterable[_In], place: str) -> l
         return list(pool.map(function, items))
 
 
-def _local_entry(path: str) -> Entry:
-    status = os.stat(path)
-    return Entry(path, status.st_size, status.st_mtime)
+def _local_entry(path: str) -> Entry | None:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            return None
+        raise
+    return Entry(path, status.st_size, status.st_mtime) if stat.S_ISREG(status.st_mode) else None
 
 
 def _walk_local(folder: str, skip: Callable[[str], bool], above: frozenset[Any]) -> Iterator[Entry]:

@@ -15,7 +15,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from schemas.errors import JobError, some
+from schemas.errors import REBUILD_CAUTION, JobError, some
 from schemas.warnings import DataWarning, Findings
 from shardmill.format.split_patterns import is_training
 from transforms import columns as cols
@@ -134,7 +134,8 @@ def _matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
     """An earlier run's fingerprints that have one of the sorted `keys`."""
     data = storage.read(listed.path)
     if hashlib.sha256(data).hexdigest() != listed.sha256:
-        raise JobError(f"{listed.path} is damaged. Rebuild the data set with --force.")
+        advice = f"Rebuild the data set with --force. {REBUILD_CAUTION}"
+        raise JobError(f"{listed.path} is damaged. {advice}")
     table = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
     theirs = table["key"].to_numpy()
     nearest = keys[np.minimum(np.searchsorted(keys, theirs), len(keys) - 1)]
@@ -163,7 +164,7 @@ def _judge(before: list[Fingerprint], now: list[Fingerprint], findings: Findings
     def warn(code: str, count: int, places: set[str]) -> None:
         listed = some(sorted(places), limit=3)
         place = f"({listed})" if kind == "file" else f"{value} ({listed})"
-        message = f"{_MESSAGES[code, kind]}, and rebuild with --overwrite."
+        message = f"{_MESSAGES[code, kind]}, and rebuild with --overwrite. {REBUILD_CAUTION}"
         findings.add(DataWarning(code, message, count), place, kind)
 
     copies = _count(both) - max(_count(before), 1)

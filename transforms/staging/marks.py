@@ -1,12 +1,14 @@
 """Progress as names of files, so that one listing shows it, on any runner."""
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from transforms.io import storage
 from transforms.staging.folder import Staging
 
 _TOTAL, _END = "total", "end"
+_MARK = re.compile(r"([^.].*)_(\d+)_(\d+)")
 
 
 class StageProgress(NamedTuple):
@@ -35,7 +37,10 @@ class Marks:
     def read(self) -> StageProgress:
         weights, rejects = {}, 0
         for found in storage.walk(self._folder):
-            task, weight, count = found.path.rpartition("/")[2].rsplit("_", 2)
+            mark = _MARK.fullmatch(found.path.rpartition("/")[2])
+            if not mark:  # a file manager may leave files of its own
+                continue
+            task, weight, count = mark.groups()
             weights[task] = int(weight)
             rejects += int(count)
         total = weights.pop(_TOTAL, 0)

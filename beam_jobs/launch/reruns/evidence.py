@@ -14,7 +14,7 @@ from beam_jobs.launch.reruns.rerun import Evidence
 from beam_jobs.launch.reruns.table_changes import TableChanges
 from beam_jobs.output import contents
 from beam_jobs.output.contents import InputFile
-from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.folder import OutputFolder, describe_wrong_files
 from beam_jobs.recipe import Recipe
 from schemas.file_tables import FileTables
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
@@ -37,7 +37,11 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
     found = list({s.path: _as_found(s, role, tables) for role, own in roles for s in own}.values())
     evidence = Evidence(Code.of(type(job)), found)
     if previous and not job.force:
-        evidence.damage = [*previous.faults(), *folder.damage(previous)]
+        indexes = {shard.index.path for shard in previous.shards if shard.index}
+        wrong = folder.wrong_files(previous)
+        evidence.lost_indexes = [name for name in wrong if name in indexes]
+        others = [name for name in wrong if name not in indexes]
+        evidence.damage = [*previous.faults(), *describe_wrong_files(others)]
     if previous and not job.force and not evidence.damage:
         evidence.held = contents.read_files(previous)
         if "contents" not in previous.json:

@@ -48,14 +48,10 @@ class Code:
         return (self.file, self.modules) != (manifest.json.get("job_code"), modules)
 
 
-def run_digest(job: Recipe, code: Code, inputs: list[InputFile], previous: Manifest | None) -> str:
-    """Eight characters for the new files' names, which no file of `previous` has in its own."""
+def run_digest(job: Recipe, code: Code, inputs: list[InputFile]) -> str:
+    """Eight characters that stand for the job, its options and its input in the files' names."""
     files = [(file.name, file.size, file.modified) for file in inputs]
-    text = digest(job.name, code.file, job.recorded_options(), files)[:8]
-    taken = "\n".join(previous.files()) if previous else ""
-    while text in taken:
-        text = digest(text)[:8]
-    return text
+    return digest(job.name, code.file, job.recorded_options(), files)[:8]
 
 
 def _essence(value: Any) -> Any:

@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import posixpath
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from beam_jobs.launch.reruns.holdings import Holdings
@@ -13,7 +14,7 @@ from beam_jobs.options import declared, flag, split_and_path
 from beam_jobs.output.contents import InputFile
 from beam_jobs.recipe import Recipe
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, counted, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
 from transforms.io.packed.known_members import Member, changed_input, look_alike
@@ -35,6 +36,7 @@ class Evidence:
         young: The paths that `--min-age` leaves for the next run.
         tables: How today's tables differ in what they say of the files that it has seen.
         damage: What is wrong with its own files.
+        lost_indexes: Its index files that are missing or cut, which need no input to mend.
     """
 
     code: Code
@@ -46,6 +48,7 @@ class Evidence:
     young: Sequence[str] = ()
     tables: TableChanges = dataclasses.field(default_factory=TableChanges)
     damage: Sequence[str] = ()
+    lost_indexes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,7 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
     present = {file.path for file in evidence.found}
     holdings = Holdings([*evidence.unpacked, *evidence.held], present)
     if job.append:
+        _check_indexes(previous, evidence)
         _check_may_append(previous, job, evidence)
         schema = _appended_schema(plan.schema, previous, job.later_features)
         run = len(previous.runs)
@@ -81,14 +85,37 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
         return _adding(new, plan, schema, evidence, holdings)
     changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
     if not changes:
+        _check_indexes(previous, evidence)
         return _adding([], dataclasses.replace(plan, sources=()), plan.schema, evidence, holdings)
     if not job.overwrite:
         raise UsageError(
             f"{job.output} holds a data set that is not what this run would write:\n"
             + "".join(f"  {change}\n" for change in changes)
-            + "Pass --overwrite to replace it, or --append to add new input files to it."
+            + "Pass --append to add new input files to it, or --overwrite to replace it. "
+            + REBUILD_CAUTION
         )
-    return everything
+    return dataclasses.replace(everything, notices=list(_dropped_inputs(evidence, holdings)))
+
+
+def _check_indexes(previous: Manifest, evidence: Evidence) -> None:
+    if evidence.lost_indexes and not evidence.damage:
+        raise JobError(
+            f"{previous.folder}: index files are missing or have the wrong size: "
+            f"{some(evidence.lost_indexes)}. No record is lost. Run `shardmill index "
+            f"{shlex.quote(previous.folder)}`, which needs no input, and then this command again."
+        )
+
+
+def _dropped_inputs(evidence: Evidence, holdings: Holdings) -> Iterator[str]:
+    """Gives a notice if a rebuild leaves out files whose records the data set holds."""
+    kept = {file.path for file in evidence.found}
+    kept |= {known.first_path for file in evidence.found if (known := holdings.same_as(file))}
+    held = (old for old in evidence.held if old.role == "data" and old.records != 0)
+    if gone := [old.path for old in held if old.path not in kept]:
+        yield (
+            f"the rebuild drops the records of {counted(len(gone), 'file')} that --input no longer "
+            f"has: {some(gone, limit=3)}"
+        )
 
 
 def _changes(previous: Manifest, job: Recipe, evidence: Evidence, holdings: Holdings) -> list[str]:
@@ -135,24 +162,27 @@ def _means_the_same(old: InputFile, file: InputFile) -> bool:
 def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> None:
     if evidence.damage:
         raise JobError(
-            f"{job.output}: {evidence.damage[0]}. Rebuild the data set with --overwrite."
+            f"{job.output}: {evidence.damage[0]}. Rebuild the data set with --overwrite. "
+            + REBUILD_CAUTION
         )
     if job.name != previous["job"]:
         raise UsageError(f"{previous.folder} was made by the job {previous['job']}.")
     if evidence.code.differs_from(previous):
         raise UsageError(
             f"the job's code changed since it wrote {previous.folder}, so --append would mix old "
-            "and new values. Put the old code back, or rebuild the data set with --overwrite."
+            "and new values. Put the old code back, or rebuild the data set with --overwrite. "
+            + REBUILD_CAUTION
         )
     if gone := _gone_from_folders(previous, job, evidence):
         raise JobError(
             f"{some(gone)} is gone, and bears on the records that are already written. "
-            "Rebuild the data set with --overwrite."
+            "Rebuild the data set with --overwrite. " + REBUILD_CAUTION
         )
     if names := evidence.tables.contradicted:
         raise JobError(
             f"{some(names)}: the tables or lists say something else than when it went into the "
-            "data set. Put the row back, or rebuild the data set with --overwrite."
+            "data set. Put the row back, or rebuild the data set with --overwrite. "
+            + REBUILD_CAUTION
         )
     # Each night may have tables of its own.
     free = [
@@ -161,7 +191,7 @@ def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> No
     if changes := _option_changes(previous, job, (*_FREE_ON_APPEND, *free)):
         raise UsageError(
             f"--append needs the data set's own options, but {'; '.join(changes)}. "
-            "Pass the same ones, or rebuild it with --overwrite."
+            "Pass the same ones, or rebuild it with --overwrite. " + REBUILD_CAUTION
         )
 
 
@@ -194,7 +224,7 @@ def _new_files(evidence: Evidence, holdings: Holdings) -> list[InputFile]:
         elif file.role == "side":
             raise JobError(
                 f"{file.path} is new, and bears on the records that are already written. "
-                "Rebuild the data set with --overwrite."
+                "Rebuild the data set with --overwrite. " + REBUILD_CAUTION
             )
         elif twins := [old.path for old in holdings.look_alikes(file) if old.records != 0]:
             raise look_alike(file.path, twins[0])

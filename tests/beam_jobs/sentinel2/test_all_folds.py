@@ -9,7 +9,7 @@ import pytest
 
 import shardmill
 from beam_jobs import JobError, Sentinel2, UsageError
-from beam_jobs.output.rollback import roll_back
+from beam_jobs.output.rollback import rolling_back
 from beam_jobs.review.whole_set import warnings_of
 from shardmill.commands import runs, verify
 from tests.inputs import CLASS_IDS, tile_arrays, write_mtlcc
@@ -99,7 +99,8 @@ def test_append_rollback_and_a_lost_manifest(tmp_path):
     assert (summary.status, summary.written) == ("appended", 11)
     assert [warning["code"] for warning in summary.warnings] == ["unlisted_labels"]
     assert {name: sorted(ids(out, name)) for name in LISTS} == LISTS
-    assert roll_back(str(out))[1]["splits"] == first["splits"]
+    with rolling_back(str(out)) as rollback:
+        assert rollback.manifest["splits"] == first["splits"]
     assert verify.main([str(out)]) == 0
     (out / "manifest.json").unlink()
     job(tmp_path, force=True).run()

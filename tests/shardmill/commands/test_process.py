@@ -47,7 +47,9 @@ def test_an_interrupt_is_never_lost_and_lets_the_clean_up_finish(number, stateme
     program = PROGRAM.format(number=int(number), statement=statement)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (128 + number, "cleaned up\n")
-    assert done.stderr == "shardmill: interrupted. The same command continues the work.\n"
+    assert done.stderr == (
+        "shardmill: interrupted. Nothing was committed. The same command continues the work.\n"
+    )
 
 
 def test_other_errors_are_still_shown():
