@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from shardmill.commands.report.gallery import gallery
 from shardmill.commands.report.sampling import sample_splits
 from shardmill.errors import DataLossError
 from shardmill.format.manifest import Manifest, read_manifest
+from shardmill.reading.output_files import explaining_failure, replacing
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: light-dark(#556, #aab) }
@@ -55,11 +57,22 @@ def _report(arguments: argparse.Namespace) -> int:
     manifest = read_manifest(arguments.path)
     folder = "." if locations.is_url(manifest.folder) else manifest.folder
     target = Path(arguments.output or Path(folder, "report.html"))
-    content = page(manifest)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(content, encoding="utf-8")
+    _write(target, page(manifest))
     print(printable(target))
     return 0
+
+
+def _write(target: Path, content: str) -> None:
+    """Writes the page, and leaves any earlier page as it was if that fails."""
+    with explaining_failure(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists() and not target.is_file():
+            # A pipe or a device, such as /dev/stdout, must be written to and never replaced.
+            target.write_text(content, encoding="utf-8")
+            return
+    file = Path(os.path.realpath(target))  # a link keeps pointing to the page
+    with replacing(file) as draft, explaining_failure(file):
+        draft.write_text(content, encoding="utf-8")
 
 
 def page(manifest: Manifest) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sqlite3
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from shardmill.format.manifest import read_manifest
 from shardmill.reading.inverse import ids_of
 from shardmill.reading.maps.tile_grid import Place, TileGrid
 from shardmill.reading.maps.tile_spool import BLOCK, TileSpool
+from shardmill.reading.output_files import explaining_failure, replacing
 
 _KEYS = ("geotransform", "srid", "labels")
 _DTYPES = ("int16", "int32", "int64")
@@ -40,6 +40,7 @@ def write_geotiff(
     Raises:
         ValueError: The tiles have several reference systems, are not on one grid, or span more
             than 250,000 pixels.
+        OSError: The file cannot be written, for example because the disk is full.
     """
     rasterio = _import_rasterio()
     if locations.is_url(os.fspath(path)):
@@ -51,17 +52,14 @@ def write_geotiff(
     nodata = min(class_ids) - 1 if class_ids and -1 in class_ids else -1
     tiles = _tiles([batches] if isinstance(batches, Mapping) else batches)
     with (
-        tempfile.TemporaryDirectory(prefix=".shardmill-", dir=target.parent) as folder,
-        contextlib.closing(TileSpool(f"{folder}/tiles")) as spool,
+        replacing(target) as draft,
+        explaining_failure(target, sqlite3.OperationalError),
+        contextlib.closing(TileSpool(str(draft.with_name("tiles")))) as spool,
     ):
-        draft = Path(folder, "mosaic.tif")
-        try:
-            grid, dtype = _fill(spool, tiles, class_ids, nodata)
-            with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
-                _write(rasterio, draft, spool, grid, dtype, nodata)
-        except sqlite3.OperationalError as error:
-            raise OSError(f"{target} cannot be written: {error}") from error
-        os.replace(draft, target)
+        # An OSError in this step comes from the caller's batches, so it passes unchanged.
+        grid, dtype = _fill(spool, tiles, class_ids, nodata)
+        with explaining_failure(target), rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
+            _write(rasterio, draft, spool, grid, dtype, nodata)
 
 
 def _import_rasterio() -> Any:
@@ -152,6 +150,10 @@ def _write(
         for window, block in blocks():
             file.write(block, 1, window=window)
     # GDAL writes the last blocks as it closes the file, and a full disk raises nothing then.
-    with rasterio.open(path, driver="GTiff") as file:
-        if not all(np.array_equal(file.read(1, window=w), block) for w, block in blocks()):
-            raise OSError("the GeoTIFF does not read back as it was written. Is the disk full?")
+    try:
+        with rasterio.open(path, driver="GTiff") as file:
+            is_whole = all(np.array_equal(file.read(1, window=w), block) for w, block in blocks())
+    except rasterio.RasterioIOError:
+        is_whole = False
+    if not is_whole:
+        raise OSError("the GeoTIFF does not read back as it was written")

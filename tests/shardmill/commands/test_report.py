@@ -1,5 +1,9 @@
 import cProfile
+import errno
+import os
 import pstats
+import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from shardmill.commands.report.sampling import sample_splits
 from shardmill.format.manifest import read_manifest
 from tests.shardmill.commands.data_sets import write_nights
 from tests.shardmill.commands.pages import Page
+from tests.shardmill.reading.full_disk import room_for
 
 
 def test_it_opens_with_the_warnings_and_shows_the_night_of_zeros(nights, run):
@@ -47,3 +52,49 @@ def test_splits_beyond_the_room_for_pictures_are_named(nights, run, monkeypatch)
     run("report", nights)
     before, after = Page(nights / "report.html").text.split("without pictures")
     assert "train · run 4" in before and "eval · run 4" in after
+
+
+@pytest.mark.parametrize("earlier", [None, "the earlier page"])
+def test_a_full_disk_is_named_and_leaves_the_folder_as_it_was(nights, run, earlier):
+    target = nights / "report.html"
+    if earlier:
+        target.write_text(earlier)
+    before = sorted(nights.iterdir())
+    with room_for(1000):
+        printed = run("report", nights, status=1)
+    assert f"{target} cannot be written: File too large. Make room" in printed
+    assert sorted(nights.iterdir()) == before
+    assert not earlier or target.read_text() == earlier
+
+
+def test_a_full_disk_that_shows_only_on_flushing_leaves_the_earlier_page(nights, run, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (nights / "report.html").write_text("the earlier page")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left on device. Make room" in run("report", nights, status=1)
+    assert (nights / "report.html").read_text() == "the earlier page"
+
+
+def test_a_folder_as_the_output_is_refused(nights, run, tmp_path):
+    printed = run("report", nights, "--output", tmp_path, status=1)
+    assert f"{tmp_path} cannot be written: Is a directory. Choose a path" in printed
+
+
+def test_a_new_page_keeps_the_permissions_of_the_earlier_one_and_links_to_it(nights, run, tmp_path):
+    target, link = tmp_path / "page.html", tmp_path / "link.html"
+    target.touch(0o600)
+    link.symlink_to(target)
+    run("report", nights, "--output", link)
+    assert link.is_symlink() and target.read_text().endswith("</html>\n")
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+def test_the_page_can_go_into_a_pipe(nights, run):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, ThreadPoolExecutor(1) as pool:
+        received = pool.submit(pipe.read)
+        with open(writing, "wb"):
+            run("report", nights, "--output", f"/dev/fd/{writing}")
+        assert received.result().endswith(b"</html>\n")

@@ -8,6 +8,7 @@ import rasterio
 
 import shardmill
 from tests.release.cases import FORMAT1
+from tests.shardmill.reading.full_disk import room_for
 
 UTM = (500000.0, 10.0, 0.0, 5300000.0, 0.0, -10.0)
 DEGREES = (11.123456789, 8.983152841195e-8, 0.0, 48.987654321, 0.0, -8.983152841195e-8)
@@ -92,3 +93,29 @@ def test_tiles_far_apart_take_little_room(tmp_path):
     assert (tmp_path / "a.tif").stat().st_size < 4 << 20
     with rasterio.open(tmp_path / "a.tif") as file:
         assert file.read(1, window=((99_999, 100_001),) * 2).tolist() == [[-1, -1], [-1, 2**40]]
+
+
+@pytest.mark.parametrize(
+    ("room", "distance"),
+    [(0, 1), (5_000, 1), (50_000, 100_000)],
+    ids=["at once", "while the tiles wait", "while the map is written"],
+)
+def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path, room, distance):
+    folder, target = data_set(tmp_path, None), tmp_path / "a.tif"
+    target.write_text("old")
+    tiles = [tile([[1]]), tile([[2]], distance, distance)]
+    with pytest.raises(OSError) as caught, room_for(room):
+        shardmill.write_geotiff(folder, tiles, target)
+    assert str(caught.value).startswith(f"{target} cannot be written: ")
+    assert "make room" in str(caught.value).lower()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tif", "manifest.json"]
+    assert target.read_text() == "old"
+
+
+def test_a_failure_to_read_the_tiles_is_not_blamed_on_the_output(tmp_path):
+    def tiles():
+        yield tile([[1]])
+        raise FileNotFoundError("predictions.npy")
+
+    with pytest.raises(FileNotFoundError, match=r"^predictions\.npy$"):
+        shardmill.write_geotiff(data_set(tmp_path, None), tiles(), tmp_path / "a.tif")
