@@ -51,6 +51,8 @@ class Form:
         needed = list(self.returned)
         if self.temporal_samples or self.max_frames:
             needed += [f.length for f in timed.values() if f.length]
+        if self.max_frames:
+            needed += _counted_features(timed, self.returned)
         if self.temporal_samples:
             # The draw must not depend on which features are asked for.
             needed += [name for name, f in timed.items() if f.mask]
@@ -62,8 +64,7 @@ class Form:
         return bool(self.temporal_samples or self.augment)
 
     def adds_channel_axis(self, feature: Feature) -> bool:
-        has_channels = bool(feature.axes) and feature.axes[-1] in _CHANNEL_AXES
-        return bool(self.channel_axis and feature.analyzed and not has_channels)
+        return bool(self.channel_axis) and lacks_channel_axis(feature)
 
     def arranged(self, values: dict[str, Any]) -> Any:
         """The `returned` features as a dict, or as `(inputs, label)`."""
@@ -71,6 +72,25 @@ class Form:
             return values
         label = values.pop(self.returned[-1])
         return (next(iter(values.values())) if len(values) == 1 else values), label
+
+
+def lacks_channel_axis(feature: Feature) -> bool:
+    """Whether the option `channel_axis` adds an axis to this feature."""
+    has_channels = bool(feature.axes) and feature.axes[-1] in _CHANNEL_AXES
+    return bool(feature.analyzed) and not has_channels
+
+
+def _counted_features(timed: dict[str, Feature], returned: list[str]) -> list[str]:
+    """Names a feature to cut for each length that is returned without any feature that it counts.
+
+    A length is cut together with its feature, and must not depend on what else is asked for.
+    """
+    counted = []
+    for length in returned:
+        names = [name for name, f in timed.items() if f.varies and f.length == length]
+        if names and not set(names) & set(returned):
+            counted.append(names[0])
+    return counted
 
 
 def with_time_axis(features: dict[str, Feature]) -> dict[str, Feature]:

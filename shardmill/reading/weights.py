@@ -1,5 +1,6 @@
 """`class_weights`: what evens out a split's classes."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from shardmill import locations
 from shardmill.format.index import lists_labels, read_index
 from shardmill.reading.examples import iter_examples
+from shardmill.reading.records.classes import has_multi_label_record
 from shardmill.reading.selection import Selection, select
 from shardmill.reading.several import one_or_several
 
@@ -15,15 +17,27 @@ from shardmill.reading.several import one_or_several
 def class_weights(
     path: locations.PathLike, split: str, *, classes: Sequence[int | str] | None = None
 ) -> dict[int, float]:
-    """A weight for every label, as Keras's `class_weight` takes them.
+    """Returns a weight for every label, in the form that Keras's `class_weight` takes.
 
-    Each class that the split has gets the same weight in all, and the mean over its labels is 1.
-    A class that it does not have gets 1.
+    A class's weight is inversely proportional to how often it occurs in the split, and the mean
+    over all occurrences is 1. A class that the split does not have gets 1.
+
+    Warns:
+        UserWarning: Some records have several labels. Keras gives each record one weight, so
+            `class_weight` does not balance such data.
     """
     selection = select(path, split, None, classes=classes)
     label, count = selection.label, selection.num_classes
     if not label or not count:
         raise ValueError(f"class_weights needs labels, and {split!r} has none")
+    if _is_multi_label(selection):
+        warnings.warn(
+            f"{selection.manifest.folder}: records of {split!r} have several labels, so these "
+            "weights do not balance the classes when they are passed to Keras as class_weight. "
+            "Keras weighs a whole record by its lowest label alone. Multiply each class's term of "
+            "the loss by its weight instead.",
+            stacklevel=3,  # the caller, beyond the wrapper of `one_or_several`
+        )
     if split in selection.manifest.splits:
         counts = np.zeros(selection.manifest["num_classes"], np.int64)
         for key, number in selection.manifest.splits[split].label_counts.items():
@@ -39,6 +53,13 @@ def class_weights(
             counts += _counted(np.concatenate([np.ravel(row) for row in batch[label.name]]), count)
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
     return {index: float(mean / own) if own else 1.0 for index, own in enumerate(counts)}
+
+
+def _is_multi_label(selection: Selection) -> bool:
+    label = selection.label
+    if not (label and label.varies and lists_labels(label)):
+        return False
+    return any(has_multi_label_record(part, label, selection.classes) for part in selection.slices)
 
 
 def _from_indexes(selection: Selection) -> np.ndarray:

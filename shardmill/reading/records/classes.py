@@ -39,12 +39,27 @@ def renumbering(manifest: Manifest, classes: Sequence[int | str]) -> np.ndarray:
 
 def with_classes(part: Slice, label: Feature, table: np.ndarray) -> Slice | None:
     """Only the records that have a class which `table` keeps, if there are any."""
-    labels = (read_index(part.index)[1] if part.index else None) or _read_labels(part, label)
+    labels = _labels_of(part, label)
     owners = np.repeat(np.arange(len(labels.counts)), labels.counts)[table[labels.values] >= 0]
     only = np.unique(owners[(owners >= part.start) & (owners < part.stop)])
     if len(only) == len(part):
         return part
     return dataclasses.replace(part, only=only).cut(0, len(only)) if len(only) else None
+
+
+def has_multi_label_record(part: Slice, label: Feature, table: np.ndarray | None) -> bool:
+    """Whether a record of `part` has several classes, among those that `table` keeps."""
+    labels = _labels_of(part, label)
+    values = labels.values if table is None else table[labels.values]
+    owners = np.repeat(np.arange(len(labels.counts)), labels.counts)
+    counted = (values >= 0) & (owners >= part.start) & (owners < part.stop)
+    owners, values = owners[counted], values[counted]
+    return bool(np.any((owners[1:] == owners[:-1]) & (values[1:] != values[:-1])))
+
+
+def _labels_of(part: Slice, label: Feature) -> Labels:
+    """Returns the labels of the shard's records, from its first record to at least `part.stop`."""
+    return (read_index(part.index)[1] if part.index else None) or _read_labels(part, label)
 
 
 def _read_labels(part: Slice, label: Feature) -> Labels:

@@ -54,11 +54,21 @@ def flip(features: dict[str, Feature], batch: dict[str, Any], seed: tf.Tensor) -
     batch = dict(batch)
     for name, feature in spatial.items():
         values = batch[name]
+        count = values.nrows(tf.int32) if feature.varies else tf.shape(values)[0]
         # The same seed and shape give every feature the same coins.
-        coins = tf.random.stateless_uniform([tf.shape(values)[0], 2], seed) < 0.5
+        coins = tf.random.stateless_uniform([count, 2], seed) < 0.5
         for column, axis_name in enumerate(("y", "x")):
             if axis_name in feature.axes:
-                mirrored = tf.reverse(values, [1 + feature.axes.index(axis_name)])
-                values = tf.raw_ops.Select(condition=coins[:, column], x=mirrored, y=values)
+                values = _mirrored(values, 1 + feature.axes.index(axis_name), coins[:, column])
         batch[name] = values
     return batch
+
+
+def _mirrored(values: Any, axis: int, chosen: tf.Tensor) -> Any:
+    """Reverses a dense or ragged batch along `axis`, in the records where `chosen` is True."""
+    mirrored = tf.reverse(values, [axis])
+    if not isinstance(values, tf.RaggedTensor):
+        return tf.raw_ops.Select(condition=chosen, x=mirrored, y=values)
+    chosen_steps = tf.gather(chosen, values.value_rowids())
+    steps = tf.raw_ops.Select(condition=chosen_steps, x=mirrored.flat_values, y=values.flat_values)
+    return values.with_flat_values(steps)

@@ -17,7 +17,7 @@ def parse_batch(form: Form, records: tf.Tensor, seed: tf.Tensor | None = None) -
     batch = {name: _stored(feature, parsed[name]) for name, feature in features.items()}
     # Sampling and flips come before scaling, while there are fewer and smaller numbers.
     if form.max_frames:
-        features, batch = _with_max_frames(features, batch, form.max_frames)
+        features, batch = with_max_frames(features, batch, form.max_frames)
     if form.is_random:
         seeds = tf.unstack(tf.random.split(seed, 2))
     if form.temporal_samples:
@@ -72,9 +72,10 @@ def _stored(feature: Feature, parsed: Any) -> Any:
     return tf.cast(tf.reshape(tf.io.decode_raw(parsed, dtype), shape), feature.staged_dtype)
 
 
-def _with_max_frames(
+def with_max_frames(
     features: dict[str, Feature], batch: dict[str, Any], steps: int
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
+    """Cuts or pads each time axis of varying length to `steps`, and updates its length feature."""
     features, batch = dict(features), dict(batch)
     for name, feature in with_time_axis(features).items():
         if feature.varies:
