@@ -18,10 +18,12 @@ class FrontEnd:
     Attributes:
         specs: The forms that a batch of raw input may have. The first is an export's signature.
         decode: From such a batch to features as the job stages them, ragged where a length varies.
+        optional: Float features that a raw input may lack, for which `decode` then gives NaN.
     """
 
     specs: Sequence[Any]
     decode: Callable[[Any], dict[str, Any]]
+    optional: Sequence[str] = ()
 
 
 def as_staged(features: Iterable[Feature]) -> FrontEnd:

@@ -39,3 +39,13 @@ def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest
     job = maker(input=(folder,), output=folder, **options)
     assert isinstance(job, Job)
     return manifest, job, Schema.from_json(manifest["schema"]).as_decoded()
+
+
+def chosen_view(schema: Schema, view: str | None) -> str | None:
+    """Returns the view to serve: the one that is asked for, or else `all` if the data set has it.
+
+    None leaves the choice to the job, which takes its first view.
+    """
+    if not view and any(pattern.endswith("/all") for pattern in schema.groups):
+        return "all"
+    return view

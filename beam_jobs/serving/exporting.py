@@ -8,9 +8,12 @@ import keras
 import tensorflow as tf
 
 from beam_jobs.job import Job
-from beam_jobs.serving.module import serving_module
+from beam_jobs.serving.module import demanding, serving_module
 from shardmill.format.features import Feature
 from shardmill.locations import PathLike
+from shardmill.reading.form import lacks_channel_axis
+from shardmill.reading.selection import require_count
+from shardmill.reading.tensors.parsing import with_max_frames
 
 
 def export(
@@ -36,16 +39,16 @@ def export(
         raise ValueError("export takes a Keras 3 model on the TensorFlow backend")
     if not model.built:
         raise ValueError("the model is not built: train it or call it first")
+    if max_frames is not None:
+        require_count("max_frames", max_frames)
     module = serving_module(data_set, job, view=view)
     names = _input_names(model, module.features, features)
+    demanded = set(module.optional) & set(tf.nest.flatten(names))
 
     def serve(raw: Any) -> Any:
-        values = module.serve(raw)
-        inputs = tf.nest.map_structure(
-            lambda name: _as_loaded(module.features[name], values[name], channel_axis, max_frames),
-            names,
-        )
-        return model(inputs, training=False)
+        values = demanding(module.serve(raw), demanded)
+        values = _as_loaded(module.features, values, channel_axis, max_frames)
+        return model(tf.nest.map_structure(lambda name: values[name], names), training=False)
 
     function = tf.function(serve)
     for spec in module.specs:
@@ -81,9 +84,14 @@ def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str
     return tf.nest.pack_sequence_as(declared, list(chosen))
 
 
-def _as_loaded(feature: Feature, values: Any, channel_axis: bool, max_frames: int | None) -> Any:
-    if max_frames and feature.varies and feature.axes[0] == "time":
-        values = values.to_tensor(shape=[None, max_frames, *feature.fixed_shape])
-    if channel_axis and feature.analyzed and feature.axes[-1:] not in (("channel",), ("band",)):
-        values = tf.expand_dims(values, -1)
-    return values
+def _as_loaded(
+    features: dict[str, Feature], values: dict[str, Any], channel_axis: bool, max_frames: int | None
+) -> dict[str, Any]:
+    """Applies the options of `shardmill.load` to a served batch, with the reader's own rules."""
+    if max_frames:
+        features, values = with_max_frames(features, values, max_frames)
+    loaded = {name: values[name] for name in features}
+    for name, feature in features.items():
+        if channel_axis and lacks_channel_axis(feature):
+            loaded[name] = tf.expand_dims(loaded[name], -1)
+    return loaded

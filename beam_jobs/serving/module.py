@@ -1,6 +1,7 @@
 """A data set's decoding and saved transform as one `tf.Module`."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import tensorflow as tf
 
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
-from beam_jobs.serving.data_set import open_data_set
+from beam_jobs.serving.data_set import chosen_view, open_data_set
 from schemas import halves
 from schemas.dataset import Schema
+from schemas.step_outputs import needs_of
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from shardmill.locations import PathLike
+from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import loaded, scratch_folder
 from transforms.analyze.step_inputs import dequantized
 from transforms.front_end import all_in_row, required
@@ -26,7 +29,8 @@ def serving_module(
 
     Args:
         job: Needed for a job of one's own.
-        view: For `yt8m`: `first_half`, `frames`, ...; by default the data set's first.
+        view: For `yt8m`: `first_half`, `frames`, and so on. The default is `all` if the data set
+            has that view, and otherwise its first view.
     """
     return ServingModule(*open_data_set(path, job), view)
 
@@ -37,22 +41,25 @@ class ServingModule(tf.Module):
         serve: The `tf.function` behind a call. It is what a saved module offers.
         specs: The forms that a batch of raw input may have.
         features: What a call gives, as the manifest describes it.
+        optional: The features that a raw input may lack. A call gives NaN for them in that case.
     """
 
     def __init__(self, manifest: Manifest, job: Job, schema: Schema, view: str | None) -> None:
         super().__init__(name="serving")
         _check_front_end(type(job))
-        split = job.served_split(schema, list(manifest.splits), view)
+        split = job.served_split(schema, list(manifest.splits), chosen_view(schema, view))
         front_end = job.front_end(schema, split)
         self._scratch = scratch_folder()  # saving the module copies the assets from there
         loader = loaded(transform_files(manifest), self._scratch.name)
         self._transform = loader._imported
         stored = {n: f for n, f in manifest.splits[split].features.items() if not f.label}
+        used_by_transform = needs_of(Statistics.of(manifest).made())
+        optional = [name for name in front_end.optional if name not in used_by_transform]
 
         def serve(raw: Any) -> dict[str, Any]:
             declared = schema.features(split)
-            decoded = front_end.decode(raw)
-            staged = _checked({n: decoded[n] for n in declared if n in decoded}, declared)
+            decoded = demanding(front_end.decode(raw), used_by_transform & {*front_end.optional})
+            staged = _checked({n: decoded[n] for n in declared if n in decoded}, declared, optional)
             values = _transformed(loader, staged, schema, split)
             return {n: _as_stored(f, values[n]) for n, f in stored.items() if n in values}
 
@@ -60,7 +67,7 @@ class ServingModule(tf.Module):
         traces = [self.serve.get_concrete_function(spec) for spec in front_end.specs]
         given = {name: stored[name] for name in traces[0].structured_outputs}
         # Nothing in these is to be saved, so they bypass the tracking of attributes.
-        self.__dict__.update(specs=front_end.specs, features=given)
+        self.__dict__.update(specs=front_end.specs, features=given, optional=optional)
 
     def __call__(self, raw: Any) -> dict[str, Any]:
         """The features by name. Bad input raises `tf.errors.InvalidArgumentError`.
@@ -75,6 +82,16 @@ class ServingModule(tf.Module):
         else:
             raise ValueError(f"the module takes {' or '.join(map(str, self.specs))}")
         return dict(self.serve(batch))
+
+
+def demanding(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Returns `values` behind a check that every input has the optional features `names`."""
+    values = dict(values)
+    for name in sorted(names):
+        is_present = all_in_row(tf.math.is_finite(values[name]))
+        with required(is_present, f"{name} is missing or not finite"):
+            values[name] = tf.identity(values[name])
+    return values
 
 
 def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str) -> dict[str, Any]:
@@ -92,13 +109,18 @@ def _as_stored(feature: Feature, values: Any) -> Any:
     return tf.cast(tf.cast(held, tf.float16), tf.float32)
 
 
-def _checked(staged: dict[str, Any], features: dict[str, Feature]) -> dict[str, Any]:
-    """With the declared shapes. No data set holds a value that is not finite."""
+def _checked(
+    staged: dict[str, Any], features: dict[str, Feature], optional: Collection[str]
+) -> dict[str, Any]:
+    """Gives the values their declared shapes, and checks that they are finite, as in any data set.
+
+    The `optional` features are not checked, because they are NaN where an input lacks them.
+    """
     checked = {}
     for name, values in staged.items():
         if not features[name].varies:
             values = tf.ensure_shape(values, [None, *features[name].shape])
-        if values.dtype.is_floating:
+        if values.dtype.is_floating and name not in optional:
             with required(all_in_row(tf.math.is_finite(values)), f"{name} is not finite"):
                 values = tf.identity(values)
         checked[name] = values

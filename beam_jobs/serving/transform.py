@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
-from beam_jobs.serving.data_set import open_data_set
+from beam_jobs.serving.data_set import chosen_view, open_data_set
 from schemas import halves
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError
@@ -57,7 +57,8 @@ class Transform:
             raw: One raw input, which may give several records: a HAR line with or without its
                 label, a serialized frame-level record, an audio file's bytes, a serialized MTLCC
                 tile. Or a list of them. Or batched arrays by feature, as the job stages them.
-            view: For `yt8m`: `first_half`, `frames`, ...; by default the data set's first.
+            view: For `yt8m`: `first_half`, `frames`, and so on. The default is `all` if the data
+                set has that view, and otherwise its first view.
 
         Raises:
             ValueError: The input is a bad record.
@@ -121,7 +122,7 @@ class Transform:
             raise ValueError(
                 ": ".join(filter(None, (reject[k] for k in ("position", "reason", "detail"))))
             )
-        split = self._job.served_split(self._schema, list(parts), view)
+        split = self._job.served_split(self._schema, list(parts), chosen_view(self._schema, view))
         names = self._schema.features(split)
         return split, {
             name: np.concatenate([part[name] for part in parts[split]]) for name in names

@@ -48,7 +48,7 @@ class ViewDecoder:
         wanted = {
             "labels": tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64),
             **{key: tf.io.FixedLenFeature([], tf.string, "") for key in yt8m.ID_KEYS},
-            **{name: tf.io.FixedLenFeature([], tf.float32) for name in layout.clip_times},
+            **{name: tf.io.FixedLenFeature([], tf.float32, np.nan) for name in layout.clip_times},
         }
         names = list(layout.sizes)
         if not layout.frame_level:

@@ -63,6 +63,30 @@ def _videos(root):
     return "yt8m", raw, {"normalize": "minmax"}
 
 
+def audioset_clip(seed, **times):
+    lists = {"audio_embedding": inputs.frames(seed, 12, 4)}
+    return inputs.sequence_example({"video_id": f"c{seed}".encode(), "labels": [1], **times}, lists)
+
+
+def _audioset(root, step=None):
+    raw = {
+        f"c{n}": audioset_clip(n, start_time_seconds=[30.0 * n], end_time_seconds=[30.0 * n + 10])
+        for n in range(3)
+    }
+    inputs.write_records(root / "train.tfrecord", raw.values())
+    options = {"views": ["first_half", "second_half", "all"]}
+    if step:
+        options["preprocess"] = root.parent / "step.py"
+        options["preprocess"].write_text(step)
+    return "yt8m", raw, options
+
+
+_STEP_WITH_END_TIME = """
+def preprocessing_fn(inputs):
+    return {"end_minute": inputs["end_time_seconds"] / 60}
+"""
+
+
 def _har(root):
     raw = {f"train/{n}.csv": inputs.csv_line(inputs.har_values(n, n, 20 - 7 * n)) for n in range(3)}
     inputs.write_files(root, raw)
@@ -88,6 +112,8 @@ def _tiles(root):
 _MAKERS = {
     "frames": _frames,
     "videos": _videos,
+    "audioset": _audioset,
+    "audioset with a step": functools.partial(_audioset, step=_STEP_WITH_END_TIME),
     "har": _har,
     "mel": functools.partial(_audio, **STFT, representation="mel", mels=6, scale="power"),
     "waveform": functools.partial(_audio, **SMALL_AUDIO, representation="waveform", windows=True),

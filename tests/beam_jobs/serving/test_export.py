@@ -1,3 +1,4 @@
+import inspect
 import pickle
 
 import keras
@@ -6,6 +7,8 @@ import pytest
 import tensorflow as tf
 
 import beam_jobs
+import shardmill
+from tests.beam_jobs.serving.conftest import audioset_clip
 from tests.beam_jobs.serving.records import training_records
 from tests.outputs import python
 from tests.release.cases import CASES
@@ -101,3 +104,90 @@ def test_a_model_of_other_features_is_refused(made, tmp_path):
     with pytest.raises(ValueError, match="the model takes speed, and serving gives"):
         beam_jobs.export(model, made("har").folder, tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def echo(shapes_and_dtypes):
+    """A model that returns its inputs, so that a test sees exactly what serving feeds it."""
+    given = [keras.Input(shape, dtype=dtype) for shape, dtype in shapes_and_dtypes]
+    return keras.Model(given, [keras.layers.Identity(dtype=own.dtype)(own) for own in given])
+
+
+def exported(model, data, path, **options):
+    beam_jobs.export(model, data.folder, path, **options)
+    return tf.saved_model.load(str(path))
+
+
+# The videos have 3, 11 and 300 frames, so `max_frames` both pads and cuts.
+SHARED_OPTIONS = [
+    ("frames", "frames", {"features": ["rgb", "audio", "num_frames"], "max_frames": 100}),
+    (
+        "frames",
+        "frames",
+        {"features": ["num_frames", "rgb"], "max_frames": 5, "channel_axis": True},
+    ),
+    ("frames", "frames", {"features": ["num_frames"], "max_frames": 5}),
+    (
+        "frames",
+        "all",
+        {
+            "features": ["std_all_rgb", "top4_rgb", "num_frames"],
+            "max_frames": 5,
+            "channel_axis": True,
+        },
+    ),
+    ("har", None, {"features": ["acc", "length"], "max_frames": 5, "channel_axis": True}),
+    ("mel", None, {"features": ["mel", "num_frames"], "max_frames": 5, "channel_axis": True}),
+    (
+        "tiles",
+        None,
+        {"features": ["x10", "doy", "num_observations"], "max_frames": 2, "channel_axis": True},
+    ),
+]
+
+
+def test_every_option_that_export_shares_with_load_is_compared():
+    of_export, of_load = (
+        inspect.signature(f).parameters for f in (beam_jobs.export, shardmill.load)
+    )
+    compared = {name for _, _, options in SHARED_OPTIONS for name in options}
+    assert of_export.keys() & of_load.keys() == compared | {"path"}
+
+
+@pytest.mark.parametrize(("name", "view", "options"), SHARED_OPTIONS)
+def test_the_model_is_fed_what_load_gives(made, tmp_path, name, view, options):
+    data, features = made(name), options["features"]
+    loading = options | {"features": [data.key, *features], "batch_size": 99}
+    [loaded] = shardmill.load(data.folder, f"*/{view}" if view else "*", **loading)
+    keys = [key.decode() if isinstance(key, bytes) else key for key in loaded[data.key].numpy()]
+    model = echo((loaded[n].shape[1:], loaded[n].dtype.name) for n in features)
+    raw = [data.raw[key] for key in keys]
+    batch = tf.ragged.constant([r.tolist() for r in raw]) if name == "mel" else tf.constant(raw)
+
+    served = exported(model, data, tmp_path, view=view, **options).serve(batch)
+
+    for feature, values in zip(features, tf.nest.flatten(served), strict=True):
+        np.testing.assert_allclose(values, loaded[feature], 0, 1e-4, err_msg=feature, strict=True)
+
+
+@pytest.mark.parametrize("max_frames", [0, -1, 2.5])
+def test_max_frames_is_checked_as_in_load(tmp_path, max_frames):
+    model = echo([((2, 8), "float32")])
+    with pytest.raises(ValueError, match="max_frames must be a whole number of 1 or more"):
+        beam_jobs.export(model, CASES["yt8m"].data, tmp_path, max_frames=max_frames)
+
+
+def test_an_audioset_model_pools_all_frames_and_needs_no_clip_times(made, tmp_path):
+    data, name = made("audioset"), "mean_audio_embedding"
+    served = exported(echo([((4,), "float32")]), data, tmp_path, features=[name])
+    wanted = [record[name] for record in training_records(data, "all")]
+    for batch in (data.batch, [audioset_clip(seed) for seed in range(3)]):
+        [values] = served.signatures["serving_default"](raw=tf.constant(batch)).values()
+        np.testing.assert_allclose(values, wanted, 0, 1e-4)
+
+
+def test_a_model_that_takes_a_clip_time_demands_it(made, tmp_path):
+    data = made("audioset")
+    served = exported(echo([((), "float32")]), data, tmp_path, features=["start_time_seconds"])
+    assert np.ravel(served.serve(tf.constant(data.batch))).tolist() == [0, 30, 60]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="1: start_time_seconds is missing"):
+        served.serve(tf.constant([data.batch[0], audioset_clip(1)]))

@@ -6,7 +6,7 @@ import beam_jobs
 import shardmill
 from schemas.yt8m import VIEWS
 from tests import inputs
-from tests.beam_jobs.serving.conftest import rated_video
+from tests.beam_jobs.serving.conftest import audioset_clip, rated_video
 from tests.beam_jobs.serving.records import assert_served, training_records
 from tests.outputs import manifest
 from tests.release.cases import CASES
@@ -127,3 +127,20 @@ def test_scenes_take_staged_features():
     assert served["x10"].numpy()[0, 0, 0, 0, 0] == pytest.approx(2e-4)
     assert served["doy"].numpy().tolist() == [[pytest.approx(1 / 365), 0]]
     assert set(served) <= set(shardmill.read_manifest(CASES["scenes"].data).features)
+
+
+def test_the_default_view_is_all_wherever_it_is_listed(made):
+    data = made("audioset")
+    records = training_records(data, "all")
+    assert_served(data.module(None)(data.batch), records)
+    assert_served(beam_jobs.load_transform(data.folder)(data.batch), records)
+    assert data.module("first_half")(data.batch)["num_frames"].numpy().tolist() == [6, 6, 6]
+
+
+def test_clip_times_are_demanded_only_where_a_step_uses_them(made):
+    module = made("audioset with a step").module(None)
+    served = module([audioset_clip(0, end_time_seconds=[90.0])])
+    assert np.isnan(served["start_time_seconds"]).all()
+    assert served["end_minute"].numpy().tolist() == pytest.approx([1.5])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="0: end_time_seconds is missing"):
+        module([audioset_clip(0, start_time_seconds=[80.0])])
