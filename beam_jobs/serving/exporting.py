@@ -1,6 +1,5 @@
 """Save a Keras 3 model behind its data set's serving module."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from beam_jobs.job import Job
 from beam_jobs.serving.module import demanding, serving_module
 from shardmill.format.features import Feature
-from shardmill.locations import PathLike
+from shardmill.locations import PathLike, plain_path
 from shardmill.reading.form import lacks_channel_axis
 from shardmill.reading.selection import require_count
 from shardmill.reading.tensors.parsing import with_max_frames
@@ -57,7 +56,7 @@ def export(
     archive.track(model)
     archive.track(module)
     archive.add_endpoint("serve", function)
-    archive.write_out(os.fspath(path), verbose=False)
+    archive.write_out(plain_path(path), verbose=False)
 
 
 def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str] | None) -> Any:

@@ -66,7 +66,8 @@ def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
         if any(TRANSFORM_FILE.fullmatch(n) or n.startswith(f"{STAGING_NAME}/") for n in names):
             yield (
                 f"{path} is a job's output and has no {MANIFEST_NAME}, so nothing says whether it "
-                "is whole. Run the job again with --force."
+                "is whole. Put the manifest back, or run the job again with --force, which keeps "
+                "only the records of the files that are in --input then."
             )
 
 

@@ -54,9 +54,14 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    manifest = read_manifest(arguments.path)
+    output = locations.plain_path(arguments.output or "")
+    if locations.is_url(output):
+        raise invocation.WrongUsageError(
+            f"--output {output} is a URL. Write a local file, and copy it there."
+        )
+    manifest = read_manifest(locations.plain_path(arguments.path))
     folder = "." if locations.is_url(manifest.folder) else manifest.folder
-    target = Path(arguments.output or Path(folder, "report.html"))
+    target = Path(output or Path(folder, "report.html"))
     _write(target, page(manifest))
     print(printable(target))
     return 0

@@ -1,7 +1,6 @@
 """`write_geotiff`: labelled or predicted tiles, back on a map."""
 
 import contextlib
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -43,7 +42,8 @@ def write_geotiff(
         OSError: The file cannot be written, for example because the disk is full.
     """
     rasterio = _import_rasterio()
-    if locations.is_url(os.fspath(path)):
+    path = locations.plain_path(path)
+    if locations.is_url(path):
         raise ValueError(f"{path} is a URL. Write a local file, and copy it there.")
     target = Path(path).absolute()
     if not target.parent.is_dir():

@@ -166,3 +166,10 @@ def test_a_file_url_is_a_local_path(three_nights, tmp_path):
     assert len(manifest(out)["runs"]) == 2
     url = f"file://localhost{tmp_path}/new%20one"
     assert Har(input=three_nights / "in", output=url).output == str(tmp_path / "new one")
+
+
+def test_a_report_goes_to_a_file_url_and_to_no_other_url(out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["report", out.as_uri(), "-o", (tmp_path / "a page.html").as_uri()]) == 0
+    assert main(["report", str(out), "-o", "s3://bucket/page.html"]) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a page.html", "out"]
