@@ -14,7 +14,8 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 
 from beam_jobs.runners.bundles import Executor
 
-TESTED_BEAM = "2.78"
+# The releases whose internals beam_internals.py is known to fit. setup.py allows only these.
+TESTED_BEAM = ("2.78", "2.79")
 # Below this much input, threads finish before processes would have paid for their start.
 _PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
 _MAX_THREADS = 8  # they share one interpreter, and one process's memory limit
@@ -60,7 +61,7 @@ class LocalEngine:
         if self.start != "stock":
             return None
         return (
-            f"shardmill's worker processes are tested with Beam {TESTED_BEAM}, and this is "
+            f"shardmill's worker processes need Beam {' or '.join(TESTED_BEAM)}, and this is "
             f"{beam.__version__}. The job runs on Beam's stock engine, in one process."
         )
 
@@ -89,7 +90,7 @@ class LocalEngine:
 
 
 def beam_is_tested() -> bool:
-    return bool(beam.__version__.startswith(f"{TESTED_BEAM}."))
+    return any(beam.__version__.startswith(f"{release}.") for release in TESTED_BEAM)
 
 
 def may_fork() -> bool:

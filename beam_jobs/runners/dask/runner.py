@@ -44,7 +44,8 @@ class DaskRunner(PipelineRunner):
         notice: Callable[[str], None] = _log.info,
     ) -> None:
         if not local.beam_is_tested():
-            raise UsageError(f"DaskRunner needs Beam {local.TESTED_BEAM}, not {beam.__version__}.")
+            releases = " or ".join(local.TESTED_BEAM)
+            raise UsageError(f"DaskRunner needs Beam {releases}, not {beam.__version__}.")
         dask_settings.declare()
         self.files = SharedFiles()
         self._workers = workers

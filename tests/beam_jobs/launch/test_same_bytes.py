@@ -51,7 +51,7 @@ def test_spawned_workers(reference, tmp_path, monkeypatch):
 
 
 def test_an_untested_beam_runs_on_its_stock_engine(reference, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "TESTED_BEAM", "1.0")
+    monkeypatch.setattr(local, "TESTED_BEAM", ("1.0",))
     monkeypatch.setattr(beam_internals, "BundleRunner", None)
     summary = Yt8m(input=reference / "in", output=tmp_path, workers=2, **OPTIONS).run()
     assert "Beam's stock engine" in summary.notices[0]
