@@ -26,8 +26,9 @@ class Pipe(io.BytesIO):
 def encoded(format, hertz=500, seconds=2, rate=RATE, channels=1, file=io.BytesIO, title=None):
     sound = np.float32(0.5 * np.sin(2 * np.pi * hertz * np.arange(seconds * rate) / rate))
     sound, out = np.tile(sound, (channels, 1)), file()
-    if format == "vorbis":
-        soundfile.write(out, sound.T, rate, format="OGG")
+    # FFmpeg 9 writes another delay into an MP3's header, which adds 529 samples for any reader.
+    if format == "vorbis" or (format == "mp3" and out.seekable()):
+        soundfile.write(out, sound.T, rate, format={"vorbis": "OGG", "mp3": "MP3"}[format])
         return out.getvalue()
     layout = ("mono", "stereo")[channels - 1]
     with av.open(out, "w", format) as container:
