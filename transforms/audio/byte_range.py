@@ -31,9 +31,17 @@ class ByteRange(io.RawIOBase):
         return self.size
 
     def readinto(self, buffer: Any) -> int:
+        """Reads for libsndfile and FFmpeg, through which an exception cannot pass.
+
+        A failed read gives no bytes. The input remembers the failure, and `read_clip` raises it.
+        """
         count = max(0, min(len(buffer), self.size - self._position))
-        self._file.seek(self._start + self._position)
-        done: int = self._file.readinto(memoryview(buffer)[:count])  # type: ignore[attr-defined]
+        file: Any = self._file
+        try:
+            file.seek(self._start + self._position)
+            done: int = file.readinto(memoryview(buffer)[:count])
+        except OSError:
+            return 0
         self._position += done
         return done
 

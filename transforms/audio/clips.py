@@ -15,6 +15,7 @@ from schemas.errors import BadRecord
 from transforms.audio.byte_range import ByteRange
 from transforms.audio.mixdown import Mixdown
 from transforms.audio.recordings import UNKNOWN_SIZE, recordings
+from transforms.io import read_failures
 from transforms.io.sources import Source
 
 # libsndfile reads a cut file as a shorter one, and only its log says so.
@@ -47,7 +48,7 @@ def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Cli
     if not source.size:
         raise BadRecord("empty clip", "the file has no bytes")
     mixdown = Mixdown(rate, None if every_window else length)
-    with source.open() as file:
+    with read_failures.checked(), source.open() as file:
         for data, demuxer in recordings(ByteRange(file, 0, source.size)):
             if not demuxer and _read_plain_wav(data, mixdown):
                 continue

@@ -18,7 +18,7 @@ from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import DecodeSettings
 from transforms.decode.tally import EXAMPLES, SplitTally, Tally
 from transforms.decode.unpacked import Unpacked
-from transforms.io import storage, watching
+from transforms.io import read_failures, storage, watching
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
 from transforms.io.packed.pieces import Piece
 from transforms.io.units import Unit
@@ -37,6 +37,7 @@ def stage_unit(unit: Work, schema: Schema, staging: Staging, settings: DecodeSet
     """Running it twice is harmless: each try writes its own files, and the commit names one set.
 
     Bad input comes back in the tally, not as an exception, which a runner would only retry.
+    A failure to read the input is an `OSError`, and nothing is committed.
     """
     stop = StopFlag(staging)
     if stop.is_set():
@@ -137,10 +138,11 @@ class _UnitStager:
         return tally
 
     def _decode(self) -> None:
-        sources = self._unit.sources
+        sources, decoder = self._unit.sources, self._settings.decoder
         try:
-            for batch in self._settings.decoder.final_batches(sources, self._schema, self._ledger):
-                self._add(batch)
+            with read_failures.checked():
+                for batch in decoder.final_batches(sources, self._schema, self._ledger):
+                    self._add(batch)
             self._spill()
             self._check_books()
             self._inventory.finish(self._admission.accepted)

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import xxhash
 
-from transforms.io import storage
+from transforms.io import read_failures, storage
 
 BLOCK_BYTES = 16 << 20
 
@@ -52,7 +52,9 @@ class Digester:
 
     def _read_up_to(self, position: int) -> None:
         while (size := min(min(position, self._stop) - self._position, BLOCK_BYTES)) > 0:
-            self._take(memoryview(storage.read_range(self._path, self._position, size)))
+            with read_failures.reading(self._path):
+                data = storage.read_range(self._path, self._position, size)
+            self._take(memoryview(data))
 
     def _take(self, data: memoryview) -> None:
         while data:

@@ -8,7 +8,7 @@ from typing import IO, Any, Literal
 
 from schemas import limits
 from schemas.errors import JobError
-from transforms.io import storage, text
+from transforms.io import read_failures, storage, text
 from transforms.io.digests import Digester
 
 ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
@@ -85,8 +85,12 @@ class Source:
         """Nothing from `stop` on will be read, so an object is not fetched beyond it."""
         if self.data is not None:
             return io.BytesIO(self.data)
-        file = storage.open_read(self.path, stop)
-        return self.digester.tapped(file) if self.digester else file
+
+        def open_file() -> IO[bytes]:
+            file = storage.open_read(self.path, stop)
+            return self.digester.tapped(file) if self.digester else file
+
+        return read_failures.opened(self.path, open_file)
 
     def read(self) -> bytes:
         if self.data is not None:
@@ -95,7 +99,8 @@ class Source:
             raise JobError(
                 f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}"
             )
-        data = storage.read(self.path)
+        with read_failures.reading(self.path):
+            data = storage.read(self.path)
         if self.digester:
             self.digester.show(0, memoryview(data))
         return data

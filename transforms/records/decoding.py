@@ -12,12 +12,13 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, some
 from transforms import columns as cols
 from transforms.decode.admission import Admission
+from transforms.decode.batches import Batch
 from transforms.decode.choosing.placement import check_rows
 from transforms.decode.record_set import RecordSet
 from transforms.decode.settings import Decoder
 from transforms.decode.stage import SumTallies
 from transforms.decode.tally import Tally
-from transforms.io import watching
+from transforms.io import read_failures, watching
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import Piece, divided
@@ -117,10 +118,14 @@ def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
                 for split in schema.splits_of(part):
                     yield split, {name: columns[name][row] for name in features}
 
+    def batches() -> Iterator[Batch]:
+        # As a generator, this also puts the call itself under the check for failed reads.
+        yield from decoder.final_batches(unit.sources, schema, ledger)
+
     ledger.listeners.append(note_reject)
     size = 0
     try:
-        for batch in decoder.final_batches(unit.sources, schema, ledger):
+        for batch in read_failures.checked_items(batches()):
             origins, columns = admission.admit(batch) if batch.origins else ([], {})
             if origins:
                 unlisted.update(batch.extra)

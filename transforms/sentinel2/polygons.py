@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import posixpath
+import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from schemas.errors import JobError, UsageError, some
-from shardmill.locations import is_url
-from transforms.io import storage
+from transforms.io import read_failures, storage
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.rasters import import_rasterio
 
@@ -101,8 +101,12 @@ def files_of(path: str) -> list[str]:
     stem, ending = posixpath.splitext(path)
     if ending.lower() != ".shp":
         return [path]
-    siblings = (stem + (other.upper() if ending.isupper() else other) for other in _SHAPEFILE[1:])
-    return [path, *filter(storage.exists, siblings)]
+    files = [path]
+    for other in _SHAPEFILE[1:]:
+        spellings = (other.upper(), other) if ending.isupper() else (other, other.upper())
+        if found := next(filter(storage.exists, (stem + each for each in spellings)), None):
+            files.append(found)
+    return files
 
 
 def check(path: str) -> None:
@@ -144,7 +148,7 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
     driver = _ENDINGS.get(posixpath.splitext(path)[1].lower())
     if not driver:
         raise UsageError(f"{path}: polygons must be in a file named {some(_ENDINGS)}.")
-    with _local(files_of(path)) as local:
+    with _copied(path) as local:
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
             if len(layers := pyogrio.list_layers(local)) != 1:
@@ -163,14 +167,22 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
 
 
 @contextlib.contextmanager
-def _local(paths: Sequence[str]) -> Iterator[str]:
-    if not is_url(paths[0]):
-        yield paths[0]
-        return
+def _copied(path: str) -> Iterator[str]:
+    """Yields the path of a temporary copy, which has the file's companions beside it.
+
+    A local file is copied too, because GDAL would take a failed read for damage or for the end of
+    the shapes, and pyogrio cannot read through a file object of ours.
+    """
+    paths = files_of(path)
+    # While a GeoPackage is open in an editor, its latest saved changes are in SQLite's log.
+    if path.lower().endswith(".gpkg") and storage.exists(f"{path}-wal"):
+        paths.append(f"{path}-wal")
     with tempfile.TemporaryDirectory() as folder:
-        copies = [Path(folder, "polygons" + posixpath.splitext(path)[1]) for path in paths]
-        for path, copy in zip(paths, copies, strict=True):
-            copy.write_bytes(storage.read(path))
+        copies = [Path(folder, "polygons" + posixpath.splitext(own)[1].lower()) for own in paths]
+        for original, copy in zip(paths, copies, strict=True):
+            open_original = functools.partial(storage.open_read, original)
+            with read_failures.opened(original, open_original) as file, copy.open("wb") as target:
+                shutil.copyfileobj(file, target)
         yield str(copies[0])
 
 

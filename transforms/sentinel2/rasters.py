@@ -1,6 +1,9 @@
 """Open GeoTIFF and JPEG 2000 files with rasterio."""
 
 import contextlib
+import functools
+import re
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +14,22 @@ import numpy as np
 from schemas import limits
 from schemas.errors import UsageError
 from shardmill.locations import is_url
-from transforms.io import storage
+from transforms.io import read_failures, storage
 
 # rasterio takes the cache's size in bytes. It must hold a row of a file's blocks, or GDAL decodes
 # each of them again for every line. Idle cores read other files, so it needs no threads.
-_SETTINGS = {"GDAL_CACHEMAX": 128 << 20, "GDAL_NUM_THREADS": "1"}
+# It looks for a raster's sidecar files by their names, because it cannot list our folders.
+_SETTINGS = {
+    "GDAL_CACHEMAX": 128 << 20,
+    "GDAL_NUM_THREADS": "1",
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
+}
+_FOLDER = "input/"  # GDAL is told that every raster lies here
+_WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".jp2w", ".wld", ".tab")
+_RANDOM_PREFIX = re.compile(rf"/vsi\w+/{_FOLDER}")  # rasterio puts it before the name
+# Opening and closing a raster changes GDAL's table of file systems, which has no lock of its own.
+# Threads take turns at this for local files. For objects they would wait for each other's requests.
+_LOCAL_TURNS = threading.Lock()
 
 
 class RasterError(Exception):
@@ -38,26 +52,67 @@ def import_rasterio() -> Any:
 
 @contextlib.contextmanager
 def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
+    """Raises `RasterError` for a damaged raster, and `OSError` if reading the file fails.
+
+    GDAL reads even a local file through us. By itself it would take a failed read for damage, or
+    would go on without the tag or the sidecar file that it could not read.
+    """
     rasterio = import_rasterio()
+    turn = contextlib.nullcontext() if is_url(path) else _LOCAL_TURNS
+    try:
+        with read_failures.checked(), rasterio.Env(**_SETTINGS):
+            with turn:
+                raster = _opened(rasterio, path, size)
+            try:
+                _check_block_size(raster, path)
+                yield raster
+            finally:
+                with turn:
+                    raster.close()
+    except rasterio.errors.RasterioError as error:
+        cause = _RANDOM_PREFIX.sub("", str(error.__cause__ or error))
+        raise RasterError(f"{path}: not a readable raster: {cause}") from None
+
+
+def _opened(rasterio: Any, path: str, size: int | None) -> Any:
     # Naming the driver keeps GDAL from following what a file of another format points to.
     driver = "JP2OpenJPEG" if path.lower().endswith(".jp2") else "GTiff"
-    inner = f"object/{path.rpartition('/')[2]}"
+    opener = functools.partial(_open_for_gdal, path, size)
+    raster = rasterio.open(_FOLDER + path.rpartition("/")[2], driver=driver, opener=opener)
+    if is_url(path) or not raster.transform.is_identity or not _has_world_file(path):
+        return raster
+    # Through rasterio's opener, GDAL finds no lines in a world file, so it has to read by itself.
+    raster.close()
+    return rasterio.open(Path(path), driver=driver)
 
-    def opener(name: str, mode: str = "rb") -> IO[bytes]:
-        if name != inner:
+
+def _has_world_file(path: str) -> bool:
+    stem = path.rpartition(".")[0]
+    endings = (*_WORLD_FILES, *map(str.upper, _WORLD_FILES))
+    return any(storage.exists(stem + ending) for ending in endings)
+
+
+def _check_block_size(raster: Any, path: str) -> None:
+    height, width = raster.block_shapes[0]
+    if height * width * raster.count * np.dtype(raster.dtypes[0]).itemsize > limits.MEMBER:
+        what = f"a block of {width:,} x {height:,} px"
+        raise RasterError(f"{path}: {limits.over(what, limits.MEMBER)}")
+
+
+def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "rb") -> IO[bytes]:
+    """Opens the raster, or a sidecar file of a local raster, by the `name` that GDAL knows."""
+    folder, slash, _ = raster_path.rpartition("/")
+    path = folder + slash + name.removeprefix(_FOLDER)
+    if path != raster_path:
+        # In an object store, looking for each possible sidecar would take a request.
+        if is_url(path) or not name.startswith(_FOLDER):
             raise FileNotFoundError(name)
-        return storage.open_for_seeking(path, size)
-
-    where = {"fp": inner, "opener": opener} if is_url(path) else {"fp": Path(path)}
-    try:
-        with rasterio.Env(**_SETTINGS), rasterio.open(**where, driver=driver) as raster:
-            height, width = raster.block_shapes[0]
-            if height * width * raster.count * np.dtype(raster.dtypes[0]).itemsize > limits.MEMBER:
-                what = f"a block of {width:,} x {height:,} px"
-                raise RasterError(f"{path}: {limits.over(what, limits.MEMBER)}")
-            yield raster
-    except rasterio.errors.RasterioError as error:
-        raise RasterError(f"{path}: not a readable raster: {error.__cause__ or error}") from None
+        with read_failures.reading(path):
+            sidecar = storage.entry(path)
+        if not sidecar:
+            raise FileNotFoundError(name)
+    open_file = storage.open_for_seeking if is_url(path) else storage.open_read
+    return read_failures.opened(path, lambda: open_file(path, size), quiet=True)
 
 
 def srid_of(raster: Any) -> int:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
-from transforms.io import watching
+from transforms.io import read_failures, watching
 from transforms.io.packed import archives, tar, zips
 from transforms.io.packed.known_members import KnownMembers
 from transforms.io.sources import Source
@@ -100,7 +100,7 @@ def divided(archive: Unit) -> list[Piece] | None:
         begin = end
 
     try:
-        with source.open() as file:
+        with read_failures.checked(), source.open() as file:
             for entry in _entries(file):
                 name = hash(archives.plain_name(entry.member.name))
                 if name in names or not 0 <= entry.start < source.size:
