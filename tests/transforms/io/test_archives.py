@@ -1,15 +1,21 @@
+import contextlib
 import gzip
+import io
+import lzma
 import os
 import stat
+import struct
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 
 import pytest
 
 from beam_jobs import Har, JobError
 from tests import inputs
 from tests.outputs import decoded
+from transforms.io.packed import archives, tar, zips
 from transforms.io.packed.tar import TarError, TarReader
 
 LINE = inputs.csv_line(inputs.har_values(0))
@@ -23,8 +29,8 @@ FILES = {
 }
 
 
-def write_zip(path, files):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+def write_zip(path, files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return path
@@ -40,6 +46,9 @@ def write_zip(path, files):
         lambda p: inputs.write_tar(p / "a.tar.xz", FILES, "w:xz"),
         lambda p: inputs.write_tar(p / "download", FILES),
         lambda p: write_zip(p / "a.zip", FILES),
+        lambda p: write_zip(p / "a.zip", FILES, zipfile.ZIP_STORED),
+        lambda p: write_zip(p / "a.zip", FILES, zipfile.ZIP_BZIP2),
+        lambda p: write_zip(p / "a.zip", FILES, zipfile.ZIP_LZMA),
         lambda p: inputs.write_files(p / "unpacked", FILES),
     ],
 )
@@ -124,6 +133,98 @@ def test_a_small_file_that_inflates_to_gigabytes_is_refused_in_little_memory(
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20
+
+
+def peak_while_refusing(path, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(JobError, match=message):
+            decoded(Har, path)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("method", ["STORED", "DEFLATED", "BZIP2", "LZMA"])
+def test_a_zip_member_that_understates_its_size_is_refused_in_little_memory(tmp_path, method):
+    path = tmp_path / "a.zip"
+    write_zip(path, {"train/a.csv": bytes(24 << 20)}, getattr(zipfile, f"ZIP_{method}"))
+    data = bytearray(path.read_bytes())
+    for size_field in (22, data.rindex(b"PK\1\2") + 24):
+        struct.pack_into("<I", data, size_field, 1000)
+    if method == "LZMA":  # the dictionary's size follows the name and five bytes of header
+        struct.pack_into("<I", data, 30 + len("train/a.csv") + 5, 1 << 30)
+    path.write_bytes(data)
+    assert peak_while_refusing(path, r"a\.zip: in or after the member train/a\.csv") < 8 << 20
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_member_is_read_exactly_or_refused(tmp_path, method):
+    files = {"empty": b"", "text": LINE.encode()[:300] * 40}
+    whole = write_zip(tmp_path / "a.zip", files, method).read_bytes()
+
+    def read(data):
+        file = io.BytesIO(data)
+        return {member.name: content() for member, content in zips.members(file, zips.index(file))}
+
+    assert read(whole) == files
+    for position in range(whole.index(b"text") + 4, whole.index(b"PK\1\2")):
+        with contextlib.suppress(*archives.DAMAGE, OSError):
+            altered = whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :]
+            assert read(altered) == files
+
+
+def test_an_xz_dictionary_past_the_limit_is_refused(tmp_path):
+    path = inputs.write_tar(tmp_path / "a.tar.xz", {"train/a.csv": LINE}, "w:xz")
+    data = bytearray(path.read_bytes())
+    assert data[14:16] == b"\x21\1"  # the first block's filter is LZMA2, with one property
+    data[16] = 36  # 1 GiB
+    struct.pack_into("<I", data, 20, zlib.crc32(data[12:20]))
+    path.write_bytes(data)
+    assert peak_while_refusing(path, "xz dictionary is over the limit of 256 MiB") < 8 << 20
+
+
+def test_joined_and_padded_xz_streams_are_read_whole(tmp_path):
+    whole = inputs.write_tar(tmp_path / "a.tar", FILES, "w").read_bytes()
+    streams = [lzma.compress(part) for part in (whole[:1000], whole[1000:])]
+    (tmp_path / "a.tar.xz").write_bytes(bytes(20_000).join(streams) + bytes(4))
+    assert decoded(Har, tmp_path / "a.tar.xz").counts == {"train": 1, "validation": 1}
+
+
+def extended_header(content):
+    header = tarfile.TarInfo("pax")
+    header.size, header.type = len(content), tarfile.XHDTYPE
+    return header.tobuf() + content + bytes(-len(content) % 512)
+
+
+@pytest.mark.parametrize(
+    ("headers", "message"),
+    [
+        (extended_header(bytes(1 << 20)) * 5, "extended headers of 5,242,880 bytes for one member"),
+        (extended_header(b"20012 path=" + b"n" * 20_000 + b"\n"), "name of 20,000 bytes"),
+        (extended_header(b"9" * 5000 + b" a=b\n"), "extended header is damaged"),
+        (extended_header(b"5011 size=" + b"9" * 5000 + b"\n"), "no valid size"),
+    ],
+)
+def test_extended_headers_are_bounded(headers, message):
+    with pytest.raises(TarError, match=message):
+        list(TarReader(io.BytesIO(headers + tarfile.TarInfo("a").tobuf() + bytes(1024))))
+
+
+def test_the_records_of_a_pax_header_are_copied_once():
+    copied = []
+
+    class Counted(bytes):
+        def __getitem__(self, part):
+            result = Counted(super().__getitem__(part))
+            copied.append(len(result))
+            return result
+
+    data = b"".join(b"12 k%04d=ab\n" % number for number in range(2000))
+    assert tar._pax_records(Counted(data + bytes(100))) == {
+        b"k%04d" % number: b"ab" for number in range(2000)
+    }
+    assert sum(copied) <= len(data)
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path):

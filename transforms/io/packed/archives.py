@@ -4,16 +4,17 @@ import bz2
 import contextlib
 import dataclasses
 import functools
+import io
 import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from schemas import limits, splits
 from schemas.errors import JobError, hidden_rest
 from shardmill.format.inflate import StreamError, inflated
-from transforms.io import digests, watching
+from transforms.io import digests, read_failures, watching
 from transforms.io.listing import is_hidden
 from transforms.io.packed import tar, zips
 from transforms.io.packed.known_members import KnownMembers
@@ -22,6 +23,9 @@ from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
 UNIT_MEMBERS = 10_000
 _READ_BYTES = 2 << 20  # after each step, the reader waits for the GIL behind the decoding threads
+_XZ_READ_BYTES = io.DEFAULT_BUFFER_SIZE
+# An xz stream chooses its dictionary's size: 64 MiB with `xz -9`, and up to 4 GiB.
+_XZ_MEMORY = limits.MEMBER + (1 << 20)
 DAMAGE = (
     *(tar.TarError, StreamError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile),
     NotImplementedError,  # a ZIP method that Python lacks
@@ -85,6 +89,12 @@ def taken_members(
     archive: Source, members: tar.Members, takes: Callable[[Source], bool]
 ) -> Iterator[Source | str]:
     """Each member with its content, or what to call it if it is of no use."""
+    return read_failures.checked_items(_taken_members(archive, members, takes))
+
+
+def _taken_members(
+    archive: Source, members: tar.Members, takes: Callable[[Source], bool]
+) -> Iterator[Source | str]:
     place = "at its start"
     try:
         for entry, read in members:
@@ -165,7 +175,46 @@ def _members(file: IO[bytes]) -> tar.Members:
         if kind == "bzip2":
             stream = stack.enter_context(bz2.BZ2File(file))
         elif kind == "xz":
-            stream = stack.enter_context(lzma.LZMAFile(file))
+            stream = io.BufferedReader(_XzReader(file))
         reader = tar.TarReader(stream)
         for member in reader:
             yield member, reader.read
+
+
+class _XzReader(io.RawIOBase):
+    """The content of one or more xz streams. `lzma.LZMAFile` has no limit on its memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                if not (packed := self._after_padding()):
+                    return 0
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY)
+            elif self._stream.needs_input and not (packed := self._file.read(_XZ_READ_BYTES)):
+                raise EOFError
+            if data := self._decompressed(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+    def _decompressed(self, packed: bytes, most: int) -> bytes:
+        try:
+            return self._stream.decompress(packed, most)
+        except lzma.LZMAError as error:
+            if "Memory usage limit" not in str(error):
+                raise
+            raise tar.TarError(limits.over("its xz dictionary", limits.MEMBER)) from None
+
+    def _after_padding(self) -> bytes:
+        """The start of the next stream, or no bytes at the end. Zeros may follow any stream."""
+        packed = self._stream.unused_data.lstrip(b"\0")
+        while not packed and (more := self._file.read(_XZ_READ_BYTES)):
+            packed = more.lstrip(b"\0")
+        return packed

@@ -5,6 +5,7 @@ size into memory, and spends most of a HAR tarball's reading time on its per-mem
 """
 
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
@@ -15,6 +16,9 @@ from transforms.io.packed.sparse_files import SparseFile
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_HEADER = 1 << 20  # long names and pax records
+_MAX_HEADERS = 4 * _MAX_HEADER  # all the extended headers of one member together
+_MAX_NAME = 16 << 10  # four times the longest path that Linux allows
+_PAX_LENGTH = re.compile(rb"(\d{1,20}) ")
 _MAX_ZERO_BLOCKS = 1 << 17
 _ZERO_BLOCKS_AT_AN_END = range(2, 22)  # two, and the padding of a record of 20
 
@@ -56,11 +60,15 @@ class TarReader:
 
     def __iter__(self) -> Iterator[Member]:
         overrides: dict[bytes, bytes] = {}
+        header_bytes = 0
         while block := self._next_header():
             kind, size = block[156:157], _number(block[124:136])
             if size is not None and kind in b"xXgLK":
                 if size > _MAX_HEADER:
                     raise TarError(f"an extended header of {size:,} bytes")
+                header_bytes += size
+                if header_bytes > _MAX_HEADERS:
+                    raise TarError(f"extended headers of {header_bytes:,} bytes for one member")
                 self._start(size)
                 if kind in b"xX":
                     overrides |= _pax_records(self.read())
@@ -68,15 +76,17 @@ class TarReader:
                     overrides[b"path"] = self.read().rstrip(b"\0")
                 continue
             name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or _name(block)
-            if b"size" in overrides:
-                size = int(overrides[b"size"]) if overrides[b"size"].isdigit() else None
+            if len(name) > _MAX_NAME:
+                raise TarError(f"a member's name of {len(name):,} bytes")
+            if (stated := overrides.get(b"size")) is not None:
+                size = int(stated) if stated.isdigit() and len(stated) <= 20 else None
             if size is None:
                 raise TarError("a header has no valid size")
             try:
                 sparse = self._old_gnu(block) if kind == b"S" else sparse_files.from_pax(overrides)
             except ValueError as error:
                 raise _damaged_sparse_file(error) from None
-            overrides = {}
+            overrides, header_bytes = {}, 0
             self._start(0 if kind in b"123456" else size, sparse)
             if kind != b"5" and not name.endswith(b"/"):
                 size = sparse.size if sparse else size
@@ -180,15 +190,16 @@ def _damaged_sparse_file(cause: ValueError) -> TarError:
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
     """Each record is `<length> <key>=<value>` and a newline."""
     records, regions = {}, []
-    while data.strip(b"\0"):
-        length = data.partition(b" ")[0]
-        if not length.isdigit() or int(length) <= len(length) + 1:
+    position, end = 0, len(data.rstrip(b"\0"))
+    while position < end:
+        length = _PAX_LENGTH.match(data, position)
+        if not length or int(length[1]) <= len(length[0]):
             raise TarError("an extended header is damaged")
-        key, _, value = data[len(length) + 1 : int(length) - 1].partition(b"=")
+        position += int(length[1])
+        key, _, value = data[length.end() : position - 1].partition(b"=")
         records[key] = value
         if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):  # format 0.0 repeats these
             regions.append(value)
-        data = data[int(length) :]
     if regions:
         records[sparse_files.PAX_MAP] = b",".join(regions)
     return records

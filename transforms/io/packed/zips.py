@@ -1,10 +1,15 @@
 """The members of a ZIP."""
 
+import bz2
 import contextlib
+import copy
 import functools
 import io
+import lzma
 import stat
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterable
 from typing import IO
 
@@ -13,6 +18,9 @@ from transforms.io.packed import tar
 MAGIC = b"PK\x03\x04"
 _MAX_END_BYTES = 66_000  # the end records, with the longest comment
 _EMPTY = b"PK\x05\x06" + bytes(18)
+# The encoder's version, the size of its properties, their packed bit counts, and the dictionary.
+_LZMA_HEADER = struct.Struct("<HHBI")
+_MIN_LZMA_DICTIONARY = 4096
 
 
 def index(file: IO[bytes]) -> list[zipfile.ZipInfo]:
@@ -64,7 +72,42 @@ def _name(info: zipfile.ZipInfo) -> str:
 
 
 def _read(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    """The member's content. No more is ever decompressed than the size that the index states."""
     if info.flag_bits & 1:
         raise tar.TarError("the member is encrypted")
-    with archive.open(info) as content:
-        return content.read(info.file_size + 1)  # never more than the size it claims
+    if info.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        with archive.open(info) as content:
+            return content.read(info.file_size + 1)
+    # For these two methods, `zipfile` decompresses all that it has read, however large that gets.
+    with archive.open(_as_stored(info)) as packed:
+        is_bzip2 = info.compress_type == zipfile.ZIP_BZIP2
+        with bz2.BZ2File(packed) if is_bzip2 else _lzma_file(packed, info.file_size) as stream:
+            data = stream.read(info.file_size)
+    if zlib.crc32(data) != info.CRC:
+        raise tar.TarError("the member does not have the size or the checksum that is stated")
+    return data
+
+
+def _as_stored(info: zipfile.ZipInfo) -> zipfile.ZipInfo:
+    """An entry for which `zipfile` gives the member's compressed bytes."""
+    stored = copy.copy(info)
+    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, info.compress_size
+    del stored.CRC  # which is that of the decompressed bytes
+    return stored
+
+
+def _lzma_file(packed: IO[bytes], size: int) -> lzma.LZMAFile:
+    """Opens an LZMA member, of which at most `size` bytes will be read."""
+    header = packed.read(_LZMA_HEADER.size)
+    if len(header) < _LZMA_HEADER.size:
+        raise tar.TarError("the member's LZMA header is cut")
+    _, _, bit_counts, dictionary = _LZMA_HEADER.unpack(header)
+    options = {
+        "id": lzma.FILTER_LZMA1,
+        "lc": bit_counts % 9,
+        "lp": bit_counts // 9 % 5,
+        "pb": bit_counts // 45,
+        # The header may ask for 4 GiB, but a dictionary larger than the content is never used.
+        "dict_size": max(min(dictionary, size), _MIN_LZMA_DICTIONARY),
+    }
+    return lzma.LZMAFile(packed, format=lzma.FORMAT_RAW, filters=[options])
