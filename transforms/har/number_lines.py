@@ -18,7 +18,7 @@ from transforms.io.formats.tables import is_remark
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
+_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _DIGITS = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
 _PLAIN = b"0123456789.,eE+-"
 _MINUS_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-"})
@@ -128,7 +128,9 @@ def _batched(lines: Iterator[Line]) -> Iterator[list[Line]]:
 
 def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
     """A file's samples, each rewritten as a clean line. Enters them in the ledger."""
-    headers: list[list[str]] = []
+    headers: set[tuple[str, ...]] = set()
+    first_title = ""
+    num_headers = 0
     has_row_names = False
     count = 0
     for number, text in source.lines():
@@ -144,8 +146,10 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
             cells = [] if is_remark(text) else split_cells(text)
             if not cells:
                 continue
-            if cells in headers or (not count and _is_header(cells, width)):
-                headers.append(cells)
+            if tuple(cells) in headers or (not count and _is_header(cells, width)):
+                first_title = first_title if headers else cells[0]
+                headers.add(tuple(cells))
+                num_headers += 1
                 # pandas and R write each row's name first, under an empty title.
                 has_row_names = len(cells) == width + 1 and not cells[0]
                 continue
@@ -157,10 +161,10 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
             ledger.reject(origin, _fault(cells, width, origin))
         else:
             yield Line(origin, data)
-    ledger.note("title and header rows passed over", len(headers) if count else 0)
+    ledger.note("title and header rows passed over", num_headers if count else 0)
     if not count:
         ledger.read()
-        found = f"its first row starts with {headers[0][0][:30]!r}" if headers else "it is empty"
+        found = f"its first row starts with {first_title[:30]!r}" if headers else "it is empty"
         ledger.reject(Origin(source), BadRecord("no samples", f"no row holds numbers; {found}"))
 
 
@@ -189,7 +193,9 @@ def split_cells(line: str) -> list[str]:
 
 def _is_header(cells: list[str], width: int) -> bool:
     titles = cells[-width:]
-    numbered = titles in ([str(i) for i in range(width)], [str(i + 1) for i in range(width)])
+    numbered = len(titles) == width and any(
+        all(title == str(number) for number, title in enumerate(titles, first)) for first in (0, 1)
+    )
     return numbered or not any(_NUMBER.fullmatch(c) or _DIGITS.fullmatch(c) for c in cells)
 
 
