@@ -22,7 +22,8 @@ def test_it_asks_for_the_same_versions_as_the_full_distribution(monkeypatch):
     monkeypatch.setattr(setuptools, "setup", full.update)
     runpy.run_path(str(ROOT / "setup.py"))
     own = tomllib.loads((ROOT / "reader" / "pyproject.toml").read_text())["project"]
-    assert own["requires-python"] == full["python_requires"]
+    # Only TensorFlow, which the reader does not need, puts an upper bound on Python.
+    assert own["requires-python"] == full["python_requires"].partition(",<")[0]
     assert set(own["dependencies"]) <= set(full["install_requires"])
     for extra, needed in own["optional-dependencies"].items():
         assert set(needed) <= {*full["install_requires"], *full["extras_require"][extra]}
