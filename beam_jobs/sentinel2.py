@@ -12,7 +12,7 @@ from beam_jobs.options import flag, option, recent_option, share, shared_options
 from beam_jobs.placing import Placing
 from schemas import sentinel2
 from schemas.dataset import Schema
-from schemas.errors import BadRecord, JobError, UsageError, some
+from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, some
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
@@ -247,7 +247,7 @@ class Sentinel2(Placing, Job):
             elif offset.any():
                 raise JobError(
                     f"{source} has an offset, and the data set's records have none. "
-                    "Rebuild it with --overwrite."
+                    "Rebuild it with --overwrite. " + REBUILD_CAUTION
                 )
             yield Batch.of_records(details["split"], [Origin(source)], [record])
 

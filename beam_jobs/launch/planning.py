@@ -12,7 +12,7 @@ from schemas.dataset import Schema
 from schemas.errors import counted, some
 from shardmill.format.manifest import Manifest
 from transforms.decode.plan import Plan
-from transforms.io import links, listing, storage
+from transforms.io import links, listing, read_failures, storage
 from transforms.io.sources import Source
 
 
@@ -21,7 +21,8 @@ def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | Non
     if previous and previous["job"] == job.name and not job.force:
         job = copy.copy(job)
         object.__setattr__(job, "previous_schema", Schema.from_json(previous["schema"]))
-    plan = job.final_plan()
+    with read_failures.checked():
+        plan = job.final_plan()
     sources, second_paths = links.without_second_paths(plan.sources)
     notices = list(plan.notices)
     if second_paths:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from schemas.errors import JobError
+from schemas.errors import REBUILD_CAUTION, JobError
 from transforms.io import storage
 from transforms.io.sources import Source
 
@@ -77,7 +77,7 @@ class KnownMembers:
 def changed_input(names: str) -> JobError:
     return JobError(
         f"{names}: changed since it went into the data set, so its records would be there twice "
-        "or out of date. Rebuild the data set with --overwrite."
+        "or out of date. Rebuild the data set with --overwrite. " + REBUILD_CAUTION
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from schemas.errors import JobError, UsageError
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError
 from transforms.io import listing
 from transforms.io.sources import Source
 from transforms.io.units import digest
@@ -98,7 +98,7 @@ class Labelling:
                 if not np.isnan(LabelMaps([path]).ids_on(coarse)).all():
                     raise JobError(
                         f"{path} is new, and bears on the records of the location {name} that are "
-                        "already written. Rebuild the data set with --overwrite."
+                        "already written. Rebuild the data set with --overwrite. " + REBUILD_CAUTION
                     )
 
     def _name_classes(self, names: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
 from shardmill.format.features import Feature
 from transforms.decode.plan import Plan
 from transforms.io.sources import Source
@@ -156,7 +156,8 @@ def _is_in_already(location: Location, known: _Known) -> bool:
         if str(scene.date) not in dates:
             raise JobError(
                 f"{scene.path} is new, and bears on the records of the location {location.name} "
-                "that are already written. Rebuild the data set with --overwrite."
+                "that are already written. Rebuild the data set with --overwrite. "
+                + REBUILD_CAUTION
             )
         dates.remove(str(scene.date))
     return True
@@ -176,7 +177,7 @@ def _features(
         if longest and length > room:
             raise JobError(
                 f"the location {longest.name} has {length} observations, and the data set's "
-                f"records have room for {room}. Rebuild it with --overwrite."
+                f"records have room for {room}. Rebuild it with --overwrite. " + REBUILD_CAUTION
             )
         length = room
     side = job.tile_size
@@ -187,7 +188,7 @@ def _features(
         if new:
             raise JobError(
                 f"{new[0].scenes[0][0].path} is a new location, and the data set is of format 1, "
-                "whose records name none. Rebuild it with --overwrite."
+                "whose records name none. Rebuild it with --overwrite. " + REBUILD_CAUTION
             )
         return features
     return [*features, Feature("location", "string")]
