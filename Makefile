@@ -1,6 +1,15 @@
-PYTHON ?= python3.11
+# `make demo PYTHON=/opt/python3.12/bin/python` chooses the Python from which $(VENV) is made.
+PYTHON ?= python3.11 python3.12 python3.13 python3 python
+# `make test-full-install` uses this one.
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
+UV_INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python --no-deps
+# uv compiles no bytecode, and without it every start takes seconds longer where Python may not write
+# its own. The libraries' tests and Vertex AI's client are a third of the code, and are never imported.
+# As with pip, a library's file that this Python cannot compile is no error.
+COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 \
+	-x '/tests/|_test\.py|/aiplatform' $(VENV)/lib || true
 # `make bench SIZE=full`, or `make bench CASES="yt8m har"`
 SIZE ?= quick
 CASES ?=
@@ -10,8 +19,17 @@ BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
 PRISM := .prism/$(BEAM)/prism
 CONDA ?= micromamba
 
-.PHONY: demo prism test test-cluster test-faults test-flink test-install test-loaders test-prism \
-	lint bench requirements
+# Each candidate is run, because being on the PATH is not enough: pyenv has a command for every
+# version, which fails unless that version is active, and Debian packages ensurepip separately.
+IS_SUPPORTED := import ensurepip, sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
+FOUND_PYTHON = $(shell for python in $(PYTHON); do \
+	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on Debian and Ubuntu, \
+	the package python3-venv). These commands were tried: $(PYTHON). Install such a Python, or \
+	name one with PYTHON=/path/to/python
+
+.PHONY: demo prism test test-cluster test-faults test-flink test-full-install test-install \
+	test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -32,10 +50,20 @@ test-flink: $(VENV)/.dev-installed
 	$(BIN)/pytest tests/beam_jobs/runners/test_flink.py --flink
 
 test-install: $(VENV)/.dev-installed .wheels/.downloaded
-	$(BIN)/pytest tests/install
+	$(BIN)/pytest tests/install --ignore tests/install/test_full_install.py
+
+# The full distribution gets the newest libraries that setup.py allows, in a folder outside the
+# checkout. The tests reach no registry, so it is installed for them.
+test-full-install: $(VENV)/.dev-installed
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+		$(NEWEST_PYTHON) -m venv --without-pip "$$folder/venv" && \
+		$(BIN)/uv build -q --python "$$folder/venv/bin/python" --out-dir "$$folder" && \
+		$(BIN)/uv pip install -q --python "$$folder/venv/bin/python" \
+			"$$(echo "$$folder"/*.whl)[dask,geotiff,s3]" && \
+		$(BIN)/pytest tests/install/test_full_install.py --full-python="$$folder/venv/bin/python"
 
 # The tests reach no registry, so what the light install needs is fetched for them.
-.wheels/.downloaded: reader/pyproject.toml requirements.txt | $(VENV)/.installed
+.wheels/.downloaded: reader/pyproject.toml requirements.txt $(BIN)/pip | $(VENV)/.installed
 	rm -rf $(@D)
 	$(BIN)/pip download -q -d $(@D) -c requirements.txt ./reader setuptools
 	touch $@
@@ -71,21 +99,26 @@ lint: $(VENV)/.dev-installed
 bench: $(VENV)/.dev-installed
 	$(BIN)/python -m benchmarks --size $(SIZE) $(CASES)
 
-# After a change to setup.py. Versions that are pinned already stay as they are.
+# After a change to setup.py. Versions that are pinned already stay as they are. With --universal,
+# a pin gets a marker where the supported Pythons need different versions.
+PIN := $(BIN)/uv pip compile -q --no-header --no-annotate --universal --python-version 3.11 setup.py
 requirements: $(VENV)/.dev-installed
-	$(BIN)/uv pip compile -q --no-header --no-annotate setup.py --all-extras -o requirements-dev.txt
-	$(BIN)/uv pip compile -q --no-header --no-annotate setup.py --extra geotiff --extra gcs --extra s3 \
-		-c requirements-dev.txt -o requirements.txt
+	$(PIN) --all-extras -o requirements-dev.txt
+	$(PIN) --extra geotiff --extra gcs --extra s3 -c requirements-dev.txt -o requirements.txt
 
-$(VENV)/.installed: requirements.txt setup.py
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/pip:
+	$(or $(FOUND_PYTHON),$(error $(NO_PYTHON))) -m venv $(VENV)
+
+$(VENV)/.installed: requirements.txt setup.py | $(BIN)/pip
 	@echo "Installing TensorFlow and Beam into $(VENV). The first time, this takes a few minutes."
-	$(BIN)/pip install -q --no-deps -r requirements.txt
-	$(BIN)/pip install -q --no-deps -e .
+	$(BIN)/pip install -q -c requirements-dev.txt uv
+	$(UV_INSTALL) -r requirements.txt -e .
+	$(COMPILE_LIBRARIES)
 	$(BIN)/python -m compileall -q beam_jobs transforms schemas shardmill
 	touch $@
 
 $(VENV)/.dev-installed: $(VENV)/.installed requirements-dev.txt
-	$(BIN)/pip install -q --no-deps -r requirements-dev.txt
+	$(UV_INSTALL) -r requirements-dev.txt
+	$(COMPILE_LIBRARIES)
 	$(BIN)/pip check
 	touch $@
