@@ -1,9 +1,15 @@
-"""Writes the data sets in `format1/`, and `surface1.json`. It runs only on the release's code:
+"""Writes a release's data sets and its surface record. It runs only on that release's code:
 
-    git worktree add ../release f4c4b88 && cp -r tests/release ../release/tests/
-    cd ../release && python -m tests.release.make [CASE ... | surface]
+    git worktree add ../release dbcba24 && cp -r tests/release ../release/tests/
+    cd ../release && unshare --map-root-user --mount sh -c \\
+        'mount -t tmpfs none /srv && python -m tests.release.make [CASE ... | surface]'
 
-Use it to add a case. What is committed already stays as it is.
+Format 2 has the inputs' paths in files that the manifest holds hashes of. So that the committed
+bytes are the release's own, its cases are made in /srv, which the command above replaces with an
+empty folder for this one process. Release 0.1.0, commit f4c4b88, needs no `unshare`: its cases are
+made in a temporary folder, and their paths are rewritten.
+
+Use this script to add a case. What is committed already stays as it is.
 """
 
 import json
@@ -15,13 +21,21 @@ from pathlib import Path
 
 import numpy as np
 
+import beam_jobs
 import shardmill
 from tests import inputs
+from tests.outputs import shards
 from tests.release import surface, values
-from tests.release.cases import CASES, add_second_batch, printed_json, rewrite_paths, set_times
-
-RELEASE = "f4c4b88"
-
+from tests.release.cases import (
+    CASES,
+    FIRST,
+    RELEASES,
+    add_second_batch,
+    printed,
+    printed_json,
+    rewrite_paths,
+    set_times,
+)
 
 # Each of these writes a case's inputs, and returns a raw input to serve.
 
@@ -136,22 +150,154 @@ def rejects(root):
     return _har_line(100)
 
 
-INPUTS = {f.__name__: f for f in (yt8m, har, audio, mtlcc, scenes, accelerometer, centred, rejects)}
+def yt8m_with_a_repeated_video(root):
+    """Only the first run's fingerprints can tell an append that it has met the video v1 before."""
+    raw = yt8m(root)
+    inputs.write_records(root / "more/train3.tfrecord", [inputs.video("v1", 12, 60, [1])])
+    return raw
+
+
+_STEP = """import tensorflow as tf
+import tensorflow_transform as tft
+
+
+def preprocessing_fn(inputs):
+    rgb = inputs["mean_rgb"]
+    return {
+        "mean_rgb": tf.nn.l2_normalize(rgb, -1),
+        "centred": rgb - tft.mean(rgb, reduce_instance_dims=False),
+        "mean_audio": None,
+    }
+"""
+
+
+def preprocess(root):
+    inputs.write_files(root, {"side/step.py": _STEP})
+    inputs.write_videos(root / "in/train0.tfrecord", 5)
+    inputs.write_videos(root / "in/validate0.tfrecord", 2, first=10)
+    inputs.write_videos(root / "more/train1.tfrecord", 3, first=20)
+    return inputs.video("served", 13, 99)
+
+
+def nightly(root):
+    batches = {
+        "in/first.tar.gz": _har_files("train", range(10)) | _har_files("test", (20, 21)),
+        "in/second.tar.gz": _har_files("train", range(30, 35)) | _har_files("eval", (40, 41)),
+        "more/third.tar.gz": _har_files("train", range(50, 54)),
+    }
+    for number, (name, files) in enumerate(batches.items()):
+        (root / name).parent.mkdir(exist_ok=True)
+        inputs.write_tar(root / name, files | {f"train/short_{number}.csv": f"{number},2,3\n"})
+    return _har_line(100)
+
+
+def _noise(seed):
+    return np.random.default_rng(seed).uniform(-0.5, 0.5, 64).astype(np.float32)
+
+
+def speakers(root):
+    """The table lists the second batch's clips too, so the data set has a warning."""
+    names = ("ann", "bob", "cy", "dee", "eve", "flo")
+    table = "file_name,word,speaker,room\n"
+    for n in range(16):
+        table += f"{n}.wav,{('yes', 'no')[n % 2]},{names[n // 2 % 6]},room {n % 3}\n"
+        path = f"{'in' if n < 12 else 'more'}/{n}.wav"
+        inputs.write_files(root, {path: inputs.clip(_noise(n), 1000)})
+    inputs.write_files(root, {"side/clips.csv": table})
+    return inputs.clip(_noise(100), 1000)
+
+
+def folds(root):
+    tiles = {n: inputs.tile_arrays(n, nobs=2, size=6, real=1 + n % 2) for n in range(6)}
+    inputs.write_mtlcc(root / "in", {"2016": (2, tiles)}, [0, 1, 2, 5], [3], [4], size=6)
+    second_fold = {"train_fold1.tileids": "0\n1\n3\n", "test_fold1.tileids": "2\n5\n"}
+    inputs.write_files(root / "in/tileids", second_fold)
+    (root / "more/data2016").mkdir(parents=True)
+    (root / "in/data2016/5.tfrecord.gz").rename(root / "more/data2016/5.tfrecord.gz")
+    return inputs.tile_example(inputs.tile_arrays(100, nobs=2, size=6, real=2))
+
+
+def blocks(root):
+    return {"x": np.float32([[3, -0.5]])}
+
+
+_SHARED_INPUTS = {f.__name__: f for f in (scenes, accelerometer)}
+INPUTS = {
+    1: _SHARED_INPUTS | {f.__name__: f for f in (yt8m, har, audio, mtlcc, centred, rejects)},
+    2: _SHARED_INPUTS
+    | {f.__name__: f for f in (preprocess, nightly, speakers, folds, blocks)}
+    | {"yt8m": yt8m_with_a_repeated_video},
+}
+
+
+def module_batch(case, raw):
+    """Returns a batch for `serving_module`, which takes no audio files and no job's own format."""
+    spec = values.serving_module(case).specs[0]
+    if not isinstance(spec, dict):
+        return (
+            _noise(100)[None]
+            if case.job == "audio"
+            else [raw.strip() if case.job == "har" else raw]
+        )
+    random = np.random.default_rng(0)
+
+    def array(tensor):
+        shape = [1, *(2 if size is None else size for size in tensor.shape[1:])]
+        if tensor.dtype.name == "string":
+            return np.full(shape, b"text", object)
+        # Pixels get values that are large enough to tell apart. Lengths must stay small.
+        low, high = (1200, 9000) if tensor.dtype.name == "uint16" else (1, 3)
+        return random.uniform(low, high, shape).astype(tensor.dtype.name)
+
+    return {name: array(tensor) for name, tensor in sorted(spec.items())}
+
+
+def format2_values(case, root, raw):
+    """Returns what the release gave through the features that came with format 2."""
+    data, batch = case.data, module_batch(case, raw)
+    examples = values.examples(data)
+    expected = {
+        "stored_order": {
+            split: values.places(records, examples[split])
+            for split, records in values.random_access(data).items()
+        },
+        "shard_digests": values.shard_digests(data),
+        "batch": batch,
+        "served_by_module": values.served_by_module(case, batch),
+    }
+    if case.name in ("nightly", "blocks"):
+        expected["selections"] = values.selections(data)
+        batches = values.shuffled_batches(data)
+        next(batches), next(batches)
+        expected["saved_position"] = {"position": batches.position, "rest": list(batches)}
+        follower, shard = shardmill.Follower(), shards(root / "data", "train")[0]
+        next(follower.read(shard))
+        state = follower.state()
+        rest = [record.offset for record in follower.read(shard)]
+        expected["follower"] = {"state": json.dumps(state), "rest": rest}
+    if case.appended_input:
+        copy = shutil.copytree(root / "data", root / "rolled back")
+        printed("rollback", copy)
+        expected["rolled_back"] = {
+            "examples": values.examples(copy),
+            "tallies": values.tallies(copy),
+        }
+    return expected
 
 
 def make(case, root):
     root.mkdir()
-    raw = INPUTS[case.name](root)
-    set_times(root)
-    case.run(root, append=(root / "data").exists())
+    raw = INPUTS[case.release.format][case.name](root)
+    case.write(root)
     shutil.rmtree(case.folder, ignore_errors=True)
     shutil.copytree(root, case.folder)
-    rewrite_paths(case.data, str(root), case.neutral_path)
+    if case.release == FIRST:
+        rewrite_paths(case.data, str(root), case.neutral_path)
 
     data = case.data
     expected = {
         "examples": values.examples(data),
-        "training_batch": values.training_batch(data),
+        "training_batch": values.training_batches(data),
         "shuffled": values.shuffled(data),
         "resumed": values.shuffled(data, position=3),
         "unscaled": values.unscaled(data),
@@ -163,28 +309,43 @@ def make(case, root):
     }
     if case.job == "sentinel2":
         expected["class_ids"] = shardmill.original_class_ids(data, [-1, 0, 1, 2])
+    if case.release != FIRST:
+        expected |= format2_values(case, root, raw)
     if case.appends:
         add_second_batch(root)
-        assert case.run(root, append=True).status == "appended"
+        summary = case.run(root, append=True)
+        assert summary.status == "appended"
+        if case.release != FIRST:
+            expected["append_warnings"] = [warning["code"] for warning in summary.warnings]
         expected["appended"] = values.examples(root / "data")
         expected["tallies"] = values.tallies(root / "data")
     values.save_expected(case, expected)
 
 
-def main(names):
-    checkout = Path(shardmill.__file__).parent.parent
+def imported_release():
+    """Returns the release whose code is imported, and exits if that code has been changed."""
+    checkout = Path(__file__).resolve().parents[2]
+    for package in (shardmill, beam_jobs):
+        if Path(package.__file__).resolve().parents[1] != checkout:
+            sys.exit(f"{package.__name__} is imported from {package.__file__}, not from {checkout}")
     packages = ("beam_jobs", "schemas", "shardmill", "transforms")
-    if subprocess.run(
-        ["git", "diff", "--quiet", RELEASE, "--", *packages], cwd=checkout
-    ).returncode:
-        sys.exit(f"{checkout} does not hold the code of {RELEASE}")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names or [*CASES, "surface"]:
-            root = Path(folder).resolve() / name
+    for release in RELEASES:
+        compare = ["git", "diff", "--quiet", release.commit, "--", *packages]
+        if subprocess.run(compare, cwd=checkout).returncode == 0:
+            return release
+    sys.exit(f"{checkout} does not hold the code of a release")
+
+
+def main(names):
+    release = imported_release()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary if release == FIRST else release.neutral_root).resolve()
+        for name in names or [*release.cases, "surface"]:
             if name == "surface":
-                surface.SNAPSHOT.write_text(json.dumps(surface.describe(root), indent=1) + "\n")
+                record = surface.describe(folder / name, release)
+                release.surface_file.write_text(json.dumps(record, indent=1) + "\n")
             else:
-                make(CASES[name], root)
+                make(release.cases[name], folder / name)
 
 
 if __name__ == "__main__":

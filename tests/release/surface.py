@@ -3,23 +3,31 @@
 import dataclasses
 import importlib
 import inspect
+import json
 import os
 import re
+import shutil
+import sys
+import tomllib
 from pathlib import Path
 from unittest import mock
 
 import beam_jobs
 import shardmill
 from tests import inputs
-from tests.outputs import manifest, shards
-from tests.release.cases import CASES, JOB_CLASSES, printed, printed_json, rejects
+from tests.outputs import command, manifest, shards
+from tests.release.cases import CASES, FIRST, JOB_CLASSES, SECOND, printed, printed_json, rejects
 
-SNAPSHOT = Path(__file__).parent / "surface1.json"
+CHECKOUT = Path(__file__).parents[2]
 
 MODULES = ("shardmill", "beam_jobs", *(f"beam_jobs.{m}" for m in (*JOB_CLASSES, "job", "file_job")))
 COMMANDS = (*JOB_CLASSES, "demo", "info", "verify", "head", "report")
+FORMAT2_COMMANDS = ("diff", "rollback", "index")
+LIGHT_COMMANDS = ("info", "verify", "head", "diff", "report")
 
-_PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__next__")
+_PROTOCOLS = ("__call__", "__getitem__", "__getitems__", "__iter__", "__len__", "__next__")
+# What a class inherits from these changes with their versions, and is not ours to promise.
+_LIBRARIES = ("builtins", "apache_beam", "tensorflow")
 _CONSTANTS = ("name", "default_normalize", "exit_status")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # One word, or numbers. Other defaults may be reworded, so `defaults` takes them from a run.
@@ -33,7 +41,8 @@ _JSON_TYPES = {
     bool: "boolean",
     type(None): "null",
 }
-_LIBRARIES_KEYS = (".versions", ".transform.files")  # their keys depend on the libraries in use
+# The keys of these objects depend on the libraries in use, or on where the input lies.
+_VARYING_KEYS = (".versions", ".transform.files", ".schema.details.headers")
 
 
 # Python
@@ -75,7 +84,7 @@ def signature_faults(old, new):
 
 def _members(kind, instance=None):
     """A field and a property are both attributes, so one may become the other."""
-    bases = (base for base in kind.__mro__ if base.__module__ != "builtins")
+    bases = (base for base in kind.__mro__ if base.__module__.split(".")[0] not in _LIBRARIES)
     names = {name for base in bases for name in vars(base)} | {*getattr(instance, "__dict__", ())}
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     public = sorted(n for n in {*names, *fields} if not n.startswith("_") or n in _PROTOCOLS)
@@ -104,7 +113,7 @@ def _class(kind, exports):
     }
 
 
-def python_objects():
+def python_objects(release):
     """Exported functions and classes, and what they return, whose class may have any name."""
     exports = {
         f"{package.__name__}.{name}": getattr(package, name)
@@ -123,6 +132,11 @@ def python_objects():
         "read_manifest().splits[name]": found.splits["train"],
         "read_manifest().splits[name].shards[0]": found.splits["train"].shards[0],
     }
+    if release != FIRST:
+        data = SECOND.cases["nightly"].data
+        returned["source()"] = shardmill.source(data, "train")
+        returned["serving_module()"] = beam_jobs.serving_module(data)
+        returned["read_manifest().shards[0].index"] = shardmill.read_manifest(data).shards[0].index
     return {
         name: _class(value, exports)
         if inspect.isclass(value)
@@ -148,20 +162,34 @@ def object_faults(old, new):
 # Flags
 
 
-def flags(*command):
-    """Every flag in `--help`, with its number of values, and its choices and default if shown."""
+def printed_by_light(*arguments, status=0):
+    """Runs the entry point that the light distribution declares, and returns its stdout."""
+    project = tomllib.loads((CHECKOUT / "reader" / "pyproject.toml").read_text())["project"]
+    module, function = project["scripts"]["shardmill"].split(":")
+    program = (sys.executable, "-c", f"from {module} import {function}; {function}()")
+    return command(*arguments, program=program, status=status, cwd=CHECKOUT).stdout
+
+
+def flags(name):
+    """Every flag in `--help`, with its number of values, and its choices and default if shown.
+
+    The name is that of a command, or "shardmill" for the flags that come before one. With "light "
+    in front, it is the light distribution's.
+    """
+    run = printed_by_light if name.startswith("light ") else printed
+    words = [word for word in name.split() if word not in ("light", "shardmill")]
     with mock.patch.dict(os.environ, COLUMNS="1000", NO_COLOR="1"):
-        text = printed(*command, "--help")
+        text = run(*words, "--help")
     found = {}
     for entry in re.findall(r"^  (-.*(?:\n {3,}\S.*)*)", text, re.MULTILINE):
         spellings, *about = re.split(r"\s{2,}", entry)
         for spelling in spellings.split(", "):
-            name, *values = spelling.split()
-            found[name] = {"values": "1 or more" if "...]" in values else len(values)}
+            flag, *values = spelling.split()
+            found[flag] = {"values": "1 or more" if "...]" in values else len(values)}
             if values and re.fullmatch(r"[a-z_]+(\|[a-z_]+)+", values[0]):
-                found[name]["choices"] = values[0].split("|")
+                found[flag]["choices"] = values[0].split("|")
             if default := _DEFAULT.search(" ".join(about)):
-                found[name]["default"] = default[1]
+                found[flag]["default"] = default[1]
     return found
 
 
@@ -182,7 +210,7 @@ def flag_faults(old, new):
 # JSON
 
 
-def json_outputs(root):
+def json_outputs(root, release):
     """Runs each job with no optional flag, and the other commands. Returns all their JSON."""
     _write_inputs(root)
     outputs = {}
@@ -202,11 +230,32 @@ def json_outputs(root):
     outputs["append summary"] = printed_json(*har, "--append", "--max-bad-records", 1)
     outputs["append manifest"] = manifest(data)
     outputs["rejects"] = rejects(data)
-    for command in ("info", "verify", "head"):
-        outputs[command] = printed_json(command, data)
-        outputs[f"{command} on files"] = printed_json(command, bare)
+    for name in ("info", "verify", "head"):
+        outputs[name] = printed_json(name, data)
+        outputs[f"{name} on files"] = printed_json(name, bare)
+    if release != FIRST:
+        outputs |= _format2_outputs(root, data, har)
     shards(data, "train")[0].unlink()
     outputs["verify with faults"] = printed_json("verify", data, status=1)
+    return outputs
+
+
+def _format2_outputs(root, data, har):
+    """`data` is a data set with one append, and `har` is the command that wrote it."""
+    older = shutil.copytree(CASES["har"].data, root / "format1")
+    outputs = {
+        "diff": printed_json("diff", older, data),
+        "diff of equals": printed_json("diff", data, data),
+        "index": printed_json("index", older),
+        "unchanged index": printed_json("index", older),
+        "rollback": printed_json("rollback", shutil.copytree(data, root / "rolled back")),
+        "strict failure": printed_json(
+            *har, "--force", "--max-bad-records", 1, "--strict", status=1
+        ),
+    }
+    for name in ("info", "verify", "head"):
+        outputs[f"light {name}"] = json.loads(printed_by_light(name, data, "--json"))
+    outputs["light diff"] = json.loads(printed_by_light("diff", older, data, "--json"))
     return outputs
 
 
@@ -225,7 +274,7 @@ def json_fields(value, path=""):
     found = {f"{path}: {_JSON_TYPES[type(value)]}"}
     if isinstance(value, dict):
         for key, item in value.items():
-            found |= json_fields(item, f"{path}.{'*' if path in _LIBRARIES_KEYS else key}")
+            found |= json_fields(item, f"{path}.{'*' if path in _VARYING_KEYS else key}")
     elif isinstance(value, list):
         for item in value:
             found |= json_fields(item, f"{path}[]")
@@ -254,12 +303,15 @@ def defaults(content):
     }
 
 
-def describe(root):
-    outputs = json_outputs(root)
+def describe(root, release):
+    outputs = json_outputs(root, release)
+    commands = ["shardmill", *COMMANDS]
+    if release != FIRST:
+        commands += [*FORMAT2_COMMANDS, *(f"light {n}" for n in ("shardmill", *LIGHT_COMMANDS))]
     return {
         "modules": {name: exported(name) for name in MODULES},
-        "python": python_objects(),
-        "flags": {"shardmill": flags(), **{command: flags(command) for command in COMMANDS}},
+        "python": python_objects(release),
+        "flags": {name: flags(name) for name in commands},
         "defaults": {job: defaults(outputs[f"{job} manifest"]) for job in JOB_CLASSES},
         "statuses": {n: o["status"] for n, o in outputs.items() if "status" in o},
         "json": {name: sorted(json_fields(output)) for name, output in outputs.items()},

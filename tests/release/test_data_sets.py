@@ -1,5 +1,6 @@
-"""A data set that the release wrote opens, whole, and can be served from and added to."""
+"""A data set that a release wrote opens, whole, and can be served from and added to."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,15 +8,29 @@ import pytest
 
 import shardmill
 from tests.outputs import manifest, shards, stored, tree
-from tests.release import values
-from tests.release.cases import CASES, add_second_batch, printed, printed_json
+from tests.release import surface, values
+from tests.release.cases import (
+    ALL_CASES,
+    CASES,
+    FIRST,
+    SECOND,
+    add_second_batch,
+    printed,
+    printed_json,
+    set_times,
+)
 from tests.release.values import assert_same, expected
 
 COMPUTED = 2e-5  # other library versions and processors round differently
+NIGHTLY = SECOND.cases["nightly"]
 
 
 def cases(wanted=lambda case: True):
-    return pytest.mark.parametrize("case", list(filter(wanted, CASES.values())), ids=str)
+    return pytest.mark.parametrize("case", list(filter(wanted, ALL_CASES)), ids=str)
+
+
+def format2_cases(*names):
+    return cases(lambda case: case.release == SECOND and (not names or case.name in names))
 
 
 @cases()
@@ -25,14 +40,54 @@ def test_iter_examples(case):
 
 @cases()
 def test_load(case):
-    assert_same(values.loaded(case.data), expected(case)["examples"])
-    assert_same(values.training_batch(case.data), expected(case)["training_batch"])
+    """Each call traces a graph, so of format 2 only the splits that training reads are loaded."""
+    for split, examples in expected(case)["examples"].items():
+        if case.release == FIRST or split in ("train", "train/all", "train/frames", "fold0/train"):
+            assert_same(values.loaded(case.data, split), examples)
+            batch = values.training_batch(case.data, split)
+            assert_same(batch, expected(case)["training_batch"][split])
 
 
 @cases(lambda case: case.name != "rejects")  # it has an append, and those are now mixed in evenly
 def test_a_seed_and_a_saved_position_mean_what_they_did(case):
     assert values.shuffled(case.data) == expected(case)["shuffled"]
     assert values.shuffled(case.data, position=3) == expected(case)["resumed"]
+
+
+@format2_cases("nightly", "blocks")
+def test_reading_resumes_at_a_position_that_the_release_gave(case):
+    saved = expected(case)["saved_position"]
+    assert_same(list(values.shuffled_batches(case.data, saved["position"])), saved["rest"])
+
+
+@format2_cases("nightly", "blocks")
+def test_a_follower_resumes_from_a_state_that_the_release_gave(case):
+    saved = expected(case)["follower"]
+    state = json.loads(saved["state"].replace(case.neutral_path, str(case.folder)))
+    records = shardmill.Follower(state).read(shards(case.data, "train")[0])
+    assert [record.offset for record in records] == saved["rest"]
+
+
+@format2_cases()
+def test_random_access(case):
+    examples = expected(case)["examples"]
+    wanted = {
+        split: [examples[split][place] for place in order]
+        for split, order in expected(case)["stored_order"].items()
+    }
+    assert_same(values.random_access(case.data), wanted)
+
+
+@format2_cases("nightly", "blocks")
+def test_a_slice_and_a_choice_of_classes(case):
+    assert_same(values.selections(case.data), expected(case)["selections"])
+
+
+@format2_cases()
+def test_the_releases_indexes_need_no_rewriting(case, tmp_path):
+    data = shutil.copytree(case.data, tmp_path / "data")
+    assert printed_json("index", data)["status"] == "unchanged"
+    assert tree(data) == tree(case.data)
 
 
 @cases()
@@ -47,7 +102,14 @@ def test_original_class_ids(case):
 
 @cases()
 def test_serving(case):
-    assert_same(values.served(case, expected(case)["raw"]), expected(case)["served"], COMPUTED)
+    served = values.served(case, expected(case)["raw"])
+    assert_same(served, expected(case)["served"], case.tolerance)
+
+
+@format2_cases()
+def test_serving_module(case):
+    served = values.served_by_module(case, expected(case)["batch"])
+    assert_same(served, expected(case)["served_by_module"], case.tolerance)
 
 
 @cases()
@@ -74,7 +136,7 @@ def test_what_is_shown_to_people(case, tmp_path):
     assert all(name in page for name in (*release["statistics"], *release["rejected"]["reasons"]))
 
 
-@cases()
+@cases(lambda case: not case.is_pipeline)
 @pytest.mark.parametrize("flag", [None, "overwrite", "append"])
 def test_a_rerun_changes_nothing(case, flag, tmp_path):
     root = case.copy(tmp_path / "copy")
@@ -89,13 +151,22 @@ def test_a_rerun_of_the_command_changes_nothing(case, tmp_path):
     assert printed_json(case.job, *case.flags(root))["status"] == "unchanged"
 
 
+@cases(lambda case: case.release == SECOND and not case.is_pipeline)
+def test_the_releases_own_lists_recognize_an_input_that_has_moved(case, tmp_path):
+    root = shutil.copytree(case.folder, tmp_path / "copy")  # with no path rewritten
+    set_times(root)
+    assert case.run(root).status == "unchanged"
+    assert printed_json("verify", root / "data")["ok"]
+
+
 @pytest.mark.parametrize(
     ("case", "old_inputs"),
-    [(case, place) for case in CASES.values() if case.appends for place in ("in place", "moved")]
-    + [(CASES[name], "gone") for name in ("audio", "rejects")],
+    [(case, "in place") for case in ALL_CASES if case.appends and case != NIGHTLY]
+    + [(case, "moved") for case in CASES.values() if case.appends]
+    + [(case, "gone") for case in (CASES["audio"], CASES["rejects"], NIGHTLY)],
     ids=str,
 )
-def test_append(case, old_inputs, tmp_path):
+def test_append_and_its_rollback(case, old_inputs, tmp_path):
     root = case.copy(tmp_path / "copy")
     data, source = root / "data", root / "in"
     before = manifest(data)
@@ -107,8 +178,11 @@ def test_append(case, old_inputs, tmp_path):
                 Path(entry["path"]).unlink()
     add_second_batch(root, source.name)
 
-    assert case.run(root, input=source, append=True).status == "appended"
+    summary = case.run(root, input=source, append=True)
 
+    assert summary.status == "appended"
+    codes = {warning["code"] for warning in summary.warnings}
+    assert codes >= set(expected(case).get("append_warnings", ()))  # 0.1.0 had no warnings
     after = manifest(data)
     for split, old in before["splits"].items():
         kept = shards(data, split)[: len(old["shards"])]
@@ -117,12 +191,55 @@ def test_append(case, old_inputs, tmp_path):
     for key in ("statistics", "transform"):
         assert_same(after[key], before[key], 0, may_add_keys=True)
     # Every record, old and new: none is lost or doubled, and none has another feature.
-    assert_same(values.examples(data), expected(case)["appended"], COMPUTED)
+    assert_same(values.examples(data), expected(case)["appended"], case.tolerance)
     for split, records in expected(case)["appended"].items():
         assert [set(record) for record in stored(data, split)] == [set(r) for r in records]
     assert_same(values.tallies(data), expected(case)["tallies"], may_add_keys=True)
     assert printed_json("verify", data)["ok"]
     assert case.run(root, input=source, append=True).status == "unchanged"
+
+    printed("rollback", data)
+    assert_same(values.examples(data), expected(case)["examples"])
+    assert printed_json("verify", data)["ok"]
+
+
+def test_the_releases_append_is_rolled_back_and_made_again(tmp_path):
+    root = NIGHTLY.copy(tmp_path / "copy")
+    data, released = root / "data", expected(NIGHTLY)
+
+    assert printed_json("rollback", data)["status"] == "rolled_back"
+    assert_same(values.examples(data), released["rolled_back"]["examples"])
+    assert_same(values.tallies(data), released["rolled_back"]["tallies"], may_add_keys=True)
+    assert printed_json("verify", data)["ok"]
+    printed("rollback", data, status=2)
+
+    assert NIGHTLY.run(root, append=True).status == "appended"
+    assert_same(values.examples(data), released["examples"], COMPUTED)
+    assert printed_json("verify", data)["ok"]
+
+
+@format2_cases()
+def test_a_fresh_run_writes_the_releases_shards(case, tmp_path):
+    """Processors may round computed floats differently, so those are compared within a tolerance.
+
+    The bytes must be the release's wherever no value differs, and in an exact case none may.
+    """
+    root = shutil.copytree(case.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("data"))
+    case.write(root)
+    data, released = root / "data", expected(case)
+
+    examples = values.examples(data)
+    assert_same(examples, released["examples"], case.tolerance)
+    assert shard_counts(data) == shard_counts(case.data)
+    if case.is_exact or values.plain(examples) == values.plain(released["examples"]):
+        assert values.shard_digests(data) == released["shard_digests"]
+    old, new = (surface.json_fields(manifest(folder)) for folder in (case.data, data))
+    assert surface.missing_fields(old, new) == []
+
+
+def shard_counts(data):
+    splits = manifest(data)["splits"]
+    return {name: [s["num_records"] for s in split["shards"]] for name, split in splits.items()}
 
 
 @cases(lambda case: case.name in ("har", "centred"))

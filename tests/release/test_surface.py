@@ -1,4 +1,4 @@
-"""A program written for the release finds its names, arguments, flags and JSON fields."""
+"""A program written for a release finds its names, arguments, flags and JSON fields."""
 
 import importlib
 import json
@@ -9,28 +9,38 @@ import pytest
 import beam_jobs
 from tests.outputs import command, manifest
 from tests.release import surface, values
-from tests.release.cases import CASES, FORMAT1, JOB_CLASSES, printed_json
+from tests.release.cases import CASES, FORMAT1, JOB_CLASSES, RELEASES, printed_json
 from tests.release.values import assert_same, expected
 
-RELEASE = json.loads(surface.SNAPSHOT.read_text())
+RECORDS = {release: json.loads(release.surface_file.read_text()) for release in RELEASES}
+
+
+def recorded(section):
+    """Runs a test for each entry that a release has in this section of its record."""
+    entries = [
+        pytest.param(name, released, id=f"{release}-{name}")
+        for release, record in RECORDS.items()
+        for name, released in record[section].items()
+    ]
+    return pytest.mark.parametrize(("name", "released"), entries)
 
 
 @pytest.fixture(scope="module")
 def python_objects():
-    return surface.python_objects()
+    return surface.python_objects(RELEASES[-1])
 
 
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
-    return surface.json_outputs(tmp_path_factory.mktemp("outputs"))
+    return surface.json_outputs(tmp_path_factory.mktemp("outputs"), RELEASES[-1])
 
 
-@pytest.mark.parametrize("name", RELEASE["modules"])
-def test_exported_names(name):
-    assert {*RELEASE["modules"][name]} <= {*surface.exported(name)}
+@recorded("modules")
+def test_exported_names(name, released):
+    assert {*released} <= {*surface.exported(name)}
     module = importlib.import_module(name)
     package = importlib.import_module(name.partition(".")[0])
-    for export in RELEASE["modules"][name]:
+    for export in released:
         assert getattr(module, export) is getattr(package, export)
 
 
@@ -39,15 +49,14 @@ def test_a_jobs_module_has_its_class(job, name):
     assert getattr(importlib.import_module(f"beam_jobs.{job}"), name) is getattr(beam_jobs, name)
 
 
-@pytest.mark.parametrize("name", RELEASE["python"])
-def test_signatures_and_members(name, python_objects):
-    assert surface.object_faults(RELEASE["python"][name], python_objects[name]) == []
+@recorded("python")
+def test_signatures_and_members(name, released, python_objects):
+    assert surface.object_faults(released, python_objects[name]) == []
 
 
-@pytest.mark.parametrize("name", RELEASE["flags"])
-def test_flags(name):
-    flags = surface.flags() if name == "shardmill" else surface.flags(name)
-    assert surface.flag_faults(RELEASE["flags"][name], flags) == []
+@recorded("flags")
+def test_flags(name, released):
+    assert surface.flag_faults(released, surface.flags(name)) == []
 
 
 def test_views_and_statistics_whose_choices_the_help_gives_in_words(tmp_path):
@@ -60,20 +69,21 @@ def test_views_and_statistics_whose_choices_the_help_gives_in_words(tmp_path):
     assert {f"train/{view}" for view in views[:4]} <= {*summary["splits"]}
 
 
-@pytest.mark.parametrize("job", RELEASE["defaults"])
-def test_what_a_job_does_by_default(job, outputs):
-    defaults = surface.defaults(outputs[f"{job} manifest"])
-    assert_same(defaults, RELEASE["defaults"][job], 0, may_add_keys=True)
-    assert {*defaults["splits"]} == {*RELEASE["defaults"][job]["splits"]}
+@recorded("defaults")
+def test_what_a_job_does_by_default(name, released, outputs):
+    defaults = surface.defaults(outputs[f"{name} manifest"])
+    assert_same(defaults, released, 0, may_add_keys=True)
+    assert {*defaults["splits"]} == {*released["splits"]}
 
 
-@pytest.mark.parametrize("name", RELEASE["json"])
-def test_json_fields(name, outputs):
-    assert surface.missing_fields(RELEASE["json"][name], surface.json_fields(outputs[name])) == []
+@recorded("json")
+def test_json_fields(name, released, outputs):
+    assert surface.missing_fields(released, surface.json_fields(outputs[name])) == []
 
 
-def test_statuses(outputs):
-    assert {name: outputs[name]["status"] for name in RELEASE["statuses"]} == RELEASE["statuses"]
+@recorded("statuses")
+def test_statuses(name, released, outputs):
+    assert outputs[name]["status"] == released
 
 
 def test_run_by_name(tmp_path):

@@ -3,6 +3,7 @@
 import base64
 import functools
 import gzip
+import hashlib
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 import beam_jobs
 import shardmill
-from tests.outputs import manifest
+from tests.outputs import manifest, shards
 from tests.release.cases import printed_json, rejects
 
 SHUFFLED = {"shuffle": True, "seed": 11, "repeat": 2, "shuffle_buffer": 3}
@@ -24,13 +25,17 @@ def examples(data):
     return _by_split(data, lambda split: list(shardmill.iter_examples(data, split)))
 
 
-def loaded(data):
-    return _by_split(data, lambda split: list(shardmill.load(data, split)))
+def loaded(data, split):
+    return list(shardmill.load(data, split))
 
 
-def training_batch(data):
+def training_batch(data, split):
     options = {"as_supervised": True, "one_hot": True, "channel_axis": True, "max_frames": 12}
-    return _by_split(data, lambda s: next(iter(shardmill.load(data, s, batch_size=2, **options))))
+    return next(iter(shardmill.load(data, split, batch_size=2, **options)))
+
+
+def training_batches(data):
+    return _by_split(data, lambda split: training_batch(data, split))
 
 
 def shuffled(data, position=0):
@@ -53,13 +58,78 @@ def unscaled(data):
     )
 
 
+def _opened_for_serving(function, case, **options):
+    if case.is_built_in or case.is_pipeline:
+        return function(case.data, **options)
+    return function(case.data, case.job_class, **options)
+
+
 def served(case, raw):
-    if case.is_built_in:
-        transform = beam_jobs.load_transform(case.data)
-    else:
-        transform = beam_jobs.load_transform(case.data, case.job_class)
+    """Every case that has views lists `all` first, so that its default view is not in doubt."""
+    transform = _opened_for_serving(beam_jobs.load_transform, case)
     views = {view: transform(raw, view=view) for view in case.options.get("views", ())}
     return {"default": transform(raw), **views}
+
+
+def serving_module(case, view=None):
+    return _opened_for_serving(beam_jobs.serving_module, case, view=view)
+
+
+def served_by_module(case, batch):
+    """Returns each view's features as lists of rows, which ragged tensors can be too."""
+
+    def rows(view):
+        features = serving_module(case, view)(batch)
+        return {name: list(tensor) for name, tensor in features.items()}
+
+    return {view or "default": rows(view) for view in case.options.get("views", [None])}
+
+
+def random_access(data):
+    """Reads each split through `source`, backwards, and returns the records in stored order."""
+
+    def records(split):
+        source = shardmill.source(data, split)
+        return [source[position] for position in reversed(range(len(source)))][::-1]
+
+    return _by_split(data, records)
+
+
+def places(records, among):
+    """Returns the number that each of the records has in the list `among`."""
+    known = plain(among)
+    return [known.index(plain(record)) for record in records]
+
+
+def selections(data):
+    """Returns the records that a slice and a choice of classes take, which the index locates."""
+    return {
+        "slice": list(shardmill.iter_examples(data, "train[70%:90%]", features=["id"])),
+        "classes": list(
+            shardmill.iter_examples(data, "train", classes=[2, 0], features=["id", "label"])
+        ),
+    }
+
+
+def shuffled_batches(data, position=0):
+    return shardmill.iter_examples(
+        data, "train", features=["id"], batch_size=4, position=position, **SHUFFLED
+    )
+
+
+def shard_digests(data):
+    """Returns the SHA-256 of each shard's uncompressed content, by split and position.
+
+    The compressed bytes will not do, because they depend on the compressor's version and on the
+    processor's instructions.
+    """
+
+    def digest(path):
+        content = path.read_bytes()
+        content = gzip.decompress(content) if path.suffix == ".gz" else content
+        return hashlib.sha256(content).hexdigest()
+
+    return _by_split(data, lambda split: [digest(path) for path in shards(data, split)])
 
 
 def heads(data):
