@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from beam_jobs.file_job import FileJob
     from beam_jobs.har import Har
     from beam_jobs.job import Job, Plan
-    from beam_jobs.options import option
     from beam_jobs.ptransforms.exports import (
         PoolFrames,
         ReadDataset,
@@ -30,9 +29,10 @@ if TYPE_CHECKING:
     from beam_jobs.yt8m import Yt8m
     from schemas.dataset import Schema
     from schemas.errors import BadRecord, JobError, UsageError
+    from schemas.options import option
     from schemas.warnings import DataWarning
     from shardmill.format.features import Feature
-    from transforms.decode.batches import Batch
+    from transforms.decode.decoder import Batch
     from transforms.io.ledger import Ledger, Origin
     from transforms.io.sources import Source
 

@@ -12,19 +12,18 @@ import numpy as np
 
 from beam_jobs.file_job import FileJob
 from beam_jobs.job import Plan
-from beam_jobs.options import flag, option, recent_option, shared
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
+from schemas.options import flag, option, recent_option, shared
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.audio import survey
 from transforms.audio.spectrograms import MelBands, Stft, mel_weights, parse_stft_record
 from transforms.audio.waveforms import as_16_bit
-from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.decode.choosing import sampling
-from transforms.io import listing
-from transforms.io.formats import tfrecord_input
+from transforms.decode import sampling
+from transforms.decode.decoder import BATCH_BYTES, Batch
+from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 

@@ -13,9 +13,8 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, hidden_rest, some
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
-from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.io import listing
-from transforms.io.formats import tfrecord_input
+from transforms.decode.decoder import BATCH_BYTES, Batch
+from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed import archives
 from transforms.io.sources import Source

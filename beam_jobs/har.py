@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from beam_jobs.file_job import FileJob
-from beam_jobs.options import option
 from schemas import har, limits, splits
 from schemas.dataset import Schema
+from schemas.options import option
 from transforms import columns as cols
-from transforms.decode.batches import Batch
+from transforms.decode.decoder import Batch
 from transforms.har.number_lines import has_line_of, read_numbers, split_cells
 from transforms.har.sensors import cut_sensors, find_faults
 from transforms.io.ledger import Ledger, Origin

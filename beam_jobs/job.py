@@ -4,13 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from beam_jobs.options import option
-from beam_jobs.recipe import Recipe
+from beam_jobs.definition import Recipe
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError
-from transforms.decode.batches import Batch
-from transforms.decode.plan import Plan
+from schemas.options import option
+from transforms.decode.decoder import Batch, Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 

@@ -6,16 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs.options import flag, option, recent_option, shared, split_and_path
-from beam_jobs.recipe import Recipe
+from beam_jobs.definition import Recipe
 from schemas import name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import some
-from transforms.decode.batches import Batch
-from transforms.decode.choosing.placement import Placement, file_key
-from transforms.decode.plan import Plan
-from transforms.io import listing
-from transforms.io.formats import metadata
+from schemas.options import flag, option, recent_option, shared, split_and_path
+from transforms.decode.decoder import Batch, Plan
+from transforms.decode.placement import Placement, file_key
+from transforms.io import listing, metadata
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 

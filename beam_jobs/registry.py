@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from beam_jobs.recipe import Recipe
+    from beam_jobs.definition import Recipe
     from beam_jobs.summary import Summary
 
 JOBS = {

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import flag, option, recent_option, share, shared_options
 from beam_jobs.placing import Placing
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, some
+from schemas.options import flag, option, recent_option, share, shared_options
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
-from transforms.decode.batches import Batch
-from transforms.decode.choosing import sampling
+from transforms.decode import sampling
+from transforms.decode.decoder import Batch
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -30,7 +30,7 @@ from transforms.sentinel2.scenes import labelling, patches
 from transforms.sentinel2.scenes.bands import Bands
 from transforms.sentinel2.scenes.cutting import Cutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
-from transforms.staging.stored import from_plain
+from transforms.staging.values import from_plain
 
 if TYPE_CHECKING:
     from transforms.front_end import FrontEnd

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.options import option, recent_option, shared
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
+from schemas.options import option, recent_option, shared
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
-from transforms.decode.batches import Batch
-from transforms.io import listing
-from transforms.io.formats import tfrecord_input
+from transforms.decode.decoder import Batch
+from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from transforms.decode.admission import Admission
+from transforms.decode.loop import Admission
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import divided

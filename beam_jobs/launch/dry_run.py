@@ -10,7 +10,7 @@ from isal import isal_zlib
 from beam_jobs.launch.graph import Stages
 from beam_jobs.output.description import describe
 from beam_jobs.output.publishing import Intent
-from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.runners import process_settings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
@@ -19,21 +19,20 @@ from shardmill.format.index import IndexFile
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
 from transforms.analyze.measurement import Measured, Measurement, measurement_of
-from transforms.analyze.step import Step
-from transforms.decode import reduction
-from transforms.decode.decoded import Decoded
-from transforms.decode.settings import DecodeSettings
+from transforms.analyze.user_step import Step
+from transforms.decode import totals
+from transforms.decode.decoder import DecodeSettings
 from transforms.decode.stage import completed
-from transforms.decode.tally import Tally
-from transforms.decode.unit_stager import stage_unit
+from transforms.decode.tally import Decoded, Tally
+from transforms.decode.unit_staging import stage_unit
 from transforms.io.ledger import describe_reject
 from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit
 from transforms.shuffle import repeats
-from transforms.staging import runs
-from transforms.staging.stored import store
+from transforms.staging import chunks
+from transforms.staging.values import store
 from transforms.write.example_encoder import encode_examples
-from transforms.write.halving import size_ratio
+from transforms.write.half_precision import size_ratio
 from transforms.write.written import Outcome, Receipt, Written
 
 _SAMPLED_UNITS = 8  # spread evenly over the input
@@ -134,9 +133,9 @@ def _described(
 
     def measure(splits: Sequence[str]) -> Measurement:
         own = (run for name in splits if features for run in decoded.splits[name].runs)
-        parts = (runs.read_reduction(staging.root, run) for run in own)
-        nothing = reduction.of_nothing(reduction.num_columns(features))
-        return measurement_of(functools.reduce(reduction.joined, parts, nothing), features)
+        parts = (chunks.read_reduction(staging.root, run) for run in own)
+        nothing = totals.of_nothing(totals.num_columns(features))
+        return measurement_of(functools.reduce(totals.joined, parts, nothing), features)
 
     measured = Measured(measure(decoded.parts_of(analyzed)), measure(list(decoded.splits)))
     statistics = Statistics(
@@ -168,7 +167,7 @@ def _estimate(decoded: Decoded, split: str, stages: Stages, factor: float) -> di
     """From the first records of the split's largest run."""
     features, tally = decoded.staged_features(split), decoded.splits[split]
     run = max(tally.runs, key=lambda run: run.num_bytes)
-    columns = next(runs.RunReader(stages.staging.root, run, features).batches(4 << 20))
+    columns = next(chunks.RunReader(stages.staging.root, run, features).batches(4 << 20))
     examples = encode_examples({n: f for n, f in features.items() if f.stored}, columns)
     data = b"".join(examples)
     size = len(isal_zlib.compress(data, 1) if stages.shards.compression == "gzip" else data)

@@ -8,13 +8,13 @@ import numpy as np
 
 from schemas.dataset import Schema
 from transforms.analyze.analysis import Analysis, Scaling
-from transforms.analyze.step import Step
-from transforms.decode.settings import DecodeSettings
+from transforms.analyze.user_step import Step
+from transforms.decode.decoder import DecodeSettings
 from transforms.decode.stage import Decode
 from transforms.shuffle.merging import MergeRuns
 from transforms.shuffle.repeats import FindRepeats, FingerprintList
 from transforms.staging.folder import Staging
-from transforms.staging.stored import Stored
+from transforms.staging.values import Stored
 from transforms.write.stage import WriteShards
 from transforms.write.written import Outcome, ShardSettings, Written
 

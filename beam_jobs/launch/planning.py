@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Sequence
 
-from beam_jobs.launch import own_step, reference
-from beam_jobs.options import shared
-from beam_jobs.output.contents import InputFile
-from beam_jobs.recipe import Recipe
+from beam_jobs.definition import Recipe
+from beam_jobs.launch import reference
+from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
-from schemas.errors import counted, some
+from schemas.errors import UsageError, counted, some
+from schemas.options import shared
+from schemas.step_outputs import needs_of
 from shardmill.format.manifest import Manifest
-from transforms.decode.plan import Plan
+from transforms.analyze.analysis import Statistics
+from transforms.analyze.user_step import Step
+from transforms.decode.decoder import Plan
 from transforms.io import links, listing, read_failures, storage
 from transforms.io.sources import Source
 
@@ -49,7 +53,7 @@ def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | Non
             "--sample: only the classes that it draws are numbered. To have the numbers of a full "
             "run, list the classes, or pass --transform-from that run."
         )
-    schema = own_step.with_step_inputs(schema, job, theirs)
+    schema = with_step_inputs(schema, job, theirs)
     return dataclasses.replace(
         plan,
         sources=sources,
@@ -86,3 +90,33 @@ def _files_at(path: str, output: str) -> Iterator[Source]:
         yield listing.single_file(path, "the option")
     else:
         yield from listing.files_in(path, output)
+
+
+# A run's `preprocessing_fn`: the job's own, that of `--preprocess`, or the reference's.
+
+
+def step_of(job: Recipe) -> Step | None:
+    if path := shared(job, "preprocess"):
+        return Step.of_file(path, listing.single_file(path, "--preprocess").read())
+    return Step.of_method(job.preprocessing_fn) if job.has_preprocessing else None
+
+
+def with_step_inputs(schema: Schema, job: Recipe, reference: Manifest | None) -> Schema:
+    """A reference's saved transform has its step in it, so there the reference says which."""
+    step, staged = step_of(job), schema.all_staged()
+    file = hashlib.sha256(step.code).hexdigest() if step and not step.method else None
+    names = [*(staged if file else job.preprocessing_inputs)]
+    if reference:
+        theirs = reference["schema"].get("step_file")
+        if file and file != theirs:
+            raise UsageError(
+                f"{reference.folder} was not made with this --preprocess, and its transform is "
+                "the one that this run would use. Put the old file back, or rebuild the data set."
+            )
+        file = theirs
+        needs = needs_of(Statistics.of(reference).made())
+        names = [name for name in staged if name in needs]
+    if unknown := [name for name in names if name not in staged]:
+        raise UsageError(f"preprocessing_inputs: {unknown[0]!r} is not among {', '.join(staged)}")
+    inputs = {name: staged[name] for name in names if not staged[name].analyzed}
+    return dataclasses.replace(schema, step_inputs=inputs, step_file=file)

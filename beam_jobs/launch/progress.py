@@ -11,9 +11,8 @@ from typing import Any
 
 from shardmill.commands.display import printable, size_text
 from shardmill.locations import is_url
+from transforms.staging.control import Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
 
 LOG_SECONDS = 30
 MANY_OBJECTS = 1000  # deleting fewer takes no time worth a line

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from beam_jobs.options import has_taken, shared
+from beam_jobs.definition import Recipe
 from beam_jobs.output.folder import OutputFolder, transform_files
-from beam_jobs.recipe import Recipe
 from schemas import step_outputs
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, some
+from schemas.options import has_taken, shared
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Scaling, Statistics
@@ -17,7 +17,7 @@ from transforms.analyze.measurement import Measured
 from transforms.io import listing, storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
-from transforms.staging.stored import store
+from transforms.staging.values import store
 
 _PERCENTILES = (2, 98)
 _SCALING = ("normalize", "range", "per_channel", "percentiles", "clip")

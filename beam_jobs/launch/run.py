@@ -7,20 +7,18 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from beam_jobs.definition import Recipe
 from beam_jobs.launch import host_process, summarizing
 from beam_jobs.launch.dry_run import dry_run, traced_outputs
+from beam_jobs.launch.execution import JobPipeline, shared_temp_dir
 from beam_jobs.launch.graph import AnalysisSettings
-from beam_jobs.launch.pipeline import JobPipeline, shared_temp_dir
-from beam_jobs.launch.prepared_run import PreparedRun
+from beam_jobs.launch.preparing import PreparedRun
 from beam_jobs.launch.progress import Progress
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
-from beam_jobs.output.last_step import publish_detached
-from beam_jobs.output.publishing import Intent, Publisher
+from beam_jobs.output.publishing import Intent, Publisher, publish_detached
 from beam_jobs.output.reporting import explain_io_error
-from beam_jobs.recipe import Recipe
-from beam_jobs.review.verdict import RefusedError
-from beam_jobs.review.whole_set import warnings_of
+from beam_jobs.review.quality_checks import RefusedError, warnings_of
 from beam_jobs.runners import beam_options, local
 from beam_jobs.runners.dask.runner import DaskRunner
 from beam_jobs.runners.remote import preflight
@@ -28,13 +26,12 @@ from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted
 from shardmill.commands.display import size_text
-from transforms.decode.decoded import Planned
-from transforms.decode.tally import Tally
-from transforms.io import storage, store_clients
+from transforms.decode.tally import Planned, Tally
+from transforms.io import s3_options, storage
 from transforms.io.units import Unit
+from transforms.staging.control import StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import store
+from transforms.staging.values import store
 
 
 def run_job(job: Recipe, beam_args: Sequence[str], quiet: bool) -> Summary:
@@ -43,7 +40,7 @@ def run_job(job: Recipe, beam_args: Sequence[str], quiet: bool) -> Summary:
         options = beam_options.parse(beam_args, job)
         progress = Progress(quiet)
         try:
-            with store_clients.configured(options.get_all_options(drop_default=True)):
+            with s3_options.configured(options.get_all_options(drop_default=True)):
                 summary = _run_locked(job, options, progress)
         except RefusedError as error:
             progress.warn(error.warnings)

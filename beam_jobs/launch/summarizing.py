@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs.options import shared
-from beam_jobs.recipe import Recipe
-from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.definition import Recipe
+from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.summary import Summary
-from schemas import halves
+from schemas import float16
 from schemas.errors import counted, some
+from schemas.options import shared
 from shardmill.commands.display import sharing_text
 from shardmill.format import split_patterns
 from shardmill.format.manifest import Manifest
@@ -122,7 +122,7 @@ def notices_of(
         if not split_patterns.matching(pattern, manifest.splits):
             yield f"no record went to {pattern}, so the data set has no such split"
     if shared(job, "dtype") == "float16":
-        yield from halves.notices_of(manifest)
+        yield from float16.notices_of(manifest)
     yield from job.notices_of(tally.seen, [*unused, *tally.unused])
     if tally.resumed_units:
         yield f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from beam_jobs.review.drift import Sample
-from beam_jobs.review.verdict import Policy, StoredParts, reviewed
-from schemas import halves, step_outputs
+from beam_jobs.review.quality_checks import Policy, StoredParts, reviewed
+from schemas import float16, step_outputs
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
@@ -152,7 +152,7 @@ def _splits(
             written.decoded.features(parts[name][0]), statistics.made()
         )
         stored = {n: _as_stored(f, statistics) for n, f in declared.items() if f.stored}
-        features = features_to_json(halves.as_stored(stored, dtype))
+        features = features_to_json(float16.as_stored(stored, dtype))
         before = splits.get(name, {"features": {}, "label_counts": {}})
         for key, entry in before["features"].items():
             if features.setdefault(key, entry) != entry:

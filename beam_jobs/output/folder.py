@@ -13,6 +13,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from beam_jobs.output import locking
 from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap, replace
 from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
@@ -260,3 +261,19 @@ def _owned(manifest: Manifest) -> list[str]:
 
 def _is_system(path: str) -> bool:
     return is_hidden(name := posixpath.basename(path)) or name == "lost+found"
+
+
+# Changing a published data set without a job.
+
+
+@contextlib.contextmanager
+def editing(folder: OutputFolder) -> Iterator[tuple[Manifest, locking.Lease | None]]:
+    """Holds the lock, and gives the manifest as it is under it. That must be sound."""
+    if not folder.manifest():
+        raise UsageError(f"{folder.path} has no {MANIFEST_NAME}.")
+    with locking.locked(folder.path) as lease:
+        manifest = folder.manifest()
+        assert manifest
+        if fault := next(manifest.faults(), None):
+            raise JobError(fault)
+        yield manifest, lease

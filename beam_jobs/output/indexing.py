@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from beam_jobs.output.description import manifest_bytes
-from beam_jobs.output.editing import editing
-from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.folder import OutputFolder, editing
 from beam_jobs.output.reporting import LOGGED
 from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill.commands.index_check import indexed_labels, labels_of

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from beam_jobs.output import contents
-from beam_jobs.output.contents import InputFile
+from beam_jobs.output import input_lists
 from beam_jobs.output.description import Review, describe, manifest_bytes
 from beam_jobs.output.folder import OutputFolder, file_entry
+from beam_jobs.output.input_lists import InputFile
 from beam_jobs.output.locking import Lease
 from beam_jobs.output.manifest_swap import ChangedError
 from beam_jobs.output.reporting import LOGGED, Reporter
-from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.review.quality_checks import last_runs_warnings
 from schemas.errors import JobError
 from shardmill.format import file_names
 from shardmill.format.manifest import Manifest, checksum_of
@@ -25,8 +25,7 @@ from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging
-from transforms.staging.line_files import inflated_blocks
-from transforms.staging.stored import Stored, read_value, store, to_bytes
+from transforms.staging.values import Stored, inflated_blocks, read_value, store, to_bytes
 from transforms.write.written import Outcome, Receipt, Written
 
 
@@ -145,7 +144,7 @@ class _Draft:
         receipts = outcome.written.receipts.load() if outcome else []
         name = digest(
             intent.digest,
-            [file.digest for file in contents.with_what_was_read(intent.inputs, tally.files)],
+            [file.digest for file in input_lists.with_what_was_read(intent.inputs, tally.files)],
             [receipt.sha256 for receipt in receipts],
             sorted(self._earlier.files()) if self._earlier else [],
         )[:8]
@@ -168,7 +167,7 @@ class _Draft:
         self, tally: Tally, fingerprints: list[FingerprintList], run: int
     ) -> dict[str, Any]:
         earlier, intent = self._earlier, self._intent
-        files = contents.with_what_was_read(intent.inputs, tally.files)
+        files = input_lists.with_what_was_read(intent.inputs, tally.files)
         files = [dataclasses.replace(f, run=run) if f.run > run else f for f in files]
         before = earlier.json.get("contents", {}) if earlier else {}
         members = list(before.get("members", ()))
@@ -186,12 +185,12 @@ class _Draft:
         listed_files = self._list("inputs", map(vars, files))
         return {
             "contents": {"files": listed_files, "members": members, "fingerprints": prints},
-            "inputs": contents.manifest_inputs(files),
+            "inputs": input_lists.manifest_inputs(files),
         }
 
     def _list(self, kind: str, rows: Iterable[Any]) -> dict[str, Any]:
-        data = contents.packed_lines(rows)
-        return self._write(contents.list_entry(kind, data)["path"], [data])
+        data = input_lists.packed_lines(rows)
+        return self._write(input_lists.list_entry(kind, data)["path"], [data])
 
     def _rejected(self, tally: Tally) -> dict[str, Any]:
         earlier = self._earlier
@@ -245,3 +244,22 @@ def _check_counts(written: Written) -> None:
             f"the counts do not add up, so nothing is published: {tally.read} records read and "
             f"{accounted} accounted for; decoded {decoded}, and in the shards {dict(in_shards)}."
         )
+
+
+# Publishing from a worker, for a template, whose launcher has exited.
+
+
+def publish_detached(publisher: Publisher, outcome: Outcome) -> None:
+    """A runner may repeat this at any time, also when the output has become another run's.
+
+    Even the clearing up after a commit needs the lease: it would undo that run's commit.
+    """
+    lease = publisher.lease
+    assert lease
+    if not lease.exists():
+        manifest = publisher.folder.previous(force=True)
+        if manifest and manifest.json.get("run_id") == publisher.staging.attempt:
+            return
+    lease.check()
+    publisher.publish(outcome)
+    lease.release()

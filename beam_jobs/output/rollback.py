@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from beam_jobs.output import contents
+from beam_jobs.output import input_lists
 from beam_jobs.output.description import in_label_order, manifest_bytes
-from beam_jobs.output.editing import editing
-from beam_jobs.output.folder import OutputFolder
+from beam_jobs.output.folder import OutputFolder, editing
 from beam_jobs.output.locking import Lease
 from beam_jobs.output.manifest_swap import replace
 from beam_jobs.output.reporting import LOGGED
-from beam_jobs.review.verdict import with_warnings
+from beam_jobs.review.quality_checks import with_warnings
 from schemas.errors import UsageError
 from shardmill.commands import process
 from shardmill.format.manifest import Manifest
@@ -119,9 +118,9 @@ def _without_last_run(manifest: Manifest) -> dict[str, Any]:
 def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict[str, Any]:
     """Stages the earlier list of inputs, and that of rejects, which the present one starts with."""
     last = len(manifest.runs) - 1
-    files = [file for file in contents.read_files(manifest) if file.run < last]
-    data = contents.packed_lines(map(vars, files))
-    listed = contents.list_entry("inputs", data)
+    files = [file for file in input_lists.read_files(manifest) if file.run < last]
+    data = input_lists.packed_lines(map(vars, files))
+    listed = input_lists.list_entry("inputs", data)
     staged[listed["path"]] = staging.path(listed["path"])
     storage.write(staged[listed["path"]], data)
     earlier, now = manifest.runs[-1]["before"]["rejected"], manifest["rejected"]
@@ -137,4 +136,4 @@ def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict
         kind: [entry for entry in manifest["contents"][kind] if entry["run"] < last]
         for kind in ("members", "fingerprints")
     }
-    return {"contents": {"files": listed, **kept}, "inputs": contents.manifest_inputs(files)}
+    return {"contents": {"files": listed, **kept}, "inputs": input_lists.manifest_inputs(files)}

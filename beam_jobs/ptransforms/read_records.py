@@ -5,14 +5,14 @@ import logging
 from typing import Any
 
 from beam_jobs import registry
+from beam_jobs.definition import Recipe
 from beam_jobs.launch.planning import complete_plan
-from beam_jobs.recipe import Recipe
 from beam_jobs.runners.dask.runner import shared_files_of
 from schemas.errors import JobError, UsageError, some
-from transforms.io import store_clients
+from transforms.io import s3_options
 from transforms.io.units import into_units
 from transforms.records.decoding import DecodeRecords
-from transforms.records.rejecting import Outputs, Rejecting
+from transforms.records.elements import Outputs, Rejecting
 
 _NO_OUTPUT = "/dev/null"  # a job must have one, to leave it out of its input
 
@@ -41,7 +41,7 @@ class ReadRecords(Rejecting):
 
     def _decoded(self, begin: Any, checks_whole: bool) -> Outputs:
         job = self._job
-        with store_clients.configured(begin.pipeline.options.get_all_options(drop_default=True)):
+        with s3_options.configured(begin.pipeline.options.get_all_options(drop_default=True)):
             plan = complete_plan(job, None, None)
         for notice in (*plan.notices, *(warning.message for warning in plan.warnings)):
             logging.getLogger("shardmill").warning(notice)

@@ -8,29 +8,28 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_jobs.launch.pipeline import shared_temp_dir
-from beam_jobs.launch.prepared_run import PreparedRun
+from beam_jobs.definition import Recipe
+from beam_jobs.launch.execution import shared_temp_dir
+from beam_jobs.launch.preparing import PreparedRun
 from beam_jobs.launch.progress import Progress
-from beam_jobs.options import option
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.publishing import Intent, Publisher
-from beam_jobs.recipe import Recipe
 from beam_jobs.registry import PIPELINE_JOB
-from beam_jobs.review.verdict import last_runs_warnings
+from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.runners.dask.runner import shared_files_of
-from schemas import halves
+from schemas import float16
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
+from schemas.options import option
 from shardmill.locations import PathLike
-from transforms.decode.plan import Plan
-from transforms.io import storage, store_clients
+from transforms.decode.decoder import Plan
+from transforms.io import s3_options, storage
 from transforms.io.sources import Source
-from transforms.records.elements import schema_of
-from transforms.records.rejecting import Outputs, Rejecting
+from transforms.records.elements import Outputs, Rejecting, schema_of
 from transforms.records.staging import PIPELINE, StageRecords
 from transforms.staging.folder import Staging
-from transforms.staging.stored import store
+from transforms.staging.values import store
 from transforms.write.written import Outcome
 
 # They are about input files, or about a run that shardmill launches itself.
@@ -76,7 +75,7 @@ class WriteDataset(Rejecting):
         options, folder = records.pipeline.options, OutputFolder(job.output)
         staging = Staging(folder.staging)
         temp_dir, for_workers = shared_temp_dir(staging, options), shared_files_of(records.pipeline)
-        with store_clients.configured(options.get_all_options(drop_default=True)):
+        with s3_options.configured(options.get_all_options(drop_default=True)):
             folder.check_is_ours()
             # Nothing could release a lock if the pipeline failed or was never run, so it is held
             # only now and to publish. The publisher refuses an output that changed in between.
@@ -110,7 +109,7 @@ def _publish(outcome: Outcome, publisher: Publisher) -> str:
     for warning in last_runs_warnings(manifest.json):
         logging.getLogger("shardmill").warning("%s: %s", warning["code"], warning["message"])
     if manifest["options"]["dtype"] == "float16":
-        for notice in halves.notices_of(manifest):
+        for notice in float16.notices_of(manifest):
             logging.getLogger("shardmill").warning(notice)
     return publisher.folder.path
 

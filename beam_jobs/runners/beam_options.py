@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 from apache_beam.options import pipeline_options as beam_options
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from beam_jobs.options import flag
-from beam_jobs.recipe import Recipe
+from beam_jobs.definition import Recipe
 from beam_jobs.runners.dask import settings as dask_settings
 from schemas.errors import UsageError
+from schemas.options import flag
 from shardmill.locations import is_url
 
 _DIRECT = ("direct", "fnapi", "switchingdirect")

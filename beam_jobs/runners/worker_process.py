@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from beam_jobs.runners import beam_internals, process_settings
-from transforms.io import storage, store_clients
+from transforms.io import s3_options, storage
 
 
 def serve(pipe: int, lifeline: int) -> NoReturn:
@@ -25,7 +25,7 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
         gc.freeze()  # looking for garbage among what a fork inherits would copy all its pages
         launcher = Connection(pipe)
         options, tempfile.tempdir = launcher.recv()
-        with store_clients.configured(options):
+        with s3_options.configured(options):
             _serve(launcher)
     except (EOFError, ConnectionError):
         pass

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from beam_jobs import registry
 from beam_jobs.job import Job
-from beam_jobs.options import declared
 from beam_jobs.output.folder import OutputFolder
 from schemas.dataset import Schema
+from schemas.options import declared
 from shardmill.format.manifest import Manifest
 from shardmill.locations import PathLike
 from transforms.io import storage

@@ -10,7 +10,7 @@ import tensorflow as tf
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import chosen_view, open_data_set
-from schemas import halves
+from schemas import float16
 from schemas.dataset import Schema
 from schemas.step_outputs import needs_of
 from shardmill.format.features import Feature
@@ -105,7 +105,7 @@ def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str
 def _as_stored(feature: Feature, values: Any) -> Any:
     if feature.encoding != "float16":
         return values
-    held = tf.clip_by_value(values, -halves.LARGEST, halves.LARGEST)
+    held = tf.clip_by_value(values, -halves.LARGEST, float16.LARGEST)
     return tf.cast(tf.cast(held, tf.float16), tf.float32)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from beam_jobs.job import Job
 from beam_jobs.output.folder import transform_files
 from beam_jobs.serving.data_set import chosen_view, open_data_set
-from schemas import halves
+from schemas import float16
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError
 from schemas.step_outputs import Output, finished
@@ -19,14 +19,14 @@ from shardmill.locations import PathLike
 from transforms import columns as cols
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
-from transforms.decode.admission import Admission
+from transforms.decode.loop import Admission
 from transforms.io.ledger import Ledger
 
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
     manifest, maker, schema = open_data_set(path, job)
-    made, rounded = Statistics.of(manifest).made(), halves.names_in(manifest.features)
+    made, rounded = Statistics.of(manifest).made(), float16.names_in(manifest.features)
     return Transform(maker, schema, transform_files(manifest), made, rounded)
 
 
@@ -130,7 +130,7 @@ class Transform:
 
 
 def _rounded(column: np.ndarray) -> np.ndarray:
-    held = np.clip(cols.flat_values(column), -halves.LARGEST, halves.LARGEST)
+    held = np.clip(cols.flat_values(column), -halves.LARGEST, float16.LARGEST)
     flat = np.asarray(held, np.float16).astype(np.float32)
     return cols.as_records(flat, column) if column.dtype == object else flat
 

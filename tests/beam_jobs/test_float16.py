@@ -18,13 +18,13 @@ from beam_jobs import (
     load_transform,
     serving_module,
 )
-from beam_jobs.options import option
-from schemas import halves
+from schemas import float16
+from schemas.options import option
 from tests import inputs
 from tests.beam_jobs.ptransforms.pipelines import pipeline
 from tests.outputs import manifest, stored
 from tests.release.cases import CASES, printed, printed_json
-from transforms.write.halving import halved
+from transforms.write.half_precision import halved
 
 FEATURES = [
     Feature("id", "int64"),
@@ -167,21 +167,21 @@ def test_a_pipeline_writes_and_reads_halves_in_a_split_named_indexes(first, tmp_
 
 
 def test_a_value_beyond_the_range():
-    features = halves.as_stored({"x": Feature("x")}, "float16")
+    features = float16.as_stored({"x": Feature("x")}, "float16")
     assert halved(features, {"x": np.float32([-65504])})["x"] == -65504
     with pytest.raises(JobError, match="x has the value -70000 .* --normalize"):
         halved(features, {"x": np.float32([1, -70_000])})
 
 
 def test_a_notice_where_nothing_gets_smaller():
-    [notice] = halves.notices_of(shardmill.read_manifest(CASES["mtlcc"].data))
+    [notice] = float16.notices_of(shardmill.read_manifest(CASES["mtlcc"].data))
     assert "nothing smaller" in notice and "x10 (uint16)" in notice
 
 
 def test_a_notice_of_tiny_values(first):
     found = shardmill.read_manifest(first[0] / "out")
     found["transform"]["normalization"]["image"]["scale"] = 1e-7
-    assert "image" in next(halves.notices_of(found))
+    assert "image" in next(float16.notices_of(found))
 
 
 def test_a_job_cannot_declare_the_encoding():

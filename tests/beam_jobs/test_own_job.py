@@ -10,7 +10,7 @@ from beam_jobs import BadRecord, Feature, FileJob, JobError, Schema, load_transf
 from tests import inputs
 from tests.conftest import ROOT
 from tests.outputs import command, manifest, python
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.saved_transform import import_tft
 
 
 def test_the_example_in_a_folder_with_modules_named_like_ours(tmp_path):

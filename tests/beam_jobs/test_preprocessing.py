@@ -10,9 +10,9 @@ from beam_jobs.cli import main
 from tests import inputs
 from tests.inputs import write_files
 from tests.outputs import manifest
-from transforms.analyze.step import Step
+from transforms.analyze.saved_transform import import_tft
 from transforms.analyze.step_tracing import traced
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.user_step import Step
 
 STEP = """\
 import tensorflow as tf

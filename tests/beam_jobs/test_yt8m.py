@@ -8,8 +8,8 @@ from beam_jobs.cli import main
 from tests import inputs
 from tests.inputs import dequantized, frames, sequence_example, video, write_records
 from tests.outputs import by_id, command, decoded, manifest, serialized, shards, values_of
-from transforms.analyze.tensorflow_import import import_tft
-from transforms.io.formats import tfrecord_input
+from transforms.analyze.saved_transform import import_tft
+from transforms.io import tfrecord_input
 
 VIEWS = ("all", "first_half", "second_half")
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from beam_jobs import Feature
 from transforms.io import storage
-from transforms.staging import runs
+from transforms.staging import chunks
 
 FEATURES = {"x": Feature("x", "int64", (500,))}
 
@@ -15,14 +15,14 @@ def random_keys(seed, count):
 
 def write_run(folder, name, keys):
     values = np.repeat((keys >> np.uint64(8)).astype(np.int64)[:, None], 500, axis=1)
-    columns = runs.in_key_order(FEATURES, [{runs.KEY: keys, "x": values}])
+    columns = chunks.in_key_order(FEATURES, [{chunks.KEY: keys, "x": values}])
     with storage.create(f"{folder}/{name}") as file:
         file.write(b"ahead")
-        return runs.write_run(file, 5, name, name, FEATURES, columns)
+        return chunks.write_run(file, 5, name, name, FEATURES, columns)
 
 
-def keys_read(folder, staged_runs, bounds=(0, runs.NUM_BUCKETS)):
-    chunks = list(runs.read_sorted(str(folder), staged_runs, FEATURES, bounds))
+def keys_read(folder, staged_runs, bounds=(0, chunks.NUM_BUCKETS)):
+    chunks = list(chunks.read_sorted(str(folder), staged_runs, FEATURES, bounds))
     for chunk in chunks:
-        assert (chunk["x"][:, -1] == chunk[runs.KEY] >> np.uint64(8)).all()
-    return [key for chunk in chunks for key in chunk[runs.KEY].tolist()]
+        assert (chunk["x"][:, -1] == chunk[chunks.KEY] >> np.uint64(8)).all()
+    return [key for chunk in chunks for key in chunk[chunks.KEY].tolist()]

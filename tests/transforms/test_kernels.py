@@ -10,7 +10,7 @@ from tests import inputs
 from tests.outputs import python, shard_hashes
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode.reduction import reduce_batch
+from transforms.decode.totals import reduce_batch
 from transforms.har.number_kernel import parse_clean
 from transforms.har.number_lines import parse_lines
 from transforms.yt8m.pooling import pool_frames

@@ -10,7 +10,7 @@ from shardmill.format import split_patterns
 from shardmill.format.manifest import Manifest
 from transforms.analyze.measurement import Measured
 from transforms.io import storage
-from transforms.staging.stored import Stored
+from transforms.staging.values import Stored
 
 
 @dataclasses.dataclass(frozen=True)

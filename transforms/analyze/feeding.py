@@ -14,9 +14,9 @@ from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.analyze.analyzers import stamps
 from transforms.analyze.graph import PRESENT, REDUCED
-from transforms.decode import reduction
-from transforms.decode.decoded import Decoded
-from transforms.staging import runs
+from transforms.decode import totals
+from transforms.decode.tally import Decoded
+from transforms.staging import chunks
 
 _BATCH_BYTES = 2 << 20
 
@@ -25,7 +25,7 @@ class RunTask(NamedTuple):
     decoded: Decoded
     split: str
     is_analyzed: bool
-    run: runs.Run
+    run: chunks.Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Feed:
         inputs = schema.transform_inputs if transforms else {}
         inputs[PRESENT] = Feature(PRESENT, "int64", (max(len(schema.analyzed), 1),))
         if schema.analyzed and not by_record:
-            shape = (5, 2 * reduction.num_columns(schema.analyzed))
+            shape = (5, 2 * totals.num_columns(schema.analyzed))
             inputs[REDUCED] = Feature(
                 REDUCED, "float64", shape, encoding="raw", stored_dtype="float64"
             )
@@ -84,10 +84,10 @@ class Feed:
         self, task: RunTask, folder: str, staged: dict[str, Feature]
     ) -> Iterator[cols.Columns]:
         if self.by_record:
-            yield from runs.RunReader(folder, task.run, staged).batches(_BATCH_BYTES)
+            yield from chunks.RunReader(folder, task.run, staged).batches(_BATCH_BYTES)
             return
-        reduced = runs.read_reduction(folder, task.run)
-        first = reduced if task.is_analyzed else reduction.of_nothing(reduced.shape[1])
+        reduced = chunks.read_reduction(folder, task.run)
+        first = reduced if task.is_analyzed else totals.of_nothing(reduced.shape[1])
         yield {REDUCED: np.hstack([first, reduced])[None]}
 
 

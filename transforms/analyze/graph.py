@@ -20,13 +20,13 @@ from schemas.dataset import Schema
 from schemas.step_outputs import Output
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
-from transforms.analyze.analyzers.percentiles import percentiles
 from transforms.analyze.analyzers.totals import totals
+from transforms.analyze.percentiles import percentiles
+from transforms.analyze.saved_transform import import_tft
 from transforms.analyze.step_inputs import Inputs
 from transforms.analyze.step_tracing import TracedStep, real_places, results_of
-from transforms.analyze.tensorflow_import import import_tft
 from transforms.analyze.values import Values
-from transforms.decode import reduction
+from transforms.decode import totals
 from transforms.staging.folder import Staging
 
 tft = import_tft()
@@ -98,8 +98,8 @@ class Preprocessing:
             channels, rounding = _dequantized(total, scale, offset)
         else:
             total, stamped = _of_reductions(inputs)
-            spans = reduction.column_spans(features).values()
-            analyzed = [total[:, s.start : s.stop - reduction.RECORD_COLUMNS] for s in spans]
+            spans = totals.column_spans(features).values()
+            analyzed = [total[:, s.start : s.stop - totals.RECORD_COLUMNS] for s in spans]
             channels, rounding = _dequantized(tf.concat(analyzed, 1), scale, offset)
         if self.given is not None:
             channels, rounding = tf.unstack(tf.constant(self.given)), 0.0

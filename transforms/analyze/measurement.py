@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.format.features import Feature
-from transforms.decode.reduction import RECORD_COLUMNS, column_spans
+from transforms.decode.totals import RECORD_COLUMNS, column_spans
 
 # A statistic is a float64 vector with an entry for each channel of each analyzed feature.
 NAMES = ("count", "min", "max", "mean", "std")

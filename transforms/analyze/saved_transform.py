@@ -1,4 +1,4 @@
-"""Load a saved transform from anywhere, and apply it to columns."""
+"""Import TensorFlow and tf.Transform without changing the program that calls a job."""
 
 import glob
 import itertools
@@ -13,7 +13,25 @@ import numpy as np
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from transforms import columns as cols
-from transforms.analyze.tensorflow_import import import_tft
+
+_KERAS_SWITCH = "TF_USE_LEGACY_KERAS"
+
+
+def import_tft() -> Any:
+    """Returns `tensorflow_transform`. A plain import would turn `tf.keras` into Keras 2."""
+    import tensorflow as tf
+
+    was_set = _KERAS_SWITCH in os.environ
+    getattr(tf.keras, "version", None)  # settles which Keras the lazy name stands for
+    import tensorflow_transform as tft
+
+    if not was_set:
+        os.environ.pop(_KERAS_SWITCH, None)
+    return tft
+
+
+# Load a saved transform from anywhere, and apply it to columns.
+
 
 _LOADING = threading.Lock()
 

@@ -1,8 +1,13 @@
-"""The analyze stage: tf.Transform adds up what was decoded, and saves the transform."""
+"""Makes the steps in which tf.Transform traces take turns within a process.
+
+tf.Transform keeps the state of a tracing in a global. Each `AnalyzeDataset` begins one without
+waiting for its input, so on a runner whose workers have threads, two of them would collide.
+"""
 
 import dataclasses
 import importlib
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +15,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
+from apache_beam.pipeline import AppliedPTransform, PipelineVisitor
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
 from schemas import step_outputs
@@ -22,15 +28,40 @@ from transforms.analyze.analyzers import stamps
 from transforms.analyze.feeding import Feed, RunTask, adapter_config
 from transforms.analyze.graph import PRESENT, REQUESTS, TABLE, Preprocessing, measuring, tft
 from transforms.analyze.measurement import Measured, measurement_of
-from transforms.analyze.tracing_turns import trace_in_turns
-from transforms.decode.decoded import Decoded
+from transforms.decode.tally import Decoded
 from transforms.io import storage
+from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import Stored, store
+from transforms.staging.values import Stored, store
 from transforms.tasks import SpreadTasks
+
+_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # how tf.Transform ends the label of each
+_TURN = threading.Lock()
+
+
+def trace_in_turns(pipeline: beam.Pipeline) -> None:
+    """Applies to every `AnalyzeDataset` that the pipeline has so far."""
+    pipeline.visit(_Visitor())
+
+
+class _InTurn(beam.DoFn):
+    def __init__(self, tracing: beam.DoFn) -> None:
+        self._tracing = tracing
+
+    def process(self, element: Any, *args: Any) -> list[str]:
+        with _TURN:
+            return list(self._tracing.process(element, *args))
+
+
+class _Visitor(PipelineVisitor):
+    def visit_transform(self, node: AppliedPTransform) -> None:
+        step = node.transform
+        if node.full_label.endswith(_TRACING_STEP) and not isinstance(step.fn, _InTurn):
+            step.fn = step.dofn = _InTurn(step.fn)
+
+
+# The analyze stage: tf.Transform adds up what was decoded, and saves the transform.
+
 
 tft_beam = importlib.import_module("tensorflow_transform.beam")  # only after `import_tft`
 

@@ -12,10 +12,10 @@ from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.step_outputs import Output, finished
 from shardmill.format.features import Feature
-from transforms.analyze.step import Step
+from transforms.analyze.saved_transform import import_tft
 from transforms.analyze.step_inputs import Inputs, tensor_spec
 from transforms.analyze.step_paths import is_computed_from, is_vouched_for, keeps_steps
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.user_step import Step
 
 tft = import_tft()
 

@@ -10,7 +10,7 @@ import xxhash
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.io import storage
-from transforms.staging import runs
+from transforms.staging import chunks
 from transforms.staging.folder import Staging
 
 
@@ -35,16 +35,16 @@ def as_columns(prints: Sequence[Fingerprint]) -> cols.Columns:
     """Sorted by key."""
     columns = {n: cols.as_column(FEATURES[n], values) for n, values in zip(FEATURES, zip(*prints))}
     keys = map(xxhash.xxh3_64_intdigest, columns["kind"] + b"\0" + columns["value"])
-    return runs.in_key_order(FEATURES, [columns | {runs.KEY: np.fromiter(keys, np.uint64)}])
+    return chunks.in_key_order(FEATURES, [columns | {chunks.KEY: np.fromiter(keys, np.uint64)}])
 
 
-def write(staging: Staging, stem: str, prints: Sequence[Fingerprint]) -> list[runs.Run]:
+def write(staging: Staging, stem: str, prints: Sequence[Fingerprint]) -> list[chunks.Run]:
     """As a run in a file of its own, if there are any."""
     if not prints:
         return []
     path = f"{stem}-{uuid.uuid4().hex[:8]}.fingerprints"
     with storage.create(staging.locate(path)) as file:
-        return [runs.write_run(file, 0, path, "", FEATURES, as_columns(prints))]
+        return [chunks.write_run(file, 0, path, "", FEATURES, as_columns(prints))]
 
 
 def texts(values: Iterable[object]) -> list[str]:

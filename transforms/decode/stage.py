@@ -14,22 +14,17 @@ from apache_beam.metrics import Metrics
 from schemas import limits
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted, some
-from transforms.decode.choosing.placement import check_rows
-from transforms.decode.decoded import Decoded, Planned
-from transforms.decode.inventory import with_file_fingerprints
-from transforms.decode.settings import DecodeSettings
-from transforms.decode.tally import Tally
-from transforms.decode.unit_stager import stage_unit
-from transforms.decode.unpacked import Unpacked
+from transforms.decode.decoder import DecodeSettings
+from transforms.decode.placement import check_rows
+from transforms.decode.tally import Decoded, Planned, Tally
+from transforms.decode.unit_staging import Unpacked, stage_unit, with_file_fingerprints
 from transforms.io.ledger import describe_reject
 from transforms.io.packed import pieces
 from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit, part_id
+from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import store
+from transforms.staging.values import store
 from transforms.tasks import OnePerKey, SpreadTasks, check_each_once
 
 METRICS_NAMESPACE = "shardmill"

@@ -12,11 +12,11 @@ import pyarrow as pa
 from schemas import limits
 from schemas.errors import BadRecord
 from transforms import kernels
-from transforms.decode.batches import BATCH_BYTES
+from transforms.decode.decoder import BATCH_BYTES
 from transforms.har.number_kernel import parse_clean
-from transforms.io.formats.tables import is_remark
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
+from transforms.io.tables import is_remark
 
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _DIGITS = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title

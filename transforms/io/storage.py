@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
 from shardmill.locations import is_url, join, plain_path
-from transforms.io.store_clients import place_of
+from transforms.io.s3_options import place_of
 
 _SEEK_BYTES = 4096
 _WRITE_BYTES = 1 << 20  # the kernel takes half as long for a byte as in writes of 32 kB

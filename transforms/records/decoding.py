@@ -1,21 +1,22 @@
-"""A job's units to records, by the job's own decoding and the checks that every job's pass."""
+"""Floats that a job hands over in its source's units, as the values that they stand for."""
 
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
+import numpy as np
 
 from schemas.dataset import Schema
 from schemas.errors import JobError, some
+from shardmill.format import scaling
+from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.decode.admission import Admission
-from transforms.decode.batches import Batch
-from transforms.decode.choosing.placement import check_rows
-from transforms.decode.record_set import RecordSet
-from transforms.decode.settings import Decoder
+from transforms.decode.decoder import Batch, Decoder
+from transforms.decode.loop import Admission, RecordSet
+from transforms.decode.placement import check_rows
 from transforms.decode.stage import SumTallies
 from transforms.decode.tally import Tally
 from transforms.io import read_failures, watching
@@ -23,10 +24,39 @@ from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import Piece, divided
 from transforms.io.units import Unit
-from transforms.records.dequantizing import dequantized, dequantized_schema
-from transforms.records.elements import Element, with_schema
-from transforms.records.rejecting import REJECTED, Outputs, rejected
+from transforms.records.elements import REJECTED, Element, Outputs, rejected, with_schema
 from transforms.tasks import OnePerKey, SpreadTasks
+
+
+def dequantized(features: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
+    result = dict(columns)
+    for name, feature in features.items():
+        if _is_quantized(feature):
+            line = np.array(feature.scale), np.array(feature.offset)
+            flat = scaling.scaled(feature, cols.flattened(feature, columns), *line, np)
+            result[name] = cols.as_records(flat, columns[name]) if feature.varies else flat
+    return result
+
+
+def dequantized_schema(schema: Schema) -> Schema:
+    groups = {
+        pattern: {
+            name: dataclasses.replace(f, scale=1.0, offset=0.0) if _is_quantized(f) else f
+            for name, f in group.items()
+        }
+        for pattern, group in schema.groups.items()
+    }
+    return dataclasses.replace(schema, groups=groups)
+
+
+def _is_quantized(feature: Feature) -> bool:
+    """Raw features stay narrow, and no-data and shifts have a meaning only in stored units."""
+    is_plain = feature.encoding != "raw" and feature.nodata is None and not feature.shift
+    return is_plain and feature.is_affine
+
+
+# A job's units to records, by the job's own decoding and the checks that every job's pass.
+
 
 _TALLIES = "tallies"
 _HELD_BYTES = 64 << 20  # of records that wait, in case a later part of their input record is bad

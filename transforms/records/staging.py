@@ -1,33 +1,219 @@
-"""Records to staged runs, in place of a job's decode stage.
-
-Units and each record's place in its unit follow from the records' content, so nothing depends on
-the order in which they come, or on the workers.
-"""
+"""An element held against a schema, in one form for equal values, and its content's digest."""
 
 import dataclasses
 import itertools
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import apache_beam as beam
+import numpy as np
+import xxhash
+from apache_beam.transforms.window import GlobalWindows
 
+from schemas import splits
 from schemas.dataset import Schema
-from schemas.errors import JobError
+from schemas.errors import JobError, some
 from schemas.warnings import DataWarning
-from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.decode.decoded import Decoded
-from transforms.decode.settings import DecodeSettings
+from shardmill.format.features import Feature
+from transforms import columns as cols
+from transforms.decode.decoder import BATCH_BYTES, Batch, DecodeSettings
+from transforms.decode.fingerprints import texts
 from transforms.decode.stage import SumTallies, check, completed
-from transforms.decode.tally import Tally
-from transforms.decode.unit_stager import stage_unit
+from transforms.decode.tally import Decoded, Tally
+from transforms.decode.unit_staging import stage_unit
+from transforms.io import storage
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.io.units import Unit, digest
-from transforms.records.fitting import Fitted, fitted, place_of
-from transforms.records.grouping import GroupRecords, records_of
+from transforms.io.units import UNIT_BYTES, Unit, digest
+from transforms.staging import checksums
 from transforms.staging.folder import Staging
-from transforms.staging.stored import Stored, store
+from transforms.staging.values import Stored, store
+
+
+class Fitted(NamedTuple):
+    split: str
+    digest: int
+    size: int
+    record: dict[str, Any]
+
+
+def fitted(element: Any, schema: Schema) -> Fitted:
+    split, record = split_and_record(element)
+    try:
+        features = features_of(splits.checked(split), schema)
+        if missing := [name for name in features if name not in record]:
+            raise ValueError(f"it has no {some(missing)}")
+        if unknown := [name for name in record if name not in features]:
+            raise ValueError(f"it has {some(unknown)}, and the schema has not")
+        values = {name: _value(f, record[name], schema) for name, f in features.items()}
+    except ValueError as error:
+        raise misfit(split, record, error) from None
+    digest, size = xxhash.xxh3_128(split.encode()), 0
+    for value in values.values():
+        data = _as_bytes(value)
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+        size += len(data) + 100  # about what Python adds
+    return Fitted(split, digest.intdigest(), size, values)
+
+
+def split_and_record(element: Any) -> tuple[str, Mapping[str, Any]]:
+    match element:
+        case (str() as split, Mapping() as record):
+            return split, record
+    raise JobError(f"an element must be (split, dict of values), and one is {element!r:.200}")
+
+
+def features_of(split: str, schema: Schema) -> dict[str, Feature]:
+    try:
+        return schema.staged_features(split)
+    except StopIteration:
+        raise ValueError(f"the schema's splits are {some(schema.groups)}") from None
+
+
+def misfit(split: str, record: Mapping[str, Any], fault: object) -> JobError:
+    return JobError(f"{place_of(split, record)} does not fit the schema: {fault}")
+
+
+def place_of(split: str, record: Mapping[str, Any]) -> str:
+    named = f"the record {texts([record['id']])[0]}" if "id" in record else "a record"
+    return f"{named} of {split}"
+
+
+def _value(feature: Feature, value: Any, schema: Schema) -> Any:
+    if feature.label and schema.labels_are_names and np.asarray(value).dtype.kind in "OSU":
+        return texts(value) if np.ndim(value) else texts([value])[0]
+    if feature.varies and (isinstance(value, str | bytes) or not np.iterable(value)):
+        raise ValueError(f"{feature.name} is one value, not a list")
+    return cols.as_column(feature, [value])[0]
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return bytes(value)
+    if isinstance(value, list):
+        return ascii([_as_bytes(item) for item in value]).encode()
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value.tobytes()
+
+
+# Records to units, by ranges of their digests.
+
+
+_SPILL_BYTES = 128 << 20
+_BUCKET_BITS = 16
+
+
+class _Block(NamedTuple):
+    """The records of one bucket of digests, in a spilled file."""
+
+    bucket: int
+    start: int
+    stop: int
+    checksum: int
+
+
+@dataclasses.dataclass
+class _Spill:
+    path: str
+    blocks: list[_Block]
+    num_records: int = 0
+    size: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class GroupRecords(beam.PTransform):
+    """`Fitted` records to `(number, records)` for each unit, and to their count and size in all.
+
+    Attributes:
+        spill_to: If given, the records wait there and only their places cross the shuffle. That
+            is for a runner whose shuffle is the launcher's memory. The units are the same.
+    """
+
+    spill_to: Staging | None
+
+    def expand(self, records: beam.PCollection) -> Any:
+        if self.spill_to:
+            records |= "Spill" >> beam.ParDo(_SpillRecords(self.spill_to))
+        totals = (
+            records
+            | "Sizes" >> beam.Map(_count_and_size)
+            | "Total" >> beam.CombineGlobally(beam.combiners.TupleCombineFn(sum, sum))
+        )
+        keyed = beam.FlatMap(_keyed, beam.pvalue.AsSingleton(totals), UNIT_BYTES)
+        units = records | "Key" >> keyed.with_output_types(tuple[int, Any]) | beam.GroupByKey()
+        return units, totals
+
+
+def records_of(values: Iterable[Any]) -> Iterator[Fitted]:
+    """Of a unit that `GroupRecords` gave."""
+    for value in values:
+        if isinstance(value, Fitted):
+            yield value
+            continue
+        start = value.blocks[0].start
+        data = memoryview(storage.read_range(value.path, start, value.blocks[-1].stop - start))
+        for block in value.blocks:
+            packed = data[block.start - start : block.stop - start]
+            checksums.check(packed, block.checksum, value.path)
+            yield from pickle.loads(packed)
+
+
+class _SpillRecords(beam.DoFn):
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+
+    def start_bundle(self) -> None:
+        self._records: list[Fitted] = []
+        self._size = 0
+
+    def process(self, record: Any) -> Iterator[Any]:
+        self._records.append(record)
+        self._size += record.size
+        if self._size >= _SPILL_BYTES:
+            yield self._spilled()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._records:
+            yield GlobalWindows.windowed_value(self._spilled())
+
+    def _spilled(self) -> _Spill:
+        path = self._staging.locate(self._staging.new_name("records"))
+        spill, position = _Spill(path, [], len(self._records), self._size), 0
+        with storage.create(path) as file:
+            for bucket, own in itertools.groupby(sorted(self._records, key=_bucket), _bucket):
+                packed = pickle.dumps(list(own), protocol=5)
+                file.write(packed)
+                end = position + len(packed)
+                spill.blocks.append(_Block(bucket, position, end, checksums.checksum(packed)))
+                position = end
+        self.start_bundle()
+        return spill
+
+
+def _bucket(record: Fitted) -> int:
+    return record.digest >> (128 - _BUCKET_BITS)
+
+
+def _count_and_size(item: Any) -> tuple[int, int]:
+    return (item.num_records if isinstance(item, _Spill) else 1), item.size
+
+
+def _keyed(item: Any, totals: tuple[int, int], unit_bytes: int) -> Iterator[tuple[int, Any]]:
+    count = totals[1] // unit_bytes + 1
+    if isinstance(item, Fitted):
+        yield _bucket(item) * count >> _BUCKET_BITS, item
+        return
+    for unit, blocks in itertools.groupby(item.blocks, lambda b: b.bucket * count >> _BUCKET_BITS):
+        yield unit, _Spill(item.path, list(blocks))
+
+
+# Records to staged runs, in place of a job's decode stage.
+#
+# Units and each record's place in its unit follow from the records' content, so nothing depends on
+# the order in which they come, or on the workers.
+
 
 PIPELINE = "pipeline"  # stands where a job names an input file
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from schemas.errors import JobError, some
 from schemas.sentinel2 import TileShape
-from transforms.io.formats.tables import read_rows, whole_number
 from transforms.io.sources import Source
+from transforms.io.tables import read_rows, whole_number
 
 _ID_TITLE = re.compile(r"\D*(id|class|klasse|code|tile|index|label|value|number|nr)\D*", re.I)
 _MAX_CLASSES = 1 << 15  # labels are stored as int16

@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import apache_beam as beam
 
-from transforms.decode.decoded import Decoded
+from transforms.decode.tally import Decoded
 from transforms.io import storage
-from transforms.staging import runs
+from transforms.staging import chunks
+from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import Stored, store
+from transforms.staging.values import Stored, store
 from transforms.tasks import SpreadTasks, check_each_once
 
 MAX_RUNS = 256  # a split with more has them merged
@@ -28,9 +27,9 @@ class Merged:
     """`merged_runs` has the splits that needed merging."""
 
     decoded: Decoded
-    merged_runs: Stored[dict[str, list[runs.Run]]]
+    merged_runs: Stored[dict[str, list[chunks.Run]]]
 
-    def runs_of(self, split: str) -> list[runs.Run]:
+    def runs_of(self, split: str) -> list[chunks.Run]:
         return self.merged_runs.load().get(split, self.decoded.splits[split].runs)
 
 
@@ -48,7 +47,7 @@ class MergeResult:
     split: str
     first_run: int
     start: int
-    merged: list[runs.Run]
+    merged: list[chunks.Run]
 
 
 class MergeRuns(beam.PTransform):
@@ -73,8 +72,8 @@ def merge_tasks(decoded: Decoded) -> Iterator[MergeTask]:
         group = math.isqrt(len(split.runs)) + 1
         for first in range(0, len(split.runs), group):
             size = sum(run.num_bytes for run in split.runs[first : first + group])
-            step = math.ceil(runs.NUM_BUCKETS / math.ceil(size / runs.CHUNK_BYTES))
-            for start in range(0, runs.NUM_BUCKETS, step):
+            step = math.ceil(chunks.NUM_BUCKETS / math.ceil(size / chunks.CHUNK_BYTES))
+            for start in range(0, chunks.NUM_BUCKETS, step):
                 yield MergeTask(decoded, name, first, group, start, start + step)
 
 
@@ -84,10 +83,10 @@ def merge(task: MergeTask, staging: Staging) -> MergeResult:
     features = task.decoded.staged_features(task.split)
     merged = []
     with Mailbox(staging).reporting_errors():
-        for columns in runs.read_sorted(staging.root, group, features, [task.start, task.stop]):
+        for columns in chunks.read_sorted(staging.root, group, features, [task.start, task.stop]):
             path = staging.new_name("merged")
             with storage.create(staging.locate(path)) as file:
-                merged.append(runs.write_run(file, 0, path, group[0].order, features, columns))
+                merged.append(chunks.write_run(file, 0, path, group[0].order, features, columns))
     return MergeResult(task.split, task.first_run, task.start, merged)
 
 
@@ -96,7 +95,7 @@ def collected(decoded: Decoded, results: list[MergeResult], staging: Staging) ->
     planned = ((task.split, task.first_run, task.start) for task in merge_tasks(decoded))
     with Mailbox(staging).reporting_errors():
         check_each_once(planned, ((r.split, r.first_run, r.start) for r in results), "merges")
-    by_split: dict[str, list[runs.Run]] = {}
+    by_split: dict[str, list[chunks.Run]] = {}
     for result in results:
         by_split.setdefault(result.split, []).extend(result.merged)
-    return Merged(decoded, store(staging, "merged", by_split, dict[str, list[runs.Run]]))
+    return Merged(decoded, store(staging, "merged", by_split, dict[str, list[chunks.Run]]))

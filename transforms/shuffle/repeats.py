@@ -20,14 +20,13 @@ from schemas.warnings import DataWarning, Findings
 from shardmill.format.split_patterns import is_training
 from transforms import columns as cols
 from transforms.decode import fingerprints
-from transforms.decode.decoded import Decoded
 from transforms.decode.fingerprints import FEATURES, Fingerprint
+from transforms.decode.tally import Decoded
 from transforms.io import storage
-from transforms.staging import runs
+from transforms.staging import chunks
+from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import Stored, store
+from transforms.staging.values import Stored, store
 from transforms.tasks import SpreadTasks, check_each_once
 
 _TASK_RECORDS = 200_000
@@ -80,8 +79,8 @@ class FindRepeats(beam.PTransform):
 
 def repeats_tasks(decoded: Decoded) -> list[RepeatsTask]:
     total = sum(run.num_records for run in decoded.tally.load().fingerprints)
-    count = min(math.ceil(total / _TASK_RECORDS), runs.NUM_BUCKETS)
-    bounds = [runs.NUM_BUCKETS * index // max(count, 1) for index in range(count + 1)]
+    count = min(math.ceil(total / _TASK_RECORDS), chunks.NUM_BUCKETS)
+    bounds = [chunks.NUM_BUCKETS * index // max(count, 1) for index in range(count + 1)]
     return [RepeatsTask(decoded, start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
@@ -90,11 +89,11 @@ def find_repeats(task: Any, earlier: Any, staging: Staging) -> Repeats:
     own_runs, bounds = task.decoded.tally.load().fingerprints, (task.start, task.stop)
     findings = Findings()
     with Mailbox(staging).reporting_errors():
-        new = next(runs.read_sorted(staging.root, own_runs, FEATURES, bounds), None)
+        new = next(chunks.read_sorted(staging.root, own_runs, FEATURES, bounds), None)
         if new is None:
             return Repeats(findings, [FingerprintList("", 0, "", bounds)])
         old = [
-            _matching(listed, new[runs.KEY])
+            _matching(listed, new[chunks.KEY])
             for listed in earlier.load()
             if listed.buckets[0] < task.stop and listed.buckets[1] > task.start
         ]
@@ -120,7 +119,7 @@ def write_list(
     staging: Staging, columns: cols.Columns, buckets: tuple[int, int]
 ) -> FingerprintList:
     texts = {name: pa.array(columns[name], pa.binary()) for name in FEATURES}
-    table = pa.table({"key": columns[runs.KEY], **texts})
+    table = pa.table({"key": columns[chunks.KEY], **texts})
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
@@ -141,17 +140,19 @@ def _matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
     nearest = keys[np.minimum(np.searchsorted(keys, theirs), len(keys) - 1)]
     found = table.filter(nearest == theirs)
     columns = {name: cols.as_column(f, found[name].to_pylist()) for name, f in FEATURES.items()}
-    return columns | {runs.KEY: found["key"].to_numpy()}
+    return columns | {chunks.KEY: found["key"].to_numpy()}
 
 
 def _collisions(
     old: Sequence[cols.Columns], new: cols.Columns
 ) -> Iterator[tuple[list[Fingerprint], list[Fingerprint]]]:
     """The earlier and the new fingerprints of each value that has several."""
-    keys, counts = np.unique(np.concatenate([c[runs.KEY] for c in (*old, new)]), return_counts=True)
+    keys, counts = np.unique(
+        np.concatenate([c[chunks.KEY] for c in (*old, new)]), return_counts=True
+    )
     by_value: dict[tuple[str, str], tuple[list[Fingerprint], list[Fingerprint]]] = {}
     for columns in (*old, new):
-        shared = cols.take(columns, np.isin(columns[runs.KEY], keys[counts > 1]))
+        shared = cols.take(columns, np.isin(columns[chunks.KEY], keys[counts > 1]))
         for found in map(Fingerprint, *(fingerprints.texts(shared[name]) for name in FEATURES)):
             before, now = by_value.setdefault(found[:2], ([], []))
             (now if columns is new else before).append(found)

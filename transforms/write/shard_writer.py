@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schemas import halves, step_outputs
+from schemas import float16, step_outputs
 from schemas.errors import JobError
 from shardmill.format import index
 from shardmill.format.features import Feature
@@ -20,12 +20,11 @@ from transforms.analyze.saved_transform import SavedTransform
 from transforms.io import storage
 from transforms.io.units import digest
 from transforms.shuffle.merging import Merged
-from transforms.staging import runs
+from transforms.staging import chunks
+from transforms.staging.control import Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
 from transforms.write.example_encoder import encode_examples
-from transforms.write.halving import halved
+from transforms.write.half_precision import halved
 from transforms.write.ranges import Ranges
 from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
@@ -62,7 +61,7 @@ class ShardWriter:
         features = self._decoded.features(task.split)
         after = step_outputs.finished(features, self._made)
         stored = {name: feature for name, feature in after.items() if feature.stored}
-        stored = halves.as_stored(stored, self._settings.dtype)
+        stored = float16.as_stored(stored, self._settings.dtype)
         staged = self._staging.new_name("shards")
         ranges: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         label = index.listed_label(stored)
@@ -85,11 +84,11 @@ class ShardWriter:
 
     def _batches(self, task: ShardTask) -> Iterator[cols.Columns]:
         split = self._decoded.splits[task.split]
-        counts = np.zeros(runs.NUM_BUCKETS + 1, np.int64)
+        counts = np.zeros(chunks.NUM_BUCKETS + 1, np.int64)
         counts[np.array(list(split.buckets)) + 1] = list(split.buckets.values())
         before = np.cumsum(counts)  # the records in the buckets before each one
         record_bytes = split.num_bytes / split.num_records
-        ranks = np.arange(task.start, task.stop, max(1, int(runs.CHUNK_BYTES / record_bytes)))
+        ranks = np.arange(task.start, task.stop, max(1, int(chunks.CHUNK_BYTES / record_bytes)))
         starts = np.unique(np.searchsorted(before, ranks, "right") - 1).tolist()
         bounds = [*starts, int(np.searchsorted(before, task.stop))]
 
@@ -98,11 +97,11 @@ class ShardWriter:
         features = self._decoded.staged_features(task.split)
         own_runs = self._merged.runs_of(task.split)
         due = time.monotonic() + _CHECK_SECONDS
-        for batch in runs.read_sorted(self._staging.root, own_runs, features, bounds, rows):
+        for batch in chunks.read_sorted(self._staging.root, own_runs, features, bounds, rows):
             if time.monotonic() > due:  # a shard may take minutes
                 StopFlag(self._staging).check()
                 due = time.monotonic() + _CHECK_SECONDS
-            count = len(batch[runs.KEY])
+            count = len(batch[chunks.KEY])
             start, stop = max(task.start - rank, 0), min(task.stop - rank, count)
             if start < stop:
                 yield cols.take(batch, slice(start, stop))
@@ -124,7 +123,7 @@ class ShardWriter:
         values = self._transform(columns) if computed else {}
         values = {name: values[name] for name in computed}
         for name, column in values.items():
-            if len(column) != len(columns[runs.KEY]):
+            if len(column) != len(columns[chunks.KEY]):
                 raise JobError(f"preprocessing_fn must give {name} one row for each record.")
             if after[name].dtype == "float32" and not np.isfinite(cols.flat_values(column)).all():
                 cause = "the job's preprocessing_fn, or a value far outside the analyzed range"

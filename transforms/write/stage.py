@@ -10,13 +10,11 @@ from apache_beam.metrics import Metrics
 from transforms.analyze.analysis import Analysis
 from transforms.decode.stage import METRICS_NAMESPACE
 from transforms.shuffle.merging import Merged
+from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import store
+from transforms.staging.values import store
 from transforms.tasks import SpreadTasks, check_each_once
-from transforms.write.halving import size_ratio
+from transforms.write.half_precision import size_ratio
 from transforms.write.shard_writer import ShardTask, ShardWriter
 from transforms.write.written import Receipt, ShardSettings, Written
 

@@ -5,9 +5,9 @@ import math
 
 from shardmill.format.index import IndexFile
 from transforms.analyze.analysis import Analysis, Scaling
-from transforms.decode.decoded import Decoded
+from transforms.decode.tally import Decoded
 from transforms.shuffle.repeats import Repeats
-from transforms.staging.stored import Stored
+from transforms.staging.values import Stored
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,10 +14,9 @@ from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.records import fitting
-from transforms.records.dequantizing import dequantized, dequantized_schema
-from transforms.records.elements import schema_of, with_schema
-from transforms.records.rejecting import REJECTED, Rejecting, rejected
+from transforms.records import staging
+from transforms.records.decoding import dequantized, dequantized_schema
+from transforms.records.elements import REJECTED, Rejecting, rejected, schema_of, with_schema
 from transforms.records.staging import PIPELINE
 from transforms.yt8m.pooling import pool_frames, view_of
 
@@ -122,19 +121,19 @@ def _line(frames: Feature) -> tuple[Any, Any]:
 
 
 def _pooled(element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool) -> Iterator[Any]:
-    split, video = fitting.split_and_record(element)
+    split, video = staging.split_and_record(element)
     try:
-        lists = _lists(fitting.features_of(split, schema))
+        lists = _lists(staging.features_of(split, schema))
         if missing := [name for name in lists if name not in video]:
             raise ValueError(f"it has no {some(missing)}")
         frames = {name: cols.as_column(f, [video[name]])[0] for name, f in lists.items()}
     except ValueError as error:
-        raise fitting.misfit(split, video, error) from None
+        raise staging.misfit(split, video, error) from None
     try:
         views = pooling.views_of(lists, frames)
     except BadRecord as fault:
         ledger = Ledger()
-        ledger.reject(Origin(Source("", PIPELINE, 0), place=fitting.place_of(split, video)), fault)
+        ledger.reject(Origin(Source("", PIPELINE, 0), place=staging.place_of(split, video)), fault)
         yield rejected(ledger.rejects[0], keeps_rejects)
         return
     kept = {name: value for name, value in video.items() if name not in lists}

@@ -10,9 +10,9 @@ import numpy as np
 from schemas import yt8m
 from schemas.errors import BadRecord, JobError, UsageError, some
 from shardmill.format import protos
-from transforms.io.formats.tfrecord_input import first_records
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.sources import Source
+from transforms.io.tfrecord_input import first_records
 
 
 @dataclasses.dataclass(frozen=True)

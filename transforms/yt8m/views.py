@@ -10,8 +10,8 @@ from schemas import splits, yt8m
 from schemas.errors import BadRecord
 from shardmill.format.protos import kind_of
 from transforms import columns as cols
-from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.decode.choosing import sampling
+from transforms.decode import sampling
+from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.yt8m.pooling import Pooling, pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video

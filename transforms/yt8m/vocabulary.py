@@ -4,8 +4,8 @@ import re
 
 from schemas import limits
 from schemas.errors import JobError
-from transforms.io.formats.tables import read_rows, whole_number
 from transforms.io.sources import Source
+from transforms.io.tables import read_rows, whole_number
 
 
 def read_vocabulary(source: Source) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from beam_jobs.output.contents import InputFile
-from beam_jobs.recipe import Recipe
+from beam_jobs.definition import Recipe
+from beam_jobs.output.input_lists import InputFile
 from beam_jobs.runners.own_code import file_of, files_behind, own_bases
 from shardmill.format.manifest import Manifest
 from transforms.io.units import digest

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from beam_jobs.output.contents import InputFile
+from beam_jobs.output.input_lists import InputFile
 from schemas.file_tables import FileTables
 from transforms.io.packed.known_members import Member
 from transforms.io.sources import unpacked_path

@@ -8,7 +8,7 @@ from typing import Any
 from beam_jobs.runners import process_settings
 from beam_jobs.runners.bundles import Bundle, BundleResult
 from beam_jobs.runners.dask.fitness import SharedFiles
-from transforms.io import store_clients
+from transforms.io import s3_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ _idle_harnesses: dict[str, list[Any]] = {}  # by run
 
 def fault(run: Run) -> str | None:
     """Why this worker cannot take part, if it cannot."""
-    store_clients.use_in_this_process(run.options)
+    s3_options.use_in_this_process(run.options)
     if run.id not in _fit_for:
         if found := run.files.fault():
             return found

@@ -10,7 +10,7 @@ from apache_beam.runners.runner import PipelineState
 from beam_jobs.runners import beam_options
 from beam_jobs.runners.remote.flink import FlinkJob
 from schemas.errors import JobError
-from transforms.staging.stop_flag import StopFlag
+from transforms.staging.control import StopFlag
 
 POLL_SECONDS = 10
 # Polls in a row without an answer. Dataflow's API comes back; a job server that died does not.

@@ -3,10 +3,11 @@ import json
 
 import pytest
 
-from beam_jobs import Yt8m, options, registry
+from beam_jobs import Yt8m, registry
 from beam_jobs.cli import main
 from beam_jobs.runners import beam_options
 from beam_jobs.summary import Summary
+from schemas import options
 from tests import inputs
 
 

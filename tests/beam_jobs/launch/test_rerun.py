@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from beam_jobs import Feature, Har, JobError, Plan, Schema, Source, UsageError
+from beam_jobs.launch.reruns.decision import Evidence, decide
 from beam_jobs.launch.reruns.provenance import Code
-from beam_jobs.launch.reruns.rerun import Evidence, decide
-from beam_jobs.output.contents import InputFile
+from beam_jobs.output.input_lists import InputFile
 from shardmill.format.manifest import Manifest
 
 SCHEMA = Schema.of([Feature("x")])

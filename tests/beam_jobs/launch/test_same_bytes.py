@@ -11,7 +11,7 @@ from beam_jobs.output.publishing import Publisher
 from beam_jobs.runners import beam_internals, local
 from tests.outputs import by_id, command, shard_hashes
 from transforms.shuffle import merging
-from transforms.staging import runs
+from transforms.staging import chunks
 
 OPTIONS = {"normalize": "minmax", "num_shards": 3}
 
@@ -69,7 +69,7 @@ def test_small_chunks_and_merged_runs_give_the_same_records_in_order(
     reference, tmp_path, monkeypatch
 ):
     publish, merged = Publisher.publish, []
-    monkeypatch.setattr(runs, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100_000)
     monkeypatch.setattr(merging, "MAX_RUNS", 2)
     monkeypatch.setattr(
         Publisher, "publish", lambda *a: merged.extend(tmp_path.rglob("merged/*")) or publish(*a)

@@ -20,8 +20,8 @@ from beam_jobs.ptransforms import write_dataset
 from shardmill.commands import verify
 from tests import outputs
 from tests.beam_jobs.ptransforms.pipelines import pipeline
-from transforms.records import grouping
-from transforms.records.fitting import fitted
+from transforms.records import staging
+from transforms.records.staging import fitted
 
 SCHEMA = Schema.of(
     [
@@ -50,7 +50,7 @@ ELEMENTS = [*map(element, range(40)), element(1)]
 
 def write(folder, elements, *flags, **options):
     with pytest.MonkeyPatch.context() as patch, pipeline(*flags) as p:
-        patch.setattr(grouping, "UNIT_BYTES", 5000)
+        patch.setattr(staging, "UNIT_BYTES", 5000)
         _ = p | beam.Create(elements) | WriteDataset(folder, SCHEMA, num_shards=2, **options)
     return folder
 

@@ -11,7 +11,7 @@ from beam_jobs.review import drift
 from schemas import har
 from tests.outputs import decoded
 from transforms.analyze.measurement import measurement_of
-from transforms.decode import reduction
+from transforms.decode import totals
 
 TRIALS = 100  # for each size of a night
 
@@ -28,7 +28,7 @@ class Pool:
             features, columns = spoil(features, columns)
         counts = Counter(str(label) for row in rows for label in self.labels[row])
         split = {"num_records": len(rows), "label_counts": counts}
-        found = measurement_of(reduction.reduce_batch(features, columns), features)
+        found = measurement_of(totals.reduce_batch(features, columns), features)
         return drift.sample_of([split], len(rows), found)
 
     def worst_scores(self, size, spoil=None, trials=TRIALS, as_format_1=False):

@@ -10,7 +10,7 @@ import pytest
 import shardmill
 from beam_jobs import JobError, Sentinel2, UsageError
 from beam_jobs.output.rollback import rolling_back
-from beam_jobs.review.whole_set import warnings_of
+from beam_jobs.review.quality_checks import warnings_of
 from shardmill.commands import runs, verify
 from tests.inputs import CLASS_IDS, tile_arrays, write_mtlcc
 from tests.outputs import command

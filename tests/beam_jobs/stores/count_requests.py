@@ -13,7 +13,7 @@ from tests.beam_jobs.runners.servers import free_port, server
 from tests.beam_jobs.stores.proxy import Proxy
 from tests.outputs import command
 from transforms.io import storage
-from transforms.io.store_clients import place_of
+from transforms.io.s3_options import place_of
 
 
 def report(title, requests):

@@ -15,7 +15,7 @@ from shardmill import locations
 from shardmill.stores import streams
 from tests.beam_jobs.stores.proxy import Answer, refusal
 from transforms.io import storage
-from transforms.io.store_clients import place_of
+from transforms.io.s3_options import place_of
 
 DATA = random.Random(0).randbytes(100_000)
 

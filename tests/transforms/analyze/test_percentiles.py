@@ -7,7 +7,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that
 
 from schemas.errors import JobError
-from transforms.analyze.analyzers import percentiles
+from transforms.analyze import percentiles
 from transforms.staging.checksums import DamagedStagingError
 from transforms.staging.folder import Staging
 

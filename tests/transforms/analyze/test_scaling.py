@@ -8,7 +8,7 @@ import shardmill
 from beam_jobs import UsageError, Yt8m
 from tests import inputs
 from tests.outputs import manifest, shard_hashes
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.saved_transform import import_tft
 
 RANDOM = np.random.default_rng(0)
 # The channels: ordinary, constant, far from zero, and tiny.

@@ -7,7 +7,7 @@ from beam_jobs import JobError, Yt8m
 from tests import inputs
 from tests.outputs import manifest
 from transforms.analyze import stage
-from transforms.decode import reduction
+from transforms.decode import totals
 from transforms.write import ranges
 
 listed_runs = stage._tasks
@@ -62,7 +62,7 @@ def write_video(path, frames):
 def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeypatch):
     first, later = inputs.frames(0, 6000, 1024) // 2 + 64, inputs.frames(1, 6000, 1024)
     sizes = {"analyze": [], "write": []}
-    reduce_rows, range_counts = reduction._reduce_rows, ranges.Ranges._counts
+    reduce_rows, range_counts = totals._reduce_rows, ranges.Ranges._counts
 
     def measured_rows(feature, piece):
         sizes["analyze"].append(piece[feature.name].size)
@@ -72,7 +72,7 @@ def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeyp
         sizes["write"].append(values.size)
         return range_counts(own, name, values, real)
 
-    monkeypatch.setattr(reduction, "_reduce_rows", measured_rows)
+    monkeypatch.setattr(totals, "_reduce_rows", measured_rows)
     monkeypatch.setattr(ranges.Ranges, "_counts", measured_counts)
     options = {"output": tmp_path / "out", "views": "frames", "normalize": "minmax", "workers": 1}
     Yt8m(input=write_video(tmp_path / "train0.tfrecord", first), **options).run()

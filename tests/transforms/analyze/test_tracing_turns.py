@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import apache_beam as beam
 import tensorflow as tf
 
-from transforms.analyze.stage import tft, tft_beam
-from transforms.analyze.tracing_turns import trace_in_turns
+from transforms.analyze.stage import tft, tft_beam, trace_in_turns
 
 
 @tf.autograph.experimental.do_not_convert

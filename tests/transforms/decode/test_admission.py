@@ -1,7 +1,7 @@
 import pytest
 
 from beam_jobs import Batch, Feature, JobError, Ledger, Origin, Schema, Source
-from transforms.decode.admission import Admission
+from transforms.decode.loop import Admission
 
 SOURCE = Source("a", "/in/a", 1)
 SCHEMA = Schema.of(

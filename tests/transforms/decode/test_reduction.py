@@ -4,7 +4,7 @@ import pytest
 from beam_jobs import Feature
 from transforms import columns as cols
 from transforms.analyze.measurement import measurement_of
-from transforms.decode import reduction
+from transforms.decode import totals
 
 RAW = {"encoding": "raw", "stored_dtype": "uint8", "scale": (0.5, -2.0), "offset": (1e6, 3.0)}
 VALUES = np.random.default_rng(0).integers(0, 9, (40, 6, 2))
@@ -13,12 +13,12 @@ LENGTHS = np.arange(40) % 7
 
 @pytest.mark.parametrize("varies", [False, True])
 def test_channels_and_records_agree_with_masked_float64(varies, monkeypatch):
-    monkeypatch.setattr(reduction, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(totals, "_CHUNK_VALUES", 50)
     feature = Feature("x", shape=(None if varies else 6, 2), length="n", nodata=4, **RAW)
     given = [record[:n] for record, n in zip(VALUES, LENGTHS)] if varies else VALUES
     columns = {"x": cols.as_column(feature, given), "n": LENGTHS}
-    halves = (reduction.reduce_batch({"x": feature}, cols.take(columns, s)) for s in np.s_[:9, 9:])
-    found = measurement_of(reduction.joined(*halves), {"x": feature})
+    halves = (totals.reduce_batch({"x": feature}, cols.take(columns, s)) for s in np.s_[:9, 9:])
+    found = measurement_of(totals.joined(*halves), {"x": feature})
 
     hidden = (VALUES == 4) | (np.arange(6) >= LENGTHS[:, None])[..., None]
     real = np.ma.array(VALUES * RAW["scale"] + RAW["offset"], mask=hidden)

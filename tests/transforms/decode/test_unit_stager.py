@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from beam_jobs import BadRecord, Batch, Feature, Origin, Schema, Source
-from transforms.decode.settings import DecodeSettings, RejectLimit
-from transforms.decode.unit_stager import stage_unit
+from transforms.decode.decoder import DecodeSettings, RejectLimit
+from transforms.decode.unit_staging import stage_unit
 from transforms.io.units import Unit
-from transforms.staging import runs
+from transforms.staging import chunks
 from transforms.staging.folder import Staging
-from transforms.staging.line_files import inflated_blocks
+from transforms.staging.values import inflated_blocks
 
 SCHEMA = Schema.of([Feature("x")])
 UNIT = Unit("unit", "", 1, [Source("a", "a", 1)])
@@ -45,7 +45,7 @@ def staged(folder, decoder):
 
 def values(folder, tally):
     own = tally.splits["train"].runs
-    chunks = runs.read_sorted(str(folder), own, SCHEMA.analyzed, [0, runs.NUM_BUCKETS])
+    chunks = chunks.read_sorted(str(folder), own, SCHEMA.analyzed, [0, chunks.NUM_BUCKETS])
     return sorted(x for chunk in chunks for x in chunk["x"].tolist())
 
 
@@ -53,7 +53,7 @@ def values(folder, tally):
 def test_a_record_that_goes_bad_late_is_one_reject_and_none_of_it_is_staged(
     tmp_path, monkeypatch, fault
 ):
-    monkeypatch.setattr(runs, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     tally = staged(tmp_path, Windows(fault))
     assert tally.counts() == {"read": 3, "written": 2, "skipped": 0, "rejected": 1}
     assert values(tmp_path, tally) == [0, 0, 0, 2, 2, 2] and not tally.failures

@@ -17,8 +17,8 @@ from beam_jobs import Audio, BadRecord, Feature, FileJob, Har, Schema, Sentinel2
 from tests import inputs
 from tests.outputs import parts_of
 from tests.transforms.audio.test_clips import FORMATS, encoded
-from transforms.decode.settings import DecodeSettings, RejectLimit
-from transforms.decode.unit_stager import stage_unit
+from transforms.decode.decoder import DecodeSettings, RejectLimit
+from transforms.decode.unit_staging import stage_unit
 from transforms.io import read_failures, storage
 from transforms.io.sources import Source
 from transforms.io.units import into_units

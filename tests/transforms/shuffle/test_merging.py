@@ -2,17 +2,16 @@ import numpy as np
 
 from beam_jobs import Schema
 from tests.transforms.staged import FEATURES, keys_read, random_keys, write_run
-from transforms.decode.decoded import Decoded
-from transforms.decode.tally import SplitTally, Tally
+from transforms.decode.tally import Decoded, SplitTally, Tally
 from transforms.shuffle import merging
-from transforms.staging import runs
+from transforms.staging import chunks
 from transforms.staging.folder import Staging
-from transforms.staging.stored import store
+from transforms.staging.values import store
 
 
 def test_many_runs_become_few_for_each_key_and_keep_every_record(tmp_path, monkeypatch):
     monkeypatch.setattr(merging, "MAX_RUNS", 4)
-    monkeypatch.setattr(runs, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 200_000)
     staging = Staging(str(tmp_path))
     keys = [random_keys(seed, 30) for seed in range(17)]
     staged = [write_run(tmp_path, f"run{index}", own) for index, own in enumerate(keys)]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from transforms.staging.line_files import LineFile, inflated_blocks
+from transforms.staging.values import LineFile, inflated_blocks
 
 
 @pytest.mark.parametrize("count", [1, 20_000])

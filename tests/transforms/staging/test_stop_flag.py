@@ -7,9 +7,8 @@ from beam_jobs.output.folder import OutputFolder
 from tests import inputs
 from transforms.analyze import stage as analyze
 from transforms.shuffle import merging, repeats
+from transforms.staging.control import Mailbox, StopFlag, StoppedError
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.stop_flag import StopFlag, StoppedError
 from transforms.write.shard_writer import ShardWriter
 
 

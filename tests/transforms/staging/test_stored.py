@@ -2,9 +2,9 @@ from collections import Counter
 
 from beam_jobs import Feature
 from transforms.decode.tally import SplitTally, Tally
+from transforms.staging.control import Marks
 from transforms.staging.folder import Staging
-from transforms.staging.marks import Marks
-from transforms.staging.stored import store
+from transforms.staging.values import store
 
 
 def test_a_value_comes_back_with_its_types(tmp_path):

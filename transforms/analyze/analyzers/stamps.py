@@ -12,7 +12,7 @@ import numpy as np
 
 from schemas.errors import JobError
 from transforms.staging import checksums
-from transforms.staging.runs import Run
+from transforms.staging.chunks import Run
 
 _MODULUS = 1 << 52  # keeps a sum exact in the analyzer's float64 output
 

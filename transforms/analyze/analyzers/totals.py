@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from transforms.analyze.analyzers import stamps
-from transforms.analyze.tensorflow_import import import_tft
-from transforms.decode import reduction
+from transforms.analyze.saved_transform import import_tft
+from transforms.decode import totals
 
 tft = import_tft()
 
@@ -41,7 +41,7 @@ class _Part(NamedTuple):
 
 
 def _joined(a: _Part, b: _Part) -> _Part:
-    return _Part(reduction.joined(a.reduced, b.reduced), stamps.added([a.stamped, b.stamped]))
+    return _Part(totals.joined(a.reduced, b.reduced), stamps.added([a.stamped, b.stamped]))
 
 
 class _AddUp(beam.CombineFn):
@@ -49,7 +49,7 @@ class _AddUp(beam.CombineFn):
         self._width = width
 
     def create_accumulator(self) -> _Part:
-        return _Part(reduction.of_nothing(self._width), stamps.Total(0, 0))
+        return _Part(totals.of_nothing(self._width), stamps.Total(0, 0))
 
     def add_input(self, part: _Part, batch: tuple[np.ndarray, np.ndarray]) -> _Part:
         return _joined(part, _Part(batch[0], stamps.total_of(batch[1])))

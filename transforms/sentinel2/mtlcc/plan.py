@@ -7,7 +7,7 @@ from typing import Any
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
-from transforms.decode.plan import Plan
+from transforms.decode.decoder import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets, tables
 from transforms.sentinel2.classes import class_file, declared_classes

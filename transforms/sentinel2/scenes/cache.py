@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from transforms.io.sources import Source
 from transforms.io.units import digest
-from transforms.staging.stored import from_plain, to_plain
+from transforms.staging.values import from_plain, to_plain
 
 _T = TypeVar("_T")
 

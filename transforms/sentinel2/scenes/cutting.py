@@ -11,8 +11,8 @@ import numpy as np
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord
-from transforms.decode.batches import BATCH_BYTES, Batch
-from transforms.decode.choosing import sampling
+from transforms.decode import sampling
+from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets

@@ -11,7 +11,7 @@ from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from shardmill.format.features import Feature
-from transforms.decode.plan import Plan
+from transforms.decode.decoder import Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets

@@ -9,7 +9,7 @@ from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
 from shardmill.format.features import Feature
-from transforms.decode.plan import Plan
+from transforms.decode.decoder import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets, polygons
 from transforms.sentinel2.grid import Grid
@@ -22,7 +22,7 @@ from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import Header, NoBandsError, header_of
 from transforms.sentinel2.scenes.locations import Location, find_locations, tiles_of
 from transforms.sentinel2.scenes.observations import SceneFiles
-from transforms.staging.stored import from_plain, to_plain
+from transforms.staging.values import from_plain, to_plain
 
 _Known = dict[str, tuple[Grid, list[str]]]  # a location's grid and its scenes' dates, by name
 

@@ -14,8 +14,8 @@ from beam_jobs.runners.remote import preflight, remote_job
 from tests.beam_jobs.runners.servers import free_port
 from tests.inputs import write_files
 from tests.words import Words
+from transforms.staging.control import StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.stop_flag import StopFlag
 
 
 class JobServer(api_grpc.JobServiceServicer):

@@ -13,14 +13,14 @@ from apache_beam.runners.runner import PipelineRunner
 
 from beam_jobs import JobError
 from beam_jobs.launch import run as launch
-from beam_jobs.launch.pipeline import JobPipeline
+from beam_jobs.launch.execution import JobPipeline
 from beam_jobs.output import locking
 from beam_jobs.runners import beam_options
 from beam_jobs.runners.remote import remote_job
 from tests.inputs import write_files
 from tests.outputs import tree
 from tests.words import Words, words
-from transforms.staging.mailbox import Mailbox
+from transforms.staging.control import Mailbox
 from transforms.write.written import Outcome
 
 FLAGS = [

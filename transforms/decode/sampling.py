@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from schemas import splits
-from transforms.decode.batches import Batch
-from transforms.decode.choosing.placement import file_key
-from transforms.decode.record_set import RecordSet
+from transforms.decode.decoder import Batch
+from transforms.decode.loop import RecordSet
+from transforms.decode.placement import file_key
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 

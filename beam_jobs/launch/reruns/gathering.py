@@ -7,18 +7,17 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from beam_jobs.definition import Recipe
 from beam_jobs.launch.reruns import table_changes
-from beam_jobs.launch.reruns.holdings import Holdings
+from beam_jobs.launch.reruns.decision import Evidence, Holdings
 from beam_jobs.launch.reruns.provenance import Code
-from beam_jobs.launch.reruns.rerun import Evidence
 from beam_jobs.launch.reruns.table_changes import TableChanges
-from beam_jobs.output import contents
-from beam_jobs.output.contents import InputFile
+from beam_jobs.output import input_lists
 from beam_jobs.output.folder import OutputFolder, describe_wrong_files
-from beam_jobs.recipe import Recipe
+from beam_jobs.output.input_lists import InputFile
 from schemas.file_tables import FileTables
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
-from transforms.decode.plan import Plan
+from transforms.decode.decoder import Plan
 from transforms.io import links, storage, watching
 from transforms.io.packed import archives, known_members
 from transforms.io.packed.known_members import Member
@@ -43,7 +42,7 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
         others = [name for name in wrong if name not in indexes]
         evidence.damage = [*previous.faults(), *describe_wrong_files(others)]
     if previous and not job.force and not evidence.damage:
-        evidence.held = contents.read_files(previous)
+        evidence.held = input_lists.read_files(previous)
         if "contents" not in previous.json:
             _complete_format_1(previous, evidence)
     holdings = Holdings(evidence.held, sources)
@@ -126,7 +125,7 @@ def _digests(sources: Sequence[Source]) -> list[str | None]:
 
 
 def _members(previous: Manifest, evidence: Evidence) -> Iterator[tuple[int, Member]]:
-    yield from contents.read_members(previous)
+    yield from input_lists.read_members(previous)
     yield from ((0, member) for member in evidence.old_members)
 
 

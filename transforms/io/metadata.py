@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from schemas import splits
 from schemas.errors import JobError, some
 from schemas.file_tables import FileTables, Row, ambiguous_row, normalized, without_extension
-from transforms.io.formats.tables import is_remark, read_rows, whole_number
 from transforms.io.sources import Source
+from transforms.io.tables import is_remark, read_rows, whole_number
 
 _KNOWN = ("label", "split", "group")
 _Cells = Iterator[tuple[int, dict[str, str]]]

@@ -15,12 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.errors import JobError
-from transforms.analyze.tensorflow_import import import_tft
+from transforms.analyze.saved_transform import import_tft
 from transforms.io import storage
 from transforms.staging import checksums
+from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.stop_flag import StopFlag
 
 tft = import_tft()
 

@@ -1,11 +1,7 @@
-"""A batch of records reduced to a few exact numbers, which tf.Transform's analyzers then add up.
-
-A reduction is float64 [5, columns]: minimum, maximum, count, mean above that minimum, and M2. Each
-analyzed feature has a column for each channel, in staged units. Two more describe whole records,
-dequantized: their means, and the roots of their standard deviations. Padding and no-data stay out.
-"""
+"""Count, mean and spread in a form that merges without cancelling."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +9,34 @@ from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode import reduction_kernels
-from transforms.moments import Moments, merged
+from transforms.decode import totals_kernels
+
+
+class Moments(NamedTuple):
+    """float64 arrays of one shape. `m2` is the sum of squared distances from the mean.
+
+    Where `size` is 0, `mean` and `m2` are 0 too.
+    """
+
+    size: np.ndarray
+    mean: np.ndarray
+    m2: np.ndarray
+
+
+def merged(a: Moments, b: Moments) -> Moments:
+    """The moments of both sets of values together, by the formula of Chan, Golub and LeVeque."""
+    size = a.size + b.size
+    share = b.size / np.maximum(size, 1)
+    step = b.mean - a.mean
+    return Moments(size, a.mean + step * share, a.m2 + b.m2 + a.size * share * step * step)
+
+
+# A batch of records reduced to a few exact numbers, which tf.Transform's analyzers then add up.
+#
+# A reduction is float64 [5, columns]: minimum, maximum, count, mean above that minimum, and M2. Each
+# analyzed feature has a column for each channel, in staged units. Two more describe whole records,
+# dequantized: their means, and the roots of their standard deviations. Padding and no-data stay out.
+
 
 RECORD_COLUMNS = 2
 _CHUNK_VALUES = 1 << 17  # stay in the cache as float64
@@ -126,13 +148,13 @@ def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.nda
     if feature.shift:
         shift[:] = piece[feature.shift].reshape(rows, -1)
     given = values, real, shift, np.nan if feature.nodata is None else float(feature.nodata)
-    lows, highs = reduction_kernels.extremes(*given).reshape(2, -1, channels)
+    lows, highs = totals_kernels.extremes(*given).reshape(2, -1, channels)
     low, high = lows.min(0), highs.max(0)
     start = np.where(np.isfinite(low), low, 0)
     ends = start * feature.scale + feature.offset
     line = np.tile(np.stack(np.broadcast_arrays(start, feature.scale, ends - ends[0])), len(lows))
     by_column, by_row = np.zeros(line.shape), np.zeros((3, rows))
-    reduction_kernels.add_to_sums(*given, line, by_column, by_row)
+    totals_kernels.add_to_sums(*given, line, by_column, by_row)
     by_channel = _moments(*by_column.reshape(3, -1, channels).sum(1))
     count, mean, m2 = _moments(*by_row)
     return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])

@@ -13,7 +13,7 @@ from schemas.file_tables import FileTables, ambiguous_row
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode import fingerprints
-from transforms.decode.batches import Batch
+from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 

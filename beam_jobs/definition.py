@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
-from beam_jobs import options
-from beam_jobs.options import Effect, option, recent_option
+from schemas import options
 from schemas.dataset import Schema
 from schemas.errors import UsageError, some
+from schemas.options import Effect, option, recent_option
 from schemas.warnings import DataWarning
-from transforms.decode.batches import Batch
-from transforms.decode.choosing import sampling
-from transforms.decode.plan import Plan
+from transforms.decode import sampling
+from transforms.decode.decoder import Batch, Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 

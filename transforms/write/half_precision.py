@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 from isal import isal_zlib
 
-from schemas import halves
+from schemas import float16
 from schemas.errors import JobError
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.analyze.analysis import Scaling
-from transforms.decode.decoded import Decoded
-from transforms.staging import runs
+from transforms.decode.tally import Decoded
+from transforms.staging import chunks
 from transforms.staging.folder import Staging
 from transforms.write.example_encoder import encode_examples
 from transforms.write.written import ShardSettings
@@ -21,14 +21,14 @@ _SAMPLE_BYTES = 2 << 20
 
 def halved(stored: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
     result = dict(columns)
-    for name in halves.names_in(stored):
+    for name in float16.names_in(stored):
         values = cols.flat_values(columns[name])
         with np.errstate(over="ignore"):
             narrow = values.astype("<f2")
         if (beyond := np.isinf(narrow)).any():
             raise JobError(
                 f"{name} has the value {values[beyond][0]:g} after scaling, and float16 ends at "
-                f"±{halves.LARGEST:,.0f}. Scale it with --normalize, hold outliers with --clip, or "
+                f"±{float16.LARGEST:,.0f}. Scale it with --normalize, hold outliers with --clip, or "
                 "build the data set without --dtype float16."
             )
         result[name] = cols.as_records(narrow, columns[name]) if stored[name].varies else narrow
@@ -38,13 +38,13 @@ def halved(stored: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns
 def size_ratio(decoded: Decoded, split: str, staging: Staging, settings: ShardSettings) -> float:
     """Of the shards to those in float32, from the first records of the split's largest run."""
     features = {n: f for n, f in decoded.staged_features(split).items() if f.stored}
-    narrow = halves.as_stored(features, settings.dtype)
+    narrow = float16.as_stored(features, settings.dtype)
     if narrow == features:
         return 1.0
     run = max(decoded.splits[split].runs, key=lambda run: (run.num_bytes, run.order))
-    columns = next(runs.RunReader(staging.root, run, features).batches(_SAMPLE_BYTES))
+    columns = next(chunks.RunReader(staging.root, run, features).batches(_SAMPLE_BYTES))
     scaled = dict(columns)
-    for name in halves.names_in(narrow):
+    for name in float16.names_in(narrow):
         flat = _roughly_scaled(cols.flat_values(columns[name]), settings.scaling)
         scaled[name] = cols.as_records(flat, columns[name]) if narrow[name].varies else flat
 
@@ -67,4 +67,4 @@ def _roughly_scaled(values: np.ndarray, scaling: Scaling | None) -> np.ndarray:
             low, high = scaling.range
             shares = (values - values.min(axes)) / np.maximum(np.ptp(values, axes), 1e-30)
             values = low + (high - low) * shares
-    return np.asarray(np.clip(values, -halves.LARGEST, halves.LARGEST))
+    return np.asarray(np.clip(values, -halves.LARGEST, float16.LARGEST))

@@ -22,12 +22,11 @@ from schemas.errors import JobError, UsageError
 from shardmill.locations import is_for_tensorflow, is_url
 from transforms.analyze.analysis import Analysis
 from transforms.analyze.saved_transform import scratch_folder
-from transforms.decode.decoded import Decoded, Planned
 from transforms.decode.stage import METRICS_NAMESPACE
+from transforms.decode.tally import Decoded, Planned
 from transforms.shuffle.merging import merge_tasks
+from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.mailbox import Mailbox
-from transforms.staging.stop_flag import StopFlag
 from transforms.write.written import Outcome
 
 _Build = Callable[[beam.Pipeline], Any]

@@ -1,7 +1,11 @@
-"""Decode one unit into staged runs, and commit them with its counts."""
+"""What a unit has read, for later runs and for warnings: files, members, ids and groups."""
 
 import collections
+import contextlib
 import dataclasses
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,25 +14,159 @@ from schemas.errors import JobError
 from shardmill.format import padding
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode import reduction, spare_cores
-from transforms.decode.admission import Admission
-from transforms.decode.batches import Batch
-from transforms.decode.inventory import Inventory
-from transforms.decode.record_set import RecordSet
-from transforms.decode.settings import DecodeSettings
-from transforms.decode.tally import EXAMPLES, SplitTally, Tally
-from transforms.decode.unpacked import Unpacked
-from transforms.io import read_failures, storage, watching
-from transforms.io.ledger import Ledger, TooManyBadRecordsError
+from transforms.decode import fingerprints, spare_cores, totals
+from transforms.decode.decoder import Batch, DecodeSettings
+from transforms.decode.fingerprints import Fingerprint
+from transforms.decode.loop import Admission, RecordSet
+from transforms.decode.tally import EXAMPLES, FileRead, SplitTally, Tally
+from transforms.io import digests, read_failures, storage, watching
+from transforms.io.ledger import Ledger, Origin, TooManyBadRecordsError
+from transforms.io.packed.known_members import Member
 from transforms.io.packed.pieces import Piece
 from transforms.io.units import Unit
-from transforms.staging import runs
+from transforms.staging import checksums, chunks
 from transforms.staging.checksums import DamagedStagingError
+from transforms.staging.control import Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.line_files import inflated_blocks
-from transforms.staging.marks import Marks
-from transforms.staging.stop_flag import StopFlag
-from transforms.staging.stored import read_value, to_bytes
+from transforms.staging.values import LineFile, inflated_blocks, read_value, to_bytes
+
+_MAX_FINGERPRINTS = 100_000  # that are held at a time
+
+
+class Inventory:
+    """Enters all that it writes in `tally`. `stem` is what the unit's files' names start with."""
+
+    def __init__(self, unit: Unit, schema: Schema, staging: Staging, stem: str, tally: Tally):
+        self._unit = unit
+        self._schema = schema
+        self._staging = staging
+        self._stem = stem
+        self._tally = tally
+        # By path and name, since a job may have made copies of its sources.
+        self._splits: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._prints: list[Fingerprint] = []
+        self._groups: set[tuple[str, str]] = set()
+
+    def add(
+        self, split: str, origins: Sequence[Origin], columns: cols.Columns, first_rows: list[int]
+    ) -> None:
+        """`first_rows` begin an input record, which may give many rows in several splits."""
+        for source in {origin.source for origin in origins}:
+            self._splits[source.path, source.name].add(split)
+        if name := self._schema.id_feature:
+            for row, value in zip(first_rows, fingerprints.texts(columns[name][first_rows])):
+                self._prints.append(Fingerprint("id", value, str(origins[row].source), split))
+        if name := self._schema.group_feature:
+            for origin, value in zip(origins, fingerprints.texts(columns[name])):
+                if value and (value, split) not in self._groups:
+                    self._groups.add((value, split))
+                    self._prints.append(Fingerprint("group", value, str(origin.source), split))
+        if len(self._prints) >= _MAX_FINGERPRINTS:
+            self._spill()
+
+    def finish(self, accepted: RecordSet) -> None:
+        tally, tables = self._tally, self._schema.tables
+        records: Counter[tuple[str, str]] = Counter()
+        for source, count in accepted.by_source().items():
+            records[source.path, source.name] += count
+        is_attributed = records.keys() <= {(s.path, s.name) for s in self._unit.sources}
+        with self.listing("members", tally.member_files) as members:
+            for source in self._unit.sources:
+                went_in = records[source.path, source.name] if is_attributed else None
+                splits = sorted(self._splits[source.path, source.name])
+                if digest := source.digest:
+                    said = (
+                        tables.meaning(source.unpacked_path, source.name)
+                        if tables
+                        else (None, None)
+                    )
+                    members.add(
+                        Member(source.path, source.name, source.size, digest, went_in, said)
+                    )
+                    self._prints += [Fingerprint("file", digest, str(source), s) for s in splits]
+                else:
+                    start = source.span[0] if source.span else 0
+                    blocks = watching.block_digests(source)
+                    tally.files.append(FileRead(source.path, start, blocks, went_in, splits))
+        if read := self._unit.archive_read:
+            tally.files.append(FileRead(read.path, read.start, read.blocks or None, None, []))
+            if read.is_last:
+                tally.last_parts.append(self._unit.id)
+        self._spill()
+
+    @contextlib.contextmanager
+    def listing(self, what: str, listed: list[list[str]]) -> Iterator[LineFile]:
+        path = f"{self._stem}-{what}.jsonl.gz"
+        lines = LineFile(self._staging.locate(path))
+        try:
+            yield lines
+        finally:
+            if lines.close():
+                listed.append([self._unit.order, path])
+
+    def _spill(self) -> None:
+        self._tally.fingerprints += fingerprints.write(self._staging, self._stem, self._prints)
+        self._prints, self._groups = [], set()
+
+
+def whole_files(
+    reads: Sequence[FileRead],
+) -> Iterator[tuple[str, str | None, int | None, set[str]]]:
+    """Each file's path, digest, records and splits, from the parts that units have read."""
+    by_path: dict[str, list[FileRead]] = defaultdict(list)
+    for read in sorted(reads, key=lambda read: read.start):
+        by_path[read.path].append(read)
+    for path, parts in by_path.items():
+        blocks = [block for part in parts for block in part.blocks or ()]
+        counts = [part.records for part in parts]
+        yield (
+            path,
+            None if parts[0].blocks is None else digests.joined(blocks),
+            None if None in counts else sum(filter(None, counts)),
+            {split for part in parts for split in part.splits},
+        )
+
+
+def with_file_fingerprints(tally: Tally, staging: Staging) -> Tally:
+    """A file's digest is whole only once all units are added up."""
+    prints = [
+        Fingerprint("file", digest, path, split)
+        for path, digest, _, splits in whole_files(tally.files)
+        for split in sorted(splits)
+        if digest
+    ]
+    added = fingerprints.write(staging, staging.new_name("files"), prints)
+    return dataclasses.replace(tally, fingerprints=[*tally.fingerprints, *added])
+
+
+# A part of a compressed archive, left in staging for whichever worker decodes it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpacked:
+    """It crosses the shuffle in the members' place, so no runner holds or carries their content."""
+
+    id: str
+    order: str
+    weight: int
+    path: str
+    checksum: int
+
+    @classmethod
+    def of(cls, part: Unit, staging: Staging) -> "Unpacked":
+        data, path = pickle.dumps(part, protocol=5), staging.locate(staging.new_name("unpacked"))
+        storage.write(path, data)
+        return cls(part.id, part.order, part.weight, path, checksums.checksum(data))
+
+    def read(self) -> Unit:
+        data = storage.read(self.path)
+        checksums.check(data, self.checksum, self.path)
+        part: Unit = pickle.loads(data)
+        return part
+
+
+# Decode one unit into staged runs, and commit them with its counts.
+
 
 Work = Unit | Piece | Unpacked
 
@@ -62,9 +200,9 @@ def _committed(unit: Work, staging: Staging) -> Tally | None:
     try:
         tally = read_value(staging.unit_commit(unit.id), Tally)
         for run in (run for split in tally.splits.values() for run in split.runs):
-            runs.check_run(staging.root, run)
+            chunks.check_run(staging.root, run)
         for run in tally.fingerprints:
-            runs.check_run(staging.root, run)
+            chunks.check_run(staging.root, run)
         for _, path in (*tally.reject_files, *tally.member_files):
             collections.deque(inflated_blocks(staging.locate(path)), maxlen=0)
     except (OSError, DamagedStagingError):
@@ -158,10 +296,10 @@ class _UnitStager:
         split = self._tally.splits.setdefault(batch.split, SplitTally())
         split.add_extra(batch.extra, str(origins[0].source))
         self._inventory.add(batch.split, origins, columns, self._admission.first_rows)
-        columns[runs.KEY] = runs.keys_of(origins, self._settings.seed)
+        columns[chunks.KEY] = chunks.keys_of(origins, self._settings.seed)
         self._pending[batch.split].append(columns)
         self._pending_bytes += cols.size_of(columns)
-        if self._pending_bytes >= runs.CHUNK_BYTES:
+        if self._pending_bytes >= chunks.CHUNK_BYTES:
             self._spill()
 
     def _spill(self) -> None:
@@ -176,14 +314,14 @@ class _UnitStager:
                 name, parts = self._pending.popitem()
                 split = self._tally.splits[name]
                 features = self._schema.staged_features(name) | split.extra
-                columns = runs.in_key_order(features, parts)
-                run = runs.write_run(file, position, path, order, features, columns)
-                run = runs.write_reduction(
-                    file, run, reduction.reduce_batch(self._analyzed, columns)
+                columns = chunks.in_key_order(features, parts)
+                run = chunks.write_run(file, position, path, order, features, columns)
+                run = chunks.write_reduction(
+                    file, run, totals.reduce_batch(self._analyzed, columns)
                 )
                 position = run.end
                 split.runs.append(run)
-                split.buckets.update((columns[runs.KEY] >> runs.BUCKET_SHIFT).tolist())
+                split.buckets.update((columns[chunks.KEY] >> chunks.BUCKET_SHIFT).tolist())
                 split.labels.update(self._label_counts(name, columns))
         self._pending_bytes = 0
         self._num_files += 1

@@ -16,8 +16,8 @@ from isal import igzip
 from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill.format.inflate import StreamError, inflated
 from shardmill.format.manifest import Manifest
-from transforms.decode.inventory import whole_files
 from transforms.decode.tally import FileRead
+from transforms.decode.unit_staging import whole_files
 from transforms.io import storage
 from transforms.io.packed.known_members import Member
 

@@ -2,15 +2,18 @@
 
 import dataclasses
 import datetime
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs.review import drift, whole_set
+from beam_jobs.review import drift
 from beam_jobs.review.drift import Sample
+from schemas import splits
 from schemas.errors import JobError, some
 from schemas.warnings import DataWarning
 from shardmill.format.manifest import Manifest
+from shardmill.format.split_patterns import TRAINING, is_training
 from transforms.analyze.measurement import Measured, Measurement
 
 _CHANNELS_KEPT = 32  # a run's statistics by channel would soon be most of the manifest
@@ -107,7 +110,7 @@ def reviewed(
         scores = _drift(content, baseline, new, found)
     varied = {n for n, s in baseline.measurement.statistics.items() if s["min"] != s["max"]}
     own = {name: values for name, values in measured.all.statistics.items() if name in varied}
-    found += whole_set.constant(own, "in this run's records", least=30)
+    found += constant(own, "in this run's records", least=30)
     labels = sum((Counter(split["label_counts"]) for split in splits.values()), Counter[str]())
     entry = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -128,7 +131,7 @@ def reviewed(
 
 def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
     """Those of the data set as a whole, and those of each of its runs."""
-    warnings = [vars(warning) for warning in whole_set.warnings_of(content)]
+    warnings = [vars(warning) for warning in warnings_of(content)]
     for number, run in enumerate(content["runs"], start=1):
         prefix = f"run {number}: " if content["runs"][1:] else ""
         warnings += [found | {"message": prefix + found["message"]} for found in run["warnings"]]
@@ -137,7 +140,7 @@ def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
 
 def last_runs_warnings(content: Mapping[str, Any]) -> list[dict[str, Any]]:
     """What the last run answers for. Earlier runs have had their say."""
-    return [*map(vars, whole_set.warnings_of(content)), *content["runs"][-1]["warnings"]]
+    return [*map(vars, warnings_of(content)), *content["runs"][-1]["warnings"]]
 
 
 def _drift(
@@ -147,7 +150,7 @@ def _drift(
     if moved := drift.label_score(old, new):
         value, label = moved
         now, was = (sample.label_shares.get(label, 0) for sample in (new, old))
-        name = "no label" if label == "-1" else f"label {whole_set.class_name(content, label)}"
+        name = "no label" if label == "-1" else f"label {class_name(content, label)}"
         features = (f for split in content["splits"].values() for f in split["features"].items())
         key = next((n for n, feature in features if feature.get("label")), "labels")
         scores[key] = drift.Score(value, f"{name} has {now:.0%}, had {was:.0%}")
@@ -178,3 +181,96 @@ def _brief(statistics: dict[str, Any]) -> dict[str, Any]:
     if len(statistics["per_channel"]["count"]) <= _CHANNELS_KEPT:
         return statistics
     return {key: value for key, value in statistics.items() if key != "per_channel"}
+
+
+# The warnings that follow from a data set as a whole, going by its manifest's content.
+
+
+_Content = Mapping[str, Any]
+
+
+def warnings_of(content: _Content) -> Iterator[DataWarning]:
+    yield from _classes(content)
+    yield from _spellings(content)
+    yield from _analyzed_splits(content)
+    yield from constant(content["statistics"], "in the analyzed records", least=2)
+
+
+def constant(statistics: _Content, where: str, least: int) -> Iterator[DataWarning]:
+    """Fewer than `least` values may well be equal."""
+    values = {
+        n: s["min"] for n, s in statistics.items() if s["count"] >= least and s["min"] == s["max"]
+    }
+    if values:
+        found = some(f"{name} is {value:g}" for name, value in values.items())
+        message = f"{found} throughout, {where}. Check the sensor or program that made the input."
+        yield DataWarning("constant", message, len(values))
+
+
+def class_name(content: _Content, label: str) -> str:
+    names = content["classes"] or ()
+    return repr(names[int(label)]) if int(label) < len(names) and names[int(label)] else label
+
+
+def _labels(own: Iterable[_Content]) -> set[str]:
+    return {label for split in own for label in split["label_counts"]} - {"-1"}
+
+
+def _untrained_labels(content: _Content) -> set[str]:
+    """A split evaluates only those training splits that it shares no records with."""
+    by_name = content["splits"]
+    paths = {name: {shard["path"] for shard in split["shards"]} for name, split in by_name.items()}
+    training = [name for name in by_name if is_training(name)]
+    missing: set[str] = set()
+    for name in by_name.keys() - training:
+        if apart := [by_name[other] for other in training if paths[name].isdisjoint(paths[other])]:
+            missing |= _labels([by_name[name]]) - _labels(apart)
+    return missing
+
+
+def _classes(content: _Content) -> Iterator[DataWarning]:
+    if len(labels := _labels(content["splits"].values())) == 1:
+        yield DataWarning(
+            "one_class",
+            f"every label is {class_name(content, min(labels))}, so a model has nothing to tell "
+            "apart. Check where the labels come from: class folders, for one, lie below the input.",
+        )
+    if missing := sorted(_untrained_labels(content), key=int):
+        names = some(class_name(content, label) for label in missing)
+        yield DataWarning(
+            "class_missing",
+            f"{names}: in an evaluation split and not in training, so no model can get them right. "
+            "Add training data for them, or split otherwise.",
+            len(missing),
+        )
+
+
+def _spellings(content: _Content) -> Iterator[DataWarning]:
+    spellings: dict[str, list[str]] = {}
+    for name in (content["classes"] or ()) if content["schema"]["labels_are_names"] else ():
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), []).append(name)
+    if alike := [" and ".join(map(ascii, names)) for names in spellings.values() if names[1:]]:
+        yield DataWarning(
+            "class_missing",
+            f"{some(alike)}: classes whose names differ only by case or Unicode form. If they are "
+            "one, give them one name.",
+            len(alike),
+        )
+
+
+def _analyzed_splits(content: _Content) -> Iterator[DataWarning]:
+    others = [name for name in content["transform"]["analyzed_splits"] if not is_training(name)]
+    if content["options"]["analyze"] not in (None, TRAINING):  # the user may call it what they like
+        others = [
+            n
+            for n in others
+            if any(splits.from_folder(p) or splits.from_file_name(p) for p in n.split("/"))
+        ]
+    if others:
+        yield DataWarning(
+            "no_training_split",
+            f"the statistics come from {some(others)}, which is no training split. Add training "
+            "data, hold out less, name the training split with --analyze, or take the statistics "
+            "of a training set with --transform-from.",
+            len(others),
+        )

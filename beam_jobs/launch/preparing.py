@@ -4,34 +4,34 @@ import copy
 import dataclasses
 
 import shardmill
-from beam_jobs.launch import own_step, planning, reference
+from beam_jobs.definition import Recipe
+from beam_jobs.launch import planning, reference
 from beam_jobs.launch.graph import AnalysisSettings, Stages
 from beam_jobs.launch.progress import Progress
-from beam_jobs.launch.reruns import evidence, rerun
+from beam_jobs.launch.reruns import decision, gathering
 from beam_jobs.launch.reruns.provenance import run_digest
-from beam_jobs.options import shared
-from beam_jobs.output import contents
+from beam_jobs.output import input_lists
 from beam_jobs.output.description import Review
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.publishing import Intent
-from beam_jobs.recipe import Recipe
 from beam_jobs.review.drift import Sample
-from beam_jobs.review.verdict import Policy, baseline_of
+from beam_jobs.review.quality_checks import Policy, baseline_of
 from beam_jobs.runners.versions import library_versions
 from schemas.errors import JobError, counted, some
+from schemas.options import shared
 from shardmill.format.manifest import FORMAT_VERSION, checksum_of
 from transforms import kernels
 from transforms.analyze import statistics
 from transforms.analyze.analysis import Analysis
 from transforms.decode import fingerprints
-from transforms.decode.settings import DecodeSettings, RejectLimit
+from transforms.decode.decoder import DecodeSettings, RejectLimit
 from transforms.io import storage
 from transforms.io.packed import known_members
 from transforms.io.units import Unit, digest, into_units
 from transforms.shuffle.repeats import FingerprintList, write_list
-from transforms.staging import runs
+from transforms.staging import chunks
 from transforms.staging.folder import Staging
-from transforms.staging.stored import store
+from transforms.staging.values import store
 from transforms.write.written import ShardSettings
 
 DEFAULT_SHARD_SIZE = 128 << 20
@@ -59,15 +59,17 @@ class PreparedRun:
         if not plan.sources and not plan.parts:
             raise JobError(f"{some(job.input)}: there is no input that this job can use.")
         held = (
-            contents.read_files(self.replaced) if self.replaced and shared(job, "min_age") else ()
+            input_lists.read_files(self.replaced)
+            if self.replaced and shared(job, "min_age")
+            else ()
         )
         self.plan, young = planning.without_young_files(job, plan, held)
         self.notes = {"files younger than --min-age": len(young)} if young else {}
         if young:
             progress.notice(f"{counted(len(young), 'file')} left for the next run: {some(young)}")
-        self.evidence = evidence.gather(job, self.plan, folder, previous)
+        self.evidence = gathering.gather(job, self.plan, folder, previous)
         self.evidence.young = young
-        self.decision = rerun.decide(previous, self.plan, job, self.evidence)
+        self.decision = decision.decide(previous, self.plan, job, self.evidence)
         for notice in self.decision.notices:
             progress.notice(notice)
         self._baseline = baseline = self._reference_sample()
@@ -144,7 +146,7 @@ class PreparedRun:
             "options": job.recorded_options(),
         }
         old = [fingerprints.Fingerprint("file", *file, "") for file in self.evidence.old_files]
-        every_bucket = (0, runs.NUM_BUCKETS)
+        every_bucket = (0, chunks.NUM_BUCKETS)
         return Intent(
             self._name,
             entries,
@@ -177,7 +179,7 @@ class PreparedRun:
             archives = (file for file in self.decision.inputs if file.is_archive and file.origin)
             origins = {file.path: file.first_path for file in archives}
             known = known_members.KnownMembers(staging.path("known-members"), origins)
-            keys = evidence.member_keys(self.appended, self.evidence)
+            keys = gathering.member_keys(self.appended, self.evidence)
             storage.write(known.path, known_members.packed(keys))
         is_large = sum(s.weight for s in self.decision.sources) >= kernels.FROM_INPUT_BYTES
         return DecodeSettings(
@@ -190,5 +192,5 @@ class PreparedRun:
             if reference.transform_fits(job, schema, self._reference):
                 return reference.staged_analysis(self._reference, staging)
             given = statistics.channel_table(self._reference["statistics"], schema.analyzed)
-        step = own_step.step_of(job) if schema.transform_inputs else None
+        step = planning.step_of(job) if schema.transform_inputs else None
         return AnalysisSettings(reference.scaling_of(job), job.analyze, step, given)

@@ -1,1 +1,0 @@
-"""Which records are kept, and where they go."""

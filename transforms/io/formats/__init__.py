@@ -1,1 +1,0 @@
-"""Formats that several jobs read."""
