@@ -15,7 +15,7 @@ from beam_jobs.job import Plan
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
-from schemas.options import flag, option, recent_option, shared
+from schemas.options import added_option, flag, option, shared
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.audio import survey
@@ -81,9 +81,9 @@ class Audio(FileJob):
     shape: tuple[int, ...] | None = option(
         None, "of existing STFT records that were stored flat", metavar="N", convert=_shape
     )
-    representation: str = recent_option("stft", "what is stored", choices=tuple(_NOT_FOR))
-    mels: int = recent_option(80, "bands of a mel spectrogram", metavar="N", minimum=1)
-    mel_range: tuple[float, float] | None = recent_option(
+    representation: str = added_option("stft", "what is stored", choices=tuple(_NOT_FOR))
+    mels: int = added_option(80, "bands of a mel spectrogram", metavar="N", minimum=1)
+    mel_range: tuple[float, float] | None = added_option(
         None,
         "of the mel bands, in Hz (default: 0 to half the sample rate)",
         metavar=("LO", "HI"),

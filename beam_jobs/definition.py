@@ -10,8 +10,8 @@ from typing import Any, ClassVar, dataclass_transform
 
 from schemas import options
 from schemas.dataset import Schema
-from schemas.errors import UsageError, some
-from schemas.options import Effect, option, recent_option
+from schemas.errors import UsageError, first_few
+from schemas.options import Effect, added_option, option
 from schemas.warnings import DataWarning
 from transforms.decode import sampling
 from transforms.decode.decoder import Batch, Plan
@@ -20,19 +20,19 @@ from transforms.io.sources import Source
 
 
 @dataclass_transform(
-    kw_only_default=True, frozen_default=True, field_specifiers=(option, recent_option)
+    kw_only_default=True, frozen_default=True, field_specifiers=(option, added_option)
 )
 class _Declared:
     def __init_subclass__(cls) -> None:
         annotations = inspect.get_annotations(cls)
         for name, field in getattr(cls, "__dataclass_fields__", {}).items():
-            if options.declared(field).is_recent and name in vars(cls) and name not in annotations:
+            if options.declared(field).is_added and name in vars(cls) and name not in annotations:
                 annotations[name] = ClassVar  # a method or constant of the job's, not the option
         cls.__annotations__ = annotations
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
 
-class Recipe(_Declared):
+class JobDefinition(_Declared):
     """A job without the means to run it. The launcher knows no more of a job than this."""
 
     name: ClassVar[str]
@@ -63,7 +63,7 @@ class Recipe(_Declared):
     per_channel: bool | None = option(
         None, "scale along the last axis, not over the whole feature", effect="transform"
     )
-    percentiles: tuple[float, float] | None = recent_option(
+    percentiles: tuple[float, float] | None = added_option(
         None,
         "those that percentile maps onto --range (default: 2 98), or that --clip cuts at",
         metavar=("LO", "HI"),
@@ -71,10 +71,10 @@ class Recipe(_Declared):
         maximum=100,
         effect="transform",
     )
-    clip: bool | None = recent_option(
+    clip: bool | None = added_option(
         None, "hold values within the analyzed range, or within --percentiles", effect="transform"
     )
-    preprocess: str | None = recent_option(
+    preprocess: str | None = added_option(
         None,
         "a Python file with a tf.Transform preprocessing_fn",
         metavar="FILE.py",
@@ -92,7 +92,7 @@ class Recipe(_Declared):
         None, "reuse another output's statistics", metavar="DIR", path=True, effect="transform"
     )
     compression: str = option("gzip", "of the shards", choices=("gzip", "none"), effect="shards")
-    dtype: str | None = recent_option(
+    dtype: str | None = added_option(
         None,
         "how analyzed floats are stored; readers give float32 (default: float32)",
         choices=("float32", "float16"),
@@ -115,7 +115,7 @@ class Recipe(_Declared):
         effect="shards",
     )
     seed: int = option(0, "fixes the order of the records", metavar="N")
-    sample: float | None = recent_option(
+    sample: float | None = added_option(
         None,
         "keep only this share of the input records, the same ones in every run",
         metavar="P%",
@@ -144,18 +144,18 @@ class Recipe(_Declared):
     force: bool = option(False, "replace the data set even if nothing changed", effect="none")
     append: bool = option(False, "add the new input files to the data set", effect="none")
     dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
-    strict: bool = recent_option(False, "publish nothing if there is a warning", effect="none")
-    allow: tuple[str, ...] = recent_option(
+    strict: bool = added_option(False, "publish nothing if there is a warning", effect="none")
+    allow: tuple[str, ...] = added_option(
         (), "warnings that --strict accepts", metavar="CODE", effect="none"
     )
-    max_drift: float | None = recent_option(
+    max_drift: float | None = added_option(
         None,
         "publish nothing if a drift score is above this",
         metavar="X",
         minimum=0,
         effect="none",
     )
-    min_age: float | None = recent_option(
+    min_age: float | None = added_option(
         None,
         "leave files that were modified more recently for the next run: 10m",
         metavar="TIME",
@@ -226,7 +226,9 @@ class Recipe(_Declared):
         if view == "*" and splits:
             return splits[0]
         if view not in by_view:
-            raise ValueError(f"the input gives no record in {view!r}; it does in: {some(by_view)}")
+            raise ValueError(
+                f"the input gives no record in {view!r}; it does in: {first_few(by_view)}"
+            )
         return by_view[view]
 
     def expected_splits(self) -> Sequence[str]:
@@ -290,4 +292,4 @@ class Recipe(_Declared):
 
     @property
     def __has_own_step(self) -> bool:
-        return type(self).preprocessing_fn is not Recipe.preprocessing_fn
+        return type(self).preprocessing_fn is not JobDefinition.preprocessing_fn

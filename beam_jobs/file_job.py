@@ -10,7 +10,7 @@ from beam_jobs.job import Job, Plan
 from beam_jobs.placing import Placing
 from schemas import splits
 from schemas.dataset import Schema
-from schemas.errors import BadRecord, JobError, hidden_rest, some
+from schemas.errors import BadRecord, JobError, first_few, hidden_rest
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.decoder import BATCH_BYTES, Batch
@@ -54,7 +54,7 @@ class FileJob(Placing, Job):
         return any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in self.patterns)
 
     def what_is_taken(self) -> str:
-        return f"files named {some(self.patterns, limit=20)}, in a folder or an archive"
+        return f"files named {first_few(self.patterns, limit=20)}, in a folder or an archive"
 
     def plan(self) -> Plan:
         sources, unused = self.list_sources()
@@ -80,8 +80,8 @@ class FileJob(Placing, Job):
         unused = [source for source in (*named, *found) if source not in used]
         if not used:
             raise JobError(
-                f"{some(self.input)}: nothing here is input for this job, which reads "
-                f"{self.what_is_taken()}. There are: {some(source.name for source in unused)}"
+                f"{first_few(self.input)}: nothing here is input for this job, which reads "
+                f"{self.what_is_taken()}. There are: {first_few(source.name for source in unused)}"
             )
         tfrecord_input.note_data_set_splits(used)
         return listing.in_order(used), unused

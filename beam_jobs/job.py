@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 __all__ = ["Batch", "Job", "JobError", "Ledger", "Plan", "Schema", "Source", "UsageError", "option"]
 
 
-class Job(Recipe):
+class Job(JobDefinition):
     """A subclass sets `name`, adds its options as fields, and supplies `plan` and `decode`.
 
-    `Recipe` has the options that all jobs share, and the methods that a job may override.
+    `JobDefinition` has the options that all jobs share, and the methods that a job may override.
     """
 
     def run(self, beam_args: Sequence[str] = (), *, quiet: bool = False) -> Summary:

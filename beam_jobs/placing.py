@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from schemas import name_patterns, splits
 from schemas.dataset import Schema
-from schemas.errors import some
-from schemas.options import flag, option, recent_option, shared, split_and_path
+from schemas.errors import first_few
+from schemas.options import added_option, flag, option, shared, split_and_path
 from transforms.decode.decoder import Batch, Plan
 from transforms.decode.placement import Placement, file_key
 from transforms.io import listing, metadata
@@ -21,7 +21,7 @@ _LIST = re.compile(r"(list|train|test|val|dev|eval)[^/]*\.(txt|lst|list)$", re.I
 _TABLE = re.compile(r"(\.(csv|tsv|jsonl)|(protocol|label|meta).*\.txt)$", re.IGNORECASE)
 
 
-class Placing(Recipe):
+class Placing(JobDefinition):
     holdout: tuple[str, ...] = option(
         (),
         "move shares of the training files to other splits: eval=0.1,test=0.1",
@@ -29,16 +29,16 @@ class Placing(Recipe):
         serving=False,
     )
 
-    assign: tuple[str, ...] = recent_option(
+    assign: tuple[str, ...] = added_option(
         (), "place groups by hand: test=theo test=lucas", metavar="SPLIT=GROUP", serving=False
     )
-    name_pattern: str | None = recent_option(
+    name_pattern: str | None = added_option(
         None,
         "fields in the files' names: {label}_{group}_{take}.wav",
         metavar="PATTERN",
         serving=False,
     )
-    metadata: tuple[str, ...] = recent_option(
+    metadata: tuple[str, ...] = added_option(
         (),
         "tables with a row for each file: CSV, TSV, JSON Lines, or cells between spaces",
         metavar="[SPLIT=]FILE",
@@ -46,13 +46,13 @@ class Placing(Recipe):
         is_table=True,
         serving=False,
     )
-    columns: tuple[str, ...] = recent_option(
+    columns: tuple[str, ...] = added_option(
         (),
         "of --metadata: file=filename label=category group=fold",
         metavar="NAME=COLUMN",
         serving=False,
     )
-    split_list: tuple[str, ...] = recent_option(
+    split_list: tuple[str, ...] = added_option(
         (),
         "lists of the files of a split",
         metavar="SPLIT=FILE",
@@ -117,9 +117,9 @@ class Placing(Recipe):
         yield from self.__placement.notices(seen)
         tables = [name for name in unused if _TABLE.search(name)]
         if tables:
-            yield f"tables that are not used: {some(tables)}. --metadata takes labels from one."
+            yield f"tables that are not used: {first_few(tables)}. --metadata takes labels from one."
         if lists := [name for name in unused if _LIST.search(name) and name not in tables]:
-            yield f"lists that are not used: {some(lists)}. --split-list takes a split from one."
+            yield f"lists that are not used: {first_few(lists)}. --split-list takes a split from one."
 
     def table_paths(self) -> set[str]:
         return {path for name in ("metadata", "split_list") for _, path in self.__tables(name)}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from beam_jobs.definition import Recipe
+    from beam_jobs.definition import JobDefinition
     from beam_jobs.summary import Summary
 
 JOBS = {
@@ -20,7 +20,9 @@ PIPELINE_JOB = "beam"  # in the manifest of what `WriteDataset` has written
 def job_class(name: str) -> "type[Recipe]":
     if name not in JOBS:
         raise ValueError(f"there is no job {name!r}. The jobs: {', '.join(JOBS)}")
-    found: type[Recipe] = getattr(importlib.import_module(f"beam_jobs.{name}"), name.capitalize())
+    found: type[JobDefinition] = getattr(
+        importlib.import_module(f"beam_jobs.{name}"), name.capitalize()
+    )
     return found
 
 

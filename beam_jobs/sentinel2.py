@@ -11,8 +11,8 @@ from beam_jobs.job import Job, Plan
 from beam_jobs.placing import Placing
 from schemas import sentinel2
 from schemas.dataset import Schema
-from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, some
-from schemas.options import flag, option, recent_option, share, shared_options
+from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, first_few
+from schemas.options import added_option, flag, option, share, shared_options
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
@@ -85,34 +85,32 @@ class Sentinel2(Placing, Job):
         metavar="[SCENE=]N",
     )
 
-    bands: tuple[str, ...] = recent_option(
-        (), "only these, in this order: B4 B3 B2", metavar="BAND"
-    )
-    band_order: tuple[str, ...] = recent_option(
+    bands: tuple[str, ...] = added_option((), "only these, in this order: B4 B3 B2", metavar="BAND")
+    band_order: tuple[str, ...] = added_option(
         (), "the bands of a file that has many and does not name them", metavar="BAND"
     )
-    resample: int | None = recent_option(
+    resample: int | None = added_option(
         None, "one feature x with all bands at 10 m", metavar="10", minimum=10, maximum=10
     )
-    patches: bool = recent_option(False, "one labelled record of each file or patch folder")
-    mask_scl: tuple[int, ...] = recent_option(
+    patches: bool = added_option(False, "one labelled record of each file or patch folder")
+    mask_scl: tuple[int, ...] = added_option(
         (), "make no-data of these scene classes: 3 8 9 10", metavar="N", minimum=0, maximum=11
     )
-    max_cloud: float | None = recent_option(
+    max_cloud: float | None = added_option(
         None,
         "drop a tile's observation above this share of cloud",
         metavar="SHARE",
         minimum=0,
         maximum=1,
     )
-    label_polygons: str | None = recent_option(
+    label_polygons: str | None = added_option(
         None, "scenes: GeoJSON, a GeoPackage or a shapefile", metavar="FILE", path=True
     )
-    label_field: str | None = recent_option(None, "the polygons' class", metavar="NAME")
-    aoi: str | None = recent_option(
+    label_field: str | None = added_option(None, "the polygons' class", metavar="NAME")
+    aoi: str | None = added_option(
         None, "scenes: skip tiles outside these polygons", metavar="FILE", path=True
     )
-    min_labelled: float | None = recent_option(
+    min_labelled: float | None = added_option(
         None,
         "scenes: skip tiles with a smaller share of labelled pixels",
         metavar="SHARE",
@@ -162,9 +160,9 @@ class Sentinel2(Placing, Job):
             raise JobError(str(error)) from None
         if plan is None:
             raise JobError(
-                f"{some(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no dated "
+                f"{first_few(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no dated "
                 "scenes, with band files such as B02.tif or many bands in a file. For images "
-                f"without dates, pass --patches. There are: {some(s.name for s in files)}"
+                f"without dates, pass --patches. There are: {first_few(s.name for s in files)}"
             )
         return plan
 
@@ -273,7 +271,7 @@ class Sentinel2(Placing, Job):
             for name in (name for name in names if name not in _OWN_OPTIONS[layout]):
                 if getattr(own, name) != getattr(Sentinel2, name):
                     raise UsageError(
-                        f"{flag(name)} is for {other}, and {some(self.input)} is read as {layout}"
+                        f"{flag(name)} is for {other}, and {first_few(self.input)} is read as {layout}"
                     )
 
     @property

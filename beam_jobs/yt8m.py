@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from beam_jobs.job import Job, Plan
 from schemas import splits, yt8m
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, some
-from schemas.options import option, recent_option, shared
+from schemas.errors import JobError, UsageError, first_few
+from schemas.options import added_option, option, shared
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
@@ -61,7 +61,7 @@ class Yt8m(Job):
     )
     vocabulary: str | None = option(None, "a CSV file of class names", metavar="FILE", path=True)
 
-    holdout: tuple[str, ...] = recent_option(
+    holdout: tuple[str, ...] = added_option(
         (),
         "move shares of the training videos, by id, to other splits: eval=0.1",
         metavar="NAME=SHARE",
@@ -82,8 +82,10 @@ class Yt8m(Job):
         named, found = listing.list_inputs(self.input, self.output)
         files = listing.in_order([*named, *filter(self.takes, found)])
         if not files:
-            names = some(source.name for source in found)
-            raise JobError(f"{some(self.input)}: no file is named *.tfrecord*. There are: {names}")
+            names = first_few(source.name for source in found)
+            raise JobError(
+                f"{first_few(self.input)}: no file is named *.tfrecord*. There are: {names}"
+            )
         if not self.split:
             tfrecord_input.note_data_set_splits(files)
         for source in files:
@@ -117,7 +119,7 @@ class Yt8m(Job):
         unused = [source for source in found if not self.takes(source)]
         paths = {source.path for source in files}
         twins = [source for source in files if f"{source.path}.gz" in paths]
-        notices = [f"both the plain file and its .gz are read: {some(twins)}"] if twins else []
+        notices = [f"both the plain file and its .gz are read: {first_few(twins)}"] if twins else []
         parts, warnings = list(tfrecord_input.divided(files)), list(self._split_warnings(files))
         return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
@@ -209,7 +211,7 @@ class Yt8m(Job):
             unusual = [name for name in unusual if _DATE.search(name)]
         if unusual:
             message = (
-                f"{some(unusual)}: each of these folders has become a split of its own. None is a "
+                f"{first_few(unusual)}: each of these folders has become a split of its own. None is a "
                 "training split, so --holdout moves nothing out of them. If they hold training "
                 "data, pass --split train."
             )

@@ -51,7 +51,7 @@ def hidden_rest(damage: object) -> JobError:
     )
 
 
-def some(names: Iterable[object], total: int | None = None, limit: int = 5) -> str:
+def first_few(names: Iterable[object], total: int | None = None, limit: int = 5) -> str:
     """A list for a message: `a, b, c and 12 more`."""
     listed = [str(name) for name in names]
     shown = listed[:limit]

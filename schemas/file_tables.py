@@ -69,8 +69,8 @@ class FileTables:
     def meaning(self, path: str, name: str) -> tuple[str | None, str | None]:
         """What the tables say of a file and what the lists do, to be compared with a later say."""
         rows = (self.rows[index] for index in self.rows_of(path, name))
-        said = {row.is_listed: json.dumps(row.values, sort_keys=True) for row in rows}
-        return said.get(False), said.get(True)
+        table_values = {row.is_listed: json.dumps(row.values, sort_keys=True) for row in rows}
+        return table_values.get(False), table_values.get(True)
 
     def to_json(self) -> list[Any]:
         return [[list(vars(row).values()) for row in self.rows], self.columns, self.has_metadata]

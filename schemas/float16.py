@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from schemas.errors import some
+from schemas.errors import first_few
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 
@@ -33,12 +33,12 @@ def notices_of(manifest: Manifest) -> Iterator[str]:
     names = names_in(manifest.features)
     if not names:
         raw = [f"{n} ({f.stored_dtype})" for n, f in manifest.features.items() if f.analyzed]
-        cause = f"these keep their raw type: {some(raw)}" if raw else "no feature is analyzed"
+        cause = f"these keep their raw type: {first_few(raw)}" if raw else "no feature is analyzed"
         yield f"--dtype float16 makes nothing smaller here, because {cause}"
     lines = manifest["transform"]["normalization"]
     if coarse := [n for n in names if _is_coarse(manifest["statistics"][n], lines[n])]:
         yield (
-            f"float16 is too coarse for {some(coarse)}: in some channel its steps are over "
+            f"float16 is too coarse for {first_few(coarse)}: in some channel its steps are over "
             f"{_COARSE:.0%} of the standard deviation, as the values are tiny or vary little "
             "around a large one. Pass --normalize zscore --per-channel, or leave --dtype out"
         )

@@ -35,7 +35,7 @@ class Option:
     convert: Callable[[Any], Any] | None
     effect: Effect
     serving: bool
-    is_recent: bool = False
+    is_added: bool = False
     is_table: bool = False
 
 
@@ -66,7 +66,7 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def recent_option(default: Any, help: str, is_table: bool = False, **settings: Any) -> Any:
+def added_option(default: Any, help: str, is_table: bool = False, **settings: Any) -> Any:
     """An option that the first release did not have, so a job of one's own may use its name for
     something else. Shared code reads it with `shared`.
 
@@ -74,27 +74,27 @@ def recent_option(default: Any, help: str, is_table: bool = False, **settings: A
         is_table: It names tables, as `[SPLIT=]FILE`, which may grow from run to run.
     """
     spec = dataclasses.replace(
-        declared(option(default, help, **settings)), is_recent=True, is_table=is_table
+        declared(option(default, help, **settings)), is_added=True, is_table=is_table
     )
     return dataclasses.field(default=default, metadata={"option": spec})
 
 
 def shared(job: Any, name: str) -> Any:
-    """A `recent_option`'s value, or its default where the job has taken the name for itself."""
+    """A `added_option`'s value, or its default where the job has taken the name for itself."""
     ours = _displaced(job.__class__, name)
     return ours.default if ours else getattr(job, name)
 
 
 def has_taken(job: Any, name: str) -> bool:
-    """Whether the job uses the name of a `recent_option` for something of its own."""
+    """Whether the job uses the name of a `added_option` for something of its own."""
     return _displaced(job.__class__, name) is not None
 
 
 @functools.cache  # decoding asks for each record
 def _displaced(job_class: type, name: str) -> "dataclasses.Field[Any] | None":
-    """The `recent_option` of this name, if the class has something else in its place."""
+    """The `added_option` of this name, if the class has something else in its place."""
     fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in job_class.__mro__]
-    ours = next((field for field in fields if field and declared(field).is_recent), None)
+    ours = next((field for field in fields if field and declared(field).is_added), None)
     return None if ours is fields[0] else ours
 
 
@@ -104,7 +104,7 @@ def shared_options(job: Any) -> types.SimpleNamespace:
     fields = (
         f for base in type(job).__mro__ for f in getattr(base, "__dataclass_fields__", {}).values()
     )
-    recent = {field.name for field in fields if declared(field).is_recent}
+    recent = {field.name for field in fields if declared(field).is_added}
     return types.SimpleNamespace(**values | {name: shared(job, name) for name in recent})
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from schemas.errors import some
+from schemas.errors import first_few
 
 _EXAMPLES = 5
 
@@ -41,7 +41,9 @@ class Finding:
         for message, place in self.examples:
             places.setdefault(message, []).extend(filter(None, [place]))
         total = self.num_cases if len(places) == 1 else None
-        parts = (f"{some(own, total)}: {text}" if own else text for text, own in places.items())
+        parts = (
+            f"{first_few(own, total)}: {text}" if own else text for text, own in places.items()
+        )
         return DataWarning(self.code, " ".join(parts), self.count)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from transforms.decode.loop import Admission
+from transforms.decode.loop import DecodeLoop
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import divided
@@ -104,7 +104,7 @@ def decoded(job_class, source, **options):
     job = job_class(input=source, output="/nowhere", **options)
     plan = job.final_plan()
     result = Decoded(plan, {}, Ledger(), [])
-    admission = Admission(plan.schema, result.ledger)
+    admission = DecodeLoop(plan.schema, result.ledger)
     for unit in into_units(plan.sources, ""):
         for part in parts_of(unit, job):
             result.unused += part.unused

@@ -11,7 +11,7 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.progress import IN_COMMAND, print_warnings
 from schemas import options
 from schemas.errors import JobError, UsageError
@@ -20,7 +20,9 @@ from shardmill.locations import is_url, open_binary
 from transforms.io.text import decode_text
 
 
-def job_command(job_class: type[Recipe], argv: Sequence[str], prog: str | None = None) -> int:
+def job_command(
+    job_class: type[JobDefinition], argv: Sequence[str], prog: str | None = None
+) -> int:
     as_json = "--json" in argv
     parser = job_parser(job_class, prog)
     try:
@@ -67,7 +69,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
-def job_parser(job_class: type[Recipe], prog: str | None = None) -> argparse.ArgumentParser:
+def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=prog,
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
@@ -79,7 +81,7 @@ def job_parser(job_class: type[Recipe], prog: str | None = None) -> argparse.Arg
         argument_default=argparse.SUPPRESS,
     )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
-    shared_names = {field.name for field in dataclasses.fields(Recipe)}
+    shared_names = {field.name for field in dataclasses.fields(JobDefinition)}
     own = parser.add_argument_group("options of this job")
     shared = parser.add_argument_group("options of every job")
     for field in dataclasses.fields(job_class):
@@ -92,9 +94,9 @@ def job_parser(job_class: type[Recipe], prog: str | None = None) -> argparse.Arg
     return parser
 
 
-def _argument(job_class: type[Recipe], field: "dataclasses.Field[Any]") -> dict[str, Any]:
-    spec = options.declared(field)
-    kind, count = options.kind_of(job_class, field.name)
+def _argument(job_class: type[JobDefinition], field: "dataclasses.Field[Any]") -> dict[str, Any]:
+    spec = options.declaration_of(field)
+    kind, count = options.type_and_count(job_class, field.name)
     default = job_class.default_normalize if field.name == "normalize" else field.default
     text = spec.help
     if kind is not bool and default not in (None, (), dataclasses.MISSING):
@@ -122,7 +124,7 @@ def _overridden(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, 
 # `--config job.toml`: a job's options in a file.
 
 
-def read_config(path: str, job_class: type[Recipe]) -> tuple[dict[str, Any], list[str]]:
+def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, Any], list[str]]:
     """The job's options, and the table `[beam]` as flags. Paths are relative to the file."""
     try:
         with open_binary(path) as file:
@@ -148,8 +150,8 @@ def read_config(path: str, job_class: type[Recipe]) -> tuple[dict[str, Any], lis
             raise UsageError(
                 f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}"
             )
-        if options.declared(fields[name]).path:
-            value = _beside(path, value, options.declared(fields[name]).is_table)
+        if options.declaration_of(fields[name]).path:
+            value = _beside(path, value, options.declaration_of(fields[name]).is_table)
         try:
             configured[name] = options.checked(job_class, fields[name], value)
         except UsageError as error:

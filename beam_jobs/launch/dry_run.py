@@ -19,7 +19,7 @@ from shardmill.format.index import IndexFile
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
 from transforms.analyze.measurement import Measured, Measurement, measurement_of
-from transforms.analyze.user_step import Step
+from transforms.analyze.user_step import UserStep
 from transforms.decode import totals
 from transforms.decode.decoder import DecodeSettings
 from transforms.decode.stage import completed
@@ -95,7 +95,7 @@ def dry_run(
     )
 
 
-def traced_outputs(step: Step, schema: Schema) -> str:
+def traced_outputs(step: UserStep, schema: Schema) -> str:
     """A notice of what a `preprocessing_fn` makes. Raises `JobError` for an error in it."""
     with process_settings.native_noise_muted():
         from transforms.analyze.step_tracing import traced
@@ -133,8 +133,8 @@ def _described(
 
     def measure(splits: Sequence[str]) -> Measurement:
         own = (run for name in splits if features for run in decoded.splits[name].runs)
-        parts = (chunks.read_reduction(staging.root, run) for run in own)
-        nothing = totals.of_nothing(totals.num_columns(features))
+        parts = (chunks.read_totals(staging.root, run) for run in own)
+        nothing = totals.empty(totals.num_columns(features))
         return measurement_of(functools.reduce(totals.joined, parts, nothing), features)
 
     measured = Measured(measure(decoded.parts_of(analyzed)), measure(list(decoded.splits)))
@@ -167,7 +167,7 @@ def _estimate(decoded: Decoded, split: str, stages: Stages, factor: float) -> di
     """From the first records of the split's largest run."""
     features, tally = decoded.staged_features(split), decoded.splits[split]
     run = max(tally.runs, key=lambda run: run.num_bytes)
-    columns = next(chunks.RunReader(stages.staging.root, run, features).batches(4 << 20))
+    columns = next(chunks.ChunkReader(stages.staging.root, run, features).batches(4 << 20))
     examples = encode_examples({n: f for n, f in features.items() if f.stored}, columns)
     data = b"".join(examples)
     size = len(isal_zlib.compress(data, 1) if stages.shards.compression == "gzip" else data)

@@ -8,13 +8,13 @@ import numpy as np
 
 from schemas.dataset import Schema
 from transforms.analyze.analysis import Analysis, Scaling
-from transforms.analyze.user_step import Step
+from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import DecodeSettings
 from transforms.decode.stage import Decode
-from transforms.shuffle.merging import MergeRuns
+from transforms.shuffle.merging import MergeChunks
 from transforms.shuffle.repeats import FindRepeats, FingerprintList
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored
+from transforms.staging.values import StagedValue
 from transforms.write.stage import WriteShards
 from transforms.write.written import Outcome, ShardSettings, Written
 
@@ -29,7 +29,7 @@ class AnalysisSettings:
 
     scaling: Scaling
     pattern: str | None = None
-    step: Step | None = None
+    step: UserStep | None = None
     given: np.ndarray | None = None
 
 
@@ -46,7 +46,7 @@ class Stages:
     decoding: DecodeSettings
     analysis: AnalysisSettings | Analysis
     shards: ShardSettings
-    earlier: Stored[list[FingerprintList]]
+    earlier: StagedValue[list[FingerprintList]]
 
     def decode(
         self, planned: beam.PCollection, archive_threads: int | None = None
@@ -58,7 +58,7 @@ class Stages:
         self, decoded: beam.PCollection, temp_dir: str, may_merge: bool = True
     ) -> beam.PCollection:
         """`Decoded` to `Outcome`. `temp_dir` is for tf.Transform's own files."""
-        merged = decoded | MergeRuns(self.staging, may_merge)
+        merged = decoded | MergeChunks(self.staging, may_merge)
         analysis = self._analyzed(decoded, temp_dir)
         written = (merged, analysis) | WriteShards(self.staging, self.shards)
         repeats = decoded | FindRepeats(self.staging, self.earlier)

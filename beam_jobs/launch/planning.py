@@ -5,22 +5,22 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import reference
 from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
-from schemas.errors import UsageError, counted, some
+from schemas.errors import UsageError, counted, first_few
 from schemas.options import shared
 from schemas.step_outputs import needs_of
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
-from transforms.analyze.user_step import Step
+from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import Plan
 from transforms.io import links, listing, read_failures, storage
 from transforms.io.sources import Source
 
 
-def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | None) -> Plan:
+def complete_plan(job: JobDefinition, previous: Manifest | None, theirs: Manifest | None) -> Plan:
     """`previous` is the output's manifest, if that is sound, and `theirs` the reference's."""
     if previous and previous["job"] == job.name and not job.force:
         job = copy.copy(job)
@@ -31,7 +31,9 @@ def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | Non
     notices = list(plan.notices)
     if second_paths:
         count = counted(len(second_paths), "link")
-        notices.append(f"{count} to files that are read anyway, left out: {some(second_paths)}")
+        notices.append(
+            f"{count} to files that are read anyway, left out: {first_few(second_paths)}"
+        )
 
     side_files = {source.path: source for source in plan.side_files}
     named = {path for paths in job.path_options().values() for path in paths}
@@ -42,7 +44,7 @@ def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | Non
             side_files.setdefault(source.path, source)
     unused = [source for source in plan.unused if source.path not in side_files]
     if unused:
-        notices.append(f"{counted(len(unused), 'file')} not used: {some(unused)}")
+        notices.append(f"{counted(len(unused), 'file')} not used: {first_few(unused)}")
     schema = plan.schema
     if theirs and not reference.is_appended_to(job, theirs):
         side_files[""] = reference.transform_file(theirs)
@@ -65,7 +67,7 @@ def complete_plan(job: Recipe, previous: Manifest | None, theirs: Manifest | Non
 
 
 def without_young_files(
-    job: Recipe, plan: Plan, held: Sequence[InputFile]
+    job: JobDefinition, plan: Plan, held: Sequence[InputFile]
 ) -> tuple[Plan, list[str]]:
     """For `--min-age`: the plan, and the paths that are left for the next run.
 
@@ -95,13 +97,13 @@ def _files_at(path: str, output: str) -> Iterator[Source]:
 # A run's `preprocessing_fn`: the job's own, that of `--preprocess`, or the reference's.
 
 
-def step_of(job: Recipe) -> Step | None:
+def step_of(job: JobDefinition) -> UserStep | None:
     if path := shared(job, "preprocess"):
-        return Step.of_file(path, listing.single_file(path, "--preprocess").read())
-    return Step.of_method(job.preprocessing_fn) if job.has_preprocessing else None
+        return UserStep.of_file(path, listing.single_file(path, "--preprocess").read())
+    return UserStep.of_method(job.preprocessing_fn) if job.has_preprocessing else None
 
 
-def with_step_inputs(schema: Schema, job: Recipe, reference: Manifest | None) -> Schema:
+def with_step_inputs(schema: Schema, job: JobDefinition, reference: Manifest | None) -> Schema:
     """A reference's saved transform has its step in it, so there the reference says which."""
     step, staged = step_of(job), schema.all_staged()
     file = hashlib.sha256(step.code).hexdigest() if step and not step.method else None

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 
 import shardmill
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import planning, reference
 from beam_jobs.launch.graph import AnalysisSettings, Stages
 from beam_jobs.launch.progress import Progress
@@ -17,7 +17,7 @@ from beam_jobs.output.publishing import Intent
 from beam_jobs.review.drift import Sample
 from beam_jobs.review.quality_checks import Policy, baseline_of
 from beam_jobs.runners.versions import library_versions
-from schemas.errors import JobError, counted, some
+from schemas.errors import JobError, counted, first_few
 from schemas.options import shared
 from shardmill.format.manifest import FORMAT_VERSION, checksum_of
 from transforms import kernels
@@ -45,7 +45,7 @@ class PreparedRun:
             changed, and `appended` if the run adds records to it.
     """
 
-    def __init__(self, job: Recipe, folder: OutputFolder, progress: Progress) -> None:
+    def __init__(self, job: JobDefinition, folder: OutputFolder, progress: Progress) -> None:
         self.folder = folder
         self.previous = previous = folder.previous(job.force)
         self.replaced = None if previous and any(previous.faults()) else previous
@@ -57,7 +57,7 @@ class PreparedRun:
             progress.notice(notice)
         self._has_step = job.has_preprocessing or bool(plan.schema.step_file)
         if not plan.sources and not plan.parts:
-            raise JobError(f"{some(job.input)}: there is no input that this job can use.")
+            raise JobError(f"{first_few(job.input)}: there is no input that this job can use.")
         held = (
             input_lists.read_files(self.replaced)
             if self.replaced and shared(job, "min_age")
@@ -66,7 +66,9 @@ class PreparedRun:
         self.plan, young = planning.without_young_files(job, plan, held)
         self.notes = {"files younger than --min-age": len(young)} if young else {}
         if young:
-            progress.notice(f"{counted(len(young), 'file')} left for the next run: {some(young)}")
+            progress.notice(
+                f"{counted(len(young), 'file')} left for the next run: {first_few(young)}"
+            )
         self.evidence = gathering.gather(job, self.plan, folder, previous)
         self.evidence.young = young
         self.decision = decision.decide(previous, self.plan, job, self.evidence)

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.output.folder import OutputFolder, transform_files
 from schemas import step_outputs
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import JobError, UsageError, first_few
 from schemas.options import has_taken, shared
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
@@ -23,7 +23,7 @@ _PERCENTILES = (2, 98)
 _SCALING = ("normalize", "range", "per_channel", "percentiles", "clip")
 
 
-def reference_of(job: Recipe, previous: Manifest | None) -> Manifest | None:
+def reference_of(job: JobDefinition, previous: Manifest | None) -> Manifest | None:
     if job.append and previous:
         return previous
     if not job.transform_from:
@@ -36,11 +36,11 @@ def reference_of(job: Recipe, previous: Manifest | None) -> Manifest | None:
     return found
 
 
-def is_appended_to(job: Recipe, reference: Manifest) -> bool:
+def is_appended_to(job: JobDefinition, reference: Manifest) -> bool:
     return job.append and reference.folder == job.output
 
 
-def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
+def with_scaling_settled(job: JobDefinition, reference: Manifest | None) -> JobDefinition:
     """Fills in the scaling options that were not given, from the reference or the defaults."""
     settled: dict[str, Any] = {
         "normalize": job.default_normalize,
@@ -67,7 +67,7 @@ def with_scaling_settled(job: Recipe, reference: Manifest | None) -> Recipe:
     return result
 
 
-def with_dtype_settled(job: Recipe, reference: Manifest | None) -> Recipe:
+def with_dtype_settled(job: JobDefinition, reference: Manifest | None) -> JobDefinition:
     """An append has the data set's. float32 is recorded as None, as before there was a choice."""
     if has_taken(job, "dtype"):
         return job
@@ -77,7 +77,7 @@ def with_dtype_settled(job: Recipe, reference: Manifest | None) -> Recipe:
     return dataclasses.replace(job, dtype=None if dtype == "float32" else dtype)
 
 
-def scaling_of(job: Recipe) -> Scaling:
+def scaling_of(job: JobDefinition) -> Scaling:
     """Of a job whose scaling is settled."""
     assert job.normalize and job.range
     ends, clip = shared(job, "percentiles"), bool(shared(job, "clip"))
@@ -85,7 +85,7 @@ def scaling_of(job: Recipe) -> Scaling:
     return Scaling(job.normalize, job.range, bool(job.per_channel), ends, clip)
 
 
-def _scaling_names(job: Recipe) -> list[str]:
+def _scaling_names(job: JobDefinition) -> list[str]:
     return [name for name in _SCALING if not has_taken(job, name)]
 
 
@@ -101,14 +101,14 @@ def with_class_order(schema: Schema, reference: Manifest) -> tuple[Schema, list[
     if theirs and schema.labels_are_names and schema.classes is None:
         return dataclasses.replace(schema, first_classes=theirs), []
     if theirs and schema.classes and list(schema.classes[: len(theirs)]) != theirs:
-        ours = some(schema.classes)
+        ours = first_few(schema.classes)
         return schema, [
-            f"the labels are not those of {reference.folder}: {ours}, not {some(theirs)}"
+            f"the labels are not those of {reference.folder}: {ours}, not {first_few(theirs)}"
         ]
     return schema, []
 
 
-def transform_fits(job: Recipe, schema: Schema, reference: Manifest) -> bool:
+def transform_fits(job: JobDefinition, schema: Schema, reference: Manifest) -> bool:
     """Whether the reference's saved transform serves unchanged. If not, its statistics must."""
     theirs, folder = Schema.from_json(reference["schema"]), reference.folder
     for name, feature in schema.analyzed.items():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import host_process, summarizing
 from beam_jobs.launch.dry_run import dry_run, traced_outputs
 from beam_jobs.launch.execution import JobPipeline, shared_temp_dir
@@ -34,7 +34,7 @@ from transforms.staging.folder import Staging
 from transforms.staging.values import store
 
 
-def run_job(job: Recipe, beam_args: Sequence[str], quiet: bool) -> Summary:
+def run_job(job: JobDefinition, beam_args: Sequence[str], quiet: bool) -> Summary:
     with host_process.as_guest():
         began = time.monotonic()
         options = beam_options.parse(beam_args, job)
@@ -54,7 +54,7 @@ def run_job(job: Recipe, beam_args: Sequence[str], quiet: bool) -> Summary:
     return dataclasses.replace(summary, notices=tuple(progress.notices), seconds=seconds)
 
 
-def _run_locked(job: Recipe, options: Any, progress: Progress) -> Summary:
+def _run_locked(job: JobDefinition, options: Any, progress: Progress) -> Summary:
     folder = OutputFolder(job.output)
     folder.check_is_ours()
     if job.dry_run:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.summary import Summary
 from schemas import float16
-from schemas.errors import counted, some
+from schemas.errors import counted, first_few
 from schemas.options import shared
 from shardmill.commands.display import sharing_text
 from shardmill.format import split_patterns
@@ -21,7 +21,7 @@ from transforms.write.written import Receipt
 
 
 def summary_of(
-    job: Recipe,
+    job: JobDefinition,
     status: str,
     manifest: Manifest,
     tally: Tally,
@@ -104,17 +104,17 @@ def changed_classes(old: Manifest, new: Manifest) -> Iterator[str]:
     ]
     if moved:
         yield (
-            f"the labels differ from those of the data set that was replaced: {some(moved)}. "
+            f"the labels differ from those of the data set that was replaced: {first_few(moved)}. "
             "--classes fixes their order."
         )
 
 
 def notices_of(
-    job: Recipe, manifest: Manifest, tally: Tally, analyzed: list[str], unused: list[str]
+    job: JobDefinition, manifest: Manifest, tally: Tally, analyzed: list[str], unused: list[str]
 ) -> Iterator[str]:
     by_default = job.analyze in (None, split_patterns.TRAINING)
     if analyzed and by_default and not any(map(split_patterns.is_training, analyzed)):
-        yield f"there is no training split, so the statistics come from all: {some(analyzed)}"
+        yield f"there is no training split, so the statistics come from all: {first_few(analyzed)}"
     if sharing := sharing_text(manifest):
         yield sharing
         yield from _about_shared_statistics(manifest, analyzed)
@@ -127,7 +127,7 @@ def notices_of(
     if tally.resumed_units:
         yield f"kept {counted(tally.resumed_units, 'unit')} that an earlier run had finished"
     if tally.unused:
-        members = some(tally.unused, tally.num_unused)
+        members = first_few(tally.unused, tally.num_unused)
         yield f"{counted(tally.num_unused, 'member')} not used: {members}"
     for reject in tally.first_rejects:
         yield f"rejected {describe_reject(reject)}"
@@ -140,7 +140,7 @@ def _about_shared_statistics(manifest: Manifest, analyzed: list[str]) -> Iterato
         return
     shards = {shard for name in analyzed for shard in manifest.splits[name].shards}
     records = counted(sum(shard.num_records for shard in shards), "record")
-    notice = f"the statistics cover the {records} of {some(analyzed)}, each once"
+    notice = f"the statistics cover the {records} of {first_few(analyzed)}, each once"
     evaluated = [
         name
         for name, split in manifest.splits.items()
@@ -148,7 +148,7 @@ def _about_shared_statistics(manifest: Manifest, analyzed: list[str]) -> Iterato
     ]
     if evaluated and len(analyzed) > 1:
         notice += (
-            f". Some are also in {some(evaluated)}. For those of one split alone, pass "
+            f". Some are also in {first_few(evaluated)}. For those of one split alone, pass "
             f"--analyze {analyzed[0]}"
         )
     yield notice

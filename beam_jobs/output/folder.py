@@ -16,7 +16,7 @@ from typing import Any
 from beam_jobs.output import locking
 from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap, replace
 from beam_jobs.output.reporting import LOGGED, Reporter
-from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format import file_names
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
@@ -227,7 +227,7 @@ class OutputFolder:
 
 
 def describe_wrong_files(names: Sequence[str]) -> list[str]:
-    return [f"files are missing or have the wrong size: {some(names)}"] if names else []
+    return [f"files are missing or have the wrong size: {first_few(names)}"] if names else []
 
 
 def file_entry(data: bytes) -> dict[str, Any]:

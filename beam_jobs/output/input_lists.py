@@ -50,7 +50,7 @@ class InputFile:
     origin: str | None = None
     is_archive: bool = False
     run: int = 0
-    said: tuple[str | None, str | None] = (None, None)
+    table_values: tuple[str | None, str | None] = (None, None)
 
     @property
     def file_names(self) -> set[str]:

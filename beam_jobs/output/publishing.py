@@ -25,7 +25,7 @@ from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored, inflated_blocks, read_value, store, to_bytes
+from transforms.staging.values import StagedValue, inflated_blocks, read_value, store, to_bytes
 from transforms.write.written import Outcome, Receipt, Written
 
 
@@ -68,7 +68,7 @@ class Publisher:
     staging: Staging
     folder: OutputFolder
     lease: Lease | None
-    intent: Stored[Intent]
+    intent: StagedValue[Intent]
 
     def publish(self, outcome: Outcome | None, reporter: Reporter = LOGGED) -> Manifest:
         """Without an `outcome`, only the data set's list of inputs is brought up to date."""

@@ -5,10 +5,10 @@ import logging
 from typing import Any
 
 from beam_jobs import registry
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.planning import complete_plan
 from beam_jobs.runners.dask.runner import shared_files_of
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import JobError, UsageError, first_few
 from transforms.io import s3_options
 from transforms.io.units import into_units
 from transforms.records.decoding import DecodeRecords
@@ -25,13 +25,13 @@ class ReadRecords(Rejecting):
         options: `input`, and those of the job's options that say what its records are.
     """
 
-    def __init__(self, job: str | type[Recipe], **options: Any) -> None:
+    def __init__(self, job: str | type[JobDefinition], **options: Any) -> None:
         super().__init__()
         job_class = registry.job_class(job) if isinstance(job, str) else job
-        shared = {*dataclasses.fields(Recipe)} & {*dataclasses.fields(job_class)}
+        shared = {*dataclasses.fields(JobDefinition)} & {*dataclasses.fields(job_class)}
         if wrong := sorted({f.name for f in shared} & {*options} - {"input", "sample"}):
             raise UsageError(
-                f"{type(self).__name__} only reads, so it takes no {some(wrong)}. Options of the "
+                f"{type(self).__name__} only reads, so it takes no {first_few(wrong)}. Options of the "
                 "output go to WriteDataset, and .with_rejected() gives the bad records."
             )
         self._job = job_class(output=_NO_OUTPUT, **options)
@@ -46,7 +46,7 @@ class ReadRecords(Rejecting):
         for notice in (*plan.notices, *(warning.message for warning in plan.warnings)):
             logging.getLogger("shardmill").warning(notice)
         if not plan.sources:
-            raise JobError(f"{some(job.input)}: there is no input that this job can use.")
+            raise JobError(f"{first_few(job.input)}: there is no input that this job can use.")
         if for_workers := shared_files_of(begin.pipeline):
             for_workers.add_inputs((*plan.sources, *plan.parts))
         units = into_units(plan.sources, "")

@@ -8,7 +8,7 @@ import apache_beam as beam
 
 from beam_jobs.ptransforms.read_records import ReadRecords
 from beam_jobs.yt8m import Yt8m
-from schemas.errors import UsageError, some
+from schemas.errors import UsageError, first_few
 from shardmill.locations import PathLike
 from transforms.records.elements import schema_of, with_schema
 
@@ -23,7 +23,7 @@ class ReadVideos(ReadRecords):
 
     def __init__(self, input: PathLike | Sequence[PathLike], **options: Any) -> None:
         if wrong := sorted({"views", "stats", "short_videos"} & {*options}):
-            raise UsageError(f"ReadVideos gives whole videos. PoolFrames takes {some(wrong)}.")
+            raise UsageError(f"ReadVideos gives whole videos. PoolFrames takes {first_few(wrong)}.")
         super().__init__(Yt8m, input=input, views="frames", **options)
 
     def expand(self, begin: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.execution import shared_temp_dir
 from beam_jobs.launch.preparing import PreparedRun
 from beam_jobs.launch.progress import Progress
@@ -20,7 +20,7 @@ from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.runners.dask.runner import shared_files_of
 from schemas import float16
 from schemas.dataset import Schema
-from schemas.errors import UsageError, some
+from schemas.errors import UsageError, first_few
 from schemas.options import option
 from shardmill.locations import PathLike
 from transforms.decode.decoder import Plan
@@ -36,7 +36,7 @@ from transforms.write.written import Outcome
 _NOT_TAKEN = {"input", "sample", "min_age", "append", "dry_run", "workers", "runner_option"}
 
 
-class _PipelineJob(Recipe):
+class _PipelineJob(JobDefinition):
     name = PIPELINE_JOB
 
     schema: Any = option(None, convert=lambda schema: schema, effect="none")
@@ -55,10 +55,10 @@ class WriteDataset(Rejecting):
 
     def __init__(self, output: PathLike, schema: Schema | None = None, **options: Any) -> None:
         super().__init__()
-        taken = {field.name for field in dataclasses.fields(Recipe)} - _NOT_TAKEN
+        taken = {field.name for field in dataclasses.fields(JobDefinition)} - _NOT_TAKEN
         if wrong := sorted({*options} - taken):
-            known = some(sorted(taken - {"output"}), limit=50)
-            raise UsageError(f"WriteDataset takes no {some(wrong)}. Its options: {known}")
+            known = first_few(sorted(taken - {"output"}), limit=50)
+            raise UsageError(f"WriteDataset takes no {first_few(wrong)}. Its options: {known}")
         given: dict[str, Any] = {"input": PIPELINE, "output": output, **options}
         self._job = _PipelineJob(**given)
         self._schema = schema

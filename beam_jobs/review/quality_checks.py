@@ -10,7 +10,7 @@ from typing import Any
 from beam_jobs.review import drift
 from beam_jobs.review.drift import Sample
 from schemas import splits
-from schemas.errors import JobError, some
+from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
 from shardmill.format.manifest import Manifest
 from shardmill.format.split_patterns import TRAINING, is_training
@@ -39,7 +39,9 @@ class Policy:
     def enforce(self, warnings: Sequence[Mapping[str, Any]], scores: Mapping[str, float]) -> None:
         limit = self.max_drift
         if above := [f"{n} {s:.3g}" for n, s in scores.items() if limit is not None and s > limit]:
-            message = f"drift is above --max-drift {limit:g}: {some(above)}. Nothing was published."
+            message = (
+                f"drift is above --max-drift {limit:g}: {first_few(above)}. Nothing was published."
+            )
             raise RefusedError(message, warnings, scores)
         codes = dict.fromkeys(w["code"] for w in warnings if w["code"] not in self.allow)
         if self.strict and codes:
@@ -159,7 +161,7 @@ def _drift(
         f"{n} ({s.reason}; score {s.value:,.1f})" for n, s in worst if s.value > drift.LIMIT
     ]:
         message = (
-            f"the new records are unlike the analyzed ones: {some(above)}. Check what made them. "
+            f"the new records are unlike the analyzed ones: {first_few(above)}. Check what made them. "
             "If the change is real, build a data set with statistics of its own. "
             "`shardmill rollback` undoes an append."
         )
@@ -202,7 +204,7 @@ def constant(statistics: _Content, where: str, least: int) -> Iterator[DataWarni
         n: s["min"] for n, s in statistics.items() if s["count"] >= least and s["min"] == s["max"]
     }
     if values:
-        found = some(f"{name} is {value:g}" for name, value in values.items())
+        found = first_few(f"{name} is {value:g}" for name, value in values.items())
         message = f"{found} throughout, {where}. Check the sensor or program that made the input."
         yield DataWarning("constant", message, len(values))
 
@@ -236,7 +238,7 @@ def _classes(content: _Content) -> Iterator[DataWarning]:
             "apart. Check where the labels come from: class folders, for one, lie below the input.",
         )
     if missing := sorted(_untrained_labels(content), key=int):
-        names = some(class_name(content, label) for label in missing)
+        names = first_few(class_name(content, label) for label in missing)
         yield DataWarning(
             "class_missing",
             f"{names}: in an evaluation split and not in training, so no model can get them right. "
@@ -252,7 +254,7 @@ def _spellings(content: _Content) -> Iterator[DataWarning]:
     if alike := [" and ".join(map(ascii, names)) for names in spellings.values() if names[1:]]:
         yield DataWarning(
             "class_missing",
-            f"{some(alike)}: classes whose names differ only by case or Unicode form. If they are "
+            f"{first_few(alike)}: classes whose names differ only by case or Unicode form. If they are "
             "one, give them one name.",
             len(alike),
         )
@@ -269,7 +271,7 @@ def _analyzed_splits(content: _Content) -> Iterator[DataWarning]:
     if others:
         yield DataWarning(
             "no_training_split",
-            f"the statistics come from {some(others)}, which is no training split. Add training "
+            f"the statistics come from {first_few(others)}, which is no training split. Add training "
             "data, hold out less, name the training split with --analyze, or take the statistics "
             "of a training set with --transform-from.",
             len(others),

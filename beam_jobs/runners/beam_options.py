@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from apache_beam.options import pipeline_options as beam_options
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.runners.dask import settings as dask_settings
 from schemas.errors import UsageError
 from schemas.options import flag
@@ -39,7 +39,7 @@ def beam_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse(arguments: Sequence[str], job: Recipe) -> PipelineOptions:
+def parse(arguments: Sequence[str], job: JobDefinition) -> PipelineOptions:
     """Beam itself would drop an unknown option with a warning."""
     passed = [f"--{setting}" for setting in job.runner_option]
     for_dask = [given for given in (*arguments, *passed) if given.startswith("--dask_")]
@@ -102,7 +102,7 @@ def _defaults(options: PipelineOptions) -> list[str]:
     return [f"--job_server_timeout={JOB_SECONDS}", *(_FLINK_DEFAULTS if name == "flink" else ())]
 
 
-def _check_remote(options: PipelineOptions, job: Recipe) -> None:
+def _check_remote(options: PipelineOptions, job: JobDefinition) -> None:
     from apache_beam.runners.runner import create_runner
 
     name = options.view_as(beam_options.StandardOptions).runner

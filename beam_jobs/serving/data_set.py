@@ -8,7 +8,7 @@ from beam_jobs import registry
 from beam_jobs.job import Job
 from beam_jobs.output.folder import OutputFolder
 from schemas.dataset import Schema
-from schemas.options import declared
+from schemas.options import declaration_of
 from shardmill.format.manifest import Manifest
 from shardmill.locations import PathLike
 from transforms.io import storage
@@ -34,7 +34,7 @@ def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest
     if job_class is None and manifest["job"] not in registry.JOBS:
         raise ValueError(f"{folder} was made by the job {manifest['job']}: pass its class as job=")
     maker = job_class or registry.job_class(manifest["job"])
-    known = {f.name for f in dataclasses.fields(maker) if declared(f).serving}
+    known = {f.name for f in dataclasses.fields(maker) if declaration_of(f).serving}
     options = {name: value for name, value in manifest["options"].items() if name in known}
     job = maker(input=(folder,), output=folder, **options)
     assert isinstance(job, Job)

@@ -12,14 +12,14 @@ from beam_jobs.serving.data_set import chosen_view, open_data_set
 from schemas import float16
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError
-from schemas.step_outputs import Output, finished
+from schemas.step_outputs import StepOutput, finished
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from shardmill.locations import PathLike
 from transforms import columns as cols
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
-from transforms.decode.loop import Admission
+from transforms.decode.loop import DecodeLoop
 from transforms.io.ledger import Ledger
 
 
@@ -38,7 +38,7 @@ class Transform:
         job: Job,
         schema: Schema,
         files: Mapping[str, bytes],
-        made: Mapping[str, Output],
+        made: Mapping[str, StepOutput],
         rounded: Sequence[str] = (),
     ) -> None:
         self._rounded = rounded  # the features that are stored as float16
@@ -106,7 +106,7 @@ class Transform:
             raise ValueError(f"raw input is bytes or text, not {type(raw).__name__}")
         raw = raw.encode() if isinstance(raw, str) else bytes(raw)
         ledger = Ledger()
-        admission = Admission(self._schema, ledger)
+        admission = DecodeLoop(self._schema, ledger)
         parts: dict[str, list[cols.Columns]] = {}
         try:
             for batch in self._job.decode([self._job.source_of(raw)], self._schema, ledger):

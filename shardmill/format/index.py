@@ -78,7 +78,10 @@ def listed_label(features: Mapping[str, Feature]) -> Feature | None:
 def to_bytes(blocks: Blocks, labels: Sequence[Labels]) -> bytes:
     """`labels` are those of all records in turn, or none."""
     steps = [np.diff(array, prepend=0) for array in dataclasses.astuple(blocks)]
-    listed = [*(some.counts for some in labels), *(some.values for some in labels)]
+    listed = [
+        *(some.counts for some in labels),
+        *(some.values for some in labels),
+    ]
     head = [len(blocks.records), sum(len(some.counts) for some in labels)]
     numbers = np.concatenate([head, *steps, *listed]).astype(_NUMBER)
     return _MAGIC + bytes(isal_zlib.compress(numbers.tobytes(), 1))

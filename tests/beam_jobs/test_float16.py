@@ -24,7 +24,7 @@ from tests import inputs
 from tests.beam_jobs.ptransforms.pipelines import pipeline
 from tests.outputs import manifest, stored
 from tests.release.cases import CASES, printed, printed_json
-from transforms.write.half_precision import halved
+from transforms.write.half_precision import to_float16
 
 FEATURES = [
     Feature("id", "int64"),
@@ -168,9 +168,9 @@ def test_a_pipeline_writes_and_reads_halves_in_a_split_named_indexes(first, tmp_
 
 def test_a_value_beyond_the_range():
     features = float16.as_stored({"x": Feature("x")}, "float16")
-    assert halved(features, {"x": np.float32([-65504])})["x"] == -65504
+    assert to_float16(features, {"x": np.float32([-65504])})["x"] == -65504
     with pytest.raises(JobError, match="x has the value -70000 .* --normalize"):
-        halved(features, {"x": np.float32([1, -70_000])})
+        to_float16(features, {"x": np.float32([1, -70_000])})
 
 
 def test_a_notice_where_nothing_gets_smaller():

@@ -12,7 +12,7 @@ from tests.inputs import write_files
 from tests.outputs import manifest
 from transforms.analyze.saved_transform import import_tft
 from transforms.analyze.step_tracing import traced
-from transforms.analyze.user_step import Step
+from transforms.analyze.user_step import UserStep
 
 STEP = """\
 import tensorflow as tf
@@ -165,7 +165,7 @@ def test_a_step_sees_reflectances_and_integers_are_clipped_at_percentiles(tmp_pa
 )
 def test_sizes_that_are_equal_by_chance_make_no_padding(make, is_padded):
     schema = Schema.of([Feature("x", shape=(4, 4), length="n"), Feature("n", "int64")])
-    step = Step("step.py", lambda given: {"y": make(given, given["x"])})
+    step = UserStep("step.py", lambda given: {"y": make(given, given["x"])})
     assert traced(step, schema).outputs["y"].padded_like == ["x"] * is_padded
 
 

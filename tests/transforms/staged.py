@@ -13,12 +13,12 @@ def random_keys(seed, count):
     return np.random.default_rng(seed).integers(0, 2**64, count, np.uint64)
 
 
-def write_run(folder, name, keys):
+def write_chunk(folder, name, keys):
     values = np.repeat((keys >> np.uint64(8)).astype(np.int64)[:, None], 500, axis=1)
     columns = chunks.in_key_order(FEATURES, [{chunks.KEY: keys, "x": values}])
     with storage.create(f"{folder}/{name}") as file:
         file.write(b"ahead")
-        return chunks.write_run(file, 5, name, name, FEATURES, columns)
+        return chunks.write_chunk(file, 5, name, name, FEATURES, columns)
 
 
 def keys_read(folder, staged_runs, bounds=(0, chunks.NUM_BUCKETS)):

@@ -10,7 +10,7 @@ from tests import inputs
 from tests.outputs import python, shard_hashes
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode.totals import reduce_batch
+from transforms.decode.totals import of_records
 from transforms.har.number_kernel import parse_clean
 from transforms.har.number_lines import parse_lines
 from transforms.yt8m.pooling import pool_frames
@@ -60,14 +60,14 @@ def test_reductions_agree(feature):
         "mask": random.integers(0, 2, (40, 5)),
         "shifts": random.integers(-1000, 0, (40, 5)),
     }
-    compiled, plain = both(reduce_batch, {"x": feature}, columns)
+    compiled, plain = both(of_records, {"x": feature}, columns)
     np.testing.assert_array_equal(compiled[:3, :-2], plain[:3, :-2])
     np.testing.assert_allclose(compiled, plain, rtol=1e-9, atol=1e-9)
 
 
 def test_the_spread_far_from_zero_is_kept():
     values = np.float32(1e7) + np.random.default_rng(0).integers(0, 3, (999, 4)).astype(np.float32)
-    compiled, _ = both(reduce_batch, {"x": Feature("x", shape=(4,))}, {"x": values})
+    compiled, _ = both(of_records, {"x": Feature("x", shape=(4,))}, {"x": values})
     np.testing.assert_allclose(compiled[4, :4] / 999, values.astype(float).var(0), rtol=1e-12)
 
 

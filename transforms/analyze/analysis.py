@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from schemas import step_outputs
-from schemas.errors import UsageError, some
+from schemas.errors import UsageError, first_few
 from shardmill.format import split_patterns
 from shardmill.format.manifest import Manifest
 from transforms.analyze.measurement import Measured
 from transforms.io import storage
-from transforms.staging.values import Stored
+from transforms.staging.values import StagedValue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Statistics:
         transform = manifest["transform"]
         return cls(manifest["statistics"], transform["normalization"], transform.get("outputs", {}))
 
-    def made(self) -> dict[str, step_outputs.Output]:
+    def made(self) -> dict[str, step_outputs.StepOutput]:
         """What a `preprocessing_fn` adds, changes and drops."""
         return step_outputs.from_json(self.outputs)
 
@@ -52,9 +52,9 @@ class Analysis:
     """
 
     transform: str
-    statistics: Stored[Statistics]
+    statistics: StagedValue[Statistics]
     splits: list[str]
-    measured: Stored[Measured]
+    measured: StagedValue[Measured]
 
     def transform_files(self) -> dict[str, bytes]:
         """By relative path."""
@@ -67,6 +67,6 @@ def analyzed_splits(pattern: str | None, available: Iterable[str]) -> list[str]:
     available = sorted(available)
     matched = split_patterns.matching(pattern or split_patterns.TRAINING, available)
     if not matched and pattern not in (None, split_patterns.TRAINING):
-        names = some(available, limit=20)
+        names = first_few(available, limit=20)
         raise UsageError(f"--analyze {pattern} matches none of the splits: {names}")
     return matched or available

@@ -25,7 +25,7 @@ class RunTask(NamedTuple):
     decoded: Decoded
     split: str
     is_analyzed: bool
-    run: chunks.Run
+    run: chunks.SortedChunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +84,10 @@ class Feed:
         self, task: RunTask, folder: str, staged: dict[str, Feature]
     ) -> Iterator[cols.Columns]:
         if self.by_record:
-            yield from chunks.RunReader(folder, task.run, staged).batches(_BATCH_BYTES)
+            yield from chunks.ChunkReader(folder, task.run, staged).batches(_BATCH_BYTES)
             return
-        reduced = chunks.read_reduction(folder, task.run)
-        first = reduced if task.is_analyzed else totals.of_nothing(reduced.shape[1])
+        reduced = chunks.read_totals(folder, task.run)
+        first = reduced if task.is_analyzed else totals.empty(reduced.shape[1])
         yield {REDUCED: np.hstack([first, reduced])[None]}
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
-from schemas.step_outputs import Output
+from schemas.step_outputs import StepOutput
 from shardmill.format.features import Feature
 from transforms.analyze.analysis import Scaling
 from transforms.analyze.analyzers.totals import totals
@@ -64,7 +64,7 @@ class Preprocessing:
     staging: Staging | None = None
 
     @property
-    def outputs(self) -> Mapping[str, Output]:
+    def outputs(self) -> Mapping[str, StepOutput]:
         return self.own.outputs if self.own else {}
 
     @property

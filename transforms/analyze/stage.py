@@ -32,14 +32,14 @@ from transforms.decode.tally import Decoded
 from transforms.io import storage
 from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored, store
+from transforms.staging.values import StagedValue, stage_value
 from transforms.tasks import SpreadTasks
 
 _TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # how tf.Transform ends the label of each
 _TURN = threading.Lock()
 
 
-def trace_in_turns(pipeline: beam.Pipeline) -> None:
+def trace_one_at_a_time(pipeline: beam.Pipeline) -> None:
     """Applies to every `AnalyzeDataset` that the pipeline has so far."""
     pipeline.visit(_Visitor())
 
@@ -127,7 +127,7 @@ def _analyzed(
     )
     with tft_beam.Context(temp_dir=temp_dir):
         transform = (batches, adapter_config(feed)) | "Analyzers" >> tft_beam.AnalyzeDataset(fn)
-    trace_in_turns(chosen.pipeline)
+    trace_one_at_a_time(chosen.pipeline)
     return transform
 
 
@@ -202,7 +202,7 @@ def _save(
                 tft.DatasetMetadata.from_feature_spec(own), folder
             )
             _copy(folder, f"{target}/{name}")
-    stored = store(staging, "statistics", described, Statistics)
+    stored = stage_value(staging, "statistics", described, Statistics)
     return Analysis(target, stored, chosen.splits, measured)
 
 
@@ -227,7 +227,7 @@ def _with_measurement(
 
 def _results(
     saved_model: str, chosen: _Chosen, feed: Feed, staging: Staging
-) -> tuple[np.ndarray, Stored[Measured]]:
+) -> tuple[np.ndarray, StagedValue[Measured]]:
     """The table of statistics, and the measurement if the analyzers were fed reductions."""
     StopFlag(staging).check()
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
@@ -246,7 +246,7 @@ def _results(
     if features and not feed.by_record:
         measured = Measured(*(measurement_of(half, features) for half in np.hsplit(total, 2)))
     Marks(staging, "analyze").end()
-    return table, store(staging, "measured", measured, Measured)
+    return table, stage_value(staging, "measured", measured, Measured)
 
 
 def _copy(folder: str, target: str) -> None:

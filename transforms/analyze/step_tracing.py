@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from schemas.dataset import Schema
 from schemas.errors import JobError
-from schemas.step_outputs import Output, finished
+from schemas.step_outputs import StepOutput, finished
 from shardmill.format.features import Feature
 from transforms.analyze.saved_transform import import_tft
 from transforms.analyze.step_inputs import Inputs, tensor_spec
 from transforms.analyze.step_paths import is_computed_from, is_vouched_for, keeps_steps
-from transforms.analyze.user_step import Step
+from transforms.analyze.user_step import UserStep
 
 tft = import_tft()
 
@@ -24,12 +24,12 @@ tft = import_tft()
 class TracedStep:
     """`analyzes` are the inputs that reach its analyzers."""
 
-    step: Step
-    outputs: Mapping[str, Output]
+    step: UserStep
+    outputs: Mapping[str, StepOutput]
     analyzes: Sequence[str]
 
 
-def results_of(step: Step, inputs: Inputs) -> dict[str, Any]:
+def results_of(step: UserStep, inputs: Inputs) -> dict[str, Any]:
     """Without the inputs that come back as they were, in the types that records can hold."""
     given = dict(inputs)
     returned = step(inputs)
@@ -48,7 +48,7 @@ def results_of(step: Step, inputs: Inputs) -> dict[str, Any]:
     return results
 
 
-def real_places(output: Output, inputs: Inputs) -> tf.Tensor | None:
+def real_places(output: StepOutput, inputs: Inputs) -> tf.Tensor | None:
     """bool that broadcasts to the output: False for its padding."""
     assert output.feature
     shape, real = (None, *output.feature.shape), None
@@ -62,7 +62,7 @@ def real_places(output: Output, inputs: Inputs) -> tf.Tensor | None:
     return real
 
 
-def traced(step: Step, schema: Schema) -> TracedStep:
+def traced(step: UserStep, schema: Schema) -> TracedStep:
     """Raises `JobError` for an error in the function, and for what cannot be stored."""
     features = schema.transform_inputs
     specs = {name: tensor_spec(feature) for name, feature in features.items()}
@@ -78,7 +78,7 @@ def traced(step: Step, schema: Schema) -> TracedStep:
     helper = importlib.import_module("tensorflow_transform.impl_helper")
     _, staged, results = helper.trace_preprocessing_function(function, specs, False)
     declared = {n: f for group in schema.groups.values() for n, f in group.items()}
-    outputs = {name: Output(None) for name in sorted(dropped)}
+    outputs = {name: StepOutput(None) for name in sorted(dropped)}
     for name in sorted(results.keys() - {""}):
         tensor = results[name]
         needs = [features[n] for n in sorted(staged) if is_computed_from(tensor, staged[n])]
@@ -97,7 +97,7 @@ def _output(
     needs: Sequence[Feature],
     alike: Sequence[Feature],
     declared: Mapping[str, Feature],
-) -> Output:
+) -> StepOutput:
     """`alike` are those of its `needs` whose steps it has."""
     is_ragged = isinstance(tensor, tf.RaggedTensor)
     if not needs or not tensor.shape.rank or tensor.shape[0] is not None:
@@ -132,7 +132,7 @@ def _output(
         feature = dataclasses.replace(feature, **{key: getattr(before, key) for key in kept})
         if before.encoding == "tensor":
             feature = dataclasses.replace(feature, encoding="tensor", stored_dtype=None)
-    return Output(feature, [f.name for f in needs], [f.name for f in padded])
+    return StepOutput(feature, [f.name for f in needs], [f.name for f in padded])
 
 
 def _has_the_steps_of(name: str, tensor: Any, feature: Feature, source: Any) -> bool:
@@ -154,7 +154,10 @@ def _agreed(names: Sequence[str | None]) -> str | None:
 
 
 def _check(
-    step: Step, schema: Schema, outputs: Mapping[str, Output], declared: Mapping[str, Feature]
+    step: UserStep,
+    schema: Schema,
+    outputs: Mapping[str, StepOutput],
+    declared: Mapping[str, Feature],
 ) -> None:
     for name, output in outputs.items():
         if name in declared and declared[name].label:
@@ -175,5 +178,5 @@ def _check(
                 )
 
 
-def _fault(step: Step, name: object, text: str) -> JobError:
+def _fault(step: UserStep, name: object, text: str) -> JobError:
     return JobError(f"{step.path}: preprocessing_fn gives {name!r}, which {text}.")

@@ -14,7 +14,7 @@ from schemas.errors import JobError
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class UserStep:
     """A job's `method`, or the function in a file's `code`, which so travels to the workers."""
 
     path: str

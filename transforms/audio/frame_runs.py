@@ -32,7 +32,7 @@ class _Frame(NamedTuple):
 
 
 @dataclasses.dataclass
-class Run:
+class SortedChunk:
     """`stated` is the count of frames in its first frame, or 0."""
 
     first: _Frame
@@ -56,7 +56,7 @@ def first_frame(data: ByteRange, offset: int, limit: int) -> int | None:
     return None
 
 
-def runs(data: ByteRange, offset: int) -> Iterator[Run]:
+def runs(data: ByteRange, offset: int) -> Iterator[SortedChunk]:
     run = None
     while offset < data.size:
         head = data.at(offset, _HEAD)
@@ -82,20 +82,20 @@ def runs(data: ByteRange, offset: int) -> Iterator[Run]:
         if run and (stated is not None or _ends_before(run, frame, head)):
             yield _checked(run)
             run = None
-        run = run or Run(frame, offset, offset, stated or 0)
+        run = run or SortedChunk(frame, offset, offset, stated or 0)
         run.count += 1
         run.end = offset = offset + frame.size
     if run:
         yield _checked(run)
 
 
-def _checked(run: Run) -> Run:
+def _checked(run: SortedChunk) -> SortedChunk:
     if run.count < run.stated:
         raise BadRecord("cut clip", f"{run.count - 1:,} of {run.stated:,} frames of sound")
     return run
 
 
-def _ends_before(run: Run, frame: _Frame, head: bytes) -> bool:
+def _ends_before(run: SortedChunk, frame: _Frame, head: bytes) -> bool:
     if frame.layout != run.first.layout:
         return True
     # A frame that borrows no bits from earlier ones can begin a recording.

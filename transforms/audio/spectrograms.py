@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from schemas.audio import DB_FLOOR
-from schemas.errors import BadRecord, some
+from schemas.errors import BadRecord, first_few
 from shardmill.format import protos
 
 
@@ -95,7 +95,7 @@ def parse_stft_record(data: bytes, shape: Sequence[int] | None) -> dict[str, Any
         stft, label = features.get("stft"), features.get("label")
         if stft is None or label is None:
             raise BadRecord(
-                "not an STFT record", f"it needs stft and label, and has {some(features)}"
+                "not an STFT record", f"it needs stft and label, and has {first_few(features)}"
             )
         if isinstance(stft, list) and len(stft) == 1:
             stft = protos.parse_tensor(stft[0])

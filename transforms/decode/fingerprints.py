@@ -38,13 +38,13 @@ def as_columns(prints: Sequence[Fingerprint]) -> cols.Columns:
     return chunks.in_key_order(FEATURES, [columns | {chunks.KEY: np.fromiter(keys, np.uint64)}])
 
 
-def write(staging: Staging, stem: str, prints: Sequence[Fingerprint]) -> list[chunks.Run]:
+def write(staging: Staging, stem: str, prints: Sequence[Fingerprint]) -> list[chunks.SortedChunk]:
     """As a run in a file of its own, if there are any."""
     if not prints:
         return []
     path = f"{stem}-{uuid.uuid4().hex[:8]}.fingerprints"
     with storage.create(staging.locate(path)) as file:
-        return [chunks.write_run(file, 0, path, "", FEATURES, as_columns(prints))]
+        return [chunks.write_chunk(file, 0, path, "", FEATURES, as_columns(prints))]
 
 
 def texts(values: Iterable[object]) -> list[str]:

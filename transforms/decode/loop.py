@@ -7,7 +7,7 @@ import numpy as np
 
 from schemas import limits, splits
 from schemas.dataset import Schema
-from schemas.errors import BadRecord, JobError, some
+from schemas.errors import BadRecord, JobError, first_few
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.decode.decoder import Batch
@@ -49,7 +49,7 @@ class RecordSet:
 
 
 @dataclasses.dataclass
-class Admission:
+class DecodeLoop:
     """Turns a unit's batches into columns, and rejects records that no data set should hold.
 
     Attributes:
@@ -94,8 +94,10 @@ class Admission:
     def _columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:
         features = self.schema.staged_features(splits.checked(batch.split)) | dict(batch.extra)
         if features.keys() != batch.columns.keys():
-            given = some(batch.columns, limit=50)
-            raise ValueError(f"a record has {given}; the features are {some(features, limit=50)}")
+            given = first_few(batch.columns, limit=50)
+            raise ValueError(
+                f"a record has {given}; the features are {first_few(features, limit=50)}"
+            )
         columns = {}
         for name, feature in features.items():
             values = batch.columns[name]
@@ -116,7 +118,7 @@ class Admission:
         if not isinstance(names, str):
             return names
         if names not in self._indices:
-            known = some(self._indices, limit=12)
+            known = first_few(self._indices, limit=12)
             faults.setdefault(row, BadRecord("unknown class", f"{names!r} is not among {known}"))
         return self._indices.get(names, 0)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from schemas import name_patterns, splits
 from schemas.dataset import Schema
-from schemas.errors import BadRecord, UsageError, counted, some
+from schemas.errors import BadRecord, UsageError, counted, first_few
 from schemas.file_tables import FileTables, ambiguous_row
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
@@ -104,7 +104,7 @@ class Placement:
     def notices(self, seen: Mapping[str, Counter[str]]) -> Iterator[str]:
         pairs = sorted(key.split("\0", 1) for key in seen.get(_GROUPS, ()))
         if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):
-            yield f"--assign: no record of this run has the group {some(absent)}"
+            yield f"--assign: no record of this run has the group {first_few(absent)}"
         if 0 < len(pairs) < _FEW_GROUPS:
             by_split: dict[str, list[str]] = {}
             for split, group in pairs:
@@ -164,7 +164,7 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
             raise ambiguous_row(tables.rows[int(index)], f"{count} members of archives")
     rows = [row for i, row in enumerate(tables.rows) if not row.has_file and str(i) not in members]
     if rows:
-        examples = some((f"{row.file} ({row.place})" for row in rows[:3]), len(rows))
+        examples = first_few((f"{row.file} ({row.place})" for row in rows[:3]), len(rows))
         message = f"{counted(len(rows), 'row')} about no input file: {examples}. Check --input."
         yield DataWarning("row_without_file", message, len(rows))
 
@@ -176,6 +176,6 @@ def _label(text: str, schema: Schema) -> str | int:
     if text in (schema.classes or ()):
         return list(schema.classes or ()).index(text)
     if not text.isdecimal() or len(text) > 9:
-        known = some(schema.classes, limit=12) if schema.classes else "whole numbers"
+        known = first_few(schema.classes, limit=12) if schema.classes else "whole numbers"
         raise BadRecord("unknown class", f"{text!r} is not among {known}")
     return int(text)

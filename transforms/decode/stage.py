@@ -13,7 +13,7 @@ from apache_beam.metrics import Metrics
 
 from schemas import limits
 from schemas.dataset import Schema
-from schemas.errors import JobError, counted, some
+from schemas.errors import JobError, counted, first_few
 from transforms.decode.decoder import DecodeSettings
 from transforms.decode.placement import check_rows
 from transforms.decode.tally import Decoded, Planned, Tally
@@ -24,7 +24,7 @@ from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit, part_id
 from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.values import store
+from transforms.staging.values import stage_value
 from transforms.tasks import OnePerKey, SpreadTasks, check_each_once
 
 METRICS_NAMESPACE = "shardmill"
@@ -160,7 +160,7 @@ def _checked(tally: Tally, planned: Planned, staging: Staging, settings: DecodeS
         check(tally, planned.units.load(), settings)
         tally = completed(tally, planned.schema.load(), staging, settings)
     Marks(staging, "decode").end()
-    return Decoded(planned.schema, store(staging, "tally", tally, Tally))
+    return Decoded(planned.schema, stage_value(staging, "tally", tally, Tally))
 
 
 def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None:
@@ -183,7 +183,7 @@ def check(tally: Tally, units: Sequence[Unit], settings: DecodeSettings) -> None
         lines += [f"Skipped: {count:,} {reason}" for reason, count in tally.skipped.items()]
         lines += [warning.message for warning in tally.findings.warnings()]
         if tally.unused:
-            lines.append(f"Not used: {some(tally.unused, tally.num_unused)}")
+            lines.append(f"Not used: {first_few(tally.unused, tally.num_unused)}")
         raise JobError("\n".join(lines))
 
 

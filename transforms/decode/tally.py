@@ -13,15 +13,15 @@ from schemas.errors import JobError
 from schemas.warnings import Findings
 from shardmill.format.features import Feature
 from transforms.io.units import Unit
-from transforms.staging.chunks import Run
-from transforms.staging.values import Stored
+from transforms.staging.chunks import SortedChunk
+from transforms.staging.values import StagedValue
 
 EXAMPLES = 20  # the rejects and unused members that are kept to be shown
 
 
 @dataclasses.dataclass
 class SplitTally:
-    runs: list[Run] = dataclasses.field(default_factory=list)
+    runs: list[SortedChunk] = dataclasses.field(default_factory=list)
     buckets: Counter[int] = dataclasses.field(default_factory=Counter)
     labels: Counter[str] = dataclasses.field(default_factory=Counter)
     extra: dict[str, Feature] = dataclasses.field(default_factory=dict)
@@ -65,7 +65,7 @@ class Tally:
     findings: Findings = dataclasses.field(default_factory=Findings)
     # Of the sum of all units only.
     histograms: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
-    fingerprints: list[Run] = dataclasses.field(default_factory=list)
+    fingerprints: list[SortedChunk] = dataclasses.field(default_factory=list)
     num_known: int = 0
     read: int = 0
     accepted: int = 0
@@ -149,16 +149,16 @@ def _place(reject: Mapping[str, Any]) -> tuple[str, str, int]:
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
-    schema: Stored[Schema]
-    units: Stored[list[Unit]]
+    schema: StagedValue[Schema]
+    units: StagedValue[list[Unit]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoded:
     """`tally` is the sum over all units, and names their runs."""
 
-    schema: Stored[Schema]
-    tally: Stored[Tally]
+    schema: StagedValue[Schema]
+    tally: StagedValue[Tally]
 
     @property
     def splits(self) -> dict[str, SplitTally]:

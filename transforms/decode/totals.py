@@ -53,7 +53,7 @@ def num_columns(features: Mapping[str, Feature]) -> int:
     return sum(feature.num_channels + RECORD_COLUMNS for feature in features.values())
 
 
-def of_nothing(width: int) -> np.ndarray:
+def empty(width: int) -> np.ndarray:
     return np.repeat([[np.inf], [-np.inf], [0], [0], [0]], width, axis=1)
 
 
@@ -67,21 +67,21 @@ def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.stack([low, np.maximum(a[1], b[1]), *merged(*parts)])
 
 
-def reduce_batch(features: Mapping[str, Feature], columns: cols.Columns) -> np.ndarray:
+def of_records(features: Mapping[str, Feature], columns: cols.Columns) -> np.ndarray:
     """`features` are all that are analyzed. The batch may lack some."""
     parts = [
         _reduce_feature(feature, columns)
         if name in columns
-        else of_nothing(feature.num_channels + RECORD_COLUMNS)
+        else empty(feature.num_channels + RECORD_COLUMNS)
         for name, feature in features.items()
     ]
-    return np.hstack([of_nothing(0), *parts])
+    return np.hstack([empty(0), *parts])
 
 
 def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
     flat = cols.flattened(feature, columns)
     num_rows = len(flat[feature.name])  # records, or steps where their number varies
-    channels = of_nothing(feature.num_channels)
+    channels = empty(feature.num_channels)
     by_row = np.zeros((3, num_rows))  # count, mean and M2, dequantized
     is_compiled = kernels.in_use() and _suits_the_kernels(feature, flat)
     reduce_rows = _reduce_rows_compiled if is_compiled else _reduce_rows
@@ -184,6 +184,6 @@ def _by_record(by_step: np.ndarray, column: np.ndarray) -> np.ndarray:
 
 def _of_columns(values: np.ndarray) -> np.ndarray:
     if not len(values):
-        return of_nothing(values.shape[1])
+        return empty(values.shape[1])
     low, count = values.min(0), np.full(values.shape[1], len(values))
     return np.stack([low, values.max(0), count, (values - low).mean(0), count * values.var(0)])

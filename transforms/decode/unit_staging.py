@@ -17,7 +17,7 @@ from transforms import kernels
 from transforms.decode import fingerprints, spare_cores, totals
 from transforms.decode.decoder import Batch, DecodeSettings
 from transforms.decode.fingerprints import Fingerprint
-from transforms.decode.loop import Admission, RecordSet
+from transforms.decode.loop import DecodeLoop, RecordSet
 from transforms.decode.tally import EXAMPLES, FileRead, SplitTally, Tally
 from transforms.io import digests, read_failures, storage, watching
 from transforms.io.ledger import Ledger, Origin, TooManyBadRecordsError
@@ -75,13 +75,13 @@ class Inventory:
                 went_in = records[source.path, source.name] if is_attributed else None
                 splits = sorted(self._splits[source.path, source.name])
                 if digest := source.digest:
-                    said = (
+                    table_values = (
                         tables.meaning(source.unpacked_path, source.name)
                         if tables
                         else (None, None)
                     )
                     members.add(
-                        Member(source.path, source.name, source.size, digest, went_in, said)
+                        Member(source.path, source.name, source.size, digest, went_in, table_values)
                     )
                     self._prints += [Fingerprint("file", digest, str(source), s) for s in splits]
                 else:
@@ -200,9 +200,9 @@ def _committed(unit: Work, staging: Staging) -> Tally | None:
     try:
         tally = read_value(staging.unit_commit(unit.id), Tally)
         for run in (run for split in tally.splits.values() for run in split.runs):
-            chunks.check_run(staging.root, run)
+            chunks.verify_chunk(staging.root, run)
         for run in tally.fingerprints:
-            chunks.check_run(staging.root, run)
+            chunks.verify_chunk(staging.root, run)
         for _, path in (*tally.reject_files, *tally.member_files):
             collections.deque(inflated_blocks(staging.locate(path)), maxlen=0)
     except (OSError, DamagedStagingError):
@@ -243,7 +243,7 @@ class _UnitStager:
         self._stem = staging.new_unit_stem(unit.id)
         # A unit goes a little past the limit, so that one run names several faults.
         self._ledger = Ledger(settings.reject_limit.count + EXAMPLES, max_kept=EXAMPLES)
-        self._admission = Admission(schema, self._ledger, withheld)
+        self._admission = DecodeLoop(schema, self._ledger, withheld)
         self._tally = Tally(
             units=[unit.id],
             num_known=unit.num_known,
@@ -296,7 +296,7 @@ class _UnitStager:
         split = self._tally.splits.setdefault(batch.split, SplitTally())
         split.add_extra(batch.extra, str(origins[0].source))
         self._inventory.add(batch.split, origins, columns, self._admission.first_rows)
-        columns[chunks.KEY] = chunks.keys_of(origins, self._settings.seed)
+        columns[chunks.KEY] = chunks.sort_keys(origins, self._settings.seed)
         self._pending[batch.split].append(columns)
         self._pending_bytes += cols.size_of(columns)
         if self._pending_bytes >= chunks.CHUNK_BYTES:
@@ -315,10 +315,8 @@ class _UnitStager:
                 split = self._tally.splits[name]
                 features = self._schema.staged_features(name) | split.extra
                 columns = chunks.in_key_order(features, parts)
-                run = chunks.write_run(file, position, path, order, features, columns)
-                run = chunks.write_reduction(
-                    file, run, totals.reduce_batch(self._analyzed, columns)
-                )
+                run = chunks.write_chunk(file, position, path, order, features, columns)
+                run = chunks.write_totals(file, run, totals.of_records(self._analyzed, columns))
                 position = run.end
                 split.runs.append(run)
                 split.buckets.update((columns[chunks.KEY] >> chunks.BUCKET_SHIFT).tolist())

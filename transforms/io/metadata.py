@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 
 from schemas import splits
-from schemas.errors import JobError, some
+from schemas.errors import JobError, first_few
 from schemas.file_tables import FileTables, Row, ambiguous_row, normalized, without_extension
 from transforms.io.sources import Source
 from transforms.io.tables import is_remark, read_rows, whole_number
@@ -131,7 +131,7 @@ def _json_lines(source: Source, columns: Mapping[str, str]) -> _Cells:
             row = json.loads(line)
             cells = {name: row[key] for name, key in _wanted(columns, list(row.keys())).items()}
         except KeyError as error:
-            keys = some(row, limit=12)
+            keys = first_few(row, limit=12)
             raise JobError(
                 f"{source}: line {number}: no key {error}, only {keys}. See --columns."
             ) from None
@@ -186,10 +186,10 @@ def _header(
             if wrong := [title for title in wanted.values() if titles.count(_title(title)) != 1]:
                 raise JobError(
                     f"{source}: line {line}: there is not one column {wrong[0]!r} among "
-                    f"{some(cells, limit=20)}. Check --columns."
+                    f"{first_few(cells, limit=20)}. Check --columns."
                 )
             return cells, {name: titles.index(_title(title)) for name, title in wanted.items()}
     raise JobError(
-        f"{source}: no row has the title {file_title!r}; the first is {some(first, limit=12)}. "
+        f"{source}: no row has the title {file_title!r}; the first is {first_few(first, limit=12)}. "
         "Name the column with --columns file=TITLE, or number the columns if there is no header."
     )

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from schemas import limits, splits
-from schemas.errors import BadRecord, UsageError, counted, hidden_rest, some
+from schemas.errors import BadRecord, UsageError, counted, first_few, hidden_rest
 from schemas.warnings import DataWarning
 from shardmill.errors import DataLossError, ManifestError
 from shardmill.format import file_names, records
@@ -77,7 +77,7 @@ def name_and_folder_disagree(sources: Iterable[Source]) -> Iterator[DataWarning]
             torn.append(source)
     if torn:
         message = (
-            f"{some(torn, limit=3)}: the file's name gives one split and its folder another, and "
+            f"{first_few(torn, limit=3)}: the file's name gives one split and its folder another, and "
             "the name counts. If the folder is right, rename the file."
         )
         yield DataWarning("split_unclear", message, len(torn))

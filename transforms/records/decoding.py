@@ -10,12 +10,12 @@ import apache_beam as beam
 import numpy as np
 
 from schemas.dataset import Schema
-from schemas.errors import JobError, some
+from schemas.errors import JobError, first_few
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.decode.decoder import Batch, Decoder
-from transforms.decode.loop import Admission, RecordSet
+from transforms.decode.loop import DecodeLoop, RecordSet
 from transforms.decode.placement import check_rows
 from transforms.decode.stage import SumTallies
 from transforms.decode.tally import Tally
@@ -126,7 +126,7 @@ def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
         unit = unit.read(context.decoder.takes, None)
     decoder, schema = context.decoder, context.schema
     ledger, given, bad, unlisted = Ledger(max_kept=0), RecordSet(), RecordSet(), set[str]()
-    admission = Admission(schema, ledger)
+    admission = DecodeLoop(schema, ledger)
     rejects: list[Any] = []
     held: collections.deque[tuple[str, list[Origin], cols.Columns]] = collections.deque()
 
@@ -191,4 +191,6 @@ def _warn(total: Tally) -> None:
     for warning in total.findings.warnings():
         _log.warning(warning.message)
     if total.notes:
-        _log.warning("features that are not in the schema, left out: %s", some(sorted(total.notes)))
+        _log.warning(
+            "features that are not in the schema, left out: %s", first_few(sorted(total.notes))
+        )

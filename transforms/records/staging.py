@@ -14,7 +14,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from schemas import splits
 from schemas.dataset import Schema
-from schemas.errors import JobError, some
+from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms import columns as cols
@@ -29,7 +29,7 @@ from transforms.io.sources import Source
 from transforms.io.units import UNIT_BYTES, Unit, digest
 from transforms.staging import checksums
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored, store
+from transforms.staging.values import StagedValue, stage_value
 
 
 class Fitted(NamedTuple):
@@ -44,9 +44,9 @@ def fitted(element: Any, schema: Schema) -> Fitted:
     try:
         features = features_of(splits.checked(split), schema)
         if missing := [name for name in features if name not in record]:
-            raise ValueError(f"it has no {some(missing)}")
+            raise ValueError(f"it has no {first_few(missing)}")
         if unknown := [name for name in record if name not in features]:
-            raise ValueError(f"it has {some(unknown)}, and the schema has not")
+            raise ValueError(f"it has {first_few(unknown)}, and the schema has not")
         values = {name: _value(f, record[name], schema) for name, f in features.items()}
     except ValueError as error:
         raise misfit(split, record, error) from None
@@ -70,7 +70,7 @@ def features_of(split: str, schema: Schema) -> dict[str, Feature]:
     try:
         return schema.staged_features(split)
     except StopIteration:
-        raise ValueError(f"the schema's splits are {some(schema.groups)}") from None
+        raise ValueError(f"the schema's splits are {first_few(schema.groups)}") from None
 
 
 def misfit(split: str, record: Mapping[str, Any], fault: object) -> JobError:
@@ -223,7 +223,7 @@ class StageRecords(beam.PTransform):
     """Elements to one `Decoded`. With `spills`, no record crosses a shuffle."""
 
     staging: Staging
-    schema: Stored[Schema]
+    schema: StagedValue[Schema]
     settings: DecodeSettings
     spills: bool = False
 
@@ -246,10 +246,10 @@ class StageRecords(beam.PTransform):
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
-    """Beam's type check refuses a `Stored[...]` as an argument of its own."""
+    """Beam's type check refuses a `StagedValue[...]` as an argument of its own."""
 
     staging: Staging
-    schema: Stored[Schema]
+    schema: StagedValue[Schema]
     settings: DecodeSettings
 
 
@@ -300,4 +300,4 @@ def _checked(tally: Tally, totals: tuple[int, int], context: _Context) -> Decode
             "published."
         )
     tally = completed(tally, schema.load(), staging, settings)
-    return Decoded(schema, store(staging, "tally", tally, Tally))
+    return Decoded(schema, stage_value(staging, "tally", tally, Tally))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from schemas.errors import BadRecord, some
+from schemas.errors import BadRecord, first_few
 from schemas.sentinel2 import NO_LABEL
 from schemas.warnings import DataWarning
 from transforms.io import listing
@@ -37,7 +37,7 @@ def observe_labelled(location: str, ids: np.ndarray, ledger: Ledger) -> None:
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
     if bare := sorted(name for name, count in seen.get(_LABELLED, Counter()).items() if not count):
         message = (
-            f"no label lies on {some(bare)}, so every pixel there is -1. Check the labels' place "
+            f"no label lies on {first_few(bare)}, so every pixel there is -1. Check the labels' place "
             "and reference system."
         )
         yield DataWarning("unlabelled", message, len(bare))
@@ -46,7 +46,9 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
             f"{name} ({count:,} px)"
             for name, count in sorted(unlisted.items(), key=lambda i: (-i[1], i[0]))
         )
-        message = f"the list of classes lacks {some(ids)}, which became -1. Add them to --classes."
+        message = (
+            f"the list of classes lacks {first_few(ids)}, which became -1. Add them to --classes."
+        )
         yield DataWarning("unlisted_labels", message, len(unlisted))
 
 

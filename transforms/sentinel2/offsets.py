@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schemas import sentinel2
-from schemas.errors import JobError, UsageError, counted, some
+from schemas.errors import JobError, UsageError, counted, first_few
 from schemas.warnings import DataWarning
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
@@ -50,7 +50,7 @@ def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
 def check_given(given: Mapping[str, int], paths: Sequence[str]) -> None:
     for text in given:
         if not any(_is_meant(text, path) for path in paths):
-            names = some(map(_name_of, paths))
+            names = first_few(map(_name_of, paths))
             raise UsageError(f"--offset: no scene has {text!r} in its name: {names}")
 
 
@@ -101,7 +101,7 @@ def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
         value, origin, name = key.split("\0")
         by_origin.setdefault((value, origin), []).append(name or f"{count:,} of the patches")
     for (value, origin), names in by_origin.items():
-        yield f"offset {value}, from {origin}: {some(names, limit=100)}"
+        yield f"offset {value}, from {origin}: {first_few(names, limit=100)}"
 
 
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
@@ -112,7 +112,7 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
     if found := [f"{name} ({share:.0%})" for name, share in shares.items() if share > 0.05]:
         message = (
             f"many reflectances are negative, below -0.02, in {counted(len(found), 'scene')}: "
-            f"{some(found)}. If the provider has taken the offset off already, pass --offset 0, or "
+            f"{first_few(found)}. If the provider has taken the offset off already, pass --offset 0, or "
             "--offset SCENE=0."
         )
         yield DataWarning("negative_reflectance", message, len(found))

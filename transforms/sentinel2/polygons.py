@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import JobError, UsageError, first_few
 from transforms.io import read_failures, storage
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.rasters import import_rasterio
@@ -147,19 +147,19 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
         ) from None
     driver = _ENDINGS.get(posixpath.splitext(path)[1].lower())
     if not driver:
-        raise UsageError(f"{path}: polygons must be in a file named {some(_ENDINGS)}.")
+        raise UsageError(f"{path}: polygons must be in a file named {first_few(_ENDINGS)}.")
     with _copied(path) as local:
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
             if len(layers := pyogrio.list_layers(local)) != 1:
-                raise JobError(f"{path} must have one layer, and has {some(layers[:, 0])}.")
+                raise JobError(f"{path} must have one layer, and has {first_few(layers[:, 0])}.")
             about = pyogrio.read_info(local)
             if about["driver"] != driver:
                 raise JobError(f"{path} is {about['driver']}, and its name says {driver}.")
             if not about["crs"]:
                 raise JobError(f"{path} has no reference system. A shapefile's is in its .prj.")
             if field and field not in about["fields"]:
-                fields = some(about["fields"], limit=20)
+                fields = first_few(about["fields"], limit=20)
                 raise UsageError(f"--label-field: {path} has no field {field!r}. It has: {fields}")
             yield pyogrio, local, about["crs"]
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:

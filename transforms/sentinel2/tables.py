@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from schemas.errors import JobError, some
+from schemas.errors import JobError, first_few
 from schemas.sentinel2 import TileShape
 from transforms.io.sources import Source
 from transforms.io.tables import read_rows, whole_number
@@ -36,7 +36,7 @@ def section_layout(source: Source, name: str, section: Mapping[str, str]) -> tup
     numbers = {}
     for key in ("datadir", "pix10", "nobs", "nbands10", "nbands20", "nbands60"):
         if key not in section:
-            known = some(section, limit=20)
+            known = first_few(section, limit=20)
             raise JobError(f"{source}: [{name}] has no key {key}. Its keys: {known}")
         numbers[key] = whole_number(section[key]) or 0
         if key != "datadir" and numbers[key] < 1:

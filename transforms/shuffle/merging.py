@@ -16,10 +16,10 @@ from transforms.io import storage
 from transforms.staging import chunks
 from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored, store
+from transforms.staging.values import StagedValue, stage_value
 from transforms.tasks import SpreadTasks, check_each_once
 
-MAX_RUNS = 256  # a split with more has them merged
+MAX_CHUNKS = 256  # a split with more has them merged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Merged:
     """`merged_runs` has the splits that needed merging."""
 
     decoded: Decoded
-    merged_runs: Stored[dict[str, list[chunks.Run]]]
+    merged_runs: StagedValue[dict[str, list[chunks.SortedChunk]]]
 
-    def runs_of(self, split: str) -> list[chunks.Run]:
+    def runs_of(self, split: str) -> list[chunks.SortedChunk]:
         return self.merged_runs.load().get(split, self.decoded.splits[split].runs)
 
 
@@ -47,10 +47,10 @@ class MergeResult:
     split: str
     first_run: int
     start: int
-    merged: list[chunks.Run]
+    merged: list[chunks.SortedChunk]
 
 
-class MergeRuns(beam.PTransform):
+class MergeChunks(beam.PTransform):
     """One `Decoded` to one `Merged`. Without `may_merge`, it is known to have no tasks."""
 
     def __init__(self, staging: Staging, may_merge: bool = True) -> None:
@@ -67,7 +67,7 @@ class MergeRuns(beam.PTransform):
 
 def merge_tasks(decoded: Decoded) -> Iterator[MergeTask]:
     for name, split in decoded.splits.items():
-        if len(split.runs) <= MAX_RUNS:
+        if len(split.runs) <= MAX_CHUNKS:
             continue
         group = math.isqrt(len(split.runs)) + 1
         for first in range(0, len(split.runs), group):
@@ -86,7 +86,7 @@ def merge(task: MergeTask, staging: Staging) -> MergeResult:
         for columns in chunks.read_sorted(staging.root, group, features, [task.start, task.stop]):
             path = staging.new_name("merged")
             with storage.create(staging.locate(path)) as file:
-                merged.append(chunks.write_run(file, 0, path, group[0].order, features, columns))
+                merged.append(chunks.write_chunk(file, 0, path, group[0].order, features, columns))
     return MergeResult(task.split, task.first_run, task.start, merged)
 
 
@@ -95,7 +95,9 @@ def collected(decoded: Decoded, results: list[MergeResult], staging: Staging) ->
     planned = ((task.split, task.first_run, task.start) for task in merge_tasks(decoded))
     with Mailbox(staging).reporting_errors():
         check_each_once(planned, ((r.split, r.first_run, r.start) for r in results), "merges")
-    by_split: dict[str, list[chunks.Run]] = {}
+    by_split: dict[str, list[chunks.SortedChunk]] = {}
     for result in results:
         by_split.setdefault(result.split, []).extend(result.merged)
-    return Merged(decoded, store(staging, "merged", by_split, dict[str, list[chunks.Run]]))
+    return Merged(
+        decoded, stage_value(staging, "merged", by_split, dict[str, list[chunks.SortedChunk]])
+    )

@@ -15,7 +15,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from schemas.errors import REBUILD_CAUTION, JobError, some
+from schemas.errors import REBUILD_CAUTION, JobError, first_few
 from schemas.warnings import DataWarning, Findings
 from shardmill.format.split_patterns import is_training
 from transforms import columns as cols
@@ -26,7 +26,7 @@ from transforms.io import storage
 from transforms.staging import chunks
 from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.values import Stored, store
+from transforms.staging.values import StagedValue, stage_value
 from transforms.tasks import SpreadTasks, check_each_once
 
 _TASK_RECORDS = 200_000
@@ -64,9 +64,9 @@ class RepeatsTask(NamedTuple):
 
 
 class FindRepeats(beam.PTransform):
-    """One `Decoded` to one `Stored[Repeats]`."""
+    """One `Decoded` to one `StagedValue[Repeats]`."""
 
-    def __init__(self, staging: Staging, earlier: Stored[list[FingerprintList]]) -> None:
+    def __init__(self, staging: Staging, earlier: StagedValue[list[FingerprintList]]) -> None:
         super().__init__()
         self._staging = staging
         self._earlier = earlier
@@ -103,7 +103,7 @@ def find_repeats(task: Any, earlier: Any, staging: Staging) -> Repeats:
 
 
 def collected(decoded: Decoded, parts: list[Repeats], staging: Staging) -> object:
-    """Gives a `Stored[Repeats]`, which Beam cannot make a type hint of."""
+    """Gives a `StagedValue[Repeats]`, which Beam cannot make a type hint of."""
     StopFlag(staging).check()
     lists = sorted((listed for part in parts for listed in part.lists), key=lambda it: it.buckets)
     planned = ((task.start, task.stop) for task in repeats_tasks(decoded))
@@ -112,7 +112,9 @@ def collected(decoded: Decoded, parts: list[Repeats], staging: Staging) -> objec
     findings = Findings()
     for part in parts:
         findings.update(part.findings)
-    return store(staging, "repeats", Repeats(findings, [it for it in lists if it.path]), Repeats)
+    return stage_value(
+        staging, "repeats", Repeats(findings, [it for it in lists if it.path]), Repeats
+    )
 
 
 def write_list(
@@ -163,7 +165,7 @@ def _judge(before: list[Fingerprint], now: list[Fingerprint], findings: Findings
     both, (kind, value, _, _) = before + now, now[0]
 
     def warn(code: str, count: int, places: set[str]) -> None:
-        listed = some(sorted(places), limit=3)
+        listed = first_few(sorted(places), limit=3)
         place = f"({listed})" if kind == "file" else f"{value} ({listed})"
         message = f"{_MESSAGES[code, kind]}, and rebuild with --overwrite. {REBUILD_CAUTION}"
         findings.add(DataWarning(code, message, count), place, kind)

@@ -34,7 +34,7 @@ _SAMPLE_BYTES = 256 << 10
 _MAX_SAMPLE_BYTES = 16 << 20  # of a page that is one huge record
 
 
-class Run(NamedTuple):
+class SortedChunk(NamedTuple):
     order: str  # breaks ties between equal keys the same way in every job
     path: str  # relative to the staging folder
     index_offset: int
@@ -46,15 +46,15 @@ class Run(NamedTuple):
     compressed_bytes: int  # an estimate
     first_bucket: int
     last_bucket: int
-    reduction_size: int = 0  # of the records' statistics, which follow the index
-    reduction_checksum: int = 0
+    totals_size: int = 0  # of the records' statistics, which follow the index
+    totals_checksum: int = 0
 
     @property
     def end(self) -> int:
-        return self.index_offset + self.index_size + self.reduction_size
+        return self.index_offset + self.index_size + self.totals_size
 
 
-def keys_of(origins: Sequence[Origin], seed: int) -> np.ndarray:
+def sort_keys(origins: Sequence[Origin], seed: int) -> np.ndarray:
     texts = (f"{seed}\0{o.source.name}\0{o.number}\0{o.part}" for o in origins)
     digests = (
         hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest()
@@ -68,14 +68,14 @@ def in_key_order(features: Mapping[str, Feature], parts: Sequence[cols.Columns])
     return cols.gather(_with_key(features), parts, order)
 
 
-def write_run(
+def write_chunk(
     file: IO[bytes],
     start: int,
     path: str,
     order: str,
     features: Mapping[str, Feature],
     columns: cols.Columns,
-) -> Run:
+) -> SortedChunk:
     """Writes sorted records at byte `start` of an open file."""
     keys = columns[KEY]
     table = pa.record_batch(
@@ -99,25 +99,25 @@ def write_run(
     compressed = len(isal_zlib.compress(sample, 1)) * (position - start) // len(sample)
     first, last = (int(key >> BUCKET_SHIFT) for key in (keys[0], keys[-1]))
     about_index = (position, len(index), checksums.checksum(index), len(entries))
-    return Run(order, path, *about_index, len(keys), size, compressed, first, last)
+    return SortedChunk(order, path, *about_index, len(keys), size, compressed, first, last)
 
 
-def write_reduction(file: IO[bytes], run: Run, reduction: np.ndarray) -> Run:
+def write_totals(file: IO[bytes], run: SortedChunk, reduction: np.ndarray) -> SortedChunk:
     """Right behind the run."""
     data = reduction.astype("<f8").tobytes()
     file.write(data)
-    return run._replace(reduction_size=len(data), reduction_checksum=checksums.checksum(data))
+    return run._replace(totals_size=len(data), totals_checksum=checksums.checksum(data))
 
 
-def read_reduction(folder: str, run: Run) -> np.ndarray:
+def read_totals(folder: str, run: SortedChunk) -> np.ndarray:
     path = join(folder, run.path)
-    data = storage.read_range(path, run.end - run.reduction_size, run.reduction_size)
-    checksums.check(data, run.reduction_checksum, path)
+    data = storage.read_range(path, run.end - run.totals_size, run.totals_size)
+    checksums.check(data, run.totals_checksum, path)
     return np.frombuffer(data, "<f8").reshape(5, -1)
 
 
-class RunReader:
-    def __init__(self, folder: str, run: Run, features: Mapping[str, Feature]) -> None:
+class ChunkReader:
+    def __init__(self, folder: str, run: SortedChunk, features: Mapping[str, Feature]) -> None:
         self._path = join(folder, run.path)
         self._features = _with_key(features)
         index = storage.read_range(self._path, run.index_offset, run.index_size)
@@ -160,17 +160,17 @@ class RunReader:
         return pages
 
 
-def check_run(folder: str, run: Run) -> None:
+def verify_chunk(folder: str, run: SortedChunk) -> None:
     """Raises `DamagedStagingError` or `OSError` unless every byte is as it was written."""
-    for _ in RunReader(folder, run, {}).batches(CHUNK_BYTES):
+    for _ in ChunkReader(folder, run, {}).batches(CHUNK_BYTES):
         pass
-    if run.reduction_size:
-        read_reduction(folder, run)
+    if run.totals_size:
+        read_totals(folder, run)
 
 
 def read_sorted(
     folder: str,
-    runs: Sequence[Run],
+    runs: Sequence[SortedChunk],
     features: Mapping[str, Feature],
     bounds: Sequence[int],
     rows: int | None = None,
@@ -180,7 +180,7 @@ def read_sorted(
     With `rows` they come so many at a time, each batch still in the cache from being gathered.
     """
     needed = [r for r in sorted(runs) if r.first_bucket < bounds[-1] and r.last_bucket >= bounds[0]]
-    readers = storage.each(lambda run: RunReader(folder, run, features), needed, folder)
+    readers = storage.each(lambda run: ChunkReader(folder, run, features), needed, folder)
 
     def unsorted(start: int, stop: int) -> list[cols.Columns]:
         found = storage.each(lambda reader: reader.buckets(start, stop), readers, folder)

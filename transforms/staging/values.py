@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored(Generic[_T]):
+class StagedValue(Generic[_T]):
     """A file is named by its content, so a step that runs twice changes none."""
 
     path: str
@@ -40,11 +40,11 @@ class Stored(Generic[_T]):
         return value
 
 
-def store(staging: Staging, name: str, value: _T, kind: type[_T]) -> Stored[_T]:
+def stage_value(staging: Staging, name: str, value: _T, kind: type[_T]) -> StagedValue[_T]:
     data = to_bytes(value, kind)
     path = staging.path(f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.json")
     storage.write(path, data)
-    return Stored(path, kind)
+    return StagedValue(path, kind)
 
 
 def to_bytes(value: _T, kind: type[_T]) -> bytes:
@@ -67,18 +67,18 @@ def read_value(path: str, kind: type[_T]) -> _T:
 
 
 @functools.lru_cache(8)
-def _load(stored: Stored[Any]) -> Any:
+def _load(stored: StagedValue[Any]) -> Any:
     return read_value(stored.path, stored.kind)
 
 
 def _is_stored(kind: Any) -> bool:
-    return typing.get_origin(kind) is Stored
+    return typing.get_origin(kind) is StagedValue
 
 
 _converter = make_converter(detailed_validation=False)
 _converter.register_unstructure_hook_func(_is_stored, lambda stored: stored.path)
 _converter.register_structure_hook_func(
-    _is_stored, lambda path, kind: Stored(path, typing.get_args(kind)[0])
+    _is_stored, lambda path, kind: StagedValue(path, typing.get_args(kind)[0])
 )
 # A split's buckets, which are many.
 _converter.register_unstructure_hook_func(lambda kind: kind == Counter[int], dict)

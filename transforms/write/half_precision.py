@@ -19,7 +19,7 @@ from transforms.write.written import ShardSettings
 _SAMPLE_BYTES = 2 << 20
 
 
-def halved(stored: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
+def to_float16(stored: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
     result = dict(columns)
     for name in float16.names_in(stored):
         values = cols.flat_values(columns[name])
@@ -42,7 +42,7 @@ def size_ratio(decoded: Decoded, split: str, staging: Staging, settings: ShardSe
     if narrow == features:
         return 1.0
     run = max(decoded.splits[split].runs, key=lambda run: (run.num_bytes, run.order))
-    columns = next(chunks.RunReader(staging.root, run, features).batches(_SAMPLE_BYTES))
+    columns = next(chunks.ChunkReader(staging.root, run, features).batches(_SAMPLE_BYTES))
     scaled = dict(columns)
     for name in float16.names_in(narrow):
         flat = _roughly_scaled(cols.flat_values(columns[name]), settings.scaling)
@@ -52,7 +52,7 @@ def size_ratio(decoded: Decoded, split: str, staging: Staging, settings: ShardSe
         data = b"".join(examples)
         return len(isal_zlib.compress(data, 1) if settings.compression == "gzip" else data)
 
-    after = size(encode_examples(narrow, halved(narrow, scaled)))
+    after = size(encode_examples(narrow, to_float16(narrow, scaled)))
     return after / size(encode_examples(features, columns))
 
 

@@ -24,7 +24,7 @@ from transforms.staging import chunks
 from transforms.staging.control import Marks, StopFlag
 from transforms.staging.folder import Staging
 from transforms.write.example_encoder import encode_examples
-from transforms.write.half_precision import halved
+from transforms.write.half_precision import to_float16
 from transforms.write.ranges import Ranges
 from transforms.write.shard_file import ShardFile
 from transforms.write.written import Receipt, ShardSettings
@@ -70,7 +70,7 @@ class ShardWriter:
             shard = ShardFile(file, self._settings.compression)
             for columns in self._batches(task):
                 columns = self._finished(features, columns, ranges)
-                shard.write(encode_examples(stored, halved(stored, columns)))
+                shard.write(encode_examples(stored, to_float16(stored, columns)))
                 if label:
                     labels.append(index.Labels.of(columns[label.name], label))
             sha256 = shard.finish()
@@ -142,7 +142,7 @@ class ShardWriter:
         return columns
 
     @functools.cached_property
-    def _made(self) -> dict[str, step_outputs.Output]:
+    def _made(self) -> dict[str, step_outputs.StepOutput]:
         return self._analysis.statistics.load().made()
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from transforms.decode.stage import METRICS_NAMESPACE
 from transforms.shuffle.merging import Merged
 from transforms.staging.control import Mailbox, Marks, StopFlag
 from transforms.staging.folder import Staging
-from transforms.staging.values import store
+from transforms.staging.values import stage_value
 from transforms.tasks import SpreadTasks, check_each_once
 from transforms.write.half_precision import size_ratio
 from transforms.write.shard_writer import ShardTask, ShardWriter
@@ -93,4 +93,6 @@ def _written(
         check_each_once(planned, (receipt.path for receipt in receipts), "shards")
     in_order = sorted(receipts, key=lambda receipt: receipt.path)
     Marks(staging, "write").end()
-    return Written(merged.decoded, analysis, store(staging, "receipts", in_order, list[Receipt]))
+    return Written(
+        merged.decoded, analysis, stage_value(staging, "receipts", in_order, list[Receipt])
+    )

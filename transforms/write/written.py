@@ -7,7 +7,7 @@ from shardmill.format.index import IndexFile
 from transforms.analyze.analysis import Analysis, Scaling
 from transforms.decode.tally import Decoded
 from transforms.shuffle.repeats import Repeats
-from transforms.staging.values import Stored
+from transforms.staging.values import StagedValue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Receipt:
 class Written:
     decoded: Decoded
     analysis: Analysis
-    receipts: Stored[list[Receipt]]
+    receipts: StagedValue[list[Receipt]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,4 +70,4 @@ class Outcome:
     """All that publishing needs to know of a pipeline's work."""
 
     written: Written
-    repeats: Stored[Repeats]
+    repeats: StagedValue[Repeats]

@@ -9,7 +9,7 @@ import numpy as np
 
 from schemas import yt8m
 from schemas.dataset import Schema, by_name
-from schemas.errors import BadRecord, UsageError, some
+from schemas.errors import BadRecord, UsageError, first_few
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.io.ledger import Ledger, Origin
@@ -46,7 +46,7 @@ class PoolFrames(Rejecting):
         except ValueError as error:
             raise UsageError(f"PoolFrames: stats: {error}") from None
         if not views or {*views} - {*yt8m.POOLED_VIEWS}:
-            raise UsageError(f"PoolFrames: views are among {some(yt8m.POOLED_VIEWS)}")
+            raise UsageError(f"PoolFrames: views are among {first_few(yt8m.POOLED_VIEWS)}")
         if short_videos not in ("whole", "skip"):
             raise UsageError("PoolFrames: short_videos is whole or skip")
         self._pooling = _Pooling(stats, views, short_videos == "skip")
@@ -76,7 +76,7 @@ class _Pooling:
         if not lists:
             raise UsageError(
                 "PoolFrames needs a raw uint8 feature of the shape (None, size), with one scale "
-                f"and one offset. The schema has: {some(group, limit=20)}"
+                f"and one offset. The schema has: {first_few(group, limit=20)}"
             )
         kept = [f for name, f in group.items() if name not in (*lists, "num_frames")]
         pooled = [self._feature(stat, frames) for stat in self.stats for frames in lists.values()]
@@ -91,7 +91,7 @@ class _Pooling:
             raise BadRecord("lists of unequal length", detail)
         first = next(iter(frames.values()))
         if not len(first):
-            raise BadRecord("no frames", f"{some(lengths)}: empty")
+            raise BadRecord("no frames", f"{first_few(lengths)}: empty")
         is_skipped = self.skip_short and len(first) <= yt8m.SHORT_VIDEO
         views = [view for view in self.views if view == "all" or not is_skipped]
         records = {view: {"num_frames": np.int64(len(view_of(first, view)))} for view in views}
@@ -125,7 +125,7 @@ def _pooled(element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool
     try:
         lists = _lists(staging.features_of(split, schema))
         if missing := [name for name in lists if name not in video]:
-            raise ValueError(f"it has no {some(missing)}")
+            raise ValueError(f"it has no {first_few(missing)}")
         frames = {name: cols.as_column(f, [video[name]])[0] for name, f in lists.items()}
     except ValueError as error:
         raise staging.misfit(split, video, error) from None

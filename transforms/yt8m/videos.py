@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from schemas import yt8m
-from schemas.errors import BadRecord, JobError, UsageError, some
+from schemas.errors import BadRecord, JobError, UsageError, first_few
 from shardmill.format import protos
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.sources import Source
@@ -75,14 +75,16 @@ def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
             raise
     if not seen:
         faults = [describe_reject(reject) for reject in ledger.rejects[:3]]
-        raise JobError("\n".join(faults) or f"{some(sources)}: there are no records in the input.")
+        raise JobError(
+            "\n".join(faults) or f"{first_few(sources)}: there are no records in the input."
+        )
     votes = collections.Counter(map(repr, seen))
     layout = max(seen, key=lambda candidate: votes[repr(candidate)])
     if not chosen:
         return layout
     names = {key: key if layout.frame_level else yt8m.pooled_list(key) for key in layout.sizes}
     if unknown := [name for name in chosen if name not in {*names, *names.values()}]:
-        known = some(dict.fromkeys(names.values()), limit=20)
+        known = first_few(dict.fromkeys(names.values()), limit=20)
         raise UsageError(f"--features: the input has no {unknown[0]!r}. It has: {known}")
     sizes = {key: n for key, n in layout.sizes.items() if key in chosen or names[key] in chosen}
     return dataclasses.replace(layout, sizes=sizes, narrowed=True)
@@ -103,7 +105,7 @@ def parse_video(data: bytes, layout: Layout) -> Video:
             raise BadRecord(f"{found}-level record", f"the first records are {others}-level")
         raise BadRecord("no frames", "the record has no feature lists")
     if missing := [name for name in layout.sizes if name not in present]:
-        remedy = f"it has {some(present)}; choose what all records have with --features"
+        remedy = f"it has {first_few(present)}; choose what all records have with --features"
         raise BadRecord("missing feature", f"the record has no {missing[0]}: {remedy}")
     if not layout.narrowed and (others_ := [n for n in present if n not in layout.sizes]):
         remedy = "choose what all records have with --features"
@@ -116,7 +118,7 @@ def parse_video(data: bytes, layout: Layout) -> Video:
             detail = ", ".join(f"{name} has {count} frames" for name, count in lengths.items())
             raise BadRecord("lists of unequal length", detail)
         if 0 in lengths.values():
-            raise BadRecord("no frames", f"{some(lengths)}: empty")
+            raise BadRecord("no frames", f"{first_few(lengths)}: empty")
     else:
         values = {name: _take(context, name, "float32", n) for name, n in layout.sizes.items()}
         context = {name: rest for name, rest in context.items() if name not in pooled}
@@ -138,7 +140,9 @@ def _layout_of(data: bytes) -> Layout:
     else:
         sizes = {n: len(context[n]) for n in sorted(context) if _is_pooled(n, context[n])}
         if not sizes:
-            detail = f"no feature lists and nothing like mean_rgb, only {some(sorted(context))}"
+            detail = (
+                f"no feature lists and nothing like mean_rgb, only {first_few(sorted(context))}"
+            )
             raise BadRecord("no frames", detail)
     times = [name for name in yt8m.CLIP_TIMES if name in context]
     return Layout(bool(lists), _id_key(context), sizes, times)
@@ -164,7 +168,7 @@ def _id_key(context: dict[str, Any]) -> str:
     for key in yt8m.ID_KEYS:
         if key in context:
             return key
-    raise BadRecord("no id", f"neither id nor video_id is among {some(sorted(context))}")
+    raise BadRecord("no id", f"neither id nor video_id is among {first_few(sorted(context))}")
 
 
 def _take(context: dict[str, Any], name: str, dtype: str, count: int | None = None) -> Any:

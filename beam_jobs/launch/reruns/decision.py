@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.reruns.provenance import Code
 from beam_jobs.launch.reruns.table_changes import TableChanges
 from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
-from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
 from schemas.options import declared, flag, split_and_path
 from shardmill.format.manifest import Manifest
 from shardmill.locations import is_url
@@ -21,7 +21,7 @@ from transforms.io.packed.known_members import Member, changed_input, content_ke
 from transforms.io.sources import Source
 
 
-class Holdings:
+class SeenInputs:
     """`present` has the paths of this run's input."""
 
     def __init__(self, files: Iterable[InputFile], present: Collection[str]) -> None:
@@ -87,7 +87,7 @@ _FREE_ON_APPEND = ("shard_size", "num_shards", "max_bad_records")
 
 
 @dataclasses.dataclass
-class Evidence:
+class RerunState:
     """
     Attributes:
         found: The plan's files, with a digest wherever it could make a difference.
@@ -129,7 +129,9 @@ class Decision:
     notices: Sequence[str] = ()
 
 
-def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidence) -> Decision:
+def decide(
+    previous: Manifest | None, plan: Plan, job: JobDefinition, evidence: RerunState
+) -> Decision:
     """Raises `JobError` where the run is refused."""
     everything = Decision("write", plan.sources, plan.schema, evidence.found)
     if not plan.sources and evidence.young:
@@ -137,7 +139,7 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
     if previous is None or job.force:
         return everything
     present = {file.path for file in evidence.found}
-    holdings = Holdings([*evidence.unpacked, *evidence.held], present)
+    holdings = SeenInputs([*evidence.unpacked, *evidence.held], present)
     if job.append:
         _check_indexes(previous, evidence)
         _check_may_append(previous, job, evidence)
@@ -159,16 +161,16 @@ def decide(previous: Manifest | None, plan: Plan, job: Recipe, evidence: Evidenc
     return dataclasses.replace(everything, notices=list(_dropped_inputs(evidence, holdings)))
 
 
-def _check_indexes(previous: Manifest, evidence: Evidence) -> None:
+def _check_indexes(previous: Manifest, evidence: RerunState) -> None:
     if evidence.lost_indexes and not evidence.damage:
         raise JobError(
             f"{previous.folder}: index files are missing or have the wrong size: "
-            f"{some(evidence.lost_indexes)}. No record is lost. Run `shardmill index "
+            f"{first_few(evidence.lost_indexes)}. No record is lost. Run `shardmill index "
             f"{shlex.quote(previous.folder)}`, which needs no input, and then this command again."
         )
 
 
-def _dropped_inputs(evidence: Evidence, holdings: Holdings) -> Iterator[str]:
+def _dropped_inputs(evidence: RerunState, holdings: SeenInputs) -> Iterator[str]:
     """Gives a notice if a rebuild leaves out files whose records the data set holds."""
     kept = {file.path for file in evidence.found}
     kept |= {known.first_path for file in evidence.found if (known := holdings.same_as(file))}
@@ -176,22 +178,24 @@ def _dropped_inputs(evidence: Evidence, holdings: Holdings) -> Iterator[str]:
     if gone := [old.path for old in held if old.path not in kept]:
         yield (
             f"the rebuild drops the records of {counted(len(gone), 'file')} that --input no longer "
-            f"has: {some(gone, limit=3)}"
+            f"has: {first_few(gone, limit=3)}"
         )
 
 
-def _changes(previous: Manifest, job: Recipe, evidence: Evidence, holdings: Holdings) -> list[str]:
+def _changes(
+    previous: Manifest, job: JobDefinition, evidence: RerunState, holdings: SeenInputs
+) -> list[str]:
     if job.name != previous["job"]:
         return [f"it was made by the job {previous['job']}"]
     changes = ["the job's code changed"] if evidence.code.differs_from(previous) else []
     changes += _option_changes(previous, job)
     for kind, paths in _file_changes(evidence, holdings).items():
         if paths:
-            changes.append(f"{counted(len(paths), f'{kind} input')}: {some(paths)}")
+            changes.append(f"{counted(len(paths), f'{kind} input')}: {first_few(paths)}")
     return changes
 
 
-def _file_changes(evidence: Evidence, holdings: Holdings) -> dict[str, list[str]]:
+def _file_changes(evidence: RerunState, holdings: SeenInputs) -> dict[str, list[str]]:
     """Each file must pair off with one that went in: the same content, in the same folders."""
     unpaired: dict[str, list[InputFile]] = {}
     # Format 1 lists a stand-in for the sources that are cut from parts.
@@ -221,7 +225,7 @@ def _means_the_same(old: InputFile, file: InputFile) -> bool:
     return old.lineage == file.lineage
 
 
-def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> None:
+def _check_may_append(previous: Manifest, job: JobDefinition, evidence: RerunState) -> None:
     if evidence.damage:
         raise JobError(
             f"{job.output}: {evidence.damage[0]}. Rebuild the data set with --overwrite. "
@@ -237,12 +241,12 @@ def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> No
         )
     if gone := _gone_from_folders(previous, job, evidence):
         raise JobError(
-            f"{some(gone)} is gone, and bears on the records that are already written. "
+            f"{first_few(gone)} is gone, and bears on the records that are already written. "
             "Rebuild the data set with --overwrite. " + REBUILD_CAUTION
         )
     if names := evidence.tables.contradicted:
         raise JobError(
-            f"{some(names)}: the tables or lists say something else than when it went into the "
+            f"{first_few(names)}: the tables or lists say something else than when it went into the "
             "data set. Put the row back, or rebuild the data set with --overwrite. "
             + REBUILD_CAUTION
         )
@@ -257,7 +261,7 @@ def _check_may_append(previous: Manifest, job: Recipe, evidence: Evidence) -> No
         )
 
 
-def _gone_from_folders(previous: Manifest, job: Recipe, evidence: Evidence) -> list[str]:
+def _gone_from_folders(previous: Manifest, job: JobDefinition, evidence: RerunState) -> list[str]:
     """Of the files in a folder that an option names."""
     given = (previous["options"].get(name) or () for name in job.path_options())
     folders = tuple(
@@ -268,7 +272,7 @@ def _gone_from_folders(previous: Manifest, job: Recipe, evidence: Evidence) -> l
     return [file.path for file in old if file.name not in names]
 
 
-def _new_files(evidence: Evidence, holdings: Holdings) -> list[InputFile]:
+def _new_files(evidence: RerunState, holdings: SeenInputs) -> list[InputFile]:
     new, changed = [], []
     for file in evidence.found:
         known, before = holdings.same_as(file), holdings.at(file.path)
@@ -293,12 +297,12 @@ def _new_files(evidence: Evidence, holdings: Holdings) -> list[InputFile]:
         else:
             new.append(file)
     if changed:
-        raise changed_input(some(changed))
+        raise changed_input(first_few(changed))
     return new
 
 
 def _adding(
-    new: list[InputFile], plan: Plan, schema: Schema, evidence: Evidence, holdings: Holdings
+    new: list[InputFile], plan: Plan, schema: Schema, evidence: RerunState, holdings: SeenInputs
 ) -> Decision:
     """The data set stays, and gains the files that are new and the new places of the others."""
     paths = {file.path for file in new}
@@ -328,7 +332,7 @@ def _adding(
     ]
     notices = []
     if moved := [f"{c.path} (as {c.origin})" for c in copies if not holdings.at(c.path)]:
-        notices.append(f"{counted(len(moved), 'file')} went in before: {some(moved, limit=3)}")
+        notices.append(f"{counted(len(moved), 'file')} went in before: {first_few(moved, limit=3)}")
     inputs = [*kept, *copies, *new]
     sources = [source for source in plan.sources if source.path in paths or plan.parts]
     if not sources:
@@ -350,9 +354,11 @@ def _appended_schema(schema: Schema, previous: Manifest, later: Sequence[str]) -
     return dataclasses.replace(schema, classes=previous["classes"])
 
 
-def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()) -> list[str]:
+def _option_changes(
+    previous: Manifest, job: JobDefinition, ignored: Iterable[str] = ()
+) -> list[str]:
     # An option that the data set does not know came later, and was as its default is.
-    defaults = {f.name: f.default for f in dataclasses.fields(job) if declared(f).is_recent}
+    defaults = {f.name: f.default for f in dataclasses.fields(job) if declared(f).is_added}
     before, paths = json.loads(json.dumps(defaults)) | previous["options"], job.path_options()
 
     tables = _table_options(job)
@@ -371,7 +377,7 @@ def _option_changes(previous: Manifest, job: Recipe, ignored: Iterable[str] = ()
     ]
 
 
-def _table_options(job: Recipe) -> list[str]:
+def _table_options(job: JobDefinition) -> list[str]:
     return [field.name for field in dataclasses.fields(job) if declared(field).is_table]
 
 

@@ -7,9 +7,9 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.reruns import table_changes
-from beam_jobs.launch.reruns.decision import Evidence, Holdings
+from beam_jobs.launch.reruns.decision import RerunState, SeenInputs
 from beam_jobs.launch.reruns.provenance import Code
 from beam_jobs.launch.reruns.table_changes import TableChanges
 from beam_jobs.output import input_lists
@@ -25,7 +25,9 @@ from transforms.io.sources import Source
 from transforms.io.units import Unit
 
 
-def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | None) -> Evidence:
+def gather(
+    job: JobDefinition, plan: Plan, folder: OutputFolder, previous: Manifest | None
+) -> RerunState:
     roles = (
         ("part", plan.parts) if plan.parts else ("data", plan.sources),
         ("side", plan.side_files),
@@ -34,7 +36,7 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
     tables = plan.schema.tables
     sources = {source.path: source for _, own in roles for source in own}
     found = list({s.path: _as_found(s, role, tables) for role, own in roles for s in own}.values())
-    evidence = Evidence(Code.of(type(job)), found)
+    evidence = RerunState(Code.of(type(job)), found)
     if previous and not job.force:
         indexes = {shard.index.path for shard in previous.shards if shard.index}
         wrong = folder.wrong_files(previous)
@@ -45,11 +47,11 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
         evidence.held = input_lists.read_files(previous)
         if "contents" not in previous.json:
             _complete_format_1(previous, evidence)
-    holdings = Holdings(evidence.held, sources)
+    holdings = SeenInputs(evidence.held, sources)
     touched = [file for file in found if not holdings.untouched(file)]
     if previous and job.append and touched and evidence.held:
         _digest_old_files(job, previous, evidence, touched)
-        holdings = Holdings(evidence.held, sources)
+        holdings = SeenInputs(evidence.held, sources)
         evidence.unpacked = list(_as_if_unpacked(previous, evidence, touched))
     known = [*evidence.held, *evidence.unpacked]
     sizes = {(name, file.size) for file in known for name in file.file_names if file.digest}
@@ -69,8 +71,8 @@ def gather(job: Recipe, plan: Plan, folder: OutputFolder, previous: Manifest | N
     return evidence
 
 
-def _table_changes(previous: Manifest, evidence: Evidence, tables: FileTables) -> TableChanges:
-    holdings = Holdings([*evidence.unpacked, *evidence.held], {f.path for f in evidence.found})
+def _table_changes(previous: Manifest, evidence: RerunState, tables: FileTables) -> TableChanges:
+    holdings = SeenInputs([*evidence.unpacked, *evidence.held], {f.path for f in evidence.found})
     found, taken = {}, set()
     for file in (file for file in evidence.found if file.role == "data"):
         if known := holdings.same_as(file) or (file.is_archive and holdings.at(file.path)):
@@ -82,7 +84,7 @@ def _table_changes(previous: Manifest, evidence: Evidence, tables: FileTables) -
     return table_changes.compare(tables, evidence.held, members, found, taken)
 
 
-def member_keys(previous: Manifest, evidence: Evidence) -> Iterator[str]:
+def member_keys(previous: Manifest, evidence: RerunState) -> Iterator[str]:
     """What `KnownMembers` goes by."""
     origins = {file.path: file.first_path for file in evidence.held}
     for file in evidence.held:
@@ -113,7 +115,9 @@ def _as_found(source: Source, role: str, tables: FileTables | None) -> InputFile
         lineage=source.lineage if role == "data" else (),
         target=os.path.basename(os.path.realpath(source.path)) if is_link else None,
         is_archive=source.is_archive,
-        said=tables.meaning(source.path, source.name) if tables and is_loose else (None, None),
+        table_values=tables.meaning(source.path, source.name)
+        if tables and is_loose
+        else (None, None),
     )
 
 
@@ -124,13 +128,13 @@ def _digests(sources: Sequence[Source]) -> list[str | None]:
         )
 
 
-def _members(previous: Manifest, evidence: Evidence) -> Iterator[tuple[int, Member]]:
+def _members(previous: Manifest, evidence: RerunState) -> Iterator[tuple[int, Member]]:
     yield from input_lists.read_members(previous)
     yield from ((0, member) for member in evidence.old_members)
 
 
 def _as_if_unpacked(
-    previous: Manifest, evidence: Evidence, touched: Iterable[InputFile]
+    previous: Manifest, evidence: RerunState, touched: Iterable[InputFile]
 ) -> Iterator[InputFile]:
     """The members that have the name of one of these files, where unpacking would put them."""
     names = {name for file in touched if not file.is_archive for name in file.file_names}
@@ -151,7 +155,7 @@ def _as_if_unpacked(
                 )
 
 
-def _complete_format_1(previous: Manifest, evidence: Evidence) -> None:
+def _complete_format_1(previous: Manifest, evidence: RerunState) -> None:
     """Adds what format 1 did not list, as far as it can be told without reading any input."""
     rejected = _rejected_whole(previous)
     evidence.held = [
@@ -185,13 +189,13 @@ def _rejected_whole(previous: Manifest) -> set[tuple[str, str | None]]:
 
 
 def _digest_old_files(
-    job: Recipe, previous: Manifest, evidence: Evidence, touched: Sequence[InputFile]
+    job: JobDefinition, previous: Manifest, evidence: RerunState, touched: Sequence[InputFile]
 ) -> None:
     """Reads the inputs that have no digest, are still as they were, and may be among `touched`."""
     names = {name for file in touched for name in file.file_names}
     sizes = {file.size for file in touched}
     has_archive = any(file.is_archive for file in touched)
-    holdings = Holdings(evidence.held, {file.path for file in evidence.found})
+    holdings = SeenInputs(evidence.held, {file.path for file in evidence.found})
     places = {known.path: file for file in evidence.found if (known := holdings.same_as(file))}
     digests = {}
     for old in evidence.held:

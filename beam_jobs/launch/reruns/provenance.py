@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from beam_jobs.definition import Recipe
+from beam_jobs.definition import JobDefinition
 from beam_jobs.output.input_lists import InputFile
 from beam_jobs.runners.own_code import file_of, files_behind, own_bases
 from shardmill.format.manifest import Manifest
@@ -48,7 +48,7 @@ class Code:
         return (self.file, self.modules) != (manifest.json.get("job_code"), modules)
 
 
-def run_digest(job: Recipe, code: Code, inputs: list[InputFile]) -> str:
+def run_digest(job: JobDefinition, code: Code, inputs: list[InputFile]) -> str:
     """Eight characters that stand for the job, its options and its input in the files' names."""
     files = [(file.name, file.size, file.modified) for file in inputs]
     return digest(job.name, code.file, job.recorded_options(), files)[:8]

@@ -54,7 +54,7 @@ def compare(
 
     for old in (old for old in held if old.role == "data" and not old.is_archive):
         file = found.get(old.path, old)
-        if differs(file.path, file.name, old.said, old.path in found):
+        if differs(file.path, file.name, old.table_values, old.path in found):
             if old.records == 0:
                 changes.to_retry.add(old.path)
             else:
@@ -62,7 +62,9 @@ def compare(
     firsts = {old.path: old.first_path for old in held if old.is_archive}
     latest = {(firsts.get(m.archive, m.archive), m.name): m for m in members}
     for (archive, name), member in latest.items():
-        if differs(unpacked_path(member.archive, name), name, member.said, archive in found):
+        if differs(
+            unpacked_path(member.archive, name), name, member.table_values, archive in found
+        ):
             if member.records == 0:
                 changes.members_to_retry.add((member.archive, name))
                 changes.to_retry.add(archive)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from beam_jobs import Feature, Har, JobError, Plan, Schema, Source, UsageError
-from beam_jobs.launch.reruns.decision import Evidence, decide
+from beam_jobs.launch.reruns.decision import RerunState, decide
 from beam_jobs.launch.reruns.provenance import Code
 from beam_jobs.output.input_lists import InputFile
 from shardmill.format.manifest import Manifest
@@ -25,7 +25,7 @@ def decided(previous, sources, side=(), schema=SCHEMA, code=None, damage=(), **o
         for s in own
     ]
     held = decided(None, [A]).inputs if previous else []
-    evidence = Evidence(Code(code), found, held, damage=damage)
+    evidence = RerunState(Code(code), found, held, damage=damage)
     return decide(
         previous, Plan(sources, schema, side), Har(input="/in", output="/out", **options), evidence
     )

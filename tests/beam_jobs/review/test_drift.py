@@ -28,7 +28,7 @@ class Pool:
             features, columns = spoil(features, columns)
         counts = Counter(str(label) for row in rows for label in self.labels[row])
         split = {"num_records": len(rows), "label_counts": counts}
-        found = measurement_of(totals.reduce_batch(features, columns), features)
+        found = measurement_of(totals.of_records(features, columns), features)
         return drift.sample_of([split], len(rows), found)
 
     def worst_scores(self, size, spoil=None, trials=TRIALS, as_format_1=False):

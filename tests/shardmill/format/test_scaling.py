@@ -36,7 +36,7 @@ CASES = [
 LABEL = raw("label", "int64", offset=-1, length="n", label=True)
 
 
-class Stored(FileJob):
+class StagedValue(FileJob):
     name = "stored"
 
     def schema(self):
@@ -49,7 +49,7 @@ class Stored(FileJob):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("stored")
-    Stored(input=inputs.write_files(root / "in", {"a": "x"}), output=root / "out").run()
+    StagedValue(input=inputs.write_files(root / "in", {"a": "x"}), output=root / "out").run()
     return root / "out"
 
 
@@ -61,7 +61,9 @@ def test_values_are_scaled_whatever_their_dtype(folder, reader):
         [batch] = shardmill.load(folder, "train", batch_size=1)
         example = {name: values[0].numpy() for name, values in batch.items()}
     else:
-        example = {name: values[0] for name, values in load_transform(folder, Stored)("x").items()}
+        example = {
+            name: values[0] for name, values in load_transform(folder, StagedValue)("x").items()
+        }
     for feature, _, expected in CASES:
         wanted = np.array(expected, feature.dtype)
         np.testing.assert_array_equal(example[feature.name], wanted, feature.name, strict=True)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import apache_beam as beam
 import tensorflow as tf
 
-from transforms.analyze.stage import tft, tft_beam, trace_in_turns
+from transforms.analyze.stage import tft, tft_beam, trace_one_at_a_time
 
 
 @tf.autograph.experimental.do_not_convert
@@ -32,7 +32,7 @@ def test_two_tracings_at_once_each_save_their_model(tmp_path):
     for name in ("one", "two"):
         with tft_beam.Context(temp_dir=str(tmp_path / name)):
             (records, metadata) | name >> tft_beam.AnalyzeDataset(slow_step)
-        trace_in_turns(pipeline)
+        trace_one_at_a_time(pipeline)
     pipeline.visit(found)
     with ThreadPoolExecutor(2) as threads:
         saved = list(threads.map(lambda step: step.fn.process(None, *step.args), found.steps))

@@ -1,7 +1,7 @@
 import pytest
 
 from beam_jobs import Batch, Feature, JobError, Ledger, Origin, Schema, Source
-from transforms.decode.loop import Admission
+from transforms.decode.loop import DecodeLoop
 
 SOURCE = Source("a", "/in/a", 1)
 SCHEMA = Schema.of(
@@ -14,7 +14,7 @@ SCHEMA = Schema.of(
 def admitted(x, y, numbers=None, split="train"):
     ledger = Ledger()
     origins = [Origin(SOURCE, number) for number in numbers or range(len(x))]
-    _, columns = Admission(SCHEMA, ledger).admit(Batch(split, origins, {"x": x, "y": y}))
+    _, columns = DecodeLoop(SCHEMA, ledger).admit(Batch(split, origins, {"x": x, "y": y}))
     return columns["y"].tolist(), [(r["record"], r["reason"]) for r in ledger.rejects]
 
 

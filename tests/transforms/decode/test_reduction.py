@@ -17,7 +17,7 @@ def test_channels_and_records_agree_with_masked_float64(varies, monkeypatch):
     feature = Feature("x", shape=(None if varies else 6, 2), length="n", nodata=4, **RAW)
     given = [record[:n] for record, n in zip(VALUES, LENGTHS)] if varies else VALUES
     columns = {"x": cols.as_column(feature, given), "n": LENGTHS}
-    halves = (totals.reduce_batch({"x": feature}, cols.take(columns, s)) for s in np.s_[:9, 9:])
+    halves = (totals.of_records({"x": feature}, cols.take(columns, s)) for s in np.s_[:9, 9:])
     found = measurement_of(totals.joined(*halves), {"x": feature})
 
     hidden = (VALUES == 4) | (np.arange(6) >= LENGTHS[:, None])[..., None]

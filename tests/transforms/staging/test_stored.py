@@ -4,13 +4,13 @@ from beam_jobs import Feature
 from transforms.decode.tally import SplitTally, Tally
 from transforms.staging.control import Marks
 from transforms.staging.folder import Staging
-from transforms.staging.values import store
+from transforms.staging.values import stage_value
 
 
 def test_a_value_comes_back_with_its_types(tmp_path):
     split = SplitTally(buckets=Counter({7: 2}), extra={"a": Feature("a", "int64", (None,))})
     tally = Tally(read=2, splits={"train": split}, unused=["not UTF-8: \udcff"])
-    loaded = store(Staging(str(tmp_path)), "tally", tally, Tally).load()
+    loaded = stage_value(Staging(str(tmp_path)), "tally", tally, Tally).load()
     assert loaded == tally and loaded.splits["train"].buckets.total() == 2
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from schemas.errors import JobError
 from transforms.staging import checksums
-from transforms.staging.chunks import Run
+from transforms.staging.chunks import SortedChunk
 
 _MODULUS = 1 << 52  # keeps a sum exact in the analyzer's float64 output
 
@@ -22,7 +22,7 @@ class Total(NamedTuple):
     stamp_sum: int
 
 
-def first_stamp(split: str, run: Run) -> int:
+def first_stamp(split: str, run: SortedChunk) -> int:
     name = f"{split}\0{run.order}".encode(errors="surrogateescape")
     return 1 + checksums.checksum(name) % (1 << 32)
 
@@ -39,7 +39,7 @@ def added(totals: Iterable[Total]) -> Total:
     return Total(num_records, stamp_sum % _MODULUS)
 
 
-def check_counted_once(runs: Iterable[tuple[str, Run]], found: Total, what: str) -> None:
+def check_counted_once(runs: Iterable[tuple[str, SortedChunk]], found: Total, what: str) -> None:
     """`runs` are the analyzed ones, each with its split."""
     expected = added(_total_of_run(split, run) for split, run in runs)
     if found != expected:
@@ -50,6 +50,6 @@ def check_counted_once(runs: Iterable[tuple[str, Run]], found: Total, what: str)
         )
 
 
-def _total_of_run(split: str, run: Run) -> Total:
+def _total_of_run(split: str, run: SortedChunk) -> Total:
     count = run.num_records
     return Total(count, count * first_stamp(split, run) + count * (count - 1) // 2)

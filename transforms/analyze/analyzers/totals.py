@@ -49,7 +49,7 @@ class _AddUp(beam.CombineFn):
         self._width = width
 
     def create_accumulator(self) -> _Part:
-        return _Part(totals.of_nothing(self._width), stamps.Total(0, 0))
+        return _Part(totals.empty(self._width), stamps.Total(0, 0))
 
     def add_input(self, part: _Part, batch: tuple[np.ndarray, np.ndarray]) -> _Part:
         return _joined(part, _Part(batch[0], stamps.total_of(batch[1])))

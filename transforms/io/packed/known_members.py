@@ -21,7 +21,7 @@ class Member(NamedTuple):
     size: int
     digest: str
     records: int | None
-    said: tuple[str | None, str | None] = (None, None)  # by the tables, and by the lists
+    table_values: tuple[str | None, str | None] = (None, None)  # by the tables, and by the lists
 
 
 def content_key(name: str, folder: str, digest: str, gave_records: bool) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from schemas import splits
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import JobError, UsageError, first_few
 from schemas.sentinel2 import TileShape
 from shardmill.locations import is_url
 from transforms.io import listing
@@ -46,7 +46,9 @@ class MtlccFolder:
         if name not in self._by_name:
             folder = posixpath.dirname(name)
             beside = (n for n in self._by_name if posixpath.dirname(n) == folder)
-            raise JobError(f"{self.root}/{name} is missing. There are: {some(beside, limit=12)}")
+            raise JobError(
+                f"{self.root}/{name} is missing. There are: {first_few(beside, limit=12)}"
+            )
         self.side_files.append(self._by_name[name])
         return self._by_name[name]
 
@@ -91,7 +93,7 @@ class MtlccFolder:
             if twice := [tile for tile in tiles if owners.setdefault(tile, split) != split]:
                 raise JobError(
                     f"{self.root}: {names[owners[twice[0]]]} and {names[split]} both list the tile "
-                    f"{some(twice)}. A tile in two splits would leak from one into the other."
+                    f"{first_few(twice)}. A tile in two splits would leak from one into the other."
                 )
         if picked:
             lists = {}
@@ -159,7 +161,7 @@ class MtlccFolder:
             yield from ((split, tile, tiles[tile]) for tile in present)
         if others := sorted(tiles.keys() - {tile for listed in lists.values() for tile in listed}):
             self.notices.append(
-                f"tiles that are present but not asked for ({len(others):,}): {some(others)}"
+                f"tiles that are present but not asked for ({len(others):,}): {first_few(others)}"
             )
 
 

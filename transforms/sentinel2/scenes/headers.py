@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from schemas import limits, sentinel2
-from schemas.errors import JobError, UsageError, some
+from schemas.errors import JobError, UsageError, first_few
 from transforms.io.sources import Source
 from transforms.sentinel2 import offsets
 from transforms.sentinel2.grid import Grid
@@ -108,7 +108,9 @@ def _check(raster: Any, source: Source, is_one_band: bool, is_placed: bool) -> N
             f"{limits.RASTER_SIDE:,} px a side."
         )
     if (is_one_band and raster.count > 1) or raster.dtypes[0].startswith("complex"):
-        raise RasterError(f"{source} must have one band of numbers, and has {some(raster.dtypes)}.")
+        raise RasterError(
+            f"{source} must have one band of numbers, and has {first_few(raster.dtypes)}."
+        )
     if raster.transform.is_degenerate or (is_placed and raster.transform.is_identity):
         raise JobError(f"{source} is not georeferenced.")
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import REBUILD_CAUTION, JobError, UsageError, some
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
 from shardmill.format.features import Feature
 from transforms.decode.decoder import Plan
 from transforms.io.sources import Source
@@ -62,7 +62,7 @@ def plan_scenes(
     assigned = splits.parse_assignments(job.assign)
     if not job.append and (unknown := sorted(assigned.keys() - {*names})):
         raise UsageError(
-            f"--assign: no location is named {some(unknown)}, only {some(names, limit=12)}"
+            f"--assign: no location is named {first_few(unknown)}, only {first_few(names, limit=12)}"
         )
     new = [location for location in locations if not _is_in_already(location, known)]
     is_alone = len(all_locations) == 1
@@ -88,7 +88,7 @@ def plan_scenes(
     sizes = [tiles_of(location, job.tile_size) for location in new]
     most = max((rows * columns for rows, columns in sizes), default=0)
     if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
-        raise UsageError(f"--tile-ids: {some(outside)} is not from 0 to {most - 1}")
+        raise UsageError(f"--tile-ids: {first_few(outside)} is not from 0 to {most - 1}")
     sources = [
         source
         for location in new
