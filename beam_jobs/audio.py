@@ -15,7 +15,7 @@ from beam_jobs.job import Plan
 from schemas import audio, limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
-from schemas.options import added_option, flag, option, shared
+from schemas.options import added_option, flag, option
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.audio import survey
@@ -107,11 +107,11 @@ class Audio(FileJob):
             raise ValueError("--duration gives no samples")
 
     def _check_options_apply(self) -> None:
-        representation = shared(self, "representation")
+        representation = self._options.representation
         for name in _NOT_FOR[representation]:
             own = (Audio, type(self))
             defaults = [f.default for c in own for f in dataclasses.fields(c) if f.name == name]
-            value = shared(self, name) if name in _MEL_OPTIONS else getattr(self, name)
+            value = getattr(self._options, name)
             if value not in defaults:
                 raise ValueError(f"{flag(name)} has no use with --representation {representation}")
 
@@ -143,7 +143,7 @@ class Audio(FileJob):
         sources, unused = self.list_sources()
         stored = [s for s in sources if tfrecord_input.has_tfrecord_name(s) and not s.is_archive]
         if len(stored) == len(sources):
-            if shared(self, "representation") != "stft":
+            if self._options.representation != "stft":
                 raise UsageError("--representation is for clips, and the input is STFT TFRecords.")
             shape = self.shape or _stored_shape(sorted(stored, key=self.is_too_young))
             features = audio.features(audio.spectrogram("stft", shape))
@@ -181,7 +181,7 @@ class Audio(FileJob):
             )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        name = shared(self, "representation")
+        name = self._options.representation
         sound = schema.features("train")[name]
         if schema.labels_are_names:
             rows = self._clips(sources, schema, ledger)
@@ -206,10 +206,10 @@ class Audio(FileJob):
         from transforms.audio.clips import read_clip
 
         classes = schema.classes or schema.first_classes
-        name, length = shared(self, "representation"), self._num_samples
+        name, length = self._options.representation, self._num_samples
         has_num_frames, stft = "num_frames" in schema.features("train"), self._stft
         for source in sources:
-            if sampling.is_passed_over(source, shared(self, "sample"), ledger):
+            if sampling.is_passed_over(source, self._options.sample, ledger):
                 continue
             ledger.read()
             try:
@@ -282,7 +282,7 @@ class Audio(FileJob):
         ):  # existing STFT records, which do not say how they were made
             return super().front_end(schema, split)
         stft = None if self._is_waveform else self._stft
-        return for_waveforms(shared(self, "representation"), self._num_samples, self.windows, stft)
+        return for_waveforms(self._options.representation, self._num_samples, self.windows, stft)
 
     def source_of(self, raw: bytes) -> Source:
         return Source("class/input", "class/input", len(raw), root="train", data=raw)
@@ -293,22 +293,22 @@ class Audio(FileJob):
 
     @property
     def _is_waveform(self) -> bool:
-        return bool(shared(self, "representation") == "waveform")
+        return bool(self._options.representation == "waveform")
 
     @property
     def _sound(self) -> Feature:
         if self._is_waveform:
             return audio.waveform(self._num_samples)
         shape = self._stft.shape(self._num_samples)
-        return audio.spectrogram(shared(self, "representation"), shape)
+        return audio.spectrogram(self._options.representation, shape)
 
     @property
     def _stft(self) -> Stft:
         fft_length = self.fft_length or 1 << (self.frame_length - 1).bit_length()
         mel = None
-        if shared(self, "representation") == "mel":
-            low, high = shared(self, "mel_range") or (0, self.sample_rate / 2)
-            mel = MelBands(shared(self, "mels"), low, high, self.sample_rate)
+        if self._options.representation == "mel":
+            low, high = self._options.mel_range or (0, self.sample_rate / 2)
+            mel = MelBands(self._options.mels, low, high, self.sample_rate)
         return Stft(self.frame_length, self.frame_step, fft_length, self.scale, mel)
 
 

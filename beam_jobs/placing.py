@@ -10,7 +10,7 @@ from beam_jobs.definition import JobDefinition
 from schemas import name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import first_few
-from schemas.options import added_option, flag, option, shared, split_and_path
+from schemas.options import added_option, flag, option, split_and_path
 from transforms.decode.decoder import Batch, Plan
 from transforms.decode.placement import Placement, file_key
 from transforms.io import listing, metadata
@@ -67,20 +67,20 @@ class Placing(JobDefinition):
             "name_pattern": name_patterns.field_names,
             "columns": metadata.parse_columns,
         }
-        given = {"holdout": self.holdout} | {name: shared(self, name) for name in parsers}
+        given = {"holdout": self.holdout} | {name: getattr(self._options, name) for name in parsers}
         for name, parse in {"holdout": splits.parse_holdout, **parsers}.items():
             try:
                 if given[name]:
                     parse(given[name])
             except ValueError as error:
                 raise ValueError(f"{flag(name)}: {error}") from None
-        if given["columns"] and not shared(self, "metadata"):
+        if given["columns"] and not self._options.metadata:
             raise ValueError("--columns names the columns of --metadata, and none is given")
         if not all(split for split, _ in self.__tables("split_list")):
             raise ValueError("--split-list takes SPLIT=FILE, such as test=testing_list.txt")
 
     def expected_splits(self) -> Sequence[str]:
-        assigned = splits.parse_assignments(shared(self, "assign")).values()
+        assigned = splits.parse_assignments(self._options.assign).values()
         return list(dict.fromkeys([*splits.parse_holdout(self.holdout), *assigned]))
 
     def final_plan(self) -> Plan:
@@ -91,7 +91,7 @@ class Placing(JobDefinition):
         )
         read = None
         if tables or lists:
-            columns = metadata.parse_columns(shared(self, "columns"))
+            columns = metadata.parse_columns(self._options.columns)
             loose = [source for source in plan.sources if not source.is_archive]
             read = metadata.read_tables(tables, lists, columns, loose)
         schema = self.__placement.extended(plan.schema, read)
@@ -127,15 +127,15 @@ class Placing(JobDefinition):
     @property
     def is_placed_by_options(self) -> bool:
         """Whether names or tables may say what the folders otherwise must."""
-        return bool(shared(self, "name_pattern") or self.table_paths())
+        return bool(self._options.name_pattern or self.table_paths())
 
     def __tables(self, name: str) -> list[tuple[str | None, str]]:
-        return [split_and_path(text) for text in shared(self, name)]
+        return [split_and_path(text) for text in getattr(self._options, name)]
 
     @property
     def __placement(self) -> Placement:
-        pattern, assign = shared(self, "name_pattern"), shared(self, "assign")
-        if shared(self, "metadata") and "{group" not in (pattern or ""):
+        pattern, assign = self._options.name_pattern, self._options.assign
+        if self._options.metadata and "{group" not in (pattern or ""):
             pairs = splits.parse_assignments(assign).items()
-            assign = [f"{split}={metadata.as_meant(group)}" for group, split in pairs]
+            assign = tuple(f"{split}={metadata.as_meant(group)}" for group, split in pairs)
         return Placement(pattern, self.holdout, assign)

@@ -1,35 +1,93 @@
-"""The built-in jobs by name, without importing any."""
+"""The one list of built-in jobs.
+
+An entry here gives a job its command, its name in `beam_jobs`, its place in the demo and its import
+contract. No job is imported until it is used, so that the commands start quickly.
+"""
 
 import importlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from beam_jobs.definition import JobDefinition
     from beam_jobs.summary import Summary
 
+PIPELINE_JOB = "beam"  # the job's name in the manifest of a data set from `WriteDataset`
+
+
+class Demo(NamedTuple):
+    """How `shardmill demo` shows a job.
+
+    Attributes:
+        input_name: The name of the file or folder to make.
+        writer: The function in `beam_jobs.cli.synthetic` that makes it, given its path.
+        split: The splits from which a batch is read back.
+        options: The job's options, besides the input and the output.
+    """
+
+    input_name: str
+    writer: str
+    split: str = "train"
+    options: Mapping[str, Any] = {}
+
+
+class BuiltInJob(NamedTuple):
+    """A job whose class lies in the module `beam_jobs.<name of the job>`."""
+
+    class_name: str
+    help: str
+    demo: Demo | None = None
+
+
 JOBS = {
-    "yt8m": "frame-level YouTube-8M or AudioSet to video-level records",
-    "har": "the HAR tarball to accelerometer and gyroscope records",
-    "audio": "folders of clips to STFT records",
-    "sentinel2": "MTLCC tiles or GeoTIFF scenes to time-series tiles",
+    "yt8m": BuiltInJob(
+        "Yt8m",
+        "frame-level YouTube-8M or AudioSet to video-level records",
+        Demo("frames", "demo_videos", split="train/*"),
+    ),
+    "har": BuiltInJob(
+        "Har",
+        "the HAR tarball to accelerometer and gyroscope records",
+        Demo("har.tar.gz", "demo_har"),
+    ),
+    "audio": BuiltInJob(
+        "Audio",
+        "folders of clips to STFT records",
+        Demo("clips", "demo_clips", options={"holdout": "eval=0.2"}),
+    ),
+    "sentinel2": BuiltInJob(
+        "Sentinel2",
+        "MTLCC tiles or GeoTIFF scenes to time-series tiles",
+        Demo("mtlcc", "demo_tiles"),
+    ),
 }
-PIPELINE_JOB = "beam"  # in the manifest of what `WriteDataset` has written
 
 
-def job_class(name: str) -> "type[Recipe]":
+def job_class(name: str) -> "type[JobDefinition]":
+    """Imports and returns the class of a built-in job, such as `Har` for `har`."""
     if name not in JOBS:
         raise ValueError(f"there is no job {name!r}. The jobs: {', '.join(JOBS)}")
-    found: type[JobDefinition] = getattr(
-        importlib.import_module(f"beam_jobs.{name}"), name.capitalize()
-    )
+    module = importlib.import_module(f"beam_jobs.{name}")
+    found: type[JobDefinition] = getattr(module, JOBS[name].class_name)
     return found
 
 
 def run(
     job: str, *, beam_args: Sequence[str] = (), quiet: bool = False, **options: Any
 ) -> "Summary":
-    """Runs a built-in job: `run("har", input="har.tar.gz", output="out/har")`."""
+    """Runs a built-in job and returns its summary.
+
+        summary = beam_jobs.run("har", input="har.tar.gz", output="out/har", normalize="zscore")
+
+    Args:
+        job: The job's name, as on the command line.
+        beam_args: Beam's own options, such as `["--runner=DaskRunner"]`.
+        quiet: Print no progress and no notices.
+        options: The job's flags, with underscores in place of hyphens.
+
+    Raises:
+        JobError: The data is bad, or the run failed. `UsageError` is for wrong options.
+    """
     from beam_jobs.launch.run import run_job
 
     return run_job(job_class(job)(**options), beam_args, quiet)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from beam_jobs.placing import Placing
 from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, first_few
-from schemas.options import added_option, flag, option, share, shared_options
+from schemas.options import added_option, flag, option, parse_share
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
@@ -114,13 +114,13 @@ class Sentinel2(Placing, Job):
         None,
         "scenes: skip tiles with a smaller share of labelled pixels",
         metavar="SHARE",
-        convert=share,
+        convert=parse_share,
     )
 
     def check(self) -> None:
         super().check()
         offsets.parse_offsets(self.offset)
-        own = self.__options
+        own = self._options
         if wrong := [
             band for band in own.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
         ]:
@@ -142,7 +142,7 @@ class Sentinel2(Placing, Job):
 
     def plan(self) -> Plan:
         named, found = listing.list_inputs(self.input, self.output)
-        tables, own, earlier = self.table_paths(), self.__options, self.previous_schema
+        tables, own, earlier = self.table_paths(), self._options, self.previous_schema
         files = [
             source for source in listing.in_order([*named, *found]) if source.path not in tables
         ]
@@ -167,7 +167,7 @@ class Sentinel2(Placing, Job):
         return plan
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        own = self.__options
+        own = self._options
         aoi = labelling.polygon_files(own.aoi, "--aoi")
         area = labelling.polygons_of(aoi) if aoi else None
         cutter = Cutter(
@@ -193,7 +193,7 @@ class Sentinel2(Placing, Job):
 
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
         yield from offsets.notices(seen)
-        yield from super().notices_of(seen, unused if self.__options.patches else ())
+        yield from super().notices_of(seen, unused if self._options.patches else ())
 
     def _patch(
         self, source: Source, bands: Bands, schema: Schema, ledger: Ledger
@@ -260,13 +260,13 @@ class Sentinel2(Placing, Job):
 
     def source_of(self, raw: bytes) -> Source:
         """A tile's Example says nothing of its id or its place, so those come back as zeros."""
-        if self.__options.patches:
+        if self._options.patches:
             raise JobError(_NO_RAW_INPUT.format("patches"))
         details = {"split": "train", "id": 0, "nobs": None, "place": ([0.0] * 6, 0)}
         return dataclasses.replace(super().source_of(b"".join(framed(raw))), details=details)
 
     def _refuse_all_but(self, layout: str) -> None:
-        own = self.__options
+        own = self._options
         for other, names in _OWN_OPTIONS.items():
             for name in (name for name in names if name not in _OWN_OPTIONS[layout]):
                 if getattr(own, name) != getattr(Sentinel2, name):
@@ -275,11 +275,7 @@ class Sentinel2(Placing, Job):
                     )
 
     @property
-    def __options(self) -> Any:
-        return shared_options(self)
-
-    @property
     def __bands(self) -> Bands:
-        own = self.__options
+        own = self._options
         asked = [str(sentinel2.band_name(band)) for band in own.bands]
         return Bands(asked, own.band_order, bool(own.resample), own.mask_scl, own.max_cloud)

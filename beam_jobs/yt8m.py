@@ -9,7 +9,7 @@ from beam_jobs.job import Job, Plan
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
-from schemas.options import added_option, option, shared
+from schemas.options import added_option, option
 from schemas.warnings import DataWarning
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
@@ -69,7 +69,7 @@ class Yt8m(Job):
     )
 
     def check(self) -> None:
-        splits.parse_holdout(shared(self, "holdout"))
+        splits.parse_holdout(self._options.holdout)
         yt8m.check_statistics(self.stats)
         if not self.stats:
             raise ValueError("--stats names nothing")
@@ -125,7 +125,7 @@ class Yt8m(Job):
 
     def expected_splits(self) -> Sequence[str]:
         halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
-        held_out = splits.parse_holdout(shared(self, "holdout"))
+        held_out = splits.parse_holdout(self._options.holdout)
         return [*(f"*/{view}" for view in self.views or halved), *held_out]
 
     def takes(self, source: Source) -> bool:
@@ -140,8 +140,8 @@ class Yt8m(Job):
             yt8m.dequantization(*self.quantized_range),
             self.short_videos == "skip",
             ledger,
-            shared(self, "holdout"),
-            shared(self, "sample"),
+            self._options.holdout,
+            self._options.sample,
         )
         for split in dict.fromkeys(map(self._split_of, sources)):
             own = (source for source in sources if self._split_of(source) == split)
@@ -206,7 +206,7 @@ class Yt8m(Job):
         yield from tfrecord_input.name_and_folder_disagree(files)
         names = sorted({self._split_of(source) for source in files})
         unusual = [n for n in names if not splits.names_a_split(n) and not splits.from_file_name(n)]
-        holdout_moves_nothing = shared(self, "holdout") and not any(map(is_training, names))
+        holdout_moves_nothing = self._options.holdout and not any(map(is_training, names))
         if not holdout_moves_nothing:  # any name may be meant as a split's, but hardly a date
             unusual = [name for name in unusual if _DATE.search(name)]
         if unusual:

@@ -1,31 +1,38 @@
-"""An option is declared once, as a field of a job. The flag, the TOML key, the Python argument and
-the manifest's entry all follow from it, and all are checked here.
+"""How an option is declared, and how a value for it is checked.
+
+An option is declared once, as a field of a job. The flag, the TOML key, the Python argument and
+the manifest's entry all follow from that declaration.
 """
 
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import os
 import re
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, TypeVar, cast, dataclass_transform
 
 from schemas.errors import UsageError
-from transforms.io import storage
+from shardmill import storage
 
-# What must be done again when an option changes: decoding and all after it; the transform and the
-# shards; only the shards; or nothing, because the option says how to run and not what to write.
+# The first thing that changes when an option changes: the decoded records, the transform, or only
+# the shards. An option that says how to run, and not what to write, has the effect "none".
 Effect = Literal["records", "transform", "shards", "none"]
 
-_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_Declaring = TypeVar("_Declaring", bound="DeclaresOptions")
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """The declaration of one option. `option` and `added_option` describe the attributes."""
+
     help: str
     metavar: str | tuple[str, ...] | None
     choices: Sequence[str] | None
@@ -52,74 +59,107 @@ def option(
     effect: Effect = "records",
     serving: bool = True,
 ) -> Any:
-    """Declares an option. Its annotation is `bool`, `int`, `float`, `str`, a tuple of one of them,
-    or any of those `| None`.
+    """Declares an option of a job.
+
+    The annotation gives its type: `bool`, `int`, `float`, `str`, a tuple of one of those, or any
+    of those `| None`.
+
+        class Words(FileJob):
+            window: int = option(40, "words in a record", metavar="N", minimum=1)
 
     Args:
         default: Leave it out for an option that must be given.
-        path: It names files, so it is made absolute and never split at commas. Unless `effect`
-            is `none`, the files are tracked: a change to one is a change of the input.
-        convert: Replaces the annotation's conversion. A `ValueError` becomes a usage error.
-        serving: False if it only chooses or places records, so that serving leaves it out.
+        help: What `--help` says about the option.
+        metavar: What `--help` shows in place of the value.
+        choices: The only values that are allowed.
+        minimum: The lowest number that is allowed.
+        maximum: The highest number that is allowed.
+        path: Whether the option names files. A path is made absolute, and is never split at
+            commas. Unless `effect` is `none`, a change to such a file counts as changed input.
+        convert: Turns what the user gave into the value, in place of the annotation's type. If it
+            raises `ValueError`, the user sees a usage error.
+        effect: What changes when the option changes: the `records`, the `transform`, only the
+            `shards`, or `none` of the output. An option with an effect is kept in the manifest.
+        serving: False for an option that only chooses records or their splits. Serving then uses
+            the default.
     """
-    declared = Option(help, metavar, choices, minimum, maximum, path, convert, effect, serving)
-    return dataclasses.field(default=default, metadata={"option": declared})
+    declaration = Option(help, metavar, choices, minimum, maximum, path, convert, effect, serving)
+    return dataclasses.field(default=default, metadata={"option": declaration})
 
 
-def added_option(default: Any, help: str, is_table: bool = False, **settings: Any) -> Any:
-    """An option that the first release did not have, so a job of one's own may use its name for
-    something else. Shared code reads it with `shared`.
+def added_option(default: Any, help: str, is_table: bool = False, **arguments: Any) -> Any:
+    """Declares an option of shardmill's own that release 0.1.0 did not have.
+
+    Every new option of a built-in class is declared this way, because a user's subclass may already
+    use the name for something else. Such a subclass keeps its own meaning, and `option_values`
+    gives shardmill's code the default. A data set without the option counts as having the default.
 
     Args:
-        is_table: It names tables, as `[SPLIT=]FILE`, which may grow from run to run.
+        is_table: Whether the option names tables, as `[SPLIT=]FILE`, that may grow between runs.
+        arguments: As for `option`.
     """
-    spec = dataclasses.replace(
-        declared(option(default, help, **settings)), is_added=True, is_table=is_table
-    )
-    return dataclasses.field(default=default, metadata={"option": spec})
+    declaration = declaration_of(option(default, help, **arguments))
+    declaration = dataclasses.replace(declaration, is_added=True, is_table=is_table)
+    return dataclasses.field(default=default, metadata={"option": declaration})
 
 
-def shared(job: Any, name: str) -> Any:
-    """A `added_option`'s value, or its default where the job has taken the name for itself."""
-    ours = _displaced(job.__class__, name)
-    return ours.default if ours else getattr(job, name)
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, field_specifiers=(option, added_option)
+)
+class DeclaresOptions:
+    """Makes each subclass a frozen dataclass whose fields are given by keyword."""
+
+    def __init_subclass__(cls) -> None:
+        annotations = inspect.get_annotations(cls)
+        for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+            if declaration_of(field).is_added and name in vars(cls) and name not in annotations:
+                annotations[name] = ClassVar  # the subclass has a method or constant of that name
+        cls.__annotations__ = annotations
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
 
-def has_taken(job: Any, name: str) -> bool:
-    """Whether the job uses the name of a `added_option` for something of its own."""
-    return _displaced(job.__class__, name) is not None
+def declaration_of(field: "dataclasses.Field[Any]") -> Option:
+    """Returns a field's declaration. A plain dataclass field counts as `option()`."""
+    declaration: Option = (field.metadata or option().metadata)["option"]
+    return declaration
 
 
-@functools.cache  # decoding asks for each record
-def _displaced(job_class: type, name: str) -> "dataclasses.Field[Any] | None":
-    """The `added_option` of this name, if the class has something else in its place."""
-    fields = [getattr(base, "__dataclass_fields__", {}).get(name) for base in job_class.__mro__]
-    ours = next((field for field in fields if field and declared(field).is_added), None)
-    return None if ours is fields[0] else ours
+def taken_names(job: object) -> dict[str, Any]:
+    """Returns the added options whose names the job uses for something else, with defaults."""
+    return _names_taken_by(cast(Any, type(job)))
 
 
-def shared_options(job: Any) -> types.SimpleNamespace:
-    """All of a job's options, the recent ones as `shared` gives them."""
-    values = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
-    fields = (
-        f for base in type(job).__mro__ for f in getattr(base, "__dataclass_fields__", {}).values()
-    )
-    recent = {field.name for field in fields if declared(field).is_added}
-    return types.SimpleNamespace(**values | {name: shared(job, name) for name in recent})
+@functools.cache  # decoding may ask for each record
+def _names_taken_by(job_class: type) -> dict[str, Any]:
+    own_fields = getattr(job_class, "__dataclass_fields__", {})
+    taken = {}
+    for base in reversed(job_class.__mro__):
+        for name, field in getattr(base, "__dataclass_fields__", {}).items():
+            if declaration_of(field).is_added and own_fields[name] is not field:
+                taken[name] = field.default
+    return taken
 
 
-def declared(field: "dataclasses.Field[Any]") -> Option:
-    spec: Option = (field.metadata or option().metadata)["option"]
-    return spec
+def option_values(job: _Declaring) -> _Declaring:
+    """Returns an object with the job's options as attributes, for shardmill's own code to read.
+
+    It differs from the job only where the job's class has taken the name of an added option.
+    """
+    values = {field.name: getattr(job, field.name) for field in dataclasses.fields(cast(Any, job))}
+    return cast(_Declaring, types.SimpleNamespace(**values | taken_names(job)))
 
 
 def flag(name: str) -> str:
+    """Returns an option's flag: `--num-shards` for `num_shards`."""
     return "--" + name.replace("_", "-")
 
 
-def kind_of(job: type, name: str) -> tuple[type, int | None]:
-    """The type of an option's items, and their count: 0 for a single value, None for any."""
-    hint = _hints(job)[name]
+def type_and_count(job_class: type, name: str) -> tuple[type, int | None]:
+    """Returns the type of an option's values, and how many it takes.
+
+    The count is 0 for a single value that is no tuple, and None for a tuple of any length.
+    """
+    hint = _type_hints(job_class)[name]
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is not tuple:
@@ -128,70 +168,85 @@ def kind_of(job: type, name: str) -> tuple[type, int | None]:
     return items[0], None if items[-1] is Ellipsis else len(items)
 
 
-def checked(job: type, field: "dataclasses.Field[Any]", value: Any) -> Any:
-    """The value in its declared type, from a flag's text, from TOML or from Python."""
+def checked_value(job_class: type, field: "dataclasses.Field[Any]", value: Any) -> Any:
+    """Converts a flag's text, or a value from TOML or Python, to the option's declared type.
+
+    Raises:
+        UsageError: The value does not fit the declaration.
+    """
     if value is None and field.default is None:
         return None
-    spec = declared(field)
-    kind, count = kind_of(job, field.name)
+    declaration = declaration_of(field)
+    kind, count = type_and_count(job_class, field.name)
     try:
-        if spec.convert:
-            return spec.convert(value)
+        if declaration.convert:
+            return declaration.convert(value)
         if count == 0:
-            return _item(kind, value, spec)
+            return _checked_item(kind, value, declaration)
         items = list(value) if isinstance(value, list | tuple) else [value]
-        if not spec.path:
-            items = [p for i in items for p in (i.split(",") if isinstance(i, str) else [i])]
-            items = [
-                item.strip() if isinstance(item, str) else item for item in items if item != ""
-            ]
+        if not declaration.path:
+            items = _split_at_commas(items)
         if count and len(items) != count:
             raise ValueError(f"it takes {count} values, not {len(items)}")
-        converted = tuple(_item(kind, item, spec) for item in items)
-        if kind is str and not spec.path and len(set(converted)) < len(converted):
+        converted = tuple(_checked_item(kind, item, declaration) for item in items)
+        if kind is str and not declaration.path and len(set(converted)) < len(converted):
             raise ValueError("a name is given twice")
         return converted
     except ValueError as error:
         raise UsageError(f"{flag(field.name)}: {error}") from None
 
 
-def _item(kind: type, value: Any, spec: Option) -> Any:
+def _split_at_commas(items: list[Any]) -> list[Any]:
+    parts = []
+    for item in items:
+        if isinstance(item, str):
+            parts += [part.strip() for part in item.split(",") if part]
+        else:
+            parts.append(item)
+    return parts
+
+
+def _checked_item(kind: type, value: Any, declaration: Option) -> Any:
     if kind is bool:
         if not isinstance(value, bool):
             raise ValueError(f"{value!r} is not true or false")
         return value
     if kind is str:
-        if not isinstance(value, str | os.PathLike | int) or isinstance(value, bool) or value == "":
-            raise ValueError(f"{value!r} is not a name")
-        text = str(value) if isinstance(value, int) else os.fspath(value)
-        if spec.choices and text not in spec.choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(spec.choices)}")
-        if not spec.path:
-            return text
-        split, path = split_and_path(text) if spec.is_table else (None, text)
-        return (f"{split}=" if split else "") + storage.absolute(path)
+        return _checked_text(value, declaration)
     try:
         number = kind(value)
-        valid = math.isfinite(number) and (isinstance(value, str) or number == value)
+        is_valid = math.isfinite(number) and (isinstance(value, str) or number == value)
     except (TypeError, ValueError, OverflowError):
-        valid = False
-    if not valid or isinstance(value, bool):
+        is_valid = False
+    if not is_valid or isinstance(value, bool):
         raise ValueError(f"{value!r} is not a {'whole' if kind is int else 'finite'} number")
-    if spec.minimum is not None and number < spec.minimum:
-        raise ValueError(f"{value} is below the minimum of {spec.minimum:g}")
-    if spec.maximum is not None and number > spec.maximum:
-        raise ValueError(f"{value} is above the maximum of {spec.maximum:,.10g}")
+    if declaration.minimum is not None and number < declaration.minimum:
+        raise ValueError(f"{value} is below the minimum of {declaration.minimum:g}")
+    if declaration.maximum is not None and number > declaration.maximum:
+        raise ValueError(f"{value} is above the maximum of {declaration.maximum:,.10g}")
     return number
 
 
+def _checked_text(value: Any, declaration: Option) -> str:
+    if not isinstance(value, str | os.PathLike | int) or isinstance(value, bool) or value == "":
+        raise ValueError(f"{value!r} is not a name")
+    text = str(value) if isinstance(value, int) else os.fspath(value)
+    if declaration.choices and text not in declaration.choices:
+        raise ValueError(f"{text!r} is not one of {', '.join(declaration.choices)}")
+    if not declaration.path:
+        return text
+    split, path = split_and_path(text) if declaration.is_table else (None, text)
+    return (f"{split}=" if split else "") + storage.absolute(path)
+
+
 def split_and_path(text: str) -> tuple[str | None, str]:
-    """Of `SPLIT=FILE` or `FILE`. A file with `=` in its name needs a folder in front: `./a=b`."""
+    """Parses `SPLIT=FILE` or `FILE`. A file with `=` in its name needs a folder, as in `./a=b`."""
     found = re.fullmatch(r"([^=/]+)=(.+)", text, re.DOTALL)
     return (found[1], found[2]) if found else (None, text)
 
 
-def share(value: Any) -> float:
-    """`1%` or `0.01`."""
+def parse_share(value: Any) -> float:
+    """Parses a share above 0 and up to 1, written as `1%` or `0.01`."""
     text = str(value).strip()
     with contextlib.suppress(ValueError):
         number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
@@ -200,20 +255,20 @@ def share(value: Any) -> float:
     raise ValueError(f"{value!r} is not a share, such as 1% or 0.01")
 
 
-def byte_size(value: Any) -> int:
-    """`128MiB` and `128M` count in 1,024s, `128MB` in 1,000s."""
+def parse_size(value: Any) -> int:
+    """Parses a number of bytes. `128MiB` and `128M` count in 1,024s, and `128MB` in 1,000s."""
     found = _SIZE.fullmatch(str(value).strip())
     if found:
         number, prefix, binary, byte = found.groups()
         base = 1000 if byte and not binary else 1024
-        size = int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
-        if size:
+        exponent = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(float(number) * base**exponent):
             return size
     raise ValueError(f"{value!r} is not a size, such as 128MiB or 500kB")
 
 
-def count_or_share(value: Any) -> int | str:
-    """A whole number, or a percentage such as `0.5%`, which stays text."""
+def parse_count_or_percentage(value: Any) -> int | str:
+    """Parses a whole number, or a percentage such as `0.5%`, which is returned as text."""
     text = str(value).strip()
     if text.isdecimal():
         return int(text)
@@ -222,9 +277,9 @@ def count_or_share(value: Any) -> int | str:
     raise ValueError(f"{value!r} is neither a count nor a percentage, such as 10 or 0.5%")
 
 
-def seconds(value: Any) -> float:
-    """A number of seconds, or such as `90s`, `10m`, `2h` and `1d`."""
+def parse_seconds(value: Any) -> float:
+    """Parses a length of time, such as `90`, `90s`, `10m`, `2h` or `1d`, into seconds."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?(s|m|min|h|d)?", str(value).strip())
     if not found:
         raise ValueError(f"{value!r} is not a time, such as 90s, 10m or 2h")
-    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[(found[2] or "s")[0]]
+    return float(found[1]) * _SECONDS_PER_UNIT[found[2] or "s"]

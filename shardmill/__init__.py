@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardmill.reading.tf_data import load
     from shardmill.reading.weights import class_weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DataLossError",

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from transforms.decode.loop import DecodeLoop
 from transforms.io.ledger import Ledger, describe_reject
-from transforms.io.packed.archives import archive_units
-from transforms.io.packed.pieces import divided
+from transforms.io.packed.pieces import Piece
 from transforms.io.units import into_units
+from transforms.records.decoding import divide_unit
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 
@@ -92,11 +92,8 @@ class Decoded:
 
 
 def parts_of(unit, job):
-    if not unit.sources[0].is_archive:
-        return [unit]
-    if pieces := divided(unit):
-        return [piece.read(job.takes, None) for piece in pieces]
-    return archive_units(unit, job.takes)
+    parts = divide_unit(unit, job)
+    return (part.read(job.takes, None) if isinstance(part, Piece) else part for part in parts)
 
 
 def decoded(job_class, source, **options):
@@ -104,20 +101,14 @@ def decoded(job_class, source, **options):
     job = job_class(input=source, output="/nowhere", **options)
     plan = job.final_plan()
     result = Decoded(plan, {}, Ledger(), [])
-    admission = DecodeLoop(plan.schema, result.ledger)
+    loop = DecodeLoop(plan.schema, result.ledger)
     for unit in into_units(plan.sources, ""):
         for part in parts_of(unit, job):
             result.unused += part.unused
-            for batch in job.final_batches(part.sources, plan.schema, result.ledger):
-                if not batch.origins:
-                    continue
-                origins, columns = admission.admit(batch)
-                records = [{n: c[row] for n, c in columns.items()} for row in range(len(origins))]
-                if records:
-                    result.splits.setdefault(batch.split, []).extend(records)
-    ledger = result.ledger
-    assert (
-        ledger.num_read
-        == len(admission.accepted) + ledger.skipped.total() + ledger.rejected.total()
-    )
+            for batch in loop.run(job.final_batches, part.sources):
+                result.splits.setdefault(batch.split, []).extend(
+                    {name: column[row] for name, column in batch.columns.items()}
+                    for row in range(len(batch.origins))
+                )
+    loop.finish(plan.sources)
     return result

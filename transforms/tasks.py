@@ -1,59 +1,113 @@
-"""Hand tasks to the workers before any is started, and check that each counted once."""
+"""What a stage is, and the wrapper that every stage's work runs in.
 
+A stage is three plain functions: it lists its tasks, runs one task, and combines the results. The
+functions here add what all stages need: stopping, error reports, progress, and a check that each
+task counted once. `transforms.pipeline` calls them from Beam, and `run_here` calls them in a loop.
+"""
+
+import abc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-import apache_beam as beam
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from schemas.errors import JobError
+from transforms.staging.control import RunControl
+from transforms.staging.folder import Staging
+
+State = TypeVar("State")
+NextState = TypeVar("NextState")
 
 
-class OnePerKey(beam.PTransform):
-    """Pairs of a key and a task, to the tasks, spread over the workers by their keys.
+class Task(NamedTuple):
+    """One piece of a stage's work.
 
-    Beam's `Reshuffle` picks keys at random. That can put all of a few tasks on one worker, and an
-    engine that recomputes a part of it doubles and loses elements.
+    Attributes:
+        id: Tells it from the stage's other tasks, and is the same whenever they are listed. It
+            becomes part of a file's name.
+        weight: About how many bytes it handles. Heavy tasks start first.
+        work: What the stage's `run_task` is given.
     """
 
-    def expand(self, keyed: beam.PCollection) -> beam.PCollection:
-        return keyed | beam.GroupByKey() | beam.Map(_first_of)
+    id: str
+    weight: int
+    work: Any
 
 
-class SpreadTasks(beam.PTransform):
-    """Calls `list_tasks` with its input's one value and `arguments`, and spreads what it returns.
+class Stage(abc.ABC, Generic[State, NextState]):
+    """A step of a run that takes what is known so far, and returns that with its own result.
 
-    The local runner deals numbered keys out in turn, so listing the largest first
-    balances the load.
+    Any of its methods may be called twice, on any worker, so each must be safe to repeat.
+
+    Attributes:
+        staging: Where the stage keeps its files.
+        task_noun: What the tasks are called in a message, in the plural.
+        progress_name: The name of the stage's progress bar, or None if it has no bar.
     """
 
-    def __init__(self, list_tasks: Callable[..., Iterable[Any]], *arguments: Any) -> None:
-        super().__init__()
-        self._list_tasks = list_tasks
-        self._arguments = arguments
+    staging: Staging
+    task_noun: ClassVar[str]
+    progress_name: ClassVar[str | None] = None
 
-    def expand(self, value: beam.PCollection) -> beam.PCollection:
-        numbered = beam.FlatMap(_numbered, self._list_tasks, *self._arguments)
-        return (
-            value | "List" >> numbered.with_output_types(tuple[int, Any]) | "Spread" >> OnePerKey()
-        )
+    @abc.abstractmethod
+    def list_tasks(self, state: State) -> Sequence[Task]:
+        """Returns the tasks. They depend on the input and the options, never on the workers."""
 
+    @abc.abstractmethod
+    def run_task(self, state: State, work: Any) -> Any:
+        """Does one task's work, and returns a small result. Bulk data goes into staging."""
 
-def _numbered(
-    value: Any, list_tasks: Callable[..., Iterable[Any]], *arguments: Any
-) -> Iterator[tuple[int, Any]]:
-    yield from enumerate(list_tasks(value, *arguments))
-
-
-def _first_of(group: tuple[Any, Iterable[Any]]) -> Any:
-    return next(iter(group[1]))
+    @abc.abstractmethod
+    def combine(self, state: State, results: list[Any]) -> NextState:
+        """Combines the results, which come in the order in which their tasks were listed."""
 
 
-def check_each_once(planned: Iterable[object], done: Iterable[object], what: str) -> None:
+def begin_stage(stage: Stage[State, Any], state: State) -> list[Task]:
+    """Returns a stage's tasks, the heaviest first."""
+    control = RunControl(stage.staging)
+    with control.supervising():
+        tasks = stage.list_tasks(state)
+    if stage.progress_name:
+        control.mark_stage_begun(stage.progress_name, sum(task.weight for task in tasks))
+    return sorted(tasks, key=lambda task: -task.weight)
+
+
+def run_task(stage: Stage[State, Any], state: State, task: Task) -> tuple[str, Any]:
+    """Runs one task, and returns its id with its result."""
+    control = RunControl(stage.staging)
+    with control.supervising():
+        result = stage.run_task(state, task.work)
+    if stage.progress_name:
+        control.mark_task_done(stage.progress_name, task.id, task.weight)
+    return task.id, result
+
+
+def end_stage(
+    stage: Stage[State, NextState], state: State, results: Sequence[tuple[str, Any]]
+) -> NextState:
+    """Checks that there is exactly one result for each task, and has the stage combine them."""
+    control = RunControl(stage.staging)
+    with control.supervising():
+        planned = [task.id for task in stage.list_tasks(state)]
+        check_each_once(planned, (task_id for task_id, _ in results), stage.task_noun)
+        by_id = dict(results)
+        next_state = stage.combine(state, [by_id[task_id] for task_id in planned])
+    if stage.progress_name:
+        control.mark_stage_ended(stage.progress_name)
+    return next_state
+
+
+def run_here(stage: Stage[State, NextState], state: State) -> NextState:
+    """Runs a whole stage in this thread, without Beam."""
+    results = [run_task(stage, state, task) for task in begin_stage(stage, state)]
+    return end_stage(stage, state, results)
+
+
+def check_each_once(planned: Iterable[str], done: Iterable[str], noun: str) -> None:
+    """Raises `JobError` if the runner has lost a task's result, or has delivered one twice."""
     expected, found = Counter(planned), Counter(done)
     if found != expected:
         raise JobError(
-            f"of {expected.total():,} {what}, the runner lost {(expected - found).total():,} and "
+            f"of {expected.total():,} {noun}, the runner lost {(expected - found).total():,} and "
             f"counted {(found - expected).total():,} too often, so nothing is published. The same "
             "command continues the work."
         )

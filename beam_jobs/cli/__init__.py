@@ -19,7 +19,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 0 done, 1 failed, 2 wrong usage."""
     description = "Turn raw data sets into sharded TFRecords, and see what is in them."
-    about = JOBS | {name: text for name, (_, text) in _COMMANDS.items()}
+    about = {name: job.help for name, job in JOBS.items()}
+    about |= {name: text for name, (_, text) in _COMMANDS.items()}
     return dispatch(argv, description, about, _run)
 
 

@@ -2,9 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import shardmill
 from beam_jobs import registry
@@ -29,26 +28,14 @@ def main(argv: Sequence[str]) -> int:
 def _demo(root: Path) -> None:
     from beam_jobs.cli import synthetic
 
-    def videos(folder: Path) -> None:
-        synthetic.write_videos(folder, 2, 24, num_classes=6)
-        synthetic.write_videos(folder, 1, 16, "validate", num_classes=6)
-
-    jobs: dict[str, tuple[str, Callable[[Path], None], str, dict[str, Any]]] = {
-        "yt8m": ("frames", videos, "train/*", {}),
-        "har": ("har.tar.gz", lambda path: synthetic.write_har(path, 120), "train", {}),
-        "audio": (
-            "clips",
-            lambda path: synthetic.write_clips(path, 40),
-            "train",
-            {"holdout": "eval=0.2"},
-        ),
-        "sentinel2": ("mtlcc", lambda path: synthetic.write_tiles(path, 18), "train", {}),
-    }
-    for name, (input_name, write, split, options) in jobs.items():
+    for name, job in registry.JOBS.items():
+        if job.demo is None:
+            continue
+        input_name, writer, split, options = job.demo
         source, output = root / "inputs" / input_name, root / name
         if not source.exists():
             partial = source.with_name(f".{input_name}")
-            write(partial)
+            getattr(synthetic, writer)(partial)
             partial.rename(source)
         flags = "".join(f" --{key} {value}" for key, value in options.items())
         print(f"$ shardmill {name} --input {source} --output {output}{flags}", flush=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from beam_jobs.output.reporting import explain_io_error
 from schemas.errors import JobError
+from shardmill import storage
 from shardmill.commands.display import printable
 from shardmill.commands.invocation import parser_for
-from transforms.io import storage
 
 
 def run(name: str, about: str, argv: Sequence[str], edit: Callable[[str, bool], None]) -> int:

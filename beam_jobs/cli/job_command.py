@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import posixpath
 import re
 import sys
@@ -16,7 +15,7 @@ from beam_jobs.launch.progress import IN_COMMAND, print_warnings
 from schemas import options
 from schemas.errors import JobError, UsageError
 from shardmill.commands.display import printable
-from shardmill.locations import is_url, open_binary
+from shardmill.storage import open_read, relative_to
 from transforms.io.text import decode_text
 
 
@@ -127,7 +126,7 @@ def _overridden(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, 
 def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, Any], list[str]]:
     """The job's options, and the table `[beam]` as flags. Paths are relative to the file."""
     try:
-        with open_binary(path) as file:
+        with open_read(path) as file:
             content = tomllib.loads(decode_text(file.read(), path))
     except OSError as error:
         raise UsageError(f"--config {path}: {error.strerror or 'it cannot be read'}") from None
@@ -153,7 +152,7 @@ def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, An
         if options.declaration_of(fields[name]).path:
             value = _beside(path, value, options.declaration_of(fields[name]).is_table)
         try:
-            configured[name] = options.checked(job_class, fields[name], value)
+            configured[name] = options.checked_value(job_class, fields[name], value)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
 
@@ -171,6 +170,6 @@ def _beside(config: str, value: Any, is_table: bool) -> Any:
     if is_table and isinstance(value, str):
         split, path = options.split_and_path(value)
         return (f"{split}=" if split else "") + str(_beside(config, path, False))
-    if not isinstance(value, str) or not value or is_url(value):
+    if not isinstance(value, str) or not value:
         return value
-    return posixpath.join(posixpath.dirname(config), os.path.expanduser(value))
+    return relative_to(posixpath.dirname(config), value)

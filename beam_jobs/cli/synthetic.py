@@ -21,6 +21,23 @@ from transforms import columns as cols
 from transforms.write.example_encoder import encode_examples
 
 
+def demo_videos(folder: Path) -> None:
+    write_videos(folder, 2, 24, num_classes=6)
+    write_videos(folder, 1, 16, "validate", num_classes=6)
+
+
+def demo_har(path: Path) -> None:
+    write_har(path, 120)
+
+
+def demo_clips(folder: Path) -> None:
+    write_clips(folder, 40)
+
+
+def demo_tiles(folder: Path) -> None:
+    write_tiles(folder, 18)
+
+
 def write_videos(
     folder: Path,
     files: int,

@@ -1,4 +1,4 @@
-"""Running the stages as a Beam pipeline, here or on a cluster."""
+"""Runs a job's stages as a Beam pipeline, on this machine or on a cluster."""
 
 import contextlib
 import dataclasses
@@ -13,156 +13,191 @@ import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, TypeOptions
 
-from beam_jobs.launch.graph import Stages
 from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import own_code, process_settings, shipping
 from beam_jobs.runners.local import LocalEngine, RememberingOptions
 from beam_jobs.runners.remote.remote_job import RemoteJob
 from schemas.errors import JobError, UsageError
-from shardmill.locations import is_for_tensorflow, is_url
-from transforms.analyze.analysis import Analysis
+from shardmill import storage
+from transforms import tasks
+from transforms.analyze.analysis import NewTransform
 from transforms.analyze.saved_transform import scratch_folder
-from transforms.decode.stage import METRICS_NAMESPACE
 from transforms.decode.tally import Decoded, Planned
-from transforms.shuffle.merging import merge_tasks
-from transforms.staging.control import Mailbox, StopFlag
+from transforms.pipeline import METRICS_NAMESPACE, AnalyzeAndWrite, DecodeUnits, Stages
+from transforms.staging.control import RunControl, StoppedError
 from transforms.staging.folder import Staging
-from transforms.write.written import Outcome
+from transforms.write.stage import Written
 
-_Build = Callable[[beam.Pipeline], Any]
+# A stage that handles fewer bytes than this is done before Beam could have spread its tasks.
+_LIGHT_STAGE_BYTES = 16 << 20
 
 
-@dataclasses.dataclass
-class JobPipeline:
-    """
+class Execution:
+    """The Beam side of one run of a job.
+
     Attributes:
-        shared_temp_dir: For tf.Transform on a cluster.
         metrics: The job's Beam counters, once it has run.
     """
 
-    stages: Stages
-    options: PipelineOptions
-    progress: Progress
-    shared_temp_dir: str
-    metrics: dict[str, int] = dataclasses.field(default_factory=dict)
+    def __init__(
+        self, stages: Stages, planned: Planned, options: PipelineOptions, progress: Progress
+    ) -> None:
+        self.metrics: dict[str, int] = {}
+        self._stages = stages
+        self._planned = planned
+        self._options = options
+        self._progress = progress
+        self._control = RunControl(stages.decode.staging)
+        self._later_bars = ["write"]
+        if isinstance(stages.transform, NewTransform):
+            self._later_bars = ["analyze", "write"]
 
-    def __post_init__(self) -> None:
-        self._mailbox = Mailbox(self.stages.staging)
+    def run_here(self, engine: LocalEngine, num_units: int) -> Written:
+        """Runs the stages on this machine, as two pipelines.
 
-    def run_here(self, planned: Planned, engine: LocalEngine, num_units: int) -> Outcome:
-        """Decoding needs no TensorFlow, so it is a pipeline of its own while that is imported."""
-        cores = max(1, engine.workers // num_units)
-        decoding = dataclasses.replace(self.stages.decoding, cores=cores)
-        stages, deliver = dataclasses.replace(self.stages, decoding=decoding), self._mailbox.deliver
-        self.options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
-        self.options = self.options.view_as(RememberingOptions)
+        Decoding needs no TensorFlow, so it is a pipeline of its own that runs while TensorFlow is
+        imported. The workers of the second pipeline are forked with that import done.
+        """
+        decode = dataclasses.replace(
+            self._stages.decode,
+            cores_per_unit=max(1, engine.workers // num_units),
+            archive_threads=engine.threads,
+        )
+        self._options.view_as(TypeOptions).pipeline_type_check = False  # slow, and ours are tested
+        self._options = self._options.view_as(RememberingOptions)
         if engine.notice:
-            self.progress.notice(engine.notice)
-
-        def decode(pipeline: beam.Pipeline) -> None:
-            _ = stages.decode(pipeline | beam.Create([planned]), engine.threads) | beam.Map(deliver)
+            self._progress.notice(engine.notice)
 
         background = ThreadPoolExecutor(1)
-        # Sooner, the import would only keep the building of the pipeline from the GIL.
-        start_import = functools.cache(lambda: background.submit(_import_analysis))
+        # Started any sooner, the import would only take the GIL from the building of the pipeline.
+        start_import = functools.cache(lambda: background.submit(_import_tensorflow))
         with engine.runner(when_planned=start_import) as runner, background:
-            self._run(runner, decode, ["decode"])
+            self._run(runner, self._planned, [DecodeUnits(decode)], ["decode"])
+            state, num_done = self._run_light_stages(self._control.collect(Decoded))
             start_import().result()
-        decoded = self._mailbox.collect(Decoded)
 
-        def finish(pipeline: beam.Pipeline) -> None:
-            start, may_merge = pipeline | beam.Create([decoded]), any(merge_tasks(decoded))
-            _ = stages.analyze_and_write(start, temp, may_merge) | beam.Map(deliver)
+        with engine.runner() as runner, self._local_temp_dir() as temp_dir:
+            rest = AnalyzeAndWrite(self._stages, temp_dir, num_done)
+            self._run(runner, state, [rest], self._later_bars)
+        return self._control.collect(Written)
 
-        with engine.runner() as runner, self._local_temp_dir() as temp:
-            self._run(runner, finish, ["analyze", "write"])
-        return self._mailbox.collect(Outcome)
-
-    def run_on_cluster(self, planned: Planned, runner: Any = None) -> Outcome:
-        """`runner` is one that works from this process. Without it, the options name one."""
+    def run_on_cluster(self, temp_dir: str, runner: Any = None) -> Written:
+        """Runs the stages on a cluster, and waits for them. `submit` describes the arguments."""
         try:
-            self.submit(planned, self._mailbox.deliver, runner)
+            self.submit(temp_dir, runner=runner)
         except Exception:
             if runner:  # its workers may be in the middle of a bundle
                 with contextlib.suppress(OSError):
-                    StopFlag(self.stages.staging).set()
+                    self._control.stop()
             raise
-        return self._mailbox.collect(Outcome)
+        return self._control.collect(Written)
 
     def submit(
-        self, planned: Planned, last_step: Callable[[Outcome], None], runner: Any = None
+        self, temp_dir: str, runner: Any = None, last_step: Callable[[Written], None] | None = None
     ) -> None:
-        """Runs all stages as one pipeline. A template is only described."""
-        _import_analysis()
+        """Runs all stages as one pipeline. For a Dataflow template, it is only described.
 
-        def build(pipeline: beam.Pipeline) -> None:
-            decoded = self.stages.decode(pipeline | beam.Create([planned]))
-            _ = self.stages.analyze_and_write(
-                decoded, self.shared_temp_dir
-            ) | "Publish" >> beam.Map(last_step)
-
+        Args:
+            temp_dir: The folder for tf.Transform's own files, from `shared_temp_dir`.
+            runner: A runner that drives the cluster from this process, as ours for Dask does.
+                Without it, Beam's options name the runner.
+            last_step: What a worker does with the result. By default it is left for the launcher.
+        """
+        _import_tensorflow()
+        steps = [DecodeUnits(self._stages.decode), AnalyzeAndWrite(self._stages, temp_dir)]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(own_code.by_value(type(self.stages.decoding.decoder)))
+            stack.enter_context(own_code.by_value(type(self._stages.decode.decoder)))
             if runner is None:
-                stack.enter_context(shipping.shipped(self.options, self.progress.notice))
-            self._run(runner, build, ["decode", "analyze", "write"])
+                stack.enter_context(shipping.shipped(self._options, self._progress.notice))
+            self._run(runner, self._planned, steps, ["decode", *self._later_bars], last_step)
 
-    def _run(self, runner: Any, build: _Build, watched: list[str]) -> None:
-        staging = self.stages.staging
-        if isinstance(self.stages.analysis, Analysis) and not self.stages.schema.analyzed:
-            watched = [stage for stage in watched if stage != "analyze"]
-        stop, remote = StopFlag(staging), None
+    def _run_light_stages(self, state: Decoded) -> tuple[Decoded, int]:
+        """Runs the stages after decoding in the launcher, up to the first that is worth spreading.
+
+        Returns:
+            The state after them, and how many they were.
+        """
+        for num_done, stage in enumerate(self._stages.before_analysis):
+            if sum(task.weight for task in stage.list_tasks(state)) > _LIGHT_STAGE_BYTES:
+                return state, num_done
+            try:
+                state = tasks.run_here(stage, state)
+            except StoppedError:
+                self._check_claim()
+                raise
+        return state, len(self._stages.before_analysis)
+
+    def _run(
+        self,
+        runner: Any,
+        start: Planned | Decoded,
+        steps: list[beam.PTransform],
+        progress_bars: list[str],
+        last_step: Callable[[Written], None] | None = None,
+    ) -> None:
+        """Runs one pipeline, and raises a task's own error in place of the runner's wrapping."""
+        control, remote = self._control, None
         if runner is None:
-            remote = RemoteJob(
-                self.options, stop, lambda: self._mailbox.holds(Outcome), self.progress.notice
-            )
+            has_delivered = functools.partial(control.has_delivered, Written)
+            remote = RemoteJob(self._options, control, has_delivered, self._progress.notice)
         try:
-            pipeline = beam.Pipeline(runner, self.options)
-            build(pipeline)
-            with self.progress.watching(staging, watched, self.stages.decoding.reject_limit.count):
+            pipeline = beam.Pipeline(runner, self._options)
+            state = pipeline | beam.Create([start])
+            for step in steps:
+                state |= step
+            _ = state | "Deliver" >> beam.Map(last_step or control.deliver)
+            max_rejects = self._stages.decode.reject_limit.count
+            with self._progress.watching(control, progress_bars, max_rejects):
                 result = remote.run(pipeline) if remote else pipeline.run()
         except KeyboardInterrupt:
-            if not remote:
-                stop.set()
+            if not remote:  # a remote job has stopped itself already
+                control.stop()
             raise
         except Exception as error:
             self._check_claim()
-            if expected := self._mailbox.error():
-                raise expected from None
+            if reported := control.reported_error():
+                raise reported from None
             if remote and not isinstance(error, JobError):
                 lines = str(error).strip().splitlines() or [repr(error)]
                 raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
             raise
         if result is not None:
             self._check_claim()
-            self.metrics |= _metrics(result)
+            self.metrics |= _counters_of(result)
 
     def _check_claim(self) -> None:
-        if StopFlag(self.stages.staging).is_revoked():
+        if not self._control.has_claim():
             raise JobError(
-                f"{self.stages.staging.root} was cleared during this run, so it publishes "
+                f"{self._control.staging.root} was cleared during this run, so it publishes "
                 "nothing. Another run may have taken the output over."
             )
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:
-        inside = self.stages.staging.path("tft")  # there, the next run clears up after a killed one
-        if is_url(inside) or not _suits_tensorflow(inside):
+        """Prefers staging, where the next run clears up after one that was killed."""
+        in_staging = self._control.staging.path("tft")
+        if storage.is_local(in_staging) and _suits_tensorflow(in_staging):
+            yield in_staging
+        else:
             with scratch_folder() as folder:
                 yield folder
-        else:
-            yield inside
 
 
 def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
-    """tf.Transform does its own I/O, through TensorFlow, on whichever worker it is."""
+    """Returns a folder for tf.Transform's own files, which TensorFlow can open on every worker.
+
+    Raises:
+        UsageError: Neither staging nor `--temp_location` is such a folder.
+    """
     candidates = [staging.path("tft")]
     if location := options.view_as(GoogleCloudOptions).temp_location:
-        candidates.append(f"{location.rstrip('/')}/shardmill-{staging.attempt}")
+        candidates.append(
+            storage.join(storage.plain_path(location), f"shardmill-{staging.attempt}")
+        )
     for folder in candidates:
         if _suits_tensorflow(folder):
             return folder
-    if any(folder.startswith("gs://") and not is_for_tensorflow(folder) for folder in candidates):
+    if any(f.startswith("gs://") and not storage.is_for_tensorflow(f) for f in candidates):
         return f"{tempfile.gettempdir()}/shardmill-{staging.attempt}"  # an emulator is local
     raise UsageError(
         "tf.Transform's workers need a folder that TensorFlow can open, unlike the output: "
@@ -172,18 +207,18 @@ def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
 
 
 def _suits_tensorflow(folder: str) -> bool:
-    """It takes a SavedModel's path for a pattern, and for UTF-8."""
+    """TensorFlow takes the path of a SavedModel for a glob pattern, and needs it to be UTF-8."""
     is_plain = folder.isprintable() and not glob.has_magic(folder) and "\\" not in folder
-    return is_plain and is_for_tensorflow(folder)
+    return is_plain and storage.is_for_tensorflow(folder)
 
 
-def _import_analysis() -> None:
+def _import_tensorflow() -> None:
     with process_settings.native_noise_muted(), process_settings.objects_kept():
         from transforms.analyze.stage import Analyze  # noqa: F401
 
 
-def _metrics(result: Any) -> dict[str, int]:
-    """For people to look at. The counts that matter are in the tallies."""
+def _counters_of(result: Any) -> dict[str, int]:
+    """Returns our Beam counters. Not every runner reports them, and no run fails for that."""
     totals: dict[str, int] = {}
     with contextlib.suppress(Exception):
         found = result.metrics().query(MetricsFilter().with_namespace(METRICS_NAMESPACE))

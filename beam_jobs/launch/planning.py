@@ -1,90 +1,137 @@
-"""A job's own plan, completed with what holds for every job."""
+"""Calls a job's `plan`, and completes the result with what holds for every job."""
 
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import reference
+from beam_jobs.launch.settings import Settings
 from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import UsageError, counted, first_few
-from schemas.options import shared
 from schemas.step_outputs import needs_of
+from shardmill import storage
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import Plan
-from transforms.io import links, listing, read_failures, storage
+from transforms.io import links, listing, read_failures
 from transforms.io.sources import Source
 
 
-def complete_plan(job: JobDefinition, previous: Manifest | None, theirs: Manifest | None) -> Plan:
-    """`previous` is the output's manifest, if that is sound, and `theirs` the reference's."""
-    if previous and previous["job"] == job.name and not job.force:
+def plan_input(
+    job: JobDefinition,
+    settings: Settings,
+    previous: Manifest | None = None,
+    taken_from: Manifest | None = None,
+) -> Plan:
+    """Returns the job's plan, with each file once and with the files that options name tracked.
+
+    Args:
+        previous: The data set that is in the output folder.
+        taken_from: The data set whose statistics the run takes.
+    """
+    if previous and previous["job"] == settings.job_name and not settings.force:
         job = copy.copy(job)
         object.__setattr__(job, "previous_schema", Schema.from_json(previous["schema"]))
     with read_failures.checked():
         plan = job.final_plan()
-    sources, second_paths = links.without_second_paths(plan.sources)
     notices = list(plan.notices)
-    if second_paths:
-        count = counted(len(second_paths), "link")
-        notices.append(
-            f"{count} to files that are read anyway, left out: {first_few(second_paths)}"
-        )
 
-    side_files = {source.path: source for source in plan.side_files}
-    named = {path for paths in job.path_options().values() for path in paths}
+    sources, second_paths = links.without_second_paths(plan.sources)
+    if second_paths:
+        count, names = counted(len(second_paths), "link"), first_few(second_paths)
+        notices.append(f"{count} to files that are read anyway, left out: {names}")
+
+    # A file that an option names is a side file, and is not decoded even if it lies in --input.
+    named = {path for paths in settings.path_options.values() for path in paths}
     sources = [source for source in sources if source.path not in named or source.span]
-    data = {source.path for source in (*sources, *plan.parts)}
-    for source in (source for path in sorted(named) for source in _files_at(path, job.output)):
-        if source.path not in data:
-            side_files.setdefault(source.path, source)
+    decoded_paths = {source.path for source in (*sources, *plan.parts)}
+    side_files = {source.path: source for source in plan.side_files}
+    for path in sorted(named):
+        for source in _files_at(path, settings.output):
+            if source.path not in decoded_paths:
+                side_files.setdefault(source.path, source)
     unused = [source for source in plan.unused if source.path not in side_files]
     if unused:
         notices.append(f"{counted(len(unused), 'file')} not used: {first_few(unused)}")
-    schema = plan.schema
-    if theirs and not reference.is_appended_to(job, theirs):
-        side_files[""] = reference.transform_file(theirs)
-        schema, about_classes = reference.with_class_order(schema, theirs)
+
+    schema, all_side_files = plan.schema, list(side_files.values())
+    is_append = settings.append and taken_from is not None and taken_from.folder == settings.output
+    if taken_from and not is_append:
+        all_side_files.append(reference.transform_file(taken_from))
+        schema, about_classes = reference.with_class_order(schema, taken_from)
         notices += about_classes
-    elif shared(job, "sample") and schema.labels_are_names and not schema.classes:
+    elif settings.sample and schema.labels_are_names and not schema.classes:
         notices.append(
             "--sample: only the classes that it draws are numbered. To have the numbers of a full "
             "run, list the classes, or pass --transform-from that run."
         )
-    schema = with_step_inputs(schema, job, theirs)
     return dataclasses.replace(
         plan,
         sources=sources,
-        schema=schema,
-        side_files=list(side_files.values()),
+        schema=_with_step_inputs(schema, job, settings, taken_from),
+        side_files=all_side_files,
         unused=unused,
         notices=notices,
     )
 
 
 def without_young_files(
-    job: JobDefinition, plan: Plan, held: Sequence[InputFile]
+    plan: Plan, is_too_young: Callable[[Source], bool], seen: Sequence[InputFile], is_append: bool
 ) -> tuple[Plan, list[str]]:
-    """For `--min-age`: the plan, and the paths that are left for the next run.
+    """Applies `--min-age`. Returns the plan, and the paths that are left for the next run.
 
-    A file that has gone in as it is stays. A young raster holds back all, since all depend on it,
-    and so does a young file whose records a rebuild would lose.
+    A file that is already in the data set, unchanged, is never too young. In two cases one young
+    file empties the whole plan, so that the job changes nothing: if it is a raster, on which all
+    records depend, and if a rebuild without it would lose its earlier records.
+
+    Args:
+        seen: The files that the data set has seen.
     """
-    seen = {(file.path, file.size, file.modified) for file in held}
+    unchanged = {(file.path, file.size, file.modified) for file in seen}
 
-    def is_young(source: Source) -> bool:
-        return job.is_too_young(source) and (source.path, source.size, source.modified) not in seen
+    def must_wait(source: Source) -> bool:
+        return is_too_young(source) and (source.path, source.size, source.modified) not in unchanged
 
-    if rasters := [s.path for s in plan.parts if s.known_by == "time" and is_young(s)]:
+    if rasters := [s.path for s in plan.parts if s.known_by == "time" and must_wait(s)]:
         return dataclasses.replace(plan, sources=()), rasters
-    young = dict.fromkeys(source.path for source in plan.sources if is_young(source))
-    would_lose = not job.append and any(file.path in young for file in held)
-    sources = [] if would_lose else [s for s in plan.sources if s.path not in young]
+    young = dict.fromkeys(source.path for source in plan.sources if must_wait(source))
+    would_lose_records = not is_append and any(file.path in young for file in seen)
+    sources = [] if would_lose_records else [s for s in plan.sources if s.path not in young]
     return dataclasses.replace(plan, sources=sources), list(young)
+
+
+def user_step(job: JobDefinition, settings: Settings) -> UserStep | None:
+    """Returns the user's `preprocessing_fn`: that of `--preprocess`, or the job's own method."""
+    if path := settings.preprocess:
+        return UserStep.of_file(path, listing.single_file(path, "--preprocess").read())
+    return UserStep.of_method(job.preprocessing_fn) if settings.has_preprocessing else None
+
+
+def _with_step_inputs(
+    schema: Schema, job: JobDefinition, settings: Settings, taken_from: Manifest | None
+) -> Schema:
+    """Notes in the schema which features the user's step gets, and which file it comes from."""
+    step, staged = user_step(job, settings), schema.all_staged()
+    file_hash = hashlib.sha256(step.code).hexdigest() if step and not step.method else None
+    names = list(staged if file_hash else job.preprocessing_inputs)
+    if taken_from:  # its saved transform has the step in it, so that data set decides
+        recorded_hash = taken_from["schema"].get("step_file")
+        if file_hash and file_hash != recorded_hash:
+            raise UsageError(
+                f"{taken_from.folder} was not made with this --preprocess, and its transform is "
+                "the one that this run would use. Put the old file back, or rebuild the data set."
+            )
+        file_hash = recorded_hash
+        needed = needs_of(Statistics.of(taken_from).step_outputs())
+        names = [name for name in staged if name in needed]
+    if unknown := [name for name in names if name not in staged]:
+        raise UsageError(f"preprocessing_inputs: {unknown[0]!r} is not among {', '.join(staged)}")
+    inputs = {name: staged[name] for name in names if not staged[name].analyzed}
+    return dataclasses.replace(schema, step_inputs=inputs, step_file=file_hash)
 
 
 def _files_at(path: str, output: str) -> Iterator[Source]:
@@ -92,33 +139,3 @@ def _files_at(path: str, output: str) -> Iterator[Source]:
         yield listing.single_file(path, "the option")
     else:
         yield from listing.files_in(path, output)
-
-
-# A run's `preprocessing_fn`: the job's own, that of `--preprocess`, or the reference's.
-
-
-def step_of(job: JobDefinition) -> UserStep | None:
-    if path := shared(job, "preprocess"):
-        return UserStep.of_file(path, listing.single_file(path, "--preprocess").read())
-    return UserStep.of_method(job.preprocessing_fn) if job.has_preprocessing else None
-
-
-def with_step_inputs(schema: Schema, job: JobDefinition, reference: Manifest | None) -> Schema:
-    """A reference's saved transform has its step in it, so there the reference says which."""
-    step, staged = step_of(job), schema.all_staged()
-    file = hashlib.sha256(step.code).hexdigest() if step and not step.method else None
-    names = [*(staged if file else job.preprocessing_inputs)]
-    if reference:
-        theirs = reference["schema"].get("step_file")
-        if file and file != theirs:
-            raise UsageError(
-                f"{reference.folder} was not made with this --preprocess, and its transform is "
-                "the one that this run would use. Put the old file back, or rebuild the data set."
-            )
-        file = theirs
-        needs = needs_of(Statistics.of(reference).made())
-        names = [name for name in staged if name in needs]
-    if unknown := [name for name in names if name not in staged]:
-        raise UsageError(f"preprocessing_inputs: {unknown[0]!r} is not among {', '.join(staged)}")
-    inputs = {name: staged[name] for name in names if not staged[name].analyzed}
-    return dataclasses.replace(schema, step_inputs=inputs, step_file=file)

@@ -1,198 +1,291 @@
-"""From a job and its output folder to the values that the stages and the publisher are given."""
+"""From a job and its output folder to the stages of a run. Jobs and `WriteDataset` share this.
+
+`prepare` and `RunSetup.of` only read. `RunSetup.open_staging` is the first thing that writes.
+"""
 
 import copy
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import shardmill
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import planning, reference
-from beam_jobs.launch.graph import AnalysisSettings, Stages
-from beam_jobs.launch.progress import Progress
-from beam_jobs.launch.reruns import decision, gathering
-from beam_jobs.launch.reruns.provenance import run_digest
+from beam_jobs.launch.reruns.decision import Decision, RerunState, decide
+from beam_jobs.launch.reruns.gathering import gather_state, known_member_keys
+from beam_jobs.launch.settings import Settings, with_defaults_filled_in
 from beam_jobs.output import input_lists
 from beam_jobs.output.description import Review
 from beam_jobs.output.folder import OutputFolder
-from beam_jobs.output.publishing import Intent
+from beam_jobs.output.locking import Lease
+from beam_jobs.output.publishing import Publisher, PublishPlan
+from beam_jobs.output.reporting import LOGGED, Reporter
 from beam_jobs.review.drift import Sample
 from beam_jobs.review.quality_checks import Policy, baseline_of
 from beam_jobs.runners.versions import library_versions
+from schemas.dataset import Schema
 from schemas.errors import JobError, counted, first_few
-from schemas.options import shared
-from shardmill.format.manifest import FORMAT_VERSION, checksum_of
+from shardmill.format.manifest import Manifest
+from shardmill.format.upgrades import FORMAT_VERSION, checksum_of
 from transforms import kernels
-from transforms.analyze import statistics
-from transforms.analyze.analysis import Analysis
+from transforms.analyze.analysis import NewTransform, StagedTransform
+from transforms.analyze.measurement import MeasureRecords
 from transforms.decode import fingerprints
-from transforms.decode.decoder import DecodeSettings, RejectLimit
-from transforms.io import storage
+from transforms.decode.decoder import Plan
+from transforms.decode.stage import Decode, RejectLimit
+from transforms.decode.tally import Planned
 from transforms.io.packed import known_members
 from transforms.io.units import Unit, digest, into_units
-from transforms.shuffle.repeats import FingerprintList, write_list
-from transforms.staging import chunks
+from transforms.pipeline import Stages
+from transforms.shuffle.merging import MergeChunks
+from transforms.shuffle.repeats import FindRepeats, FingerprintList, encode_list
+from transforms.staging.chunks import NUM_BUCKETS
+from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
-from transforms.staging.values import store
-from transforms.write.written import ShardSettings
-
-DEFAULT_SHARD_SIZE = 128 << 20
+from transforms.staging.values import PendingFiles, StagedValue
+from transforms.write.stage import WriteShards
 
 
+@dataclasses.dataclass(frozen=True)
 class PreparedRun:
-    """Plans and decides, which writes nothing.
+    """What a run has found and decided, before it has written anything.
 
     Attributes:
-        previous: The data set that is there. It is `replaced` too, unless its manifest has been
-            changed, and `appended` if the run adds records to it.
+        job: It is kept only to decode records and to word its own notices. Options come from
+            `settings`.
+        previous: The data set that is in the output folder, if there is one.
+        reference: The data set whose statistics the run takes, by `--append` or `--transform-from`.
+        baseline: What the new records are compared with for drift, if there is a reference.
     """
 
-    def __init__(self, job: JobDefinition, folder: OutputFolder, progress: Progress) -> None:
-        self.folder = folder
-        self.previous = previous = folder.previous(job.force)
-        self.replaced = None if previous and any(previous.faults()) else previous
-        self._reference = reference.reference_of(job, previous)
-        job = reference.with_dtype_settled(job, self._reference)
-        self.job = job = reference.with_scaling_settled(job, self._reference)
-        plan = planning.complete_plan(job, self.replaced, self._reference)
-        for notice in plan.notices:
-            progress.notice(notice)
-        self._has_step = job.has_preprocessing or bool(plan.schema.step_file)
-        if not plan.sources and not plan.parts:
-            raise JobError(f"{first_few(job.input)}: there is no input that this job can use.")
-        held = (
-            input_lists.read_files(self.replaced)
-            if self.replaced and shared(job, "min_age")
-            else ()
-        )
-        self.plan, young = planning.without_young_files(job, plan, held)
-        self.notes = {"files younger than --min-age": len(young)} if young else {}
-        if young:
-            progress.notice(
-                f"{counted(len(young), 'file')} left for the next run: {first_few(young)}"
-            )
-        self.evidence = gathering.gather(job, self.plan, folder, previous)
-        self.evidence.young = young
-        self.decision = decision.decide(previous, self.plan, job, self.evidence)
-        for notice in self.decision.notices:
-            progress.notice(notice)
-        self._baseline = baseline = self._reference_sample()
-        if (
-            baseline
-            and self._has_step
-            and plan.schema.analyzed
-            and not baseline.measurement.statistics
-        ):
-            progress.notice(
-                "the features' drift is not measured: the statistics before the job's own "
-                "preprocessing_fn are not known. A rebuild records them."
-            )
-        self.appended = previous if self.decision.action == "append" else None
-        self.policy = Policy(*(shared(job, name) for name in ("strict", "allow", "max_drift")))
-        self._name = run_digest(job, self.evidence.code, self.decision.inputs)
+    job: JobDefinition
+    settings: Settings
+    folder: OutputFolder
+    previous: Manifest | None
+    reference: Manifest | None
+    baseline: Sample | None
+    plan: Plan
+    state: RerunState
+    decision: Decision
 
-    def units(self) -> list[Unit]:
-        # A run that its --preprocess has failed keeps its decoding while the file is mended.
-        files, step_file = (*self.plan.side_files, *self.plan.parts), shared(self.job, "preprocess")
-        decoding = digest(
-            shardmill.__version__,
-            self.job.name,
-            FORMAT_VERSION,
-            dataclasses.asdict(self.evidence.code),
-            self.appended and checksum_of(self.appended.json),
-            self.job.options_with_effect("records"),
-            dataclasses.replace(self.decision.schema, step_file=None).to_json(),
-            [source.to_json() for source in files if source.path != step_file],
-        )
-        return into_units(self.decision.sources, decoding)
+    @property
+    def intact_previous(self) -> Manifest | None:
+        """`previous`, unless someone has edited its manifest, which then cannot be trusted."""
+        return _if_intact(self.previous)
 
-    def check_reference(self) -> None:
-        if self._reference:
-            reference.transform_fits(self.job, self.decision.schema, self._reference)
+    @property
+    def appended_to(self) -> Manifest | None:
+        """`previous`, if the run adds records to it."""
+        return self.previous if self.decision.action == "append" else None
 
-    def staged(self, staging: Staging) -> tuple[Stages, Intent]:
-        """Writes what they name into staging."""
-        job, intent = self.job, self.intent(staging)
-        shards = ShardSettings(
-            f"{job.name}-{self._name}",
-            job.compression,
-            job.shard_size or DEFAULT_SHARD_SIZE,
-            job.num_shards,
-            bool(job.per_channel),
-            shared(job, "dtype"),
-            reference.scaling_of(job),
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.settings.strict, self.settings.allow, self.settings.max_drift)
+
+    @property
+    def notes(self) -> dict[str, int]:
+        """The counts for the summary that planning already knows."""
+        young = self.state.young_paths
+        return {"files younger than --min-age": len(young)} if young else {}
+
+
+def prepare(job: JobDefinition, notice: Callable[[str], None]) -> PreparedRun:
+    """Resolves the options, lists the input, and decides what to do about an existing data set.
+
+    Raises:
+        JobError: The run is refused, or there is no input.
+    """
+    folder = OutputFolder(job.output)
+    previous = folder.previous(job.force)
+    intact = _if_intact(previous)
+    taken_from = reference.find_reference(job, previous)
+    job = with_defaults_filled_in(job, taken_from)
+    settings = Settings.of(job)
+
+    plan = planning.plan_input(job, settings, intact, taken_from)
+    for text in plan.notices:
+        notice(text)
+    if not plan.sources and not plan.parts:
+        raise JobError(f"{first_few(settings.input)}: there is no input that this job can use.")
+    seen = input_lists.read_files(intact) if intact and settings.min_age else []
+    plan, young = planning.without_young_files(plan, job.is_too_young, seen, settings.append)
+    if young:
+        notice(f"{counted(len(young), 'file')} left for the next run: {first_few(young)}")
+
+    state = gather_state(settings, plan, folder, previous, job.takes, young)
+    decision = decide(previous, plan, settings, state)
+    for text in decision.notices:
+        notice(text)
+    baseline = _baseline(taken_from, settings, decision.schema, notice) if taken_from else None
+    return PreparedRun(job, settings, folder, previous, taken_from, baseline, plan, state, decision)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSetup:
+    """The stages of a run, and the files that they expect to find in staging.
+
+    Attributes:
+        planned: The state that the first stage takes.
+        unit_ids: The ids of the planned units.
+        resumes: Whether units that an earlier run has finished may be reused.
+    """
+
+    folder: OutputFolder
+    staging: Staging
+    stages: Stages
+    planned: Planned
+    publish_plan: StagedValue[PublishPlan]
+    files: PendingFiles
+    unit_ids: Sequence[str]
+    resumes: bool
+
+    @classmethod
+    def of(cls, run: PreparedRun, staging: Staging) -> "RunSetup":
+        """Works out everything in memory. Raises `UsageError` if the reference does not fit."""
+        files, schema, units = PendingFiles(staging), run.decision.schema, _units(run)
+        # A shell may have made --input thousands of paths long, and no worker needs it.
+        settings = dataclasses.replace(run.settings, input=())
+        plan = _publish_plan(run, files)
+        earlier = files.add_value(
+            "earlier-fingerprints",
+            [*plan.old_fingerprints, *_published_fingerprints(run.appended_to)],
+            list[FingerprintList],
         )
-        earlier = list(intent.old_fingerprints)
-        if appended := self.appended:
-            earlier += [
-                FingerprintList(
-                    appended.locate(e["path"]), e["num_bytes"], e["sha256"], e["buckets"]
-                )
-                for e in appended.json.get("contents", {}).get("fingerprints", ())
-            ]
         stages = Stages(
-            staging,
-            self.decision.schema,
-            self._decode_settings(staging),
-            self._analysis(staging),
-            shards,
-            store(staging, "earlier", earlier, list[FingerprintList]),
+            schema,
+            _decode_stage(run, settings, files),
+            MergeChunks(staging),
+            FindRepeats(staging, earlier),
+            MeasureRecords(staging, settings, analyzes=run.reference is None),
+            _transform(run, files) if units else NewTransform(),
+            WriteShards(staging, settings),
         )
-        return stages, intent
+        planned = Planned(
+            files.add_value("schema", schema, Schema), files.add_value("units", units, list[Unit])
+        )
+        publish_plan = files.add_value("publish-plan", plan, PublishPlan)
+        unit_ids = [unit.id for unit in units]
+        return cls(
+            run.folder, staging, stages, planned, publish_plan, files, unit_ids, not settings.force
+        )
 
-    def intent(self, staging: Staging) -> Intent:
-        job, code = self.job, self.evidence.code
-        entries = {
-            "job": job.name,
-            "job_code": code.file,
-            "job_modules": dict(code.modules),
+    def open_staging(self, reporter: Reporter = LOGGED) -> None:
+        """Clears what earlier runs left, and writes this run's files. Hold the output's lock."""
+        kept_units = self.unit_ids if self.resumes else ()
+        self.folder.open_staging(kept_units, reporter, own_attempt=self.staging.attempt)
+        self.files.write()
+        RunControl(self.staging).claim()
+
+    def publisher(self, replaces: Manifest | None, lease: Lease | None) -> Publisher:
+        """Returns the publisher, which refuses to commit unless the output still is `replaces`."""
+        checksum = checksum_of(replaces.json) if replaces else None
+        return Publisher(self.staging, self.folder, self.publish_plan, checksum, lease)
+
+
+def _if_intact(manifest: Manifest | None) -> Manifest | None:
+    return None if manifest and any(manifest.faults()) else manifest
+
+
+def _has_step(settings: Settings, schema: Schema) -> bool:
+    """An append also has the step of the data set's saved transform, even without --preprocess."""
+    return settings.has_preprocessing or bool(schema.step_file)
+
+
+def _baseline(
+    taken_from: Manifest, settings: Settings, schema: Schema, notice: Callable[[str], None]
+) -> Sample:
+    has_step = _has_step(settings, schema)
+    baseline = baseline_of(taken_from, has_step)
+    if has_step and schema.analyzed and not baseline.measurement.statistics:
+        notice(
+            "the features' drift is not measured: the statistics before the job's own "
+            "preprocessing_fn are not known. A rebuild records them."
+        )
+    old_classes, classes = taken_from["classes"] or [], list(schema.classes or schema.first_classes)
+    if settings.job_name != taken_from["job"] or classes[: len(old_classes)] != old_classes:
+        return dataclasses.replace(baseline, label_shares={})  # its labels mean other classes
+    return baseline
+
+
+def _units(run: PreparedRun) -> list[Unit]:
+    """Groups the sources. A unit's id changes with anything that could change its records."""
+    settings = run.settings
+    # The file of --preprocess is left out, so that mending it does not cost the decoding.
+    files = [f for f in (*run.plan.side_files, *run.plan.parts) if f.path != settings.preprocess]
+    everything_else = digest(
+        shardmill.__version__,
+        settings.job_name,
+        FORMAT_VERSION,
+        dataclasses.asdict(settings.code),
+        run.appended_to and checksum_of(run.appended_to.json),
+        settings.decoding_options,
+        dataclasses.replace(run.decision.schema, step_file=None).to_json(),
+        [file.to_json() for file in files],
+    )
+    return into_units(run.decision.sources, everything_else)
+
+
+def _decode_stage(run: PreparedRun, settings: Settings, files: PendingFiles) -> Decode:
+    decoder, sources = copy.copy(run.job), run.decision.sources
+    object.__setattr__(decoder, "input", ())
+    has_archives, known = any(source.is_archive for source in sources), None
+    if run.appended_to and has_archives:
+        keys = known_members.packed(known_member_keys(run.appended_to, run.state))
+        archives = (file for file in run.decision.inputs if file.is_archive and file.origin)
+        first_paths = {file.path: file.first_path for file in archives}
+        known = known_members.KnownMembers(files.add("known-members", keys), first_paths)
+    return Decode(
+        files.staging,
+        settings,
+        decoder,
+        RejectLimit.of(settings.max_bad_records, run.plan.max_records),
+        is_append=run.appended_to is not None,
+        known_members=known,
+        has_archives=has_archives,
+        is_large=sum(source.weight for source in sources) >= kernels.FROM_INPUT_BYTES,
+    )
+
+
+def _transform(run: PreparedRun, files: PendingFiles) -> NewTransform | StagedTransform:
+    schema, statistics = run.decision.schema, None
+    if run.reference:
+        if reference.transform_fits(run.settings, schema, run.reference):
+            return reference.copy_transform(run.reference, files)
+        statistics = {name: run.reference["statistics"][name] for name in schema.analyzed}
+    step = planning.user_step(run.job, run.settings) if schema.transform_inputs else None
+    return NewTransform(step, statistics)
+
+
+def _publish_plan(run: PreparedRun, files: PendingFiles) -> PublishPlan:
+    settings, plan = run.settings, run.plan
+    old_fingerprints = []
+    if late := run.state.late_digests:
+        prints = [fingerprints.Fingerprint("file", value, name, "") for value, name in late]
+        data = encode_list(fingerprints.as_columns(prints))
+        path = files.add("old-fingerprints", data)
+        old_fingerprints.append(FingerprintList.of(path, data, (0, NUM_BUCKETS)))
+    has_step = _has_step(settings, plan.schema)
+    return PublishPlan(
+        entries={
+            "job": settings.job_name,
+            "job_code": settings.code.file,
+            "job_modules": dict(settings.code.modules),
             "versions": library_versions(),
-            "options": job.recorded_options(),
-        }
-        old = [fingerprints.Fingerprint("file", *file, "") for file in self.evidence.old_files]
-        every_bucket = (0, chunks.NUM_BUCKETS)
-        return Intent(
-            self._name,
-            entries,
-            self.decision.inputs,
-            self.evidence.old_members,
-            [write_list(staging, fingerprints.as_columns(old), every_bucket)] if old else [],
-            [*self.plan.side_files, *self.plan.tables, *self.plan.parts],
-            checksum_of(self.replaced.json) if self.replaced else None,
-            appends=self.decision.action != "write",
-            review=Review(self.policy, list(self.plan.warnings), self._baseline, self._has_step),
-            dtype=shared(job, "dtype"),
-        )
+            "options": dict(settings.recorded_options),
+        },
+        inputs=run.decision.inputs,
+        old_members=run.state.late_members,
+        old_fingerprints=old_fingerprints,
+        side_files=[*plan.side_files, *plan.tables, *plan.parts],
+        appends=run.decision.action != "write",
+        review=Review(run.policy, list(plan.warnings), run.baseline, has_step),
+        dtype=settings.dtype,
+    )
 
-    def _reference_sample(self) -> Sample | None:
-        if not self._reference:
-            return None
-        baseline = baseline_of(self._reference, self._has_step)
-        theirs, schema = self._reference["classes"] or [], self.decision.schema
-        ours = list(schema.classes or schema.first_classes)
-        if self.job.name != self._reference["job"] or ours[: len(theirs)] != theirs:
-            return dataclasses.replace(baseline, label_shares={})  # they mean other classes
-        return baseline
 
-    def _decode_settings(self, staging: Staging) -> DecodeSettings:
-        job = copy.copy(self.job)
-        object.__setattr__(job, "input", ())  # a shell may have made it thousands of paths long
-        limit = RejectLimit.of(job.max_bad_records, self.plan.max_records)
-        known, has_archives = None, any(source.is_archive for source in self.decision.sources)
-        if self.appended and has_archives:
-            archives = (file for file in self.decision.inputs if file.is_archive and file.origin)
-            origins = {file.path: file.first_path for file in archives}
-            known = known_members.KnownMembers(staging.path("known-members"), origins)
-            keys = gathering.member_keys(self.appended, self.evidence)
-            storage.write(known.path, known_members.packed(keys))
-        is_large = sum(s.weight for s in self.decision.sources) >= kernels.FROM_INPUT_BYTES
-        return DecodeSettings(
-            job, job.seed, limit, bool(self.appended), known, has_archives, is_large
-        )
-
-    def _analysis(self, staging: Staging) -> AnalysisSettings | Analysis:
-        job, schema, given = self.job, self.decision.schema, None
-        if self._reference:
-            if reference.transform_fits(job, schema, self._reference):
-                return reference.staged_analysis(self._reference, staging)
-            given = statistics.channel_table(self._reference["statistics"], schema.analyzed)
-        step = planning.step_of(job) if schema.transform_inputs else None
-        return AnalysisSettings(reference.scaling_of(job), job.analyze, step, given)
+def _published_fingerprints(manifest: Manifest | None) -> list[FingerprintList]:
+    if manifest is None:
+        return []
+    return [
+        FingerprintList(manifest.locate(e["path"]), e["num_bytes"], e["sha256"], e["buckets"])
+        for e in manifest.current["contents"]["fingerprints"]
+    ]

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill.commands.display import printable, size_text
-from shardmill.locations import is_url
-from transforms.staging.control import Marks, StopFlag
-from transforms.staging.folder import Staging
+from shardmill.storage import has_fast_seeks
+from transforms.staging.control import RunControl
 
 LOG_SECONDS = 30
 MANY_OBJECTS = 1000  # deleting fewer takes no time worth a line
@@ -40,7 +39,7 @@ class Progress:
 
     @contextlib.contextmanager
     def watching(
-        self, staging: Staging, stages: Sequence[str], max_rejects: float
+        self, control: RunControl, stages: Sequence[str], max_rejects: float
     ) -> Iterator[None]:
         """Follows the marks that finished tasks leave in staging, so it works on every runner.
 
@@ -54,9 +53,9 @@ class Progress:
 
         def look() -> None:
             while waiting:
-                done, total, rejects, has_ended = Marks(staging, waiting[0]).read()
+                done, total, rejects, has_ended = control.progress_of(waiting[0])
                 if rejects > max_rejects:
-                    StopFlag(staging).set()
+                    control.stop()
                 if total:
                     display.show(
                         waiting[0], total if has_ended else min(done, total), total, has_ended
@@ -70,7 +69,8 @@ class Progress:
                 began = time.monotonic()
                 with contextlib.suppress(OSError):  # a missed look is no reason to stop a job
                     look()
-                pause = max(5 if is_url(staging.root) else 0.25, 20 * (time.monotonic() - began))
+                shortest = 0.25 if has_fast_seeks(control.staging.root) else 5
+                pause = max(shortest, 20 * (time.monotonic() - began))
                 if ended.wait(pause):
                     return
 

@@ -1,47 +1,42 @@
-"""One run of a job, from the options to the summary: plan, decide, stage, run and publish."""
+"""One run of a job, from its options to its summary. Start reading the launcher here."""
 
 import dataclasses
 import functools
-import tempfile
 import time
 from collections.abc import Sequence
-from typing import Any
+
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import host_process, summarizing
-from beam_jobs.launch.dry_run import dry_run, traced_outputs
-from beam_jobs.launch.execution import JobPipeline, shared_temp_dir
-from beam_jobs.launch.graph import AnalysisSettings
-from beam_jobs.launch.preparing import PreparedRun
+from beam_jobs.launch.dry_run import dry_run
+from beam_jobs.launch.execution import Execution, shared_temp_dir
+from beam_jobs.launch.preparing import PreparedRun, RunSetup, prepare
 from beam_jobs.launch.progress import Progress
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
-from beam_jobs.output.publishing import Intent, Publisher, publish_detached
+from beam_jobs.output.publishing import publish_from_worker
 from beam_jobs.output.reporting import explain_io_error
-from beam_jobs.review.quality_checks import RefusedError, warnings_of
+from beam_jobs.review.quality_checks import RefusedError
 from beam_jobs.runners import beam_options, local
 from beam_jobs.runners.dask.runner import DaskRunner
 from beam_jobs.runners.remote import preflight
 from beam_jobs.summary import Summary
-from schemas.dataset import Schema
-from schemas.errors import JobError, counted
-from shardmill.commands.display import size_text
-from transforms.decode.tally import Planned, Tally
-from transforms.io import s3_options, storage
-from transforms.io.units import Unit
-from transforms.staging.control import StopFlag
+from schemas.errors import JobError
+from shardmill import storage
+from transforms.io import s3_options
 from transforms.staging.folder import Staging
-from transforms.staging.values import store
 
 
 def run_job(job: JobDefinition, beam_args: Sequence[str], quiet: bool) -> Summary:
+    """Runs a job and returns its summary. `Job.run` describes the arguments."""
     with host_process.as_guest():
         began = time.monotonic()
         options = beam_options.parse(beam_args, job)
         progress = Progress(quiet)
         try:
             with s3_options.configured(options.get_all_options(drop_default=True)):
-                summary = _run_locked(job, options, progress)
+                summary = _lock_and_run(job, options, progress)
         except RefusedError as error:
             progress.warn(error.warnings)
             raise
@@ -54,115 +49,70 @@ def run_job(job: JobDefinition, beam_args: Sequence[str], quiet: bool) -> Summar
     return dataclasses.replace(summary, notices=tuple(progress.notices), seconds=seconds)
 
 
-def _run_locked(job: JobDefinition, options: Any, progress: Progress) -> Summary:
-    folder = OutputFolder(job.output)
-    folder.check_is_ours()
+def _lock_and_run(job: JobDefinition, options: PipelineOptions, progress: Progress) -> Summary:
+    OutputFolder(job.output).check_is_ours()
     if job.dry_run:
-        return _dry(PreparedRun(job, folder, progress), progress)
-    with locking.locked(job.output, beam_options.is_template(options)) as lease:
-        fork = local.may_fork()  # before planning, whose libraries may leave idle threads
-        return _execute(PreparedRun(job, folder, progress), options, progress, lease, fork)
+        return dry_run(prepare(job, progress.notice), progress.notice)
+    with locking.locked(job.output, detached=beam_options.is_template(options)) as lease:
+        may_fork = local.may_fork()  # asked before planning, whose libraries may leave idle threads
+        run = prepare(job, progress.notice)
+        if lease:  # planning may have outlasted the lease, and what follows deletes files
+            lease.check()
+        run.folder.repair(run.intact_previous, progress)
+        if not run.decision.sources:
+            return _write_no_records(run, lease, progress)
+        return _write_records(run, lease, options, progress, may_fork)
 
 
-def _dry(prepared: PreparedRun, progress: Progress) -> Summary:
-    job, sources = prepared.job, prepared.decision.sources
-    if not sources:
-        return _unchanged(prepared)
-    units = prepared.units()
-    size = size_text(sum(unit.weight for unit in units))
-    files = counted(len({source.path for source in sources}), "input")
-    progress.notice(f"the plan: {files}, {size}, in {counted(len(units), 'unit')} of work")
-
-    def tell(tally: Tally) -> None:
-        for notice in job.notices_of(tally.seen, [*map(str, prepared.plan.unused), *tally.unused]):
-            progress.notice(notice)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        stages, intent = prepared.staged(Staging(scratch))
-        if isinstance(stages.analysis, AnalysisSettings) and stages.analysis.step:
-            progress.notice(traced_outputs(stages.analysis.step, stages.schema))
-        summary = Summary("dry_run", job.name, job.output, notes=prepared.notes)
-        return dry_run(units, stages, intent, prepared.appended, summary, tell)
+def _write_no_records(run: PreparedRun, lease: locking.Lease | None, progress: Progress) -> Summary:
+    """The data set is up to date. At most, its list of inputs has to say where they are now."""
+    if run.decision.action == "relist":
+        setup = RunSetup.of(run, Staging(run.folder.staging))
+        setup.open_staging(progress)
+        setup.publisher(run.intact_previous, lease).publish(None, progress)
+    if not run.state.young_paths:  # if files are waiting, an interrupted run's work may be of use
+        with run.folder.tidying(progress):
+            run.folder.clear_staging(progress)
+    if lease:
+        lease.release()
+    return summarizing.summary_of_unchanged(run)
 
 
-def _execute(
-    prepared: PreparedRun, options: Any, progress: Progress, lease: locking.Lease | None, fork: bool
+def _write_records(
+    run: PreparedRun,
+    lease: locking.Lease | None,
+    options: PipelineOptions,
+    progress: Progress,
+    may_fork: bool,
 ) -> Summary:
-    job, folder, decision = prepared.job, prepared.folder, prepared.decision
-    if lease:  # planning may have outlasted it, and what follows deletes files
-        lease.check()
-    folder.repair(prepared.replaced, progress)
-    staging = Staging(folder.staging, revocable=True)
-    if decision.action == "relist":
-        folder.open_staging(())
-        intent = store(staging, "intent", prepared.intent(staging), Intent)
-        Publisher(staging, folder, lease, intent).publish(None, progress)
-    if not decision.sources:
-        if not prepared.evidence.young:  # an interrupted run's work may yet be of use
-            with folder.tidying(progress):
-                folder.clear_staging(progress)
-        if lease:
-            lease.release()
-        return _unchanged(prepared)
-    units = prepared.units()
-    is_remote = beam_options.is_template(options) or not beam_options.is_direct(options)
-    temp_dir = shared_temp_dir(staging, options) if is_remote else ""
-    if is_remote:
+    settings, staging = run.settings, Staging(run.folder.staging)
+    is_template = beam_options.is_template(options)
+    is_local = beam_options.is_direct(options) and not is_template
+    temp_dir = "" if is_local else shared_temp_dir(staging, options)
+    if not is_local:
         preflight.check(options, progress.notice)
-    prepared.check_reference()
-    folder.open_staging(() if job.force else (unit.id for unit in units), progress)
-    StopFlag(staging).claim()
-    stages, whole_intent = prepared.staged(staging)
-    pipeline = JobPipeline(stages, options, progress, temp_dir)
-    planned = Planned(
-        store(staging, "schema", decision.schema, Schema),
-        store(staging, "units", units, list[Unit]),
-    )
-    publisher = Publisher(staging, folder, lease, store(staging, "intent", whole_intent, Intent))
-    if beam_options.is_template(options):
-        pipeline.submit(planned, functools.partial(publish_detached, publisher))
-        return Summary("submitted", job.name, job.output, notes=prepared.notes)
-    if beam_options.is_dask(options):
-        runner = DaskRunner(job.workers, progress.notice)
-        runner.files.add_inputs((*decision.sources, *prepared.plan.parts))
+    setup = RunSetup.of(run, staging)
+    setup.open_staging(progress)
+    publisher = setup.publisher(run.intact_previous, lease)
+    execution = Execution(setup.stages, setup.planned, options, progress)
+
+    if is_template:  # Dataflow starts the pipeline after we have exited, so a worker publishes
+        execution.submit(temp_dir, last_step=functools.partial(publish_from_worker, publisher))
+        return Summary("submitted", settings.job_name, settings.output, notes=run.notes)
+    if is_local:
+        size = sum(source.weight for source in run.decision.sources)
+        engine = local.LocalEngine.choose(settings.workers, size, may_fork, options)
+        written = execution.run_here(engine, len(setup.unit_ids))
+    elif beam_options.is_dask(options):
+        runner = DaskRunner(settings.workers, progress.notice)
+        runner.files.add_inputs((*run.decision.sources, *run.plan.parts))
         runner.files.add_staging(staging)
-        outcome = pipeline.run_on_cluster(planned, runner)
-    elif is_remote:
-        outcome = pipeline.run_on_cluster(planned)
+        written = execution.run_on_cluster(temp_dir, runner)
     else:
-        size = sum(unit.weight for unit in units)
-        engine = local.LocalEngine.choose(job.workers, size, fork, options)
-        outcome = pipeline.run_here(planned, engine, len(units))
-    written = outcome.written
-    tally, receipts = written.decoded.tally.load(), written.receipts.load()
-    manifest = publisher.publish(outcome, progress)
-    unused = [source.path for source in prepared.plan.unused]
-    for notice in summarizing.notices_of(job, manifest, tally, written.analysis.splits, unused):
+        written = execution.run_on_cluster(temp_dir)
+
+    tally, shards = written.tally.load(), written.shards.load()  # publishing clears staging
+    manifest = publisher.publish(written, progress)
+    for notice in summarizing.closing_notices(run, manifest, tally, written.analyzed_splits):
         progress.notice(notice)
-    status = "written"
-    if decision.action == "append":
-        status = "unchanged" if tally.num_known and not tally.read else "appended"
-    notes = {**prepared.notes, "unused files": len(unused)}
-    summary = summarizing.summary_of(
-        job, status, manifest, tally, receipts, notes, pipeline.metrics
-    )
-    if decision.action == "write" and prepared.replaced:
-        for notice in summarizing.changed_classes(prepared.replaced, manifest):
-            progress.notice(notice)
-        changes = summarizing.changed_scaling(prepared.replaced, manifest)
-        summary = dataclasses.replace(summary, changed_scaling=changes)
-    return summary
-
-
-def _unchanged(prepared: PreparedRun) -> Summary:
-    """The data set's warnings stand. They fail a strict run that would have written them."""
-    job, previous = prepared.job, prepared.previous
-    warnings: list[Any] = []
-    if previous:
-        warnings = previous.json.get("warnings") or [*map(vars, warnings_of(previous.json))]
-    if not job.append:
-        prepared.policy.enforce(warnings, {})
-    splits = previous.split_sizes() if previous else {}
-    return Summary(
-        "unchanged", job.name, job.output, splits, notes=prepared.notes, warnings=warnings
-    )
+    return summarizing.summary_of(run, manifest, tally, shards, execution.metrics)

@@ -6,58 +6,86 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs.definition import JobDefinition
-from beam_jobs.review.quality_checks import last_runs_warnings
+from beam_jobs.launch.preparing import PreparedRun
+from beam_jobs.review.quality_checks import last_runs_warnings, warnings_of
 from beam_jobs.summary import Summary
 from schemas import float16
 from schemas.errors import counted, first_few
-from schemas.options import shared
 from shardmill.commands.display import sharing_text
 from shardmill.format import split_patterns
 from shardmill.format.manifest import Manifest
 from transforms.decode.tally import Tally
 from transforms.io.ledger import describe_reject
-from transforms.write.written import Receipt
+from transforms.write.stage import WrittenShard
 
 
 def summary_of(
-    job: JobDefinition,
-    status: str,
+    run: PreparedRun,
     manifest: Manifest,
     tally: Tally,
-    receipts: list[Receipt],
-    own_notes: dict[str, int],
+    shards: list[WrittenShard],
     metrics: dict[str, int],
 ) -> Summary:
-    ranges: dict[str, Counter[str]] = {}
-    for receipt in receipts:
-        for name, counts in receipt.ranges.items():
-            ranges.setdefault(name, Counter()).update(counts)
-    is_a_run = status != "unchanged"
+    """Returns the summary of a run whose pipeline has published `manifest`."""
+    status = "appended" if run.appended_to else "written"
+    if run.appended_to and tally.num_known and not tally.read:
+        status = "unchanged"  # the archive turned out to have only known members
     notes = {
         **tally.notes,
         **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
+        **run.notes,
         "archive members that went in before": tally.num_known,
-        **own_notes,
+        "unused files": len(run.plan.unused),
         "unused archive members": tally.num_unused,
     }
+    replaced = _replaced_data_set(run)
     return Summary(
         status,
-        job.name,
-        job.output,
+        run.settings.job_name,
+        run.settings.output,
         splits=manifest.split_sizes(),
         read=tally.read,
         written=tally.accepted,
         skipped=tally.skipped.total(),
         rejected=tally.rejected.total(),
         notes={what: count for what, count in sorted(notes.items()) if count},
-        outside_range={n: c["outside"] / c["values"] for n, c in ranges.items() if c["values"]},
+        outside_range=_shares_outside_range(shards),
         resumed_units=tally.resumed_units,
         metrics=metrics,
-        warnings=last_runs_warnings(manifest.json) if is_a_run else [],
-        drift=manifest.runs[-1]["drift"] if is_a_run else {},
+        warnings=[] if status == "unchanged" else last_runs_warnings(manifest.json),
+        drift={} if status == "unchanged" else manifest.runs[-1]["drift"],
         histograms=tally.histograms,
+        changed_scaling=changed_scaling(replaced, manifest) if replaced else {},
     )
+
+
+def summary_of_unchanged(run: PreparedRun) -> Summary:
+    """Returns the summary of a run that had nothing to decode.
+
+    The data set's warnings still stand, so they fail a `--strict` run that would have written it.
+    """
+    previous, settings = run.previous, run.settings
+    warnings: list[Any] = []
+    if previous:
+        warnings = previous.current["warnings"] or [*map(vars, warnings_of(previous.json))]
+    if not settings.append:
+        run.policy.enforce(warnings, {})
+    splits = previous.split_sizes() if previous else {}
+    return Summary(
+        "unchanged", settings.job_name, settings.output, splits, notes=run.notes, warnings=warnings
+    )
+
+
+def _replaced_data_set(run: PreparedRun) -> Manifest | None:
+    return run.intact_previous if run.decision.action == "write" else None
+
+
+def _shares_outside_range(shards: list[WrittenShard]) -> dict[str, float]:
+    totals: dict[str, Counter[str]] = {}
+    for shard in shards:
+        for name, counts in shard.range_counts.items():
+            totals.setdefault(name, Counter()).update(counts)
+    return {name: n["outside"] / n["values"] for name, n in totals.items() if n["values"]}
 
 
 def changed_scaling(old: Manifest, new: Manifest) -> dict[str, str]:
@@ -83,7 +111,7 @@ def _is_close(was: Any, now: Any) -> bool:
 
 def _step_saw_other_values(old: Manifest, new: Manifest) -> bool:
     is_analyzed_anew = bool(new["transform"]["analyzed_splits"])
-    return is_analyzed_anew and old.json.get("baseline") != new["baseline"]
+    return is_analyzed_anew and old.current["baseline"] != new["baseline"]
 
 
 def _formula(scaling: Mapping[str, Any]) -> str:
@@ -109,10 +137,18 @@ def changed_classes(old: Manifest, new: Manifest) -> Iterator[str]:
         )
 
 
-def notices_of(
-    job: JobDefinition, manifest: Manifest, tally: Tally, analyzed: list[str], unused: list[str]
+def closing_notices(
+    run: PreparedRun, manifest: Manifest, tally: Tally, analyzed: list[str]
 ) -> Iterator[str]:
-    by_default = job.analyze in (None, split_patterns.TRAINING)
+    """Yields the remarks that a run prints after it has published.
+
+    Args:
+        analyzed: The splits that the statistics came from.
+    """
+    job, unused = run.job, [source.path for source in run.plan.unused]
+    if replaced := _replaced_data_set(run):
+        yield from changed_classes(replaced, manifest)
+    by_default = run.settings.analyze in (None, split_patterns.TRAINING)
     if analyzed and by_default and not any(map(split_patterns.is_training, analyzed)):
         yield f"there is no training split, so the statistics come from all: {first_few(analyzed)}"
     if sharing := sharing_text(manifest):
@@ -121,7 +157,7 @@ def notices_of(
     for pattern in job.expected_splits():
         if not split_patterns.matching(pattern, manifest.splits):
             yield f"no record went to {pattern}, so the data set has no such split"
-    if shared(job, "dtype") == "float16":
+    if run.settings.dtype == "float16":
         yield from float16.notices_of(manifest)
     yield from job.notices_of(tally.seen, [*unused, *tally.unused])
     if tally.resumed_units:

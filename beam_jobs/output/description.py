@@ -1,7 +1,6 @@
 """A finished run as the content of a manifest."""
 
 import dataclasses
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,9 +13,12 @@ from schemas import float16, step_outputs
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, features_to_json
-from shardmill.format.manifest import FORMAT_VERSION, Manifest, checksum_of
-from transforms.analyze.analysis import Statistics
-from transforms.write.written import Outcome, Receipt, Written
+from shardmill.format.manifest import Manifest
+from shardmill.format.upgrades import FORMAT_VERSION
+from transforms.analyze.analysis import Analyzed, Statistics
+
+# The manifest's entries of a run's shards, by the folder that they lie in.
+ShardEntries = Mapping[str, Sequence[dict[str, Any]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Review:
 
 
 def describe(
-    outcome: Outcome,
+    state: Analyzed,
+    shards: ShardEntries,
     entries: dict[str, Any],
     earlier: Manifest | None,
     review: Review,
@@ -47,16 +50,15 @@ def describe(
         entries: Those that say what made the data set, and those that name its other files.
         earlier: The data set that the run appends to.
     """
-    written = outcome.written
-    schema, classes = written.decoded.schema.load(), written.decoded.classes()
-    tally = written.decoded.tally.load()
-    parts = _run_parts(written)
-    run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(written, parts)}
+    schema, classes = state.schema.load(), state.classes()
+    tally = state.tally.load()
+    parts = _run_parts(state, shards)
+    run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(state, parts)}
     if tally.histograms:
         run["histograms"] = tally.histograms
     if schema.parts:  # the splits' counts add up to more
         run["num_records"] = sum(part["num_records"] for part in parts.values())
-    splits = _splits(written, run["splits"], earlier, dtype)
+    splits = _splits(state, shards, run["splits"], earlier, dtype)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
     known = [schema.num_classes, *labels]
     counts = tally.counts()
@@ -68,7 +70,7 @@ def describe(
         "format_version": FORMAT_VERSION,
         **entries,
         "splits": splits,
-        "statistics": written.analysis.statistics.load().features,
+        "statistics": state.transform.statistics.load().features,
         "classes": classes,
         "class_ids": schema.class_ids,
         "num_classes": len(classes) if classes else max(known) or None,
@@ -80,10 +82,10 @@ def describe(
     found = [
         *review.warnings,
         *tally.findings.warnings(),
-        *outcome.repeats.load().findings.warnings(),
+        *state.repeats.load().findings.warnings(),
     ]
-    measured, earlier_runs = written.analysis.measured.load(), earlier.runs if earlier else []
-    stored = StoredParts(parts, written.decoded.parts_of(written.analysis.splits))
+    measured, earlier_runs = state.measurements.load(), earlier.runs if earlier else []
+    stored = StoredParts(parts, state.parts_of(state.analyzed_splits))
     return reviewed(
         content, run, stored, measured, found, review.baseline, earlier_runs, review.has_own_step
     )
@@ -97,17 +99,9 @@ def _before(earlier: Manifest) -> dict[str, Any]:
     }
 
 
-def manifest_bytes(content: Mapping[str, Any]) -> bytes:
-    """In this release's format, with the checksum."""
-    entries = json.loads(json.dumps({**content, "format_version": FORMAT_VERSION}, allow_nan=False))
-    entries["checksum"] = checksum_of(entries)
-    entries["inputs"] = entries.pop("inputs")  # the longest goes last
-    return json.dumps(entries, indent=1).encode()
-
-
-def _run_splits(written: Written, parts: Mapping[str, Any]) -> dict[str, Any]:
+def _run_splits(state: Analyzed, parts: Mapping[str, Any]) -> dict[str, Any]:
     splits = {}
-    for name, own in written.decoded.parts_by_split().items():
+    for name, own in state.parts_by_split().items():
         labels = sum((Counter(parts[part]["label_counts"]) for part in own), Counter[str]())
         splits[name] = {
             "num_records": sum(parts[part]["num_records"] for part in own),
@@ -117,40 +111,39 @@ def _run_splits(written: Written, parts: Mapping[str, Any]) -> dict[str, Any]:
     return splits
 
 
-def _run_parts(written: Written) -> dict[str, Any]:
+def _run_parts(state: Analyzed, shards: ShardEntries) -> dict[str, Any]:
     """The counts as the records are stored, where each counts once."""
-    decoded, classes = written.decoded, written.decoded.classes()
-    num_shards = Counter(receipt.split for receipt in written.receipts.load())
+    classes = state.classes()
     indices = {name: str(index) for index, name in enumerate(classes or ())}
     splits = {}
-    for name, tally in decoded.splits.items():
+    for name, tally in state.splits.items():
         labels: Mapping[str, int] = tally.labels
-        if decoded.schema.load().classes is None and classes:
+        if state.schema.load().classes is None and classes:
             labels = {indices[class_name]: count for class_name, count in labels.items()}
         splits[name] = {
             "num_records": tally.num_records,
-            "num_shards": num_shards[name],
+            "num_shards": len(shards[name]),
             "label_counts": in_label_order(labels),
         }
     return splits
 
 
 def _splits(
-    written: Written, added: dict[str, Any], earlier: Manifest | None, dtype: str | None
+    state: Analyzed,
+    new_shards: ShardEntries,
+    added: dict[str, Any],
+    earlier: Manifest | None,
+    dtype: str | None,
 ) -> dict[str, Any]:
-    statistics = written.analysis.statistics.load()
+    statistics = state.transform.statistics.load()
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
-    schema, parts = written.decoded.schema.load(), written.decoded.parts_by_split()
-    for receipt in _interleaved(written.receipts.load()):
-        keys = ("path", "num_records", "num_bytes", "sha256")
-        shard = {key: getattr(receipt, key) for key in keys} | {"index": receipt.index._asdict()}
-        for name in schema.splits_of(receipt.split):
+    schema, parts = state.schema.load(), state.parts_by_split()
+    for part, shard in _interleaved(new_shards):
+        for name in schema.splits_of(part):
             shards.setdefault(name, []).append(shard)
     for name, own in added.items():
-        declared = step_outputs.finished(
-            written.decoded.features(parts[name][0]), statistics.made()
-        )
+        declared = step_outputs.finished(state.features(parts[name][0]), statistics.step_outputs())
         stored = {n: _as_stored(f, statistics) for n, f in declared.items() if f.stored}
         features = features_to_json(float16.as_stored(stored, dtype))
         before = splits.get(name, {"features": {}, "label_counts": {}})
@@ -167,15 +160,14 @@ def _splits(
     return dict(sorted(splits.items()))
 
 
-def _interleaved(receipts: Sequence[Receipt]) -> list[Receipt]:
-    """Each part's shards spread evenly over the list, so that reading in order mixes the parts."""
-    totals = Counter(receipt.split for receipt in receipts)
-    seen: Counter[str] = Counter()
-    places = {}
-    for receipt in receipts:
-        places[receipt.path] = (seen[receipt.split] + 0.5) / totals[receipt.split]
-        seen[receipt.split] += 1
-    return sorted(receipts, key=lambda receipt: places[receipt.path])
+def _interleaved(shards: ShardEntries) -> list[tuple[str, dict[str, Any]]]:
+    """Spreads each part's shards evenly over one list, so that reading in order mixes the parts."""
+    placed = [
+        ((number + 0.5) / len(entries), entry["path"], part, entry)
+        for part, entries in shards.items()
+        for number, entry in enumerate(entries)
+    ]
+    return [(part, entry) for _, _, part, entry in sorted(placed, key=lambda item: item[:2])]
 
 
 def in_label_order(counts: Mapping[str, int]) -> dict[str, int]:

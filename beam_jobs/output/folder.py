@@ -8,23 +8,27 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.output import locking
-from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap, replace
+from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap
 from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
+from shardmill import storage
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format import file_names
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
-from shardmill.locations import is_url, join
-from transforms.io import storage
+from shardmill.storage import join
 from transforms.io.listing import is_hidden
-from transforms.staging import checksums
-from transforms.staging.folder import UNITS
+from transforms.staging.folder import (
+    UNITS,
+    DamagedStagingError,
+    append_checksum,
+    strip_checksum,
+)
 
 _JOURNAL = "journal.json"
 
@@ -87,15 +91,23 @@ class OutputFolder:
         sizes = self._sizes()
         return [name for name, size in manifest.files().items() if sizes.get(name) != size]
 
-    def open_staging(self, unit_ids: Iterable[str], reporter: Reporter = LOGGED) -> None:
-        """Marks the folder as ours, and drops what earlier runs staged except these units."""
+    def open_staging(
+        self, kept_units: Iterable[str] = (), reporter: Reporter = LOGGED, own_attempt: str = ""
+    ) -> None:
+        """Marks the folder as ours, and deletes what earlier runs have left in staging.
+
+        Args:
+            kept_units: The ids of the units whose staged files stay, to be reused.
+            own_attempt: The id of this run, whose subfolder stays.
+        """
         note = b"A shardmill job works here. If none is running, this folder may be deleted.\n"
         storage.write(join(self.staging, "README"), note)
-        kept = ("README", *(f"{UNITS}/{unit_id}" for unit_id in unit_ids))
-        size = len(kept[-1])
-        wanted = set(kept)
-        names = (found.path[len(self.staging) + 1 :] for found in storage.walk(self.staging))
-        stale = [name for name in names if name[:size] not in wanted]
+        kept, stale = set(kept_units), []
+        for name in storage.files_under(self.staging):
+            top, _, rest = name.partition("/")
+            unit_id = re.split("[-.]", rest)[0] if top == UNITS else None
+            if top not in ("README", own_attempt) and unit_id not in kept:
+                stale.append(name)
         storage.delete_all(self.staging, stale, reporter.deleted)
 
     def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
@@ -105,20 +117,16 @@ class OutputFolder:
         manifest = parse_manifest(self.path, data)
         folders = {*manifest.splits, *manifest.parts}
         old = _owned(previous) if previous else self._unlisted(folders)
-        journal = checksums.sealed(json.dumps({"new": list(staged), "old": old}).encode())
-        storage.write(join(self.staging, _JOURNAL), journal, durable=True)
+        journal = append_checksum(json.dumps({"new": list(staged), "old": old}).encode())
+        storage.replace(join(self.staging, _JOURNAL), journal, self.staging)
 
         sizes = manifest.files()
 
         def place(name: str) -> None:
             with contextlib.suppress(FileNotFoundError):  # an earlier try has moved it
-                if is_url(self.path):  # the original goes with staging, in a batch
-                    storage.copy_object(staged[name], join(self.path, name), sizes.get(name))
-                else:
-                    storage.flush(staged[name])
-                    storage.move(staged[name], join(self.path, name))
+                storage.put_in_place(staged[name], join(self.path, name), sizes.get(name))
 
-        storage.each(place, staged, self.path)
+        storage.map_in_parallel(place, staged, self.path)
         if faults := self.damage(manifest):
             raise JobError(f"{self.path}: {faults[0]}. The manifest was not replaced.")
         for folder in {posixpath.dirname(name) for name in staged}:
@@ -162,7 +170,7 @@ class OutputFolder:
             stale = (stale | {*journal["old"]}) - {*_owned(manifest)}
         names = sorted(name for name in stale if ".." not in name.split("/"))
         storage.delete_all(self.path, names, reporter.deleted)
-        self._remove_empty_folders(names)
+        storage.remove_empty_folders(self.path, names)
         storage.delete(join(self.staging, _JOURNAL))
 
     def clear_staging(self, reporter: Reporter = LOGGED) -> None:
@@ -175,7 +183,7 @@ class OutputFolder:
             if found is None or file_entry(found) != entry:
                 original = _content(join(self.path, transform["path"], name))
                 if original is not None:
-                    replace(copy, original, self.staging)
+                    storage.replace(copy, original, self.staging)
 
     def _sound(self, data: bytes | None) -> dict[str, Any] | None:
         """The content of a manifest, unless it is missing or damaged."""
@@ -214,16 +222,9 @@ class OutputFolder:
             data = storage.read(path)
             if data.startswith(b"["):  # as format 1 has it
                 return {"new": json.loads(data), "old": []}
-            return dict(json.loads(checksums.unsealed(data, path)))
-        except (FileNotFoundError, ValueError, checksums.DamagedStagingError):
+            return dict(json.loads(strip_checksum(data, path)))
+        except (FileNotFoundError, ValueError, DamagedStagingError):
             return {"new": [], "old": []}
-
-    def _remove_empty_folders(self, names: Iterable[str]) -> None:
-        for name in () if is_url(self.path) else names:
-            with contextlib.suppress(OSError):
-                while name := posixpath.dirname(name):
-                    with contextlib.suppress(FileNotFoundError):
-                        os.rmdir(join(self.path, name))
 
 
 def describe_wrong_files(names: Sequence[str]) -> list[str]:

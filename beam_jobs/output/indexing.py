@@ -2,24 +2,22 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from beam_jobs.output.description import manifest_bytes
 from beam_jobs.output.folder import OutputFolder, editing
 from beam_jobs.output.reporting import LOGGED
 from schemas.errors import REBUILD_CAUTION, JobError
+from shardmill import storage
 from shardmill.commands.index_check import indexed_labels, labels_of
 from shardmill.errors import DataLossError
-from shardmill.format import file_names, index
+from shardmill.format import file_names, index, upgrades
 from shardmill.format.features import Feature
 from shardmill.format.hashing import HashedFile
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
-from transforms.io import storage
 from transforms.staging.folder import UNITS, Staging
 from transforms.write.shard_file import ShardFile
 
@@ -40,14 +38,16 @@ def add_indexes(path: str) -> tuple[int, Manifest]:
         folder.repair(manifest)
         if faults := folder.damage(_without_indexes(manifest)):
             raise JobError(f"{path}: {faults[0]}. {_REMEDY}")
-        sound = storage.each(lambda s: _has_sound_index(manifest, s), manifest.shards, path)
+        sound = storage.map_in_parallel(
+            lambda s: _has_sound_index(manifest, s), manifest.shards, path
+        )
         lacking = [shard for shard, is_sound in zip(manifest.shards, sound) if not is_sound]
         staging = Staging(folder.staging)
         if not lacking:
             if not any(storage.walk(staging.locate(UNITS))):  # an interrupted job's work stays
                 folder.clear_staging()
             return 0, manifest
-        folder.open_staging(())
+        folder.open_staging()
         try:
             indexed = _all_indexed(manifest, lacking, staging)
         except Exception:
@@ -162,7 +162,5 @@ def _new_manifest(manifest: Manifest, indexed: Mapping[str, _Indexed], staging: 
         for name, split in manifest["splits"].items()
     }
     content = manifest.json | {"splits": splits}
-    if manifest["format_version"] == 1:  # format 2 says things that only the input can tell
-        return json.dumps(content, indent=1).encode()
-    is_same = content == manifest.json
-    return manifest_bytes(content if is_same else content | {"run_id": staging.attempt})
+    run_id = None if content == manifest.json else staging.attempt
+    return upgrades.serialize_in_own_format(content, run_id)

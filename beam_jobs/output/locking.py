@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from beam_jobs.output.reporting import LOGGED
 from schemas.errors import JobError
-from shardmill.locations import is_url, join
-from transforms.io import storage
+from shardmill import storage
+from shardmill.storage import is_local, join
 
 LEASE_SECONDS = 60
 # Nobody renews the lease of a run whose launcher has exited, as a Flex Template's does.
@@ -78,9 +78,7 @@ class Lease:
             storage.delete(self.path)
         except OSError as error:  # which must not hide how the run ended
             LOGGED.notice(f"the lease {self.path} is left to expire: {error.strerror or error}")
-        if not is_url(self.output):
-            with contextlib.suppress(OSError):
-                os.rmdir(join(self.output, _LEASES))
+        storage.remove_empty_folders(self.output, [join(_LEASES, self.name)])
 
 
 def _leases_of(output: str) -> dict[str, storage.Entry]:
@@ -92,7 +90,7 @@ def _leases_of(output: str) -> dict[str, storage.Entry]:
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
     """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
     with contextlib.ExitStack() as stack:
-        has_lock = not is_url(output) and stack.enter_context(_file_lock(output))
+        has_lock = is_local(output) and stack.enter_context(_file_lock(output))
         if not has_lock or detached:
             yield stack.enter_context(_leased(output, detached))
             return

@@ -3,10 +3,10 @@
 import contextlib
 
 from schemas.errors import JobError, UnknownOutcomeError
+from shardmill import storage
 from shardmill.commands import process
 from shardmill.format.manifest import MANIFEST_NAME
-from shardmill.locations import is_url, join
-from transforms.io import storage
+from shardmill.storage import is_local, join
 
 
 class ChangedError(JobError):
@@ -44,7 +44,7 @@ class ManifestSwap:
             if self._read() == data:
                 self._report_committed()
                 return
-            if not is_url(self._path):  # a request to a store may still be on its way
+            if is_local(self._path):  # a request to a store may still be on its way
                 return
         process.say_if_interrupted(
             f"It is not known whether the change to {self._folder} was committed. The old or the "
@@ -54,10 +54,7 @@ class ManifestSwap:
     def _write_and_confirm(self, data: bytes) -> None:
         failure = None
         try:
-            if is_url(self._path):
-                storage.write_if(self._path, data, self._version)
-            else:
-                replace(self._path, data, self._staging)
+            storage.replace_if(self._path, data, self._staging, self._version)
         except OSError as error:
             # It may have taken effect: if only the answer is lost, the retry is refused with 412.
             failure = error
@@ -85,13 +82,3 @@ class ManifestSwap:
             return storage.read(self._path)
         except FileNotFoundError:
             return None
-
-
-def replace(path: str, data: bytes, staging: str) -> None:
-    """By way of staging, so that a kill leaves nothing half-written beside the data set."""
-    if is_url(path):
-        storage.write(path, data)
-        return
-    waiting = join(staging, "replacement")
-    storage.write(waiting, data, durable=True)
-    storage.move(waiting, path)

@@ -1,4 +1,4 @@
-"""Check a finished run, and commit its files with their manifest. Every step can be repeated."""
+"""Checks a finished run, names its files, and commits them. Every step can be repeated."""
 
 import dataclasses
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from beam_jobs.output import input_lists
-from beam_jobs.output.description import Review, describe, manifest_bytes
+from beam_jobs.output.description import Review, describe
 from beam_jobs.output.folder import OutputFolder, file_entry
 from beam_jobs.output.input_lists import InputFile
 from beam_jobs.output.locking import Lease
@@ -15,185 +15,232 @@ from beam_jobs.output.manifest_swap import ChangedError
 from beam_jobs.output.reporting import LOGGED, Reporter
 from beam_jobs.review.quality_checks import last_runs_warnings
 from schemas.errors import JobError
-from shardmill.format import file_names
-from shardmill.format.manifest import Manifest, checksum_of
-from transforms.analyze.analysis import Analysis
+from shardmill import storage
+from shardmill.format import file_names, upgrades
+from shardmill.format.manifest import Manifest
 from transforms.decode.tally import Tally
-from transforms.io import storage, watching
+from transforms.io import watching
 from transforms.io.packed.known_members import Member
 from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.shuffle.repeats import FingerprintList
 from transforms.staging.folder import Staging
-from transforms.staging.values import StagedValue, inflated_blocks, read_value, store, to_bytes
-from transforms.write.written import Outcome, Receipt, Written
+from transforms.staging.values import StagedValue, inflated_blocks, read_value, to_bytes
+from transforms.write.stage import Written
 
 
 @dataclasses.dataclass(frozen=True)
-class Intent:
-    """What a run knows of its data set before any record is read.
+class PublishPlan:
+    """What a run knows about its data set before any record is read.
 
     Attributes:
-        digest: Goes into the names of the new files.
-        entries: Of the manifest.
-        inputs: All files that the data set has seen, those of this run last.
-        old_members, old_fingerprints: Of inputs that went in before those were listed.
-        side_files: They must be as planned when the run ends.
-        replaces: The checksum of the manifest that the run was planned against.
-        dtype: `--dtype`.
+        entries: The manifest's entries that say what made the data set.
+        inputs: All files that the data set will have seen, with this run's last.
+        old_members: Archive members of an earlier run that are listed only now.
+        old_fingerprints: The fingerprints of inputs of an earlier run that were taken only now.
+        side_files: Files that must still be as they were planned when the run ends.
+        appends: Whether the run keeps the records that the data set has.
+        review: What the new records are judged by.
+        dtype: The value of `--dtype`.
     """
 
-    digest: str
     entries: dict[str, Any]
     inputs: list[InputFile]
     old_members: list[Member]
     old_fingerprints: list[FingerprintList]
     side_files: list[Source]
-    replaces: str | None
     appends: bool
     review: Review
-    dtype: str | None = None
+    dtype: str | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Commit:
+    """The text of the new manifest, and the staged path of each new file by its final name."""
+
     manifest: str
-    staged: dict[str, str]  # final name -> staged path
+    staged: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Publisher:
-    """Reads all that it needs from staging, so it can run in the launcher or on a worker."""
+    """Publishes one run. It reads all that it needs from staging, so a worker can run it too.
+
+    Attributes:
+        replaces: The checksum of the manifest that the run was planned against, if there was one.
+        lease: The run's lease on the output, if it holds one in place of a file lock.
+    """
 
     staging: Staging
     folder: OutputFolder
+    plan: StagedValue[PublishPlan]
+    replaces: str | None
     lease: Lease | None
-    intent: StagedValue[Intent]
 
-    def publish(self, outcome: Outcome | None, reporter: Reporter = LOGGED) -> Manifest:
-        """Without an `outcome`, only the data set's list of inputs is brought up to date."""
+    def publish(self, written: Written | None, reporter: Reporter = LOGGED) -> Manifest:
+        """Commits the run, clears up, and returns the new manifest.
+
+        Args:
+            written: The result of the pipeline. With None, only the list of inputs is updated.
+
+        Raises:
+            JobError: The counts do not add up, the options refuse the data's warnings, or the
+                output has changed since the run was planned. Nothing is published then.
+        """
         manifest = self.folder.previous(force=True)
-        if not manifest or manifest.json.get("run_id") != self.staging.attempt:
-            if (checksum_of(manifest.json) if manifest else None) != self.intent.load().replaces:
+        if not self.is_published(manifest):
+            if (upgrades.checksum_of(manifest.json) if manifest else None) != self.replaces:
                 raise ChangedError(self.folder.path)
-            commit = self._prepared(outcome, manifest)
+            commit = self._prepare_commit(written, manifest)
             if self.lease:
                 self.lease.check()
             manifest = self.folder.commit(commit.manifest.encode(), commit.staged, manifest)
+        assert manifest
         self.folder.tidy(manifest, reporter)
         return manifest
 
-    def _prepared(self, outcome: Outcome | None, previous: Manifest | None) -> _Commit:
-        """Kept in staging, because a second try no longer finds the files that have moved."""
-        path = self.staging.path("commit.json")
+    def is_published(self, manifest: Manifest | None) -> bool:
+        """Tells whether this run wrote the manifest."""
+        return manifest is not None and manifest.current["run_id"] == self.staging.attempt
+
+    def _prepare_commit(self, written: Written | None, previous: Manifest | None) -> _Commit:
+        """The result is kept in staging, because a second try would miss files that have moved."""
+        path = self.staging.path(f"commit-{digest(written and written.shards.path)[:16]}.json")
         if not storage.exists(path):
-            intent = self.intent.load()
-            earlier = previous if intent.appends else None
-            storage.each(
-                lambda s: watching.check_unchanged([s]), intent.side_files, self.folder.path
+            plan = self.plan.load()
+            storage.map_in_parallel(
+                lambda file: watching.check_unchanged([file]), plan.side_files, self.folder.path
             )
-            storage.write(
-                path, to_bytes(_Draft(self.staging, intent, earlier).of(outcome, previous), _Commit)
-            )
+            commit = _CommitBuilder(self.staging, plan, written, previous).build()
+            storage.write(path, to_bytes(commit, _Commit))
         return read_value(path, _Commit)
 
 
-class _Draft:
-    def __init__(self, staging: Staging, intent: Intent, earlier: Manifest | None) -> None:
+def publish_from_worker(publisher: Publisher, written: Written) -> None:
+    """Publishes as the last step of a Dataflow template, whose launcher has exited.
+
+    A runner may repeat this step at any time, even when the output has become another run's. So
+    even the clearing up after a commit needs the lease, or it could undo that run's commit.
+    """
+    lease = publisher.lease
+    assert lease
+    if not lease.exists() and publisher.is_published(publisher.folder.previous(force=True)):
+        return
+    lease.check()
+    publisher.publish(written)
+    lease.release()
+
+
+class _CommitBuilder:
+    """Writes the lists that go with a run, and puts its manifest together."""
+
+    def __init__(
+        self,
+        staging: Staging,
+        plan: PublishPlan,
+        written: Written | None,
+        previous: Manifest | None,
+    ) -> None:
         self._staging = staging
-        self._intent = intent
-        self._earlier = earlier
+        self._plan = plan
+        self._written = written
+        self._earlier = previous if plan.appends else None
+        self._tally = written.tally.load() if written else Tally()
+        self._inputs = input_lists.with_what_was_read(plan.inputs, self._tally)
+        self._digest = self._digest_for_names(previous)
         self._staged: dict[str, str] = {}
 
-    def of(self, outcome: Outcome | None, previous: Manifest | None) -> _Commit:
-        earlier = self._earlier
-        tally = outcome.written.decoded.tally.load() if outcome else Tally()
-        outcome = self._named_by_content(outcome, tally, previous)
-        intent = self._intent
-        if outcome is None or (earlier and tally.num_known and not tally.read):  # no new record
+    def build(self) -> _Commit:
+        written, earlier, plan, tally = self._written, self._earlier, self._plan, self._tally
+        only_known_members = earlier and tally.num_known and not tally.read
+        if written is None or only_known_members:
             assert earlier
-            content = earlier.json | self._inputs(tally, [], run=len(earlier.runs) - 1)
+            content = earlier.json | self._input_lists([], run=len(earlier.runs) - 1)
         else:
-            written = outcome.written
             _check_counts(written)
-            for receipt in written.receipts.load():
-                self._staged[receipt.path] = self._staging.locate(receipt.staged)
-                self._staged[receipt.index.path] = self._staging.locate(receipt.staged_index)
+            run = len(earlier.runs) if earlier else 0
             entries = {
-                **intent.entries,
-                "transform": earlier["transform"] if earlier else self._transform(written.analysis),
-                "rejected": self._rejected(tally),
-                **self._inputs(
-                    tally, outcome.repeats.load().lists, len(earlier.runs) if earlier else 0
-                ),
+                **plan.entries,
+                "transform": earlier["transform"] if earlier else self._transform(written),
+                "rejected": self._rejected(),
+                **self._input_lists(written.repeats.load().lists, run),
             }
-            content = describe(outcome, entries, earlier, intent.review, intent.dtype)
-            intent.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
+            shards = self._shards(written)
+            content = describe(written, shards, entries, earlier, plan.review, plan.dtype)
+            plan.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
         content["run_id"] = self._staging.attempt
-        return _Commit(manifest_bytes(content).decode(), self._staged)
+        return _Commit(upgrades.serialize(content).decode(), self._staged)
 
-    def _named_by_content(
-        self, outcome: Outcome | None, tally: Tally, previous: Manifest | None
-    ) -> Outcome | None:
-        """Gives the new files names that follow from their content.
+    def _digest_for_names(self, previous: Manifest | None) -> str:
+        """Returns the eight characters in the new files' names, which follow from their content.
 
         A reader may hold an old manifest for long, through rollbacks and overwrites. It must never
         find other records under a name that it knows.
         """
-        intent = self._intent
-        receipts = outcome.written.receipts.load() if outcome else []
-        name = digest(
-            intent.digest,
-            [file.digest for file in input_lists.with_what_was_read(intent.inputs, tally.files)],
-            [receipt.sha256 for receipt in receipts],
+        entries = self._plan.entries
+        text = digest(
+            [entries["job"], entries["job_code"], entries["options"]],
+            [(file.name, file.size, file.modified, file.digest) for file in self._inputs],
+            [shard.sha256 for shard in self._written.shards.load()] if self._written else [],
             sorted(self._earlier.files()) if self._earlier else [],
         )[:8]
-        in_use = "\n".join(previous.files()) if previous else ""
-        while name in in_use:  # --force writes the same content beside the live files
-            name = digest(name)[:8]
-        self._intent = dataclasses.replace(intent, digest=name)
-        if outcome is None:
-            return None
-        renamed = []
-        for receipt in receipts:
-            before, _, after = receipt.path.rpartition(intent.digest)
-            path = before + name + after
-            index = receipt.index._replace(path=file_names.index_of(path))
-            renamed.append(dataclasses.replace(receipt, path=path, index=index))
-        stored = store(self._staging, "receipts", renamed, list[Receipt])
-        return Outcome(dataclasses.replace(outcome.written, receipts=stored), outcome.repeats)
+        names_in_use = "\n".join(previous.files()) if previous else ""
+        while text in names_in_use:  # --force writes the same content beside the live files
+            text = digest(text)[:8]
+        return text
 
-    def _inputs(
-        self, tally: Tally, fingerprints: list[FingerprintList], run: int
-    ) -> dict[str, Any]:
-        earlier, intent = self._earlier, self._intent
-        files = input_lists.with_what_was_read(intent.inputs, tally.files)
-        files = [dataclasses.replace(f, run=run) if f.run > run else f for f in files]
-        before = earlier.json.get("contents", {}) if earlier else {}
-        members = list(before.get("members", ()))
-        if intent.old_members:
-            members.append(self._list("members", intent.old_members) | {"run": 0})
-        if tally.member_files:  # GZIP files may be joined
-            parts = (storage.read(self._staging.locate(path)) for _, path in tally.member_files)
-            members.append(self._write(f"members-{intent.digest}.jsonl.gz", parts) | {"run": run})
-        prints = list(before.get("fingerprints", ()))
-        for own_run, lists in ((0, intent.old_fingerprints), (run, fingerprints)):
+    def _shards(self, written: Written) -> dict[str, list[dict[str, Any]]]:
+        """Names the shards, and returns their entries by the folder that they go into."""
+        job = self._plan.entries["job"]
+        is_compressed = self._plan.entries["options"]["compression"] == "gzip"
+        ending = ".tfrecord.gz" if is_compressed else ".tfrecord"
+        entries: dict[str, list[dict[str, Any]]] = {}
+        for shard in written.shards.load():
+            split, number, count = shard.place.split, shard.place.number, shard.place.num_shards
+            path = f"{split}/{job}-{self._digest}-{number:05d}-of-{count:05d}{ending}"
+            index = shard.index._replace(path=file_names.index_of(path))
+            self._staged[path] = self._staging.locate(shard.staged)
+            self._staged[index.path] = self._staging.locate(shard.index.path)
+            entries.setdefault(split, []).append(
+                {
+                    "path": path,
+                    "num_records": shard.num_records,
+                    "num_bytes": shard.num_bytes,
+                    "sha256": shard.sha256,
+                    "index": index._asdict(),
+                }
+            )
+        return entries
+
+    def _input_lists(self, fingerprints: list[FingerprintList], run: int) -> dict[str, Any]:
+        """Writes the lists of files and members, and returns the entries `contents` and `inputs`."""
+        plan, tally = self._plan, self._tally
+        members, fingerprint_lists = [], []
+        if self._earlier:
+            members += self._earlier.current["contents"]["members"]
+            fingerprint_lists += self._earlier.current["contents"]["fingerprints"]
+        if plan.old_members:
+            data = input_lists.encode_rows(plan.old_members)
+            members.append(self._write_list("members", data) | {"run": 0})
+        if tally.member_files:  # GZIP files may simply be joined
+            parts = (storage.read(self._staging.locate(file.path)) for file in tally.member_files)
+            members.append(self._write(f"members-{self._digest}.jsonl.gz", parts) | {"run": run})
+        for number, lists in ((0, plan.old_fingerprints), (run, fingerprints)):
             for listed in lists:
-                name = f"fingerprints-{intent.digest}-{len(prints)}.arrow"
+                name = f"fingerprints-{self._digest}-{len(fingerprint_lists)}.arrow"
                 self._staged[name] = listed.path
-                prints.append(vars(listed) | {"path": name, "run": own_run})
-        listed_files = self._list("inputs", map(vars, files))
+                fingerprint_lists.append(vars(listed) | {"path": name, "run": number})
+        # If no record was added after all, there is no new run for today's files to belong to.
+        files = [dataclasses.replace(f, run=run) if f.run > run else f for f in self._inputs]
+        file_list = self._write_list("inputs", input_lists.encode_files(files))
         return {
-            "contents": {"files": listed_files, "members": members, "fingerprints": prints},
+            "contents": {"files": file_list, "members": members, "fingerprints": fingerprint_lists},
             "inputs": input_lists.manifest_inputs(files),
         }
 
-    def _list(self, kind: str, rows: Iterable[Any]) -> dict[str, Any]:
-        data = input_lists.packed_lines(rows)
-        return self._write(input_lists.list_entry(kind, data)["path"], [data])
-
-    def _rejected(self, tally: Tally) -> dict[str, Any]:
-        earlier = self._earlier
+    def _rejected(self) -> dict[str, Any]:
+        """Writes the list of bad records, the earlier runs' first, and returns its entry."""
+        earlier, tally = self._earlier, self._tally
         before: Any = earlier["rejected"] if earlier else {"count": 0, "reasons": {}, "path": None}
         if not tally.rejected:
             return dict(before)
@@ -202,14 +249,31 @@ class _Draft:
             if earlier and before["path"]:
                 with storage.open_read(earlier.locate(before["path"])) as file:
                     yield from iter(lambda: file.read(1 << 20), b"")
-            for _, path in tally.reject_files:
-                yield from inflated_blocks(self._staging.locate(path))
+            for listed in tally.reject_files:
+                yield from inflated_blocks(self._staging.locate(listed.path))
 
-        entry = self._write(f"rejected-{self._intent.digest}.jsonl", blocks())
+        entry = self._write(f"rejected-{self._digest}.jsonl", blocks())
         reasons = dict(sorted((tally.rejected + Counter(before["reasons"])).items()))
         return {"count": sum(reasons.values()), "reasons": reasons, **entry}
 
+    def _transform(self, written: Written) -> dict[str, Any]:
+        """Names the transform's folder, and returns its entry."""
+        target, transform = f"transform-{self._digest}", written.transform
+        files = {name: file_entry(data) for name, data in transform.read_files().items()}
+        self._staged |= {f"{target}/{name}": f"{transform.folder}/{name}" for name in files}
+        return {
+            "path": target,
+            "files": files,
+            "analyzed_splits": written.analyzed_splits,
+            "normalization": transform.statistics.load().normalization,
+            "outputs": transform.statistics.load().outputs,
+        }
+
+    def _write_list(self, kind: str, data: bytes) -> dict[str, Any]:
+        return self._write(input_lists.list_entry(kind, data)["path"], [data])
+
     def _write(self, name: str, blocks: Iterable[bytes]) -> dict[str, Any]:
+        """Stages a file that is to be published under `name`, and returns its entry."""
         self._staged[name] = self._staging.path(name)
         sha256, size = hashlib.sha256(), 0
         with storage.create(self._staged[name]) as file:
@@ -219,24 +283,12 @@ class _Draft:
                 size += len(block)
         return {"path": name, "num_bytes": size, "sha256": sha256.hexdigest()}
 
-    def _transform(self, analysis: Analysis) -> dict[str, Any]:
-        target = f"transform-{self._intent.digest}"
-        files = {name: file_entry(data) for name, data in analysis.transform_files().items()}
-        self._staged |= {f"{target}/{name}": f"{analysis.transform}/{name}" for name in files}
-        return {
-            "path": target,
-            "files": files,
-            "analyzed_splits": analysis.splits,
-            "normalization": analysis.statistics.load().normalization,
-            "outputs": analysis.statistics.load().outputs,
-        }
-
 
 def _check_counts(written: Written) -> None:
-    tally = written.decoded.tally.load()
-    in_shards: Counter[str] = Counter()
-    for receipt in written.receipts.load():
-        in_shards[receipt.split] += receipt.num_records
+    """Raises `JobError` unless each record that was read is in a shard, skipped or rejected."""
+    tally, in_shards = written.tally.load(), Counter[str]()
+    for shard in written.shards.load():
+        in_shards[shard.place.split] += shard.num_records
     decoded = {name: split.num_records for name, split in tally.splits.items()}
     accounted = tally.accepted + tally.skipped.total() + tally.rejected.total()
     if in_shards != decoded or tally.read != accounted:
@@ -244,22 +296,3 @@ def _check_counts(written: Written) -> None:
             f"the counts do not add up, so nothing is published: {tally.read} records read and "
             f"{accounted} accounted for; decoded {decoded}, and in the shards {dict(in_shards)}."
         )
-
-
-# Publishing from a worker, for a template, whose launcher has exited.
-
-
-def publish_detached(publisher: Publisher, outcome: Outcome) -> None:
-    """A runner may repeat this at any time, also when the output has become another run's.
-
-    Even the clearing up after a commit needs the lease: it would undo that run's commit.
-    """
-    lease = publisher.lease
-    assert lease
-    if not lease.exists():
-        manifest = publisher.folder.previous(force=True)
-        if manifest and manifest.json.get("run_id") == publisher.staging.attempt:
-            return
-    lease.check()
-    publisher.publish(outcome)
-    lease.release()

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from beam_jobs.output import input_lists
-from beam_jobs.output.description import in_label_order, manifest_bytes
+from beam_jobs.output.description import in_label_order
 from beam_jobs.output.folder import OutputFolder, editing
 from beam_jobs.output.locking import Lease
-from beam_jobs.output.manifest_swap import replace
 from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.quality_checks import with_warnings
 from schemas.errors import UsageError
+from shardmill import storage
 from shardmill.commands import process
+from shardmill.format import upgrades
 from shardmill.format.manifest import Manifest
-from shardmill.locations import join
-from transforms.io import storage
+from shardmill.storage import join
 from transforms.staging.folder import Staging
 
 # This file names the append that a rollback has set out to remove, until the user has been told
@@ -50,7 +50,7 @@ def rolling_back(path: str) -> Iterator[Rollback]:
     """
     folder, unfinished = OutputFolder(path), join(path, _UNFINISHED_NAME)
     with editing(folder) as (manifest, lease):
-        begun = storage.read_json(unfinished) if storage.exists(unfinished) else None
+        begun = json.loads(storage.read(unfinished)) if storage.exists(unfinished) else None
         if begun is None or begun == _last_run(manifest):
             left = _take_out_last_run(folder, manifest, lease, unfinished)
             yield Rollback(manifest.runs[-1], left, was_interrupted=False)
@@ -79,20 +79,20 @@ def _take_out_last_run(
     if len(manifest.runs) < 2:
         cause = (
             "format 1 does not tell its runs apart"
-            if "runs" not in manifest.json
+            if manifest.runs[0]["time"] is None
             else "it has only its first run"
         )
         raise UsageError(f"{folder.path} has no append to take out: {cause}.")
     folder.repair(manifest)
-    folder.open_staging(())
+    folder.open_staging()
     staging = Staging(folder.staging)
     staged: dict[str, str] = {}
     content = _without_last_run(manifest) | _lists(manifest, staging, staged)
     content = with_warnings(content | {"run_id": staging.attempt})
     if lease:
         lease.check()
-    replace(unfinished, json.dumps(_last_run(manifest)).encode(), folder.staging)
-    left = folder.commit(manifest_bytes(content), staged, manifest)
+    storage.replace(unfinished, json.dumps(_last_run(manifest)).encode(), folder.staging)
+    left = folder.commit(upgrades.serialize(content), staged, manifest)
     folder.tidy(left, LOGGED)
     return left
 
@@ -119,7 +119,7 @@ def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict
     """Stages the earlier list of inputs, and that of rejects, which the present one starts with."""
     last = len(manifest.runs) - 1
     files = [file for file in input_lists.read_files(manifest) if file.run < last]
-    data = input_lists.packed_lines(map(vars, files))
+    data = input_lists.encode_files(files)
     listed = input_lists.list_entry("inputs", data)
     staged[listed["path"]] = staging.path(listed["path"])
     storage.write(staged[listed["path"]], data)

@@ -14,7 +14,7 @@ from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
 from shardmill.format.manifest import Manifest
 from shardmill.format.split_patterns import TRAINING, is_training
-from transforms.analyze.measurement import Measured, Measurement
+from transforms.analyze.measurement import Measurement, Measurements
 
 _CHANNELS_KEPT = 32  # a run's statistics by channel would soon be most of the manifest
 
@@ -67,7 +67,7 @@ class StoredParts:
 
 def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
     """The analyzed records. Format 1 knows them only as the job's own step left them."""
-    if entry := manifest.json.get("baseline"):
+    if entry := manifest.current["baseline"]:
         statistics = entry["statistics"] or manifest["statistics"]
         if has_own_step and not entry["statistics"]:
             statistics = {}
@@ -84,7 +84,7 @@ def reviewed(
     content: dict[str, Any],
     run: dict[str, Any],
     stored: StoredParts,
-    measured: Measured,
+    measured: Measurements,
     found: Iterable[DataWarning],
     baseline: Sample | None,
     earlier_runs: Sequence[dict[str, Any]],

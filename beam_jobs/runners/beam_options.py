@@ -1,6 +1,7 @@
 """Beam's own options: parsed strictly, and checked against the job before anything starts."""
 
 import argparse
+import dataclasses
 import difflib
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ from beam_jobs.definition import JobDefinition
 from beam_jobs.runners.dask import settings as dask_settings
 from schemas.errors import UsageError
 from schemas.options import flag
-from shardmill.locations import is_url
+from shardmill.storage import is_local
 
 _DIRECT = ("direct", "fnapi", "switchingdirect")
 EMBEDDED_FLINK = ("[auto]", "[local]")
@@ -49,7 +50,7 @@ def parse(arguments: Sequence[str], job: JobDefinition) -> PipelineOptions:
         parser = beam_parser()
         if unknown := parser.parse_known_args(list(arguments))[1]:
             given = unknown[0].partition("=")[0]
-            ours = [*map(flag, vars(job)), "--json", "--config"]
+            ours = [*(flag(field.name) for field in dataclasses.fields(job)), "--json", "--config"]
             # Beam has hundreds of options, so one of them is a little like any word.
             close = difflib.get_close_matches(given, ours, n=1, cutoff=0.75)
             close += difflib.get_close_matches(given, parser._option_string_actions, 1, cutoff=0.85)
@@ -123,7 +124,7 @@ def _check_remote(options: PipelineOptions, job: JobDefinition) -> None:
             raise UsageError(f"--temp_location must start with gs://, not be {cloud.temp_location}")
     if environment(options) == "DOCKER":
         for path in (*job.input, job.output):
-            if not is_url(path):
+            if is_local(path):
                 other = "" if on_dataflow else ", or --environment_type LOOPBACK on one machine"
                 raise UsageError(
                     f"{path} is a local path, which the workers of {name} cannot see. "

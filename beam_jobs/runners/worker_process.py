@@ -11,7 +11,8 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from beam_jobs.runners import beam_internals, process_settings
-from transforms.io import s3_options, storage
+from shardmill import storage
+from transforms.io import s3_options
 
 
 def serve(pipe: int, lifeline: int) -> NoReturn:

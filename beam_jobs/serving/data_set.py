@@ -9,9 +9,9 @@ from beam_jobs.job import Job
 from beam_jobs.output.folder import OutputFolder
 from schemas.dataset import Schema
 from schemas.options import declaration_of
+from shardmill import storage
 from shardmill.format.manifest import Manifest
-from shardmill.locations import PathLike
-from transforms.io import storage
+from shardmill.storage import PathLike
 
 
 class _Written(Job):

@@ -15,7 +15,7 @@ from schemas.dataset import Schema
 from schemas.step_outputs import needs_of
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
-from shardmill.locations import PathLike
+from shardmill.storage import PathLike
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import loaded, scratch_folder
 from transforms.analyze.step_inputs import dequantized
@@ -53,7 +53,7 @@ class ServingModule(tf.Module):
         loader = loaded(transform_files(manifest), self._scratch.name)
         self._transform = loader._imported
         stored = {n: f for n, f in manifest.splits[split].features.items() if not f.label}
-        used_by_transform = needs_of(Statistics.of(manifest).made())
+        used_by_transform = needs_of(Statistics.of(manifest).step_outputs())
         optional = [name for name in front_end.optional if name not in used_by_transform]
 
         def serve(raw: Any) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str
 def _as_stored(feature: Feature, values: Any) -> Any:
     if feature.encoding != "float16":
         return values
-    held = tf.clip_by_value(values, -halves.LARGEST, float16.LARGEST)
+    held = tf.clip_by_value(values, -float16.LARGEST, float16.LARGEST)
     return tf.cast(tf.cast(held, tf.float16), tf.float32)
 
 

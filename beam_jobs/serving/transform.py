@@ -1,7 +1,7 @@
 """Raw input through the job's own decoding and the saved transform, in Python."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,20 @@ from schemas.errors import BadRecord, JobError
 from schemas.step_outputs import StepOutput, finished
 from shardmill.format import scaling
 from shardmill.format.features import Feature
-from shardmill.locations import PathLike
+from shardmill.storage import PathLike
 from transforms import columns as cols
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
+from transforms.decode.decoder import Batch
 from transforms.decode.loop import DecodeLoop
 from transforms.io.ledger import Ledger
+from transforms.io.sources import Source
 
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
     manifest, maker, schema = open_data_set(path, job)
-    made, rounded = Statistics.of(manifest).made(), float16.names_in(manifest.features)
+    made, rounded = Statistics.of(manifest).step_outputs(), float16.names_in(manifest.features)
     return Transform(maker, schema, transform_files(manifest), made, rounded)
 
 
@@ -106,15 +108,11 @@ class Transform:
             raise ValueError(f"raw input is bytes or text, not {type(raw).__name__}")
         raw = raw.encode() if isinstance(raw, str) else bytes(raw)
         ledger = Ledger()
-        admission = DecodeLoop(self._schema, ledger)
         parts: dict[str, list[cols.Columns]] = {}
         try:
-            for batch in self._job.decode([self._job.source_of(raw)], self._schema, ledger):
-                label = self._schema.label(batch.split)
-                if label and label.name not in batch.columns:  # names or tables gave it in training
-                    blank = ["" if self._schema.labels_are_names else 0] * len(batch.origins)
-                    batch = dataclasses.replace(batch, columns={**batch.columns, label.name: blank})
-                parts.setdefault(batch.split, []).append(admission.admit(batch)[1])
+            sources = [self._job.source_of(raw)]
+            for batch in DecodeLoop(self._schema, ledger).run(self._with_any_label, sources):
+                parts.setdefault(batch.split, []).append(batch.columns)
         except (BadRecord, JobError) as error:
             raise ValueError(str(error)) from None
         if ledger.rejects:
@@ -128,9 +126,20 @@ class Transform:
             name: np.concatenate([part[name] for part in parts[split]]) for name in names
         }
 
+    def _with_any_label(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
+        """Decodes, and fills in a label that file names or tables gave in training."""
+        for batch in self._job.decode(sources, schema, ledger):
+            label = schema.label(batch.split)
+            if label and label.name not in batch.columns:
+                blank = ["" if schema.labels_are_names else 0] * len(batch.origins)
+                batch = dataclasses.replace(batch, columns={**batch.columns, label.name: blank})
+            yield batch
+
 
 def _rounded(column: np.ndarray) -> np.ndarray:
-    held = np.clip(cols.flat_values(column), -halves.LARGEST, float16.LARGEST)
+    held = np.clip(cols.flat_values(column), -float16.LARGEST, float16.LARGEST)
     flat = np.asarray(held, np.float16).astype(np.float32)
     return cols.as_records(flat, column) if column.dtype == object else flat
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.commands.display import number_text, size_text, table
 from shardmill.format import protos
 from shardmill.format.records import iter_records
@@ -65,7 +65,7 @@ def describe_files(files: Sequence[str]) -> dict[str, Any]:
     return {
         "num_files": len(files),
         "num_records": count,
-        "num_bytes": sum(map(locations.size, files)),
+        "num_bytes": sum(map(storage.size, files)),
         "record_type": "SequenceExample" if lists else "Example" if parsed else "bytes",
         "sampled_records": sampled,
         "features": {name: seen.to_json() for name, seen in sorted(features.items())},

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.commands.display import printable
 from shardmill.errors import DataLossError
 from shardmill.format.manifest import MANIFEST_NAME, Manifest, read_manifest
@@ -51,9 +51,9 @@ def resolve(paths: Sequence[str]) -> Manifest | list[str]:
     for path in paths:
         if _is_data_set(path):
             raise WrongUsageError(f"{path} is a data set, so it must be the only PATH")
-        found = [path] if locations.is_file(path) else _files_in(path)
+        found = [path] if storage.exists(path) else _files_in(path)
         if not found and glob.has_magic(path):
-            found = locations.matching(path)
+            found = storage.matching(path)
         if not found:
             raise FileNotFoundError(f"{path}: no data set, and no TFRecord file, is there")
         files += found
@@ -68,8 +68,8 @@ def is_shard_name(name: str) -> bool:
 
 def _is_data_set(path: str) -> bool:
     named = os.path.basename(path) == MANIFEST_NAME
-    return named or locations.is_file(locations.join(path, MANIFEST_NAME))
+    return named or storage.exists(storage.join(path, MANIFEST_NAME))
 
 
 def _files_in(folder: str) -> list[str]:
-    return [locations.join(folder, n) for n in locations.files_under(folder) if is_shard_name(n)]
+    return [storage.join(folder, n) for n in storage.files_under(folder) if is_shard_name(n)]

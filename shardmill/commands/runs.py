@@ -9,7 +9,7 @@ Run = Mapping[str, Any]
 
 
 def warnings_of(manifest: Manifest) -> list[dict[str, Any]]:
-    return list(manifest.json.get("warnings", ()))  # format 1 has none
+    return list(manifest.current["warnings"] or ())
 
 
 def num_records(run: Run) -> int:
@@ -48,4 +48,4 @@ def analyzed_text(manifest: Manifest) -> str:
 
 def has_own_step(manifest: Manifest) -> bool:
     """Whether a `preprocessing_fn` lies between the runs' statistics and the analyzed ones."""
-    return manifest.json.get("baseline", {}).get("statistics") is not None
+    return (manifest.current["baseline"] or {}).get("statistics") is not None

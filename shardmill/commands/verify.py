@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.index_check import IndexCheck, indexed_labels
@@ -61,8 +61,8 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
-    for path in (path for path in paths if not locations.is_file(path)):
-        names = locations.files_under(path)
+    for path in (path for path in paths if not storage.exists(path)):
+        names = storage.files_under(path)
         if any(TRANSFORM_FILE.fullmatch(n) or n.startswith(f"{STAGING_NAME}/") for n in names):
             yield (
                 f"{path} is a job's output and has no {MANIFEST_NAME}, so nothing says whether it "
@@ -72,7 +72,7 @@ def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
 
 
 def _check_bare_file(path: str) -> _Result:
-    with locations.open_binary(path) as file:
+    with storage.open_read(path) as file:
         return _check_records(file, path)
 
 
@@ -104,7 +104,7 @@ def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Re
         except DataLossError as error:
             of_index.append(str(error))
     try:
-        with locations.open_binary(path) as file:
+        with storage.open_read(path) as file:
             hashed = HashedFile(file, index.feed if index else None)
             stream = hashed.buffered()
             count, damage = _check_records(stream, path)
@@ -120,7 +120,7 @@ def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Re
 
 def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
     try:
-        with locations.open_binary(path) as file:
+        with storage.open_read(path) as file:
             yield from HashedFile(file).faults(path, num_bytes, sha256)
     except FileNotFoundError:
         yield f"{path}: missing"
@@ -139,6 +139,6 @@ def _check_the_rest(manifest: Manifest) -> Iterator[str]:
             manifest.locate(entry["path"]), entry["num_bytes"], entry.get("sha256")
         )
     listed = manifest.files()
-    for name in locations.files_under(manifest.folder):
+    for name in storage.files_under(manifest.folder):
         if invocation.is_shard_name(name) and name not in listed:
             yield f"{manifest.locate(name)}: a stray shard, which the manifest does not list"

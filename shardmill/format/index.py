@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import DataLossError
 from shardmill.format import file_names
 from shardmill.format.features import Feature, label_among
@@ -91,7 +91,7 @@ def read_index(file: IndexFile) -> tuple[Blocks, Labels | None]:
     """`file` has the whole path. Raises `DataLossError` unless it is what the manifest lists."""
     remedy = "`shardmill index` writes it anew"
     try:
-        data = locations.read(file.path)
+        data = storage.read(file.path)
     except FileNotFoundError:
         raise DataLossError(file.path, f"this index is missing; {remedy}") from None
     if hashlib.sha256(data).hexdigest() != file.sha256 or not data.startswith(_MAGIC):

@@ -1,7 +1,7 @@
 """`manifest.json`: the one file that says what a data set consists of."""
 
 import dataclasses
-import hashlib
+import functools
 import json
 import os
 import posixpath
@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import ManifestError, NewerFormatError
 from shardmill.format.features import Feature, features_from_json
 from shardmill.format.index import IndexFile
+from shardmill.format.upgrades import FORMAT_VERSION, checksum_of, upgraded
 
-FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 STAGING_NAME = ".shardmill-staging"
 
@@ -65,8 +65,13 @@ class Manifest(Mapping[str, Any]):
             return False
         return super().__eq__(other)
 
+    @functools.cached_property
+    def current(self) -> dict[str, Any]:
+        """The JSON with every key of the current format, whichever format it is stored in."""
+        return upgraded(self.json)
+
     def locate(self, relative: str) -> str:
-        return locations.join(self.folder, relative)
+        return storage.join(self.folder, relative)
 
     def index_of(self, shard: Shard) -> IndexFile | None:
         """With its whole path."""
@@ -108,29 +113,15 @@ class Manifest(Mapping[str, Any]):
 
     def lists(self) -> list[dict[str, Any]]:
         """The entries of the files that list the rejects and the inputs."""
-        contents = self.json.get("contents", {})  # format 1 has none
-        entries = [self["rejected"], contents.get("files"), *contents.get("members", ())]
-        entries += contents.get("fingerprints", ())
+        contents = self.current["contents"]
+        entries = [self["rejected"], contents["files"], *contents["members"]]
+        entries += contents["fingerprints"]
         return [entry for entry in entries if entry and entry["path"]]
 
     @property
     def runs(self) -> list[dict[str, Any]]:
-        """Format 1 does not tell its runs apart, so all of it is one, of which less is known."""
-        if "runs" in self.json:
-            return list(self["runs"])
-        splits = {
-            name: {
-                "num_records": s.num_records,
-                "num_shards": len(s.shards),
-                "label_counts": s.label_counts,
-            }
-            for name, s in self.splits.items()
-        }
-        labels = sum(
-            (Counter(split.label_counts) for split in self.splits.values()), Counter[str]()
-        )
-        known = {"counts": self["counts"], "splits": splits, "label_counts": dict(labels)}
-        return [{"time": None, **known, "statistics": {}, "drift": {}, "warnings": []}]
+        """The entry of each run that has written records, the first run first."""
+        return list(self.current["runs"])
 
     def count_faults(self) -> Iterator[str]:
         """Where the manifest contradicts itself."""
@@ -153,24 +144,17 @@ class Manifest(Mapping[str, Any]):
     def faults(self) -> Iterator[str]:
         """As `count_faults`, and any other change since the manifest was written."""
         yield from self.count_faults()
-        has_checksum = self["format_version"] > 1 or "checksum" in self.json
-        if has_checksum and self.json.get("checksum") != checksum_of(self.json):
+        if self.current["checksum"] != checksum_of(self.json):
             yield f"{self.locate(MANIFEST_NAME)} does not match its checksum: it has been changed"
 
 
-def checksum_of(content: Mapping[str, Any]) -> str:
-    """Of a manifest's values, so that formatting the file anew changes nothing."""
-    rest = {key: value for key, value in content.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
-
-
-def read_manifest(path: locations.PathLike) -> Manifest:
+def read_manifest(path: storage.PathLike) -> Manifest:
     """Reads the manifest of the data set in the folder or URL `path`."""
     folder = os.fspath(path)
     if os.path.basename(folder) == MANIFEST_NAME:
         folder = os.path.dirname(folder) or "."
     try:
-        return parse_manifest(folder, locations.read(locations.join(folder, MANIFEST_NAME)))
+        return parse_manifest(folder, storage.read(storage.join(folder, MANIFEST_NAME)))
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(
             f"{folder} has no {MANIFEST_NAME}: it is not the output of a finished shardmill job"
@@ -178,7 +162,7 @@ def read_manifest(path: locations.PathLike) -> Manifest:
 
 
 def parse_manifest(folder: str, data: bytes) -> Manifest:
-    where = locations.join(folder, MANIFEST_NAME)
+    where = storage.join(folder, MANIFEST_NAME)
     try:
         content = json.loads(data)
     except ValueError as error:

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 import google_crc32c
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
 from shardmill.format.inflate import StreamCutError, StreamError, compression_of, inflated
 
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 def iter_records(
-    path: locations.PathLike, offset: int = 0, *, max_record_size: int = MAX_RECORD_SIZE
+    path: storage.PathLike, offset: int = 0, *, max_record_size: int = MAX_RECORD_SIZE
 ) -> Iterator[Record]:
     """Yields the records of a plain, GZIP or ZLIB TFRecord file or URL, from `offset` on.
 
@@ -43,7 +43,7 @@ def iter_records(
     if offset < 0:
         raise ValueError(f"offset must be 0 or more, not {offset}")
     name = os.fspath(path)
-    return _read_and_close(locations.open_binary(name), name, offset, max_record_size)
+    return _read_and_close(storage.open_read(name), name, offset, max_record_size)
 
 
 def _read_and_close(file: IO[bytes], name: str, offset: int, limit: int) -> Iterator[Record]:

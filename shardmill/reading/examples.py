@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.reading.arrays.finishing import ArrayForm, batch_of, examples_of
 from shardmill.reading.records.parts import Part, index_and_count
@@ -22,7 +22,7 @@ _PARSE_RECORDS, _PARSE_BYTES = 32, 1 << 20
 
 @one_or_several
 def iter_examples(
-    path: locations.PathLike,
+    path: storage.PathLike,
     split: str,
     *,
     batch_size: int | None = None,

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import TruncatedError
 from shardmill.format.records import MAX_RECORD_SIZE, Record, read_records
 
@@ -25,16 +25,16 @@ class Follower:
         self._max_record_size = max_record_size
         self._lock = threading.Lock()
 
-    def read(self, path: locations.PathLike) -> Iterator[Record]:
+    def read(self, path: storage.PathLike) -> Iterator[Record]:
         """Yields the whole records that `path` has gained. A half-written one waits its turn.
 
         Raises `DataLossError` for real damage, and for a file that has shrunk.
         """
         name = os.fspath(path)
-        key = name if locations.is_url(name) else os.path.abspath(name)
+        key = os.path.abspath(name) if storage.is_local(name) else name
         with self._lock:
             offset, number = self._places.get(key, (0, 0))
-        with locations.open_binary(name) as file:
+        with storage.open_read(name) as file:
             try:
                 for record in read_records(
                     file, name, offset=offset, number=number, max_record_size=self._max_record_size

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
 
 
-def unscale(path: locations.PathLike, values: Mapping[str, Any]) -> dict[str, Any]:
+def unscale(path: storage.PathLike, values: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes a data set's `--normalize` on an example or a batch, as arrays or tensors.
 
     The result is in the units of the manifest's statistics. Other features pass through. In a
@@ -59,7 +59,7 @@ def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: An
     return given.with_flat_values(restored) if is_ragged else restored
 
 
-def original_class_ids(path: locations.PathLike, labels: Any) -> np.ndarray:
+def original_class_ids(path: storage.PathLike, labels: Any) -> np.ndarray:
     """Maps labels or predicted class indices to the ids of the source's class list. -1 stays."""
     class_ids = read_manifest(path).json.get("class_ids")
     if class_ids is None:

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.reading.arrays.finishing import ArrayForm, Located, examples_of
 from shardmill.reading.records import fetching
 from shardmill.reading.records.slices import Slice
@@ -21,7 +21,7 @@ from shardmill.reading.several import one_or_several
 
 @one_or_several
 def source(
-    path: locations.PathLike,
+    path: storage.PathLike,
     split: str,
     *,
     features: Sequence[str] | None = None,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import DataLossError
 from shardmill.format.features import Feature, label_among
 from shardmill.format.index import lists_labels
@@ -98,7 +98,7 @@ class Selection:
 
 
 def select(
-    path: locations.PathLike,
+    path: storage.PathLike,
     split: str,
     features: Sequence[str] | None,
     shard: parts.Part | None = None,

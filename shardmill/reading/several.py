@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-from shardmill.locations import PathLike
+from shardmill.storage import PathLike
 
 _Options = ParamSpec("_Options")
 _Reader = TypeVar("_Reader")

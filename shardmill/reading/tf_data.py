@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.reading.form import Form
 from shardmill.reading.records.parts import Part
 from shardmill.reading.selection import (
@@ -23,7 +23,7 @@ _PARSE_BATCH = 32
 
 @one_or_several
 def load(
-    path: locations.PathLike,
+    path: storage.PathLike,
     split: str,
     *,
     batch_size: int | None = None,

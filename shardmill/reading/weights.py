@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.format.index import lists_labels, read_index
 from shardmill.reading.examples import iter_examples
 from shardmill.reading.records.classes import has_multi_label_record
@@ -15,7 +15,7 @@ from shardmill.reading.several import one_or_several
 
 @one_or_several
 def class_weights(
-    path: locations.PathLike, split: str, *, classes: Sequence[int | str] | None = None
+    path: storage.PathLike, split: str, *, classes: Sequence[int | str] | None = None
 ) -> dict[int, float]:
     """Returns a weight for every label, in the form that Keras's `class_weight` takes.
 

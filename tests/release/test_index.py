@@ -9,12 +9,12 @@ import pytest
 import shardmill
 from beam_jobs.cli import main
 from beam_jobs.output import locking
+from shardmill import storage
 from shardmill.format import file_names
 from tests.outputs import manifest, serialized, shards, tree
 from tests.release import values
 from tests.release.cases import CASES, add_second_batch, printed, printed_json
 from tests.release.values import assert_same, expected
-from transforms.io import storage
 from transforms.write import shard_file
 
 HAR = CASES["har"]

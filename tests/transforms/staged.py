@@ -3,7 +3,7 @@
 import numpy as np
 
 from beam_jobs import Feature
-from transforms.io import storage
+from shardmill import storage
 from transforms.staging import chunks
 
 FEATURES = {"x": Feature("x", "int64", (500,))}

@@ -1,32 +1,36 @@
-"""What the analyze stage is told and what it gives. Neither needs TensorFlow."""
+"""What the analyze stage is told and what it gives. Nothing here needs TensorFlow."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from schemas import step_outputs
-from schemas.errors import UsageError, first_few
-from shardmill.format import split_patterns
+from schemas.shared_options import SharedOptions
+from shardmill import storage
 from shardmill.format.manifest import Manifest
 from transforms.analyze.measurement import Measured
-from transforms.io import storage
+from transforms.analyze.user_step import UserStep
 from transforms.staging.values import StagedValue
 
+DEFAULT_PERCENTILES = (2, 98)
 
-@dataclasses.dataclass(frozen=True)
-class Scaling:
-    """`--normalize`, `--range`, `--per-channel`, `--percentiles` where they count, and `--clip`."""
 
-    normalize: str
-    range: tuple[float, float]
-    per_channel: bool
-    percentiles: tuple[float, float] | None = None
-    clip: bool = False
+def percentiles_to_find(settings: SharedOptions) -> tuple[float, float] | None:
+    """Returns the two percentiles that scaling or clipping needs, or None if neither does."""
+    if settings.normalize == "percentile":
+        return settings.percentiles or DEFAULT_PERCENTILES
+    return settings.percentiles if settings.clip else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
-    """By feature, as the manifest has them under `statistics` and in `transform`."""
+    """What the analysis found, by feature and as the manifest has it.
+
+    Attributes:
+        features: The `count`, `min`, `max`, `mean` and `std` before scaling.
+        normalization: The `scale` and the `offset` that turn a dequantized value into a stored one.
+        outputs: What a user's `preprocessing_fn` adds, changes and drops.
+    """
 
     features: dict[str, Any]
     normalization: dict[str, Any]
@@ -34,39 +38,51 @@ class Statistics:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Statistics":
-        transform = manifest["transform"]
-        return cls(manifest["statistics"], transform["normalization"], transform.get("outputs", {}))
+        transform = manifest.current["transform"]
+        return cls(manifest["statistics"], transform["normalization"], transform["outputs"])
 
-    def made(self) -> dict[str, step_outputs.StepOutput]:
-        """What a `preprocessing_fn` adds, changes and drops."""
+    def step_outputs(self) -> dict[str, step_outputs.StepOutput]:
+        """Returns `outputs` as objects."""
         return step_outputs.from_json(self.outputs)
 
 
 @dataclasses.dataclass(frozen=True)
-class Analysis:
-    """
+class NewTransform:
+    """Asks the analyze stage to make a transform.
+
     Attributes:
-        transform: The folder with `transform_fn/` and its metadata.
-        splits: Those that were analyzed. None were if the statistics are another run's.
-        measured: This run's own records.
+        step: The user's `preprocessing_fn`, if there is one.
+        given_statistics: Another data set's statistics by feature. They are scaled by in place of
+            this run's own, where that data set's saved transform does not fit the features.
     """
 
-    transform: str
+    step: UserStep | None = None
+    given_statistics: Mapping[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedTransform:
+    """A saved transform in staging. It is this run's, or a copy of another data set's.
+
+    Attributes:
+        folder: The folder that holds `transform_fn/` and its metadata.
+    """
+
+    folder: str
     statistics: StagedValue[Statistics]
-    splits: list[str]
-    measured: StagedValue[Measured]
 
-    def transform_files(self) -> dict[str, bytes]:
-        """By relative path."""
-        paths = (found.path for found in storage.walk(self.transform))
-        return {path.removeprefix(f"{self.transform}/"): storage.read(path) for path in paths}
+    def read_files(self) -> dict[str, bytes]:
+        """Returns the content of each file, by its path within the folder."""
+        names = storage.files_under(self.folder)
+        return {name: storage.read(storage.join(self.folder, name)) for name in names}
 
 
-def analyzed_splits(pattern: str | None, available: Iterable[str]) -> list[str]:
-    """The splits that `--analyze` names. By default those for training, or all if there is none."""
-    available = sorted(available)
-    matched = split_patterns.matching(pattern or split_patterns.TRAINING, available)
-    if not matched and pattern not in (None, split_patterns.TRAINING):
-        names = first_few(available, limit=20)
-        raise UsageError(f"--analyze {pattern} matches none of the splits: {names}")
-    return matched or available
+@dataclasses.dataclass(frozen=True)
+class Analyzed(Measured):
+    """The state of a run once it has the transform that its records are written with."""
+
+    transform: StagedTransform
+
+    @classmethod
+    def of(cls, measured: Measured, transform: StagedTransform) -> "Analyzed":
+        return cls(**vars(measured), transform=transform)

@@ -1,236 +1,330 @@
-"""The tf.Transform `preprocessing_fn` that every job shares: analyze, dequantize, normalize.
+"""The tf.Transform `preprocessing_fn` that every job shares: dequantize, analyze, scale.
 
-The analyzers add up the reductions that decoding has made, or, behind a user's step and for
-percentiles, those of the records.
+Two things differ from a textbook `preprocessing_fn`, both for speed. The channels of all features
+are joined into one row, because every analyzer adds start-up time. And the analyzers are usually
+not fed the records, but the totals of each chunk, which decoding has already worked out. The
+minimum of the chunks' minima is the minimum of all values, so the result is the same.
 
-Each analyzer costs start-up time, so all features' channels are joined into one row, three
-analyzers run over it, and the overall statistics are derived from the channels'. The scaling is
-built from those, because `tft.scale_by_min_max` and its kin turn into a sigmoid, without a word,
-where a feature is constant.
+The scaling is written out here, because `tft.scale_by_min_max` and its kin silently turn into a
+sigmoid where a feature is constant, and cannot leave padding at zero.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
+from schemas.shared_options import SharedOptions
 from schemas.step_outputs import StepOutput
+from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
-from transforms.analyze.analysis import Scaling
-from transforms.analyze.analyzers.totals import totals
-from transforms.analyze.percentiles import percentiles
+from transforms.analyze import analyzers
+from transforms.analyze.analysis import percentiles_to_find
+from transforms.analyze.percentiles import exact_percentiles
 from transforms.analyze.saved_transform import import_tft
-from transforms.analyze.step_inputs import Inputs
+from transforms.analyze.step_inputs import Inputs, dequantized
 from transforms.analyze.step_tracing import TracedStep, real_places, results_of
-from transforms.analyze.values import Values
 from transforms.decode import totals
 from transforms.staging.folder import Staging
 
 tft = import_tft()
 
-# Only the analysis gives this input: [records, analyzed features]. Bit 0 says whether a row has
-# the feature. The bits above it hold the row's stamp, which as an input of its own would change
-# the saved transform's signature.
-PRESENT = "present_features"
-# Nor this one: [1, 5, 2 * columns], a run's reduction. The first half is empty unless the run's
-# split is analyzed.
-REDUCED = "reduced_features"
-# This output is a serialized tensor for each row of PRESENT that holds one of the requests.
-# tf.Transform returns only the outputs whose inputs it is given, so users never see it.
-TABLE = "figures"  # its name in the transforms that have been saved
-REQUESTS = (-1, -2, -3)  # for the table of statistics, the stamps' total, and the total reduction
+# Only the analysis gives these inputs.
+CHUNK_TOTALS = "analysis_chunk_totals"  # float64 [1, 5, channels]: the totals of one chunk
+HAS_FEATURES = "analysis_has_features"  # int64 [records, features]: 1 if a record has a feature
+ROW_IDS = "analysis_row_ids"  # int64 [rows]: for checking that each row was counted once
+# These outputs pass the results of the analysis on to the manifest, as serialized tensors. They are
+# computed from ROW_IDS, and tf.Transform returns only the outputs whose inputs it is given. So
+# those who apply the transform never see them.
+FOUND_TOTALS = "analysis_totals"
+FOUND_ROW_COUNT = "analysis_row_count"
+FOUND_SCALING = "analysis_scaling"
+RESULT_OUTPUTS = (FOUND_TOTALS, FOUND_ROW_COUNT, FOUND_SCALING)
+
+_NO_BOUND = 3e38  # nearly the largest float32
 
 
-_NO_BOUND = 3e38
+class Ranges(NamedTuple):
+    """What the analysis found, as float64 `[channels]` for all features in a row.
+
+    Without `--per-channel`, each feature's overall value is repeated for each of its channels.
+    """
+
+    count_of_values: Any
+    minimum: Any
+    maximum: Any
+    mean: Any
+    std: Any
+
+
+class ScalingTable(NamedTuple):
+    """How values are scaled, as float64 `[channels]` for all features in a row.
+
+    Attributes:
+        factor, shift: A dequantized value `x` becomes `x * factor + shift`.
+        low, high: The two percentiles if there are any, or else the minimum and the maximum.
+        clip_low, clip_high: `low` and `high` after scaling. `--clip` holds values between them.
+    """
+
+    factor: Any
+    shift: Any
+    low: Any
+    high: Any
+    clip_low: Any
+    clip_high: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureBatch:
+    """One feature of a batch, in the units that it is staged in.
+
+    Attributes:
+        tensors: The feature's tensor by name, beside those that mark its padding.
+        has_feature: bool `[records]`, False for the records of a split that lacks the feature. It
+            is None if every split has it.
+        is_real: For an output of a user's step, bools that are False at its padding.
+    """
+
+    feature: Feature
+    tensors: Mapping[str, Any]
+    has_feature: tf.Tensor | None
+    is_real: tf.Tensor | None = None
+
+    def totals(self) -> tf.Tensor:
+        """Returns the totals `[5, channels]` of the values that are not padding."""
+        return analyzers.totals_of_batch(self.feature, self.tensors, self.has_feature, self.is_real)
+
+    def dequantized_or_nan(self) -> tf.Tensor:
+        """Returns the dequantized values as a dense tensor, with NaN for padding."""
+        values, tensors = dequantized(self.feature, self.tensors), self.tensors
+        if self.feature.varies:
+            values, tensors = values.flat_values, scaling.flattened(self.feature, tensors)
+        is_real = self.is_real
+        if is_real is None:
+            is_real = padding.real_values(self.feature, tensors, tf)
+        if is_real is not None:
+            values = tf.where(is_real, values, np.nan)
+        if self.has_feature is None or self.feature.varies:
+            return values
+        return tf.boolean_mask(values, self.has_feature)
+
+    def scaled(self, scale: tf.Tensor, offset: tf.Tensor, bounds: Any) -> Any:
+        """Returns `stored * scale + offset`, held within `bounds` if given, and 0 for padding."""
+        feature = self.feature
+        if feature.varies:
+            steps = scaling.flattened(feature, self.tensors)
+            result = scaling.scaled(feature, steps, scale, offset, tf, bounds)
+            return self.tensors[feature.name].with_flat_values(result)
+        return self._zero_padding(scaling.scaled(feature, self.tensors, scale, offset, tf, bounds))
+
+    def unscaled(self) -> Any:
+        """Returns the values as they are, with 0 for the padding of a step's output."""
+        return self._zero_padding(tf.identity(self.tensors[self.feature.name]))
+
+    def _zero_padding(self, values: Any) -> Any:
+        if self.is_real is None:
+            return values
+        return tf.where(self.is_real, values, tf.zeros_like(values))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessing:
-    """Called as a `preprocessing_fn`.
+    """The `preprocessing_fn` of one run.
 
     Attributes:
-        own: The user's step, which comes first.
-        given: [len(measurement.NAMES), channels] from another run, to scale by.
+        step: The user's own `preprocessing_fn`, which runs on the dequantized features.
+        given_statistics: Another data set's statistics. With them, nothing is analyzed.
         staging: Where the values wait while their percentiles are found.
     """
 
     schema: Schema
-    settings: Scaling
-    own: TracedStep | None = None
-    given: np.ndarray | None = None
-    staging: Staging | None = None
-
-    @property
-    def outputs(self) -> Mapping[str, StepOutput]:
-        return self.own.outputs if self.own else {}
-
-    @property
-    def analyzed(self) -> dict[str, Feature]:
-        """Behind the step."""
-        features = self.schema.analyzed | {n: o.feature for n, o in self.outputs.items()}
-        return {name: f for name, f in features.items() if f and f.analyzed}
-
-    @property
-    def by_record(self) -> bool:
-        """Whether the analyzers need the records, and not only their reductions."""
-        return bool(self.own or (self.settings.percentiles and self.schema.analyzed))
+    settings: SharedOptions
+    staging: Staging
+    step: TracedStep | None = None
+    given_statistics: Mapping[str, Any] | None = None
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        parts, results = self._behind_the_step(inputs)
-        total = stamped = tf.zeros([0], tf.float64)
-        if not parts:
-            return _on_request(inputs, tf.zeros([16, 0], tf.float64), stamped, total) | results
-        features = {part.feature.name: part.feature for part in parts}
-        owners = np.repeat(np.arange(len(features)), [f.num_channels for f in features.values()])
-        scale, offset = (
-            np.concatenate(
-                [np.broadcast_to(getattr(f, key), f.num_channels) for f in features.values()]
-            )
-            for key in ("scale", "offset")
-        )
-        if self.by_record:
-            of_batch = tf.concat([part.reduced() for part in parts], 1)
-            total, stamped = totals(of_batch, inputs[PRESENT][:, 0] // 2)
-            channels, rounding = _dequantized(total, scale, offset)
+        batches, outputs = self._dequantize_and_run_step(inputs)
+        results = {FOUND_SCALING: tf.zeros([0], tf.float64)}
+        if batches:
+            ranges, results = self._analyze(inputs, batches)
+            table = self._scaling_table(ranges, batches)
+            outputs |= self._scale(batches, table)
+            results[FOUND_SCALING] = tf.stack(table)
+        for name, result in results.items():
+            outputs[name] = tf.fill(tf.shape(inputs[ROW_IDS]), tf.io.serialize_tensor(result))
+        return outputs
+
+    @property
+    def step_outputs(self) -> Mapping[str, StepOutput]:
+        """What the user's step adds, changes and drops."""
+        return self.step.outputs if self.step else {}
+
+    @property
+    def analyzed_features(self) -> dict[str, Feature]:
+        """The features that are analyzed and scaled, as they are after the user's step."""
+        features = self.schema.analyzed | {n: o.feature for n, o in self.step_outputs.items()}
+        return {name: f for name, f in features.items() if f and f.analyzed}
+
+    @property
+    def needs_records(self) -> bool:
+        """Whether the analyzers must be fed the records, because chunk totals are not enough."""
+        has_percentiles = bool(percentiles_to_find(self.settings) and self.schema.analyzed)
+        return bool(self.step) or has_percentiles
+
+    def _dequantize_and_run_step(
+        self, inputs: Mapping[str, Any]
+    ) -> tuple[list[FeatureBatch], dict[str, Any]]:
+        """Returns the features to analyze, and the step's other outputs, which are finished.
+
+        The step is given dequantized values. A feature that it leaves alone stays in its staged
+        units, so that one multiplication can later both dequantize and scale it.
+        """
+        from_step: dict[str, FeatureBatch] = {}
+        if self.step:
+            dequantized_inputs = Inputs(self.schema, inputs)
+            results = results_of(self.step.step, dequantized_inputs)
+            for name, output in self.step_outputs.items():
+                if output.feature:
+                    from_step[name] = FeatureBatch(
+                        dataclasses.replace(output.feature, length=None, mask=None, nodata=None),
+                        {name: results[name]},
+                        self._records_with(output.needs, inputs),
+                        real_places(output, dequantized_inputs),
+                    )
+        to_analyze = [
+            from_step.get(name) or FeatureBatch(feature, inputs, self._records_with([name], inputs))
+            for name, feature in self.analyzed_features.items()
+        ]
+        finished = {
+            n: made.unscaled() for n, made in from_step.items() if not made.feature.analyzed
+        }
+        return to_analyze, finished
+
+    def _analyze(
+        self, inputs: Mapping[str, Any], batches: Sequence[FeatureBatch]
+    ) -> tuple[Ranges, dict[str, tf.Tensor]]:
+        """Returns the dequantized statistics of the whole data set, and results to record."""
+        features, per_channel = [batch.feature for batch in batches], self.settings.per_channel
+        if self.given_statistics is not None:
+            given = [self.given_statistics[feature.name] for feature in features]
+            return Ranges(*tf.unstack(analyzers.statistics_table(given, bool(per_channel)))), {}
+        if self.needs_records:
+            batch_totals = tf.concat([batch.totals() for batch in batches], axis=1)
         else:
-            total, stamped = _of_reductions(inputs)
-            spans = totals.column_spans(features).values()
-            analyzed = [total[:, s.start : s.stop - totals.RECORD_COLUMNS] for s in spans]
-            channels, rounding = _dequantized(tf.concat(analyzed, 1), scale, offset)
-        if self.given is not None:
-            channels, rounding = tf.unstack(tf.constant(self.given)), 0.0
-        overall = _overall(channels, rounding, owners)
-        count, *ends, mean, std = channels if self.settings.per_channel else overall
-        if self.settings.percentiles:
-            found = self._percentiles(parts)
-            ends = tf.unstack(tf.minimum(tf.maximum(found, ends[0]), ends[1]))
-        extremes = (channels if self.settings.per_channel else overall)[1:3]
-        spanned = ends if self.settings.normalize == "percentile" else extremes
-        factor, shift = _normalization([count, *spanned, mean, std], self.settings)
-        bounds = [
-            tf.where(count > 0, end * factor + shift, tf.constant(sign * _NO_BOUND, tf.float64))
-            for sign, end in zip((-1, 1), ends, strict=True)
-        ]
-        ends = [tf.where(count > 0, end, tf.zeros_like(end)) for end in ends]
-        table = tf.stack([*channels, *overall, factor, shift, *ends, *bounds])
+            batch_totals = inputs[CHUNK_TOTALS][0]
 
-        rows = (factor * scale, factor * offset + shift, *bounds)
-        lines = zip(*(tf.split(row, np.bincount(owners)) for row in rows), strict=True)
-        for part, (own_scale, own_offset, *own_bounds) in zip(parts, lines, strict=True):
-            results[part.feature.name] = part.normalized(
-                own_scale, own_offset, own_bounds, self.settings
+        scale, offset = _dequantization(features)
+        stored_low, stored_high = batch_totals[totals.MINIMUM], batch_totals[totals.MAXIMUM]
+        lowest = tf.where(scale < 0, stored_high, stored_low) * scale + offset
+        highest = tf.where(scale < 0, stored_low, stored_high) * scale + offset
+        # A minimum is the negated maximum of the negated values, so one analyzer finds both.
+        negated_minimum, maximum = tf.unstack(
+            tft.max(tf.stack([-lowest, highest])[None], reduce_instance_dims=False)
+        )
+        minimum = -negated_minimum
+        if not per_channel:
+            feature_of_channel = np.repeat(range(len(features)), _num_channels(features))
+            minimum = tf.gather(
+                tf.math.segment_min(minimum, feature_of_channel), feature_of_channel
             )
-        return _on_request(inputs, table, stamped, total) | results
+            maximum = tf.gather(
+                tf.math.segment_max(maximum, feature_of_channel), feature_of_channel
+            )
 
-    def _behind_the_step(self, inputs: Mapping[str, Any]) -> tuple[list[Values], dict[str, Any]]:
-        """The analyzed features, and the step's other outputs, which are finished."""
-        made: dict[str, Values] = {}
-        if self.own:
-            given = Inputs(self.schema, inputs)
-            results = results_of(self.own.step, given)
-            for name, output in self.outputs.items():
-                if feature := output.feature:
-                    plain = dataclasses.replace(feature, length=None, mask=None, nodata=None)
-                    real, present = real_places(output, given), self._present(output.needs, inputs)
-                    made[name] = Values(plain, {name: results[name]}, present, real)
-        parts = [
-            made.get(name) or Values(feature, dict(inputs), self._present([name], inputs))
-            for name, feature in self.analyzed.items()
+        moments = analyzers.moments(batch_totals, inputs[ROW_IDS], features, bool(per_channel))
+        ranges = Ranges(moments.count_of_values, minimum, maximum, moments.mean, moments.std)
+        return ranges, {FOUND_TOTALS: moments.totals, FOUND_ROW_COUNT: moments.row_count}
+
+    def _scaling_table(self, ranges: Ranges, batches: Sequence[FeatureBatch]) -> ScalingTable:
+        """Works out the scaling that the options ask for.
+
+        A constant is moved to the middle of the range and is not stretched, so the scaling can
+        always be undone. A channel without any value is left as it is.
+        """
+        low, high = ranges.minimum, ranges.maximum
+        if percents := percentiles_to_find(self.settings):
+            found = self._percentiles(batches, percents)
+            low, high = tf.unstack(tf.minimum(tf.maximum(found, low), high))
+
+        one, zero = tf.ones_like(low), tf.zeros_like(low)
+        if self.settings.normalize == "none":
+            factor, shift = one, zero
+        elif self.settings.normalize == "zscore":
+            factor = tf.where(ranges.std > 0, 1 / ranges.std, one)
+            shift = -ranges.mean * factor
+        else:
+            assert self.settings.range
+            start, end = self.settings.range
+            by_percentiles = self.settings.normalize == "percentile"
+            first, last = (low, high) if by_percentiles else (ranges.minimum, ranges.maximum)
+            factor = tf.where(last > first, (end - start) / (last - first), one)
+            shift = tf.where(last > first, start - first * factor, (start + end) / 2 - first)
+
+        has_values = ranges.count_of_values > 0
+        shift = tf.where(has_values, shift, zero)
+        return ScalingTable(
+            factor,
+            shift,
+            low=tf.where(has_values, low, zero),
+            high=tf.where(has_values, high, zero),
+            clip_low=tf.where(has_values, low * factor + shift, zero - _NO_BOUND),
+            clip_high=tf.where(has_values, high * factor + shift, zero + _NO_BOUND),
+        )
+
+    def _scale(self, batches: Sequence[FeatureBatch], table: ScalingTable) -> dict[str, Any]:
+        """Returns each feature dequantized and scaled, which together is `stored * a + b`."""
+        features = [batch.feature for batch in batches]
+        scale, offset = _dequantization(features)
+        rows = [table.factor * scale, table.factor * offset + table.shift]
+        if self.settings.clip:
+            rows += [table.clip_low, table.clip_high]
+        changes_nothing = self.settings.normalize == "none" and not self.settings.clip
+
+        outputs = {}
+        for batch, columns in zip(batches, tf.split(tf.stack(rows), _num_channels(features), 1)):
+            feature = batch.feature
+            is_plain_float = feature.staged_dtype == "float32" and not feature.is_affine
+            if changes_nothing and is_plain_float and not feature.companions:
+                outputs[feature.name] = batch.unscaled()
+            else:
+                own_scale, own_offset, *bounds = tf.unstack(columns)
+                outputs[feature.name] = batch.scaled(own_scale, own_offset, bounds or None)
+        return outputs
+
+    def _percentiles(self, batches: Sequence[FeatureBatch], percents: Sequence[float]) -> tf.Tensor:
+        """Returns the lower and the upper percentile of each channel, as `[2, channels]`."""
+        widths = _num_channels([batch.feature for batch in batches])
+        tables = [
+            tf.reshape(batch.dequantized_or_nan(), [-1, width if self.settings.per_channel else 1])
+            for batch, width in zip(batches, widths, strict=True)
         ]
-        return parts, {n: own.blanked() for n, own in made.items() if not own.feature.analyzed}
+        found = exact_percentiles(tables, percents, self.staging)
+        return tf.concat([tf.broadcast_to(f, [2, width]) for f, width in zip(found, widths)], 1)
 
-    def _present(self, needs: Sequence[str], inputs: Mapping[str, Any]) -> tf.Tensor | None:
-        """Which rows have all these features; None if every row has."""
+    def _records_with(self, names: Sequence[str], inputs: Mapping[str, Any]) -> tf.Tensor | None:
+        """Returns which records have all of these features, or None if every record has."""
         groups = self.schema.groups.values()
         columns = [
-            index
-            for index, name in enumerate(self.schema.analyzed)
-            if name in needs and not all(name in group for group in groups)
+            column
+            for column, name in enumerate(self.schema.analyzed)
+            if name in names and not all(name in group for group in groups)
         ]
-        if not columns or not self.by_record:
+        if not columns or not self.needs_records:
             return None
-        return tf.reduce_all(tf.gather(inputs[PRESENT], columns, axis=1) % 2 == 1, 1)
-
-    def _percentiles(self, parts: Sequence[Values]) -> tf.Tensor:
-        """[2, channels]"""
-        assert self.settings.percentiles and self.staging
-        widths = [part.feature.num_channels for part in parts]
-        tables = [
-            tf.reshape(part.dequantized(), [-1, width if self.settings.per_channel else 1])
-            for part, width in zip(parts, widths, strict=True)
-        ]
-        found = percentiles(tables, self.settings.percentiles, self.staging)
-        return tf.concat([tf.broadcast_to(f, [2, w]) for f, w in zip(found, widths)], 1)
+        return tf.reduce_all(tf.gather(inputs[HAS_FEATURES], columns, axis=1) == 1, axis=1)
 
 
-@tf.autograph.experimental.do_not_convert
-def measuring(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A `preprocessing_fn` that only adds up reductions, where the transform is made elsewhere."""
-    total, stamped = _of_reductions(inputs)
-    return _on_request(inputs, tf.zeros([0], tf.float64), stamped, total)
+def _num_channels(features: Sequence[Feature]) -> list[int]:
+    return [feature.num_channels for feature in features]
 
 
-def _of_reductions(inputs: Mapping[str, Any]) -> tuple[tf.Tensor, tf.Tensor]:
-    return totals(inputs[REDUCED][0], inputs[PRESENT][:, 0] // 2)
-
-
-def _on_request(inputs: Mapping[str, Any], *results: tf.Tensor) -> dict[str, Any]:
-    answers = tf.stack(["", *map(tf.io.serialize_tensor, results)])
-    return {TABLE: tf.gather(answers, tf.clip_by_value(-inputs[PRESENT][:, 0], 0, len(results)))}
-
-
-def _dequantized(
-    total: tf.Tensor, scale: np.ndarray, offset: np.ndarray
-) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """`measurement.NAMES` for each channel, and what rounding took off each mean."""
-    low, high, count, above, m2 = tf.unstack(total)
-    start = tf.where(count > 0, low, tf.zeros_like(low)) * scale + offset
-    mean = start + above * scale
-    rounding = (start - mean) + above * scale
-    std = tf.sqrt(tf.math.divide_no_nan(m2, count)) * np.abs(scale)
-    low, high = tf.where(scale < 0, high, low), tf.where(scale < 0, low, high)
-    return [count, low * scale + offset, high * scale + offset, mean, std], rounding
-
-
-def _overall(channels: list[tf.Tensor], rounding: Any, owners: np.ndarray) -> list[tf.Tensor]:
-    """The same statistics over whole features, repeated for each of a feature's channels."""
-    count, low, high, mean, std = channels
-
-    def over(operation: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:
-        return tf.gather(operation(values, owners), owners)
-
-    total = over(tf.math.segment_sum, count)
-    share = tf.math.divide_no_nan(count, total)
-    low, high = over(tf.math.segment_min, low), over(tf.math.segment_max, high)
-    middle = over(tf.math.segment_sum, share * mean)
-    # Far from zero, the means' last digits are not small next to the spread.
-    apart = (mean - middle) + rounding
-    apart -= over(tf.math.segment_sum, share * apart)
-    spread = tf.sqrt(over(tf.math.segment_sum, share * (std**2 + apart**2)))
-    constant = low == high
-    spread = tf.where(constant, tf.zeros_like(spread), spread)
-    return [total, low, high, tf.where(constant, low, middle), spread]
-
-
-def _normalization(statistics: list[tf.Tensor], settings: Scaling) -> tuple[tf.Tensor, tf.Tensor]:
-    """The factor and shift that normalize a dequantized value.
-
-    A constant is moved to the middle and not stretched, so the scaling can always be undone. With
-    no values to go by, nothing changes.
-    """
-    count, low, high, mean, std = statistics
-    one, zero = tf.ones_like(count), tf.zeros_like(count)
-    if settings.normalize == "none":
-        return one, zero
-    if settings.normalize != "zscore":
-        start, end = settings.range
-        factor = tf.where(high > low, (end - start) / (high - low), one)
-        shift = tf.where(high > low, start - low * factor, (start + end) / 2 - low)
-    else:
-        factor = tf.where(std > 0, 1 / std, one)
-        shift = -mean * factor
-    return factor, tf.where(count > 0, shift, zero)
+def _dequantization(features: Sequence[Feature]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the scale and the offset that dequantize each channel, for all features in a row."""
+    scales = [np.broadcast_to(feature.scale, feature.num_channels) for feature in features]
+    offsets = [np.broadcast_to(feature.offset, feature.num_channels) for feature in features]
+    return np.concatenate(scales, dtype=np.float64), np.concatenate(offsets, dtype=np.float64)

@@ -15,11 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.errors import JobError
+from shardmill import storage
 from transforms.analyze.saved_transform import import_tft
-from transforms.io import storage
-from transforms.staging import checksums
-from transforms.staging.control import Mailbox, StopFlag
-from transforms.staging.folder import Staging
+from transforms.staging.control import RunControl
+from transforms.staging.folder import (
+    Staging,
+    append_checksum,
+    checksum,
+    strip_checksum,
+)
 
 tft = import_tft()
 
@@ -28,7 +32,7 @@ _NAN = np.uint32(0xFFFFFFFF)  # no number has these bytes
 _GROUPS = 64  # the tasks of a pass; one step then adds up their counts
 
 
-def percentiles(
+def exact_percentiles(
     tables: Sequence[tf.Tensor], percents: Sequence[float], staging: Staging
 ) -> list[tf.Tensor]:
     """float64 [percents, columns] of each float32 [rows, columns], as `np.nanpercentile` gives.
@@ -92,7 +96,7 @@ def _spilled(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
         return np.where(np.isnan(values), _NAN, np.where(bits & _SIGN, ~bits, bits | _SIGN))
 
     arrays = [np.ascontiguousarray(sortable(table)) for table in tables]
-    return sum(map(checksums.checksum, arrays)) % _GROUPS, _saved(arrays, staging)
+    return sum(map(checksum, arrays)) % _GROUPS, _saved(arrays, staging)
 
 
 def _counted(
@@ -128,7 +132,7 @@ def _narrowed(
     wanted = wanted or _unknown(np.sum(counts, (0, 2)), percents)
     counts = np.resize(counts, (*wanted.sizes.shape, 256))  # at first, one row is for all
     if (counts.sum(-1) != wanted.sizes).any():
-        with Mailbox(staging).reporting_errors():
+        with RunControl(staging).supervising():
             raise JobError(
                 "the runner lost or repeated values while it found the percentiles, so nothing is "
                 "published. The same command continues the work."
@@ -160,12 +164,10 @@ def _interpolated(wanted: _Wanted) -> np.ndarray:
 def _saved(arrays: Iterable[np.ndarray], staging: Staging) -> str:
     np.savez(file := io.BytesIO(), *arrays)
     path = staging.locate(staging.new_name("percentiles"))
-    with Mailbox(staging).reporting_errors():
-        storage.write(path, checksums.sealed(file.getvalue()))
+    storage.write(path, append_checksum(file.getvalue()))
     return path
 
 
 def _loaded(path: str, staging: Staging) -> list[np.ndarray]:
-    StopFlag(staging).check()
-    with Mailbox(staging).reporting_errors():
-        return list(np.load(io.BytesIO(checksums.unsealed(storage.read(path), path))).values())
+    with RunControl(staging).supervising():
+        return list(np.load(io.BytesIO(strip_checksum(storage.read(path), path))).values())

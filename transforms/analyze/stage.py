@@ -1,14 +1,10 @@
-"""Makes the steps in which tf.Transform traces take turns within a process.
-
-tf.Transform keeps the state of a tracing in a global. Each `AnalyzeDataset` begins one without
-waiting for its input, so on a runner whose workers have threads, two of them would collide.
-"""
+"""The analyze stage: tf.Transform's `AnalyzeDataset` makes the transform, which is then staged."""
 
 import dataclasses
 import importlib
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
@@ -16,198 +12,138 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 from apache_beam.pipeline import AppliedPTransform, PipelineVisitor
-from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
 from schemas import step_outputs
-from schemas.dataset import Schema
-from schemas.errors import UsageError
+from schemas.errors import JobError, UsageError
+from shardmill import storage
 from shardmill.format.features import Feature
-from transforms.analyze import statistics
-from transforms.analyze.analysis import Analysis, Statistics, analyzed_splits
-from transforms.analyze.analyzers import stamps
-from transforms.analyze.feeding import Feed, RunTask, adapter_config
-from transforms.analyze.graph import PRESENT, REQUESTS, TABLE, Preprocessing, measuring, tft
-from transforms.analyze.measurement import Measured, measurement_of
-from transforms.decode.tally import Decoded
-from transforms.io import storage
-from transforms.staging.control import Mailbox, Marks, StopFlag
-from transforms.staging.folder import Staging
-from transforms.staging.values import StagedValue, stage_value
-from transforms.tasks import SpreadTasks
-
-_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # how tf.Transform ends the label of each
-_TURN = threading.Lock()
-
-
-def trace_one_at_a_time(pipeline: beam.Pipeline) -> None:
-    """Applies to every `AnalyzeDataset` that the pipeline has so far."""
-    pipeline.visit(_Visitor())
-
-
-class _InTurn(beam.DoFn):
-    def __init__(self, tracing: beam.DoFn) -> None:
-        self._tracing = tracing
-
-    def process(self, element: Any, *args: Any) -> list[str]:
-        with _TURN:
-            return list(self._tracing.process(element, *args))
-
-
-class _Visitor(PipelineVisitor):
-    def visit_transform(self, node: AppliedPTransform) -> None:
-        step = node.transform
-        if node.full_label.endswith(_TRACING_STEP) and not isinstance(step.fn, _InTurn):
-            step.fn = step.dofn = _InTurn(step.fn)
-
-
-# The analyze stage: tf.Transform adds up what was decoded, and saves the transform.
-
+from transforms.analyze import analyzers, graph
+from transforms.analyze.analysis import Analyzed, StagedTransform, Statistics, percentiles_to_find
+from transforms.analyze.feeding import Feed
+from transforms.analyze.graph import Preprocessing, ScalingTable, tft
+from transforms.analyze.measurement import Measured
+from transforms.decode import totals
+from transforms.spreading import SpreadTasks
+from transforms.staging.control import RunControl
+from transforms.staging.values import stage_value
+from transforms.tasks import Task
 
 tft_beam = importlib.import_module("tensorflow_transform.beam")  # only after `import_tft`
 
-_REDUCTIONS_TOGETHER = 48  # a bundle costs more than many of them
-
-
-@dataclasses.dataclass(frozen=True)
-class _Chosen:
-    decoded: Decoded
-    splits: list[str]
+_PROGRESS_NAME = "analyze"
+_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # how tf.Transform ends the label of such a step
+_TRACING_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(eq=False)
 class Analyze(beam.PTransform):
-    """One `Decoded` to one `Analysis`.
+    """Takes a `Measured` run and gives an `Analyzed` one.
 
     Attributes:
-        pattern: Of the splits to analyze; None for the default.
-        temp_dir: Where tf.Transform's own files go. TensorFlow must reach it from every worker.
+        temp_dir: The folder for tf.Transform's own files, which every worker must reach.
     """
 
-    staging: Staging
     preprocessing: Preprocessing
-    pattern: str | None
     temp_dir: str
 
-    def expand(self, decoded: beam.PCollection) -> beam.PCollection:
-        staging, steps = self.staging, self.preprocessing
-        feed = Feed.of(steps.schema, steps.by_record)
-        chosen = decoded | "Choose" >> beam.Map(_chosen, self.pattern, steps, staging)
-        saved_model, metadata = _analyzed(chosen, feed, steps.__call__, staging, self.temp_dir)
-        sides = map(beam.pvalue.AsSingleton, (metadata.deferred_metadata, chosen))
-        analysis = saved_model | "Save" >> beam.Map(_save, *sides, feed, steps, staging)
-        if not feed.by_record or not steps.schema.analyzed:
-            return analysis
-        return (decoded, analysis) | Measure(staging, steps.schema, self.temp_dir)
+    def expand(self, measured: beam.PCollection) -> beam.PCollection:
+        feed = Feed(self.preprocessing)
+        batches = (
+            measured
+            | "Chunks" >> SpreadTasks(_list_tasks, feed)
+            | "Read" >> beam.FlatMap(_read_batches, feed).with_output_types(pa.RecordBatch)
+        )
+        with tft_beam.Context(temp_dir=self.temp_dir):
+            analyze_dataset = tft_beam.AnalyzeDataset(self.preprocessing.__call__)
+            saved_model, metadata = (batches, feed.adapter_config()) | analyze_dataset
+        trace_one_at_a_time(measured.pipeline)
+        results = map(beam.pvalue.AsSingleton, (saved_model, metadata.deferred_metadata))
+        return measured | "Save" >> beam.Map(_stage_transform, *results, feed)
 
 
-@dataclasses.dataclass(eq=False)
-class Measure(beam.PTransform):
-    """One `Decoded` and one `Analysis` that has not seen its reductions, to a whole `Analysis`."""
-
-    staging: Staging
-    schema: Schema
-    temp_dir: str
-
-    def expand(self, inputs: Any) -> beam.PCollection:
-        decoded, analysis = inputs[0], beam.pvalue.AsSingleton(inputs[1])
-        feed = Feed.of(self.schema, transforms=False)
-        chosen = decoded | "Choose" >> beam.Map(_as_chosen_for, analysis)
-        saved_model, _ = _analyzed(chosen, feed, measuring, self.staging, self.temp_dir)
-        arguments = (analysis, beam.pvalue.AsSingleton(chosen), feed, self.staging)
-        return saved_model | "Save" >> beam.Map(_with_measurement, *arguments)
-
-
-def _analyzed(
-    chosen: beam.PCollection, feed: Feed, fn: Callable[..., Any], staging: Staging, temp_dir: str
-) -> Any:
-    batches = (
-        chosen
-        | "Runs" >> SpreadTasks(_groups_of_tasks, feed, staging)
-        | "Read" >> beam.FlatMap(_batches, feed, staging).with_output_types(pa.RecordBatch)
-    )
-    with tft_beam.Context(temp_dir=temp_dir):
-        transform = (batches, adapter_config(feed)) | "Analyzers" >> tft_beam.AnalyzeDataset(fn)
-    trace_one_at_a_time(chosen.pipeline)
-    return transform
-
-
-def _chosen(
-    decoded: Decoded, pattern: str | None, steps: Preprocessing, staging: Staging
-) -> _Chosen:
-    with Mailbox(staging).reporting_errors():
-        is_given = steps.given is not None
-        splits = [] if is_given else analyzed_splits(pattern, decoded.parts_by_split())
-        for part in decoded.parts_of(splits):
-            if steps.own and (absent := sorted({*steps.own.analyzes} - {*decoded.features(part)})):
+def _list_tasks(state: Any, feed: Feed) -> list[tuple[Measured, Task]]:
+    control, step = RunControl(feed.preprocessing.staging), feed.preprocessing.step
+    with control.supervising():
+        for split in state.parts_of(state.analyzed_splits):
+            if step and (absent := sorted({*step.analyzes} - {*state.features(split)})):
                 raise UsageError(
-                    f"preprocessing_fn analyzes {absent[0]}, which the split {part} lacks. Name "
+                    f"preprocessing_fn analyzes {absent[0]}, which the split {split} lacks. Name "
                     "the splits that have it with --analyze."
                 )
-        return _Chosen(decoded, splits)
+        tasks = feed.list_tasks(state)
+    control.mark_stage_begun(_PROGRESS_NAME, sum(task.weight for task in tasks))
+    return [(state, task) for task in tasks]
 
 
-def _as_chosen_for(decoded: Decoded, analysis: Analysis) -> _Chosen:
-    return _Chosen(decoded, analysis.splits)
+def _read_batches(state_and_task: Any, feed: Feed) -> Iterator[pa.RecordBatch]:
+    state, task = state_and_task
+    control = RunControl(feed.preprocessing.staging)
+    with control.supervising():
+        yield from feed.batches(state, task.work)
+    control.mark_task_done(_PROGRESS_NAME, task.id, task.weight)
 
 
-def _tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[RunTask]:
-    StopFlag(staging).check()
-    with Mailbox(staging).reporting_errors():
-        tasks = feed.tasks(chosen.decoded, chosen.splits)
-    Marks(staging, "analyze").begin(sum(task.run.num_bytes for task in tasks))
-    return tasks
-
-
-def _groups_of_tasks(chosen: _Chosen, feed: Feed, staging: Staging) -> list[list[RunTask]]:
-    tasks, size = _tasks(chosen, feed, staging), 1 if feed.by_record else _REDUCTIONS_TOGETHER
-    return [tasks[start : start + size] for start in range(0, len(tasks), size)]
-
-
-def _batches(tasks: Any, feed: Feed, staging: Staging) -> Iterator[pa.RecordBatch]:
-    StopFlag(staging).check()
-    with Mailbox(staging).reporting_errors():
-        for task in tasks:
-            yield from feed.batches(task, staging.root)
-    name = f"{tasks[0].run.path.replace('/', '-')}-{tasks[0].run.index_offset}"
-    Marks(staging, "analyze").finish_task(name, sum(task.run.num_bytes for task in tasks))
-
-
-def _save(
-    saved_model: str,
-    metadata: Any,
-    chosen: _Chosen,
-    feed: Feed,
-    steps: Preprocessing,
-    staging: Staging,
-) -> Analysis:
+def _stage_transform(state: Any, saved_model: str, metadata: Any, feed: Feed) -> Analyzed:
     """Copies the transform into staging, which may be on a store that TensorFlow cannot reach."""
-    with Mailbox(staging).reporting_errors():
-        table, measured = _results(saved_model, chosen, feed, staging)
-        described = statistics.describe(table, steps.analyzed, steps.settings)
-    described = dataclasses.replace(described, outputs=step_outputs.to_json(steps.outputs))
-    specs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
-    folders = {
-        tft.TFTransformOutput.TRANSFORMED_METADATA_DIR: {
-            n: s for n, s in specs.items() if n != TABLE
-        },
-        tft.TFTransformOutput.RAW_METADATA_DIR: {
-            name: _parsing_spec(feature) for name, feature in steps.schema.transform_inputs.items()
-        },
-    }
-    target = staging.locate(staging.new_name("transform"))
-    _copy(saved_model, f"{target}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
-    for name, own in folders.items():
-        with tempfile.TemporaryDirectory() as folder:
-            tft.tf_metadata.metadata_io.write_metadata(
-                tft.DatasetMetadata.from_feature_spec(own), folder
-            )
-            _copy(folder, f"{target}/{name}")
-    stored = stage_value(staging, "statistics", described, Statistics)
-    return Analysis(target, stored, chosen.splits, measured)
+    preprocessing, staging = feed.preprocessing, feed.preprocessing.staging
+    control = RunControl(staging)
+    with control.supervising():
+        results = _read_results(saved_model)
+        if graph.FOUND_ROW_COUNT in results:
+            counted = analyzers.RowCount(*map(int, results[graph.FOUND_ROW_COUNT]))
+            feed.check_counted_once(state, counted)
+        statistics = stage_value(
+            staging, "statistics", _statistics(preprocessing, results), Statistics
+        )
+        folder, names = staging.locate(staging.new_name("transform")), tft.TFTransformOutput
+        _copy_folder(saved_model, f"{folder}/{names.TRANSFORM_FN_DIR}")
+        outputs = tft.tf_metadata.schema_utils.schema_as_feature_spec(metadata.schema).feature_spec
+        outputs = {n: spec for n, spec in outputs.items() if n not in graph.RESULT_OUTPUTS}
+        _write_metadata(outputs, f"{folder}/{names.TRANSFORMED_METADATA_DIR}")
+        inputs = {n: _parsing_spec(f) for n, f in preprocessing.schema.transform_inputs.items()}
+        _write_metadata(inputs, f"{folder}/{names.RAW_METADATA_DIR}")
+    control.mark_stage_ended(_PROGRESS_NAME)
+    return Analyzed.of(state, StagedTransform(folder, statistics))
+
+
+def _read_results(saved_model: str) -> dict[str, np.ndarray]:
+    """Returns those of the graph's `RESULT_OUTPUTS` that the saved transform has."""
+    loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
+    names = [name for name in graph.RESULT_OUTPUTS if name in loader.structured_outputs]
+    loader.finalize([graph.ROW_IDS], names)  # a user's step may fail on made-up records, so cut it
+    outputs = loader.apply_transform_model({graph.ROW_IDS: tf.constant([0], tf.int64)})
+    return {name: tf.io.parse_tensor(outputs[name][0], tf.float64).numpy() for name in names}
+
+
+def _statistics(preprocessing: Preprocessing, results: Mapping[str, np.ndarray]) -> Statistics:
+    """Turns what the graph has found into the manifest's entries."""
+    features, settings = preprocessing.analyzed_features, preprocessing.settings
+    given = preprocessing.given_statistics
+    statistics: dict[str, Any] = {}
+    normalization: dict[str, Any] = {}
+    start = 0
+    for name, feature in features.items():
+        channels = slice(start, start + feature.num_channels)
+        start = channels.stop
+        if given is None:
+            found = results[graph.FOUND_TOTALS][:, channels]
+            if not np.isfinite(found[:, found[totals.COUNT] > 0]).all():  # the input was finite
+                raise JobError(f"the job's preprocessing_fn gives NaN or infinity for {name}.")
+            statistics |= analyzers.statistics_by_feature(found, [feature])
+        else:
+            statistics[name] = given[name]
+        columns = channels if settings.per_channel else channels.start
+        table = ScalingTable(*results[graph.FOUND_SCALING][:, columns].tolist())
+        normalization[name] = {"scale": table.factor, "offset": table.shift}
+        if percentiles_to_find(settings):
+            normalization[name]["percentiles"] = [table.low, table.high]
+        if settings.clip:
+            normalization[name]["clip"] = [table.clip_low, table.clip_high]
+    return Statistics(statistics, normalization, step_outputs.to_json(preprocessing.step_outputs))
 
 
 def _parsing_spec(feature: Feature) -> Any:
-    """A `tf.train.Example` has only the widest kind of integer, and the narrow kind of float."""
+    """Returns a feature's spec for `tf.io.parse_example`, which knows only int64 and float32."""
     kind = tf.as_dtype(feature.staged_dtype)
     dtype = kind if kind == tf.string else tf.float32 if kind.is_floating else tf.int64
     if not feature.varies:
@@ -216,41 +152,39 @@ def _parsing_spec(feature: Feature) -> Any:
     return tf.io.RaggedFeature(dtype, feature.name, rows, tf.int64)
 
 
-def _with_measurement(
-    saved_model: str, analysis: Analysis, chosen: _Chosen, feed: Feed, staging: Staging
-) -> Analysis:
-    with Mailbox(staging).reporting_errors():
-        return dataclasses.replace(
-            analysis, measured=_results(saved_model, chosen, feed, staging)[1]
-        )
+def _write_metadata(feature_spec: Mapping[str, Any], target: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        metadata = tft.DatasetMetadata.from_feature_spec(feature_spec)
+        tft.tf_metadata.metadata_io.write_metadata(metadata, folder)
+        _copy_folder(folder, target)
 
 
-def _results(
-    saved_model: str, chosen: _Chosen, feed: Feed, staging: Staging
-) -> tuple[np.ndarray, StagedValue[Measured]]:
-    """The table of statistics, and the measurement if the analyzers were fed reductions."""
-    StopFlag(staging).check()
-    loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
-    width = feed.inputs[PRESENT].fixed_size
-    requests = tf.constant([[request] * width for request in REQUESTS], tf.int64)
-    tasks, others = feed.tasks(chosen.decoded, chosen.splits), {}
-    if feed.by_record:  # the whole graph runs, and a user's step may fail on stand-ins
-        first = next(feed.batches(tasks[0], staging.root))
-        tensors = TensorAdapter(adapter_config(feed)).ToBatchTensors(first)
-        others = {name: tf.gather(t, [0] * len(REQUESTS)) for name, t in tensors.items()}
-    answers = loader.apply_transform_model(others | {PRESENT: requests})[TABLE]
-    table, stamped, total = (tf.io.parse_tensor(answer, tf.float64).numpy() for answer in answers)
-    features, measured = chosen.decoded.schema.load().analyzed, Measured()
-    if table.size or (features and not feed.by_record):  # or no analyzer of ours has run
-        feed.check_counted_once(tasks, stamps.Total(*map(int, stamped)))
-    if features and not feed.by_record:
-        measured = Measured(*(measurement_of(half, features) for half in np.hsplit(total, 2)))
-    Marks(staging, "analyze").end()
-    return table, stage_value(staging, "measured", measured, Measured)
+def _copy_folder(folder: str, target: str) -> None:
+    for name in storage.files_under(folder):
+        if not name.startswith("."):
+            storage.write(f"{target}/{name}", storage.read(f"{folder}/{name}"))
 
 
-def _copy(folder: str, target: str) -> None:
-    for found in storage.walk(folder):
-        relative = found.path.removeprefix(f"{folder}/")
-        if not relative.startswith("."):
-            storage.write(f"{target}/{relative}", storage.read(found.path))
+def trace_one_at_a_time(pipeline: beam.Pipeline) -> None:
+    """Puts a lock around the steps in which tf.Transform traces, wherever the pipeline has them.
+
+    tf.Transform keeps the state of a tracing in a global. Each `AnalyzeDataset` starts one without
+    waiting for its input, so on a runner whose workers have threads, two of them would collide.
+    """
+    pipeline.visit(_LockTracingSteps())
+
+
+class _LockTracingSteps(PipelineVisitor):
+    def visit_transform(self, node: AppliedPTransform) -> None:
+        step = node.transform
+        if node.full_label.endswith(_TRACING_STEP) and not isinstance(step.fn, _LockedDoFn):
+            step.fn = step.dofn = _LockedDoFn(step.fn)
+
+
+class _LockedDoFn(beam.DoFn):
+    def __init__(self, tracing: beam.DoFn) -> None:
+        self._tracing = tracing
+
+    def process(self, element: Any, *args: Any) -> list[str]:
+        with _TRACING_LOCK:
+            return list(self._tracing.process(element, *args))

@@ -22,11 +22,11 @@ class UserStep:
     code: bytes = b""
 
     @classmethod
-    def of_method(cls, method: Callable[[Any], Any]) -> "Step":
+    def of_method(cls, method: Callable[[Any], Any]) -> "UserStep":
         return cls(inspect.getfile(inspect.unwrap(method)), method)
 
     @classmethod
-    def of_file(cls, path: str, code: bytes) -> "Step":
+    def of_file(cls, path: str, code: bytes) -> "UserStep":
         step = cls(path, code=code)
         with step.explaining_errors():
             compile(code, path, "exec")

@@ -1,7 +1,6 @@
-"""What a job found in its input."""
+"""What a job hands to the decode stage: its plan, its decoder, and the batches that it yields."""
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,22 +11,29 @@ from schemas.dataset import Schema
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.io.ledger import Ledger, Origin
-from transforms.io.packed.known_members import KnownMembers
 from transforms.io.sources import Source
+
+BATCH_BYTES = 4 << 20  # at this size a batch stays in the CPU's cache, and overheads vanish
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What a job found in its input, without reading bulk data.
+    """What a job has found in its input, without reading bulk data.
+
+        return Plan(sources, Schema.of([Feature("x", shape=(3,))]))
 
     Attributes:
         sources: What to decode, in an order that depends on the input alone.
-        side_files: Other files that the records depend on, such as a list of classes.
+        schema: The features of the records, and their classes.
+        side_files: Other files that all the records depend on, such as a list of classes.
         unused: Files that were found and are of no use to the job.
-        max_records: No more input records than this can be read, where that is known.
+        notices: Remarks to print before the run starts.
+        max_records: The most input records that can be read, if that is known. It lets a
+            percentage in `--max-bad-records` stop a run early.
+        warnings: Whatever already looks wrong about the input.
         tables: The files behind `schema.tables`.
-        parts: The files that the sources are cut from, where those are no files themselves. For
-            `--append`, the job then plans only the sources that are new.
+        parts: The real files, if the sources are not files but are cut from several, as windows
+            are cut from rasters. On `--append`, such a job plans only the sources that are new.
     """
 
     sources: Sequence[Source]
@@ -41,19 +47,18 @@ class Plan:
     parts: Sequence[Source] = ()
 
 
-# What a job's `decode` gives: batches of records.
-
-
-BATCH_BYTES = 4 << 20  # a size at which batches stay in the cache and overheads vanish
-
-
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Records of one split.
+    """Decoded records of one split, as a column for each feature.
+
+        yield Batch("train", [Origin(source, 0), Origin(source, 1)], {"x": np.zeros((2, 3))})
 
     Attributes:
-        columns: For each feature an array [records, *shape], or a sequence with an item a record.
-        extra: Lists that only some records of the input have, found while decoding.
+        split: The name of the split that the records go to.
+        origins: For each record, the input record that it comes from.
+        columns: For each feature, an array `[records, *shape]` or a list with an item per record.
+        extra: List features that are not in the schema, because only some records of the input
+            have them. They are stored too, and are empty in all other records.
     """
 
     split: str
@@ -65,10 +70,11 @@ class Batch:
     def of_records(
         cls, split: str, origins: Sequence[Origin], records: Sequence[Mapping[str, Any]]
     ) -> "Batch":
+        """Makes a batch from records that are each a dict of values by feature."""
         return cls(split, origins, {name: [r[name] for r in records] for name in records[0]})
 
     def take(self, rows: Sequence[int], split: str | None = None) -> "Batch":
-        """Some of its records, in their order, and perhaps for another split."""
+        """Returns the records at these ascending positions, in another `split` if one is given."""
         if len(rows) == len(self.origins):
             return dataclasses.replace(self, split=split or self.split)
         columns = {
@@ -78,11 +84,8 @@ class Batch:
         return Batch(split or self.split, [self.origins[row] for row in rows], columns, self.extra)
 
 
-# What the decode stage is told.
-
-
 class Decoder(Protocol):
-    """The part of a job that runs on the workers."""
+    """The methods of a job that run on the workers. `JobDefinition` describes each of them."""
 
     def takes(self, source: Source) -> bool: ...
 
@@ -93,49 +96,3 @@ class Decoder(Protocol):
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]: ...
 
     def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class RejectLimit:
-    """`--max-bad-records`.
-
-    Attributes:
-        count: What it amounts to, as far as planning can tell.
-        share: Of the records read, if it was given that way.
-    """
-
-    count: float
-    share: float | None = None
-
-    @classmethod
-    def of(cls, option: int | str, max_records: int | None) -> "RejectLimit":
-        if isinstance(option, int):
-            return cls(option)
-        share = float(option.removesuffix("%")) / 100
-        return cls(share * max_records if max_records else math.inf, share)
-
-    def allows(self, rejected: int, read: int) -> bool:
-        return rejected <= (self.count if self.share is None else self.share * read)
-
-    def __str__(self) -> str:
-        return f"{self.count:.0f}" if self.share is None else f"{100 * self.share:g}%"
-
-
-@dataclasses.dataclass(frozen=True)
-class DecodeSettings:
-    """
-    Attributes:
-        may_be_empty: The records join a data set, so it is no fault if there are none.
-        known: What that data set has, if an archive is among the input.
-        is_large: The input repays loading the compiled kernels.
-        cores: For each unit. More than one where there are fewer units than local workers.
-    """
-
-    decoder: Decoder
-    seed: int
-    reject_limit: RejectLimit
-    may_be_empty: bool = False
-    known: KnownMembers | None = None
-    has_archives: bool = False
-    is_large: bool = False
-    cores: int = 1

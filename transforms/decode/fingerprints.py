@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from shardmill import storage
 from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.io import storage
 from transforms.staging import chunks
 from transforms.staging.folder import Staging
 

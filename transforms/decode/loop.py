@@ -1,7 +1,11 @@
-"""A set of input records, at about a bit for each."""
+"""The one decode loop: it calls a job's `decode`, and checks every record that comes out.
 
-import dataclasses
+Jobs, `ReadRecords`, `WriteDataset` and serving all get their records from `DecodeLoop`.
+"""
+
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,97 +15,155 @@ from schemas.errors import BadRecord, JobError, first_few
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.decode.decoder import Batch
+from transforms.io import read_failures, watching
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
-_BITS = 1024
+DecodeFunction = Callable[[Sequence[Source], Schema, Ledger], Iterable[Batch]]
+_RECORDS_PER_BLOCK = 1024
 
 
 class RecordSet:
+    """A set of input records, which takes about one bit for each."""
+
     def __init__(self) -> None:
-        self._bits: dict[tuple[Source, int], int] = {}
+        # Each integer is the bit map of one block of a source's record numbers.
+        self._blocks: dict[tuple[Source, int], int] = {}
 
     def add(self, origin: Origin) -> bool:
-        """Returns whether it is new."""
-        block, bit = divmod(int(origin.number), _BITS)
-        bits = self._bits.get((origin.source, block), 0)
-        self._bits[origin.source, block] = bits | 1 << bit
-        return not bits >> bit & 1
+        """Adds the input record behind `origin`, and returns whether it was new."""
+        block, bit = divmod(int(origin.number), _RECORDS_PER_BLOCK)
+        bits = self._blocks.get((origin.source, block), 0)
+        self._blocks[origin.source, block] = bits | (1 << bit)
+        return not bits & (1 << bit)
 
     def __contains__(self, origin: Origin) -> bool:
-        block, bit = divmod(int(origin.number), _BITS)
-        return bool(self._bits.get((origin.source, block), 0) >> bit & 1)
+        block, bit = divmod(int(origin.number), _RECORDS_PER_BLOCK)
+        return bool(self._blocks.get((origin.source, block), 0) & (1 << bit))
 
     def __bool__(self) -> bool:
-        return bool(self._bits)
+        return bool(self._blocks)
 
     def __len__(self) -> int:
-        return sum(bits.bit_count() for bits in self._bits.values())
+        return sum(bits.bit_count() for bits in self._blocks.values())
 
-    def by_source(self) -> Counter[Source]:
+    def count_by_source(self) -> Counter[Source]:
         counts: Counter[Source] = Counter()
-        for (source, _), bits in self._bits.items():
+        for (source, _), bits in self._blocks.items():
             counts[source] += bits.bit_count()
         return counts
 
 
-# The checks that every decoded record passes before it is staged, whatever the job.
-
-
-@dataclasses.dataclass
-class DecodeLoop:
-    """Turns a unit's batches into columns, and rejects records that no data set should hold.
+class CheckedBatch(NamedTuple):
+    """The records of a batch that passed the checks, with a NumPy array for each feature.
 
     Attributes:
-        late: Input records that were rejected after a part of them had been accepted.
-        withheld: Input records of which nothing is accepted, because they will turn out bad.
+        extra: As in `Batch`.
+        first_rows: The positions of the records that are the first from their input record. One
+            video, for example, gives a record for each view, and only one of those is listed.
     """
 
-    schema: Schema
-    ledger: Ledger
-    withheld: RecordSet = dataclasses.field(default_factory=RecordSet)
+    split: str
+    origins: list[Origin]
+    columns: cols.Columns
+    extra: Mapping[str, Feature]
+    first_rows: list[int]
 
-    def __post_init__(self) -> None:
-        self.accepted, self.late, self._refused = RecordSet(), RecordSet(), RecordSet()
-        self.first_rows: list[int] = []  # of the last batch: those that began an input record
-        self._indices = {name: index for index, name in enumerate(self.schema.classes or ())}
-        self.ledger.listeners.append(self._note_reject)
 
-    def _note_reject(self, origin: Origin, _: object) -> None:
+class DecodeLoop:
+    """Decodes some sources, and rejects the records that no data set should hold.
+
+        loop = DecodeLoop(schema, Ledger())
+        for batch in loop.run(job.final_batches, sources):
+            ...
+        loop.finish(sources)
+
+    Args:
+        ledger: Receives the count of what was read, and every reject.
+        known_bad: Input records to leave out entirely, because an earlier pass found them bad.
+
+    Attributes:
+        accepted: The input records that have given at least one record.
+        rejected_late: Input records that turned out bad after a part of them had been yielded.
+    """
+
+    def __init__(self, schema: Schema, ledger: Ledger, known_bad: RecordSet | None = None) -> None:
+        self.accepted = RecordSet()
+        self.rejected_late = RecordSet()
+        self._schema = schema
+        self._ledger = ledger
+        self._known_bad = known_bad or RecordSet()
+        self._failed_checks = RecordSet()
+        self._class_indices = {name: index for index, name in enumerate(schema.classes or ())}
+        ledger.listeners.append(self._note_reject)
+
+    def run(self, decode: DecodeFunction, sources: Sequence[Source]) -> Iterator[CheckedBatch]:
+        """Yields the good records of `decode(sources, schema, ledger)`. No batch is empty.
+
+        Raises:
+            JobError: A batch does not fit the schema, or a file changed while it was read.
+            OSError: Reading a file failed, even if `decode` caught that error.
+        """
+
+        def batches() -> Iterator[Batch]:
+            yield from decode(sources, self._schema, self._ledger)
+
+        try:
+            for batch in read_failures.checked_items(batches()):
+                if batch.origins and (checked := self._check(batch)).origins:
+                    yield checked
+        except Exception:
+            watching.check_unchanged(sources)  # a file that changed is the real cause of the error
+            raise
+
+    def finish(self, sources: Sequence[Source]) -> None:
+        """Raises `JobError` unless the files are unchanged and each record read is accounted for."""
+        watching.check_unchanged(sources)
+        ledger = self._ledger
+        read, written = ledger.num_read, len(self.accepted)
+        skipped, rejected = ledger.skipped.total(), ledger.rejected.total()
+        if read != written - len(self.rejected_late) + skipped + rejected:
+            raise JobError(
+                f"{sources[0]}: the counts do not add up: {read} records read, "
+                f"{written} written, {skipped} skipped and {rejected} rejected. The job's "
+                "decode lost or doubled a record, so nothing is published."
+            )
+
+    def _note_reject(self, origin: Origin, entry: object) -> None:
         if origin in self.accepted:
-            self.late.add(origin)
+            self.rejected_late.add(origin)
 
-    def admit(self, batch: Batch) -> tuple[list[Origin], cols.Columns]:
-        """The records of a batch that may be staged."""
+    def _check(self, batch: Batch) -> CheckedBatch:
         faults: dict[int, BadRecord] = {}
         try:
-            columns = self._columns(batch, faults)
+            columns = self._as_columns(batch, faults)
         except ValueError as error:
             raise JobError(f"{batch.origins[0].source}: {error}") from None
         for row, fault in sorted(faults.items()):
-            origin = batch.origins[row]
-            if origin not in self._refused:
-                self._refused.add(origin)
-                self.ledger.reject(origin, fault)
-        # An input record that gives several output records goes in all of them or in none.
-        rows = list(range(len(batch.origins)))
-        for barred in filter(None, (self._refused, self.withheld)):
-            rows = [row for row in rows if batch.origins[row] not in barred]
-        origins = [batch.origins[row] for row in rows]
-        self.first_rows = [row for row, origin in enumerate(origins) if self.accepted.add(origin)]
-        return origins, columns if len(rows) == len(batch.origins) else cols.take(columns, rows)
+            if self._failed_checks.add(batch.origins[row]):
+                self._ledger.reject(batch.origins[row], fault)
 
-    def _columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:
-        features = self.schema.staged_features(splits.checked(batch.split)) | dict(batch.extra)
+        # An input record that gives several records goes in with all of them or with none.
+        rows = list(range(len(batch.origins)))
+        for excluded in (self._failed_checks, self._known_bad):
+            if excluded:
+                rows = [row for row in rows if batch.origins[row] not in excluded]
+        if len(rows) < len(batch.origins):
+            columns = cols.take(columns, rows)
+        origins = [batch.origins[row] for row in rows]
+        first_rows = [row for row, origin in enumerate(origins) if self.accepted.add(origin)]
+        return CheckedBatch(batch.split, origins, columns, batch.extra, first_rows)
+
+    def _as_columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:
+        """Converts a batch to arrays, and enters the first fault of each bad row in `faults`."""
+        features = self._schema.staged_features(splits.checked(batch.split)) | dict(batch.extra)
         if features.keys() != batch.columns.keys():
-            given = first_few(batch.columns, limit=50)
-            raise ValueError(
-                f"a record has {given}; the features are {first_few(features, limit=50)}"
-            )
+            given, declared = first_few(batch.columns, limit=50), first_few(features, limit=50)
+            raise ValueError(f"a record has {given}; the features are {declared}")
         columns = {}
         for name, feature in features.items():
             values = batch.columns[name]
-            if feature.label and self.schema.labels_are_names:
+            if feature.label and self._schema.labels_are_names:
                 values = [self._label_indices(item, row, faults) for row, item in enumerate(values)]
             column = columns[name] = cols.as_column(feature, values)
             if len(column) != len(batch.origins):
@@ -117,16 +179,17 @@ class DecodeLoop:
             return [self._label_indices(name, row, faults) for name in names]
         if not isinstance(names, str):
             return names
-        if names not in self._indices:
-            known = first_few(self._indices, limit=12)
+        if names not in self._class_indices:
+            known = first_few(self._class_indices, limit=12)
             faults.setdefault(row, BadRecord("unknown class", f"{names!r} is not among {known}"))
-        return self._indices.get(names, 0)
+        return self._class_indices.get(names, 0)
 
     def _check_labels(
         self, feature: Feature, column: np.ndarray, faults: dict[int, BadRecord]
     ) -> None:
-        lowest = -1 if feature.shape and not feature.varies else 0  # a map may have holes
-        count = len(self.schema.classes) if self.schema.classes else limits.LABEL
+        is_map = bool(feature.shape) and not feature.varies
+        lowest = -1 if is_map else 0  # a map of labels may have unlabelled pixels
+        count = len(self._schema.classes) if self._schema.classes else limits.LABEL
         flat = cols.flat_values(column)
         if not flat.size or (flat.min() >= lowest and flat.max() < count):
             return

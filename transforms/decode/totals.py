@@ -1,6 +1,16 @@
-"""Count, mean and spread in a form that merges without cancelling."""
+"""The totals of a set of records: a few exact numbers from which their statistics follow.
 
-from collections.abc import Mapping
+Totals are float64 `[5, columns]`. The rows are the minimum, the maximum, the count, the mean above
+that minimum, and M2, which is the sum of the squared distances from the mean. Totals of two sets
+merge into those of both, so the records themselves need not be read again.
+
+Each analyzed feature has a column for each of its channels, in the units that it is staged in. Two
+more columns describe whole records, dequantized, for drift: each record's mean, and the square root
+of its standard deviation. Padding and no-data are left out everywhere.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +33,7 @@ class Moments(NamedTuple):
     m2: np.ndarray
 
 
-def merged(a: Moments, b: Moments) -> Moments:
+def merge_moments(a: Moments, b: Moments) -> Moments:
     """The moments of both sets of values together, by the formula of Chan, Golub and LeVeque."""
     size = a.size + b.size
     share = b.size / np.maximum(size, 1)
@@ -31,13 +41,8 @@ def merged(a: Moments, b: Moments) -> Moments:
     return Moments(size, a.mean + step * share, a.m2 + b.m2 + a.size * share * step * step)
 
 
-# A batch of records reduced to a few exact numbers, which tf.Transform's analyzers then add up.
-#
-# A reduction is float64 [5, columns]: minimum, maximum, count, mean above that minimum, and M2. Each
-# analyzed feature has a column for each channel, in staged units. Two more describe whole records,
-# dequantized: their means, and the roots of their standard deviations. Padding and no-data stay out.
-
-
+NUM_ROWS = 5
+MINIMUM, MAXIMUM, COUNT, MEAN_ABOVE_MINIMUM, M2 = range(NUM_ROWS)
 RECORD_COLUMNS = 2
 _CHUNK_VALUES = 1 << 17  # stay in the cache as float64
 _COMPILED_CHUNK_VALUES = 1 << 19
@@ -57,14 +62,25 @@ def empty(width: int) -> np.ndarray:
     return np.repeat([[np.inf], [-np.inf], [0], [0], [0]], width, axis=1)
 
 
-def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The reduction of both sets of values."""
     low = np.minimum(a[0], b[0])
     with np.errstate(invalid="ignore", over="ignore"):  # the minimum of nothing is infinite
         parts = (
             Moments(n, np.where(n > 0, mean + (own - low), 0), m2) for own, _, n, mean, m2 in (a, b)
         )
-        return np.stack([low, np.maximum(a[1], b[1]), *merged(*parts)])
+        return np.stack([low, np.maximum(a[1], b[1]), *merge_moments(*parts)])
+
+
+def add_up(parts: Iterable[np.ndarray], width: int) -> np.ndarray:
+    """Merges any number of totals of `width` columns, in the order given."""
+    return functools.reduce(merge, parts, empty(width))
+
+
+def of_channels_only(totals: np.ndarray, features: Mapping[str, Feature]) -> np.ndarray:
+    """Returns the totals without the columns that describe whole records."""
+    spans = column_spans(features).values()
+    return np.hstack([totals[:, span][:, :-RECORD_COLUMNS] for span in spans])
 
 
 def of_records(features: Mapping[str, Feature], columns: cols.Columns) -> np.ndarray:
@@ -89,7 +105,7 @@ def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
     for start in range(0, num_rows, step):
         rows = slice(start, start + step)
         part, by_row[:, rows] = reduce_rows(feature, cols.take(flat, rows))
-        channels = joined(channels, part) if start else part
+        channels = merge(channels, part) if start else part
     count, mean, m2 = _by_record(by_row, columns[feature.name]) if feature.varies else by_row
     has_values = count > 0
     records = np.stack([mean[has_values], (m2[has_values] / count[has_values]) ** 0.25], axis=1)

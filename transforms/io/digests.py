@@ -10,7 +10,8 @@ from typing import IO, Any
 
 import xxhash
 
-from transforms.io import read_failures, storage
+from shardmill import storage
+from transforms.io import read_failures
 
 BLOCK_BYTES = 16 << 20
 

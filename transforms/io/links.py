@@ -1,11 +1,10 @@
 """Symbolic links: a file that has several paths is one file."""
 
 import json
-import os
 import posixpath
 from collections.abc import Sequence
 
-from shardmill.locations import is_url
+from shardmill import storage
 from transforms.io.sources import Source
 
 
@@ -17,7 +16,7 @@ class RealPaths:
 
     def folder(self, path: str) -> str:
         if path not in self._folders:
-            self._folders[path] = path if is_url(path) else os.path.realpath(path)
+            self._folders[path] = storage.real_path(path)
         return self._folders[path]
 
     def beside(self, path: str) -> str:
@@ -26,18 +25,14 @@ class RealPaths:
         return f"{self.folder(folder)}/{name}"
 
     def file(self, path: str) -> str:
-        return os.path.realpath(path) if is_link(path) else self.beside(path)
-
-
-def is_link(path: str) -> bool:
-    return not is_url(path) and os.path.islink(path)
+        return storage.real_path(path) if storage.is_link(path) else self.beside(path)
 
 
 def without_second_paths(sources: Sequence[Source]) -> tuple[list[Source], list[str]]:
     """The sources with each file once, under its own name if it is listed by that, and the links
     that were left out. A link stays where planning gave it another meaning, such as a tile's id.
     """
-    links = {source for source in sources if source.known_by and is_link(source.path)}
+    links = {source for source in sources if source.known_by and storage.is_link(source.path)}
     if not links:
         return list(sources), []
     real = RealPaths()

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from schemas import splits
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
-from shardmill.locations import is_url
-from transforms.io import storage
+from shardmill import storage
+from shardmill.storage import is_local
 from transforms.io.links import RealPaths
 from transforms.io.sources import Source
 
@@ -117,7 +117,9 @@ def _expand(path: str, output: str) -> Iterator[tuple[Source, bool]]:
     if not patterns:
         yield from ((source, False) for source in files_in(path, output))
         return
-    for source in files_in(base, output) if is_url(base) else _candidates(base, patterns, output):
+    for source in (
+        files_in(base, output) if not is_local(base) else _candidates(base, patterns, output)
+    ):
         parts = source.name.split("/")
         if _matches(parts, patterns):
             yield source, patterns[-1] != "**"
@@ -160,7 +162,7 @@ def _source(entry: storage.Entry, base: str) -> Source:
 
 
 def _why_nothing(path: str) -> str:
-    if not is_url(path) and os.path.isdir(path):
+    if is_local(path) and os.path.isdir(path):
         return "the folder has no files"
     return "the pattern matches nothing" if glob.has_magic(path) else "no such file or folder"
 

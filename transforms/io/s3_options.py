@@ -1,49 +1,35 @@
-"""A URL's store, set up from Beam's `--s3_*` and `--aws_*` options."""
+"""Passes Beam's `--s3_*` and `--aws_*` options on to the client through which we use S3."""
 
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardmill.stores.objects import Place
-
-_configured: dict[str, Any] = {}
+_beam_options: dict[str, Any] = {}
 
 
 @contextlib.contextmanager
 def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
-    """Makes the options count in this process, until the block ends."""
-    before = dict(_configured)
-    _configured.update(beam_options)
+    """Makes Beam's options count in this process until the block ends."""
+    before = dict(_beam_options)
+    _beam_options.update(beam_options)
     try:
         yield
     finally:
-        _configured.clear()
-        _configured.update(before)
+        _beam_options.clear()
+        _beam_options.update(before)
 
 
 def use_in_this_process(beam_options: Mapping[str, Any]) -> None:
-    """For a worker whose threads come and go: the options count until others replace them."""
-    if _configured != beam_options:
-        _configured.clear()
-        _configured.update(beam_options)
+    """Makes Beam's options count until others replace them, for a worker that serves many runs."""
+    if _beam_options != beam_options:
+        _beam_options.clear()
+        _beam_options.update(beam_options)
 
 
-def place_of(url: str) -> Place:
-    scheme = url.partition("://")[0]
-    try:
-        return Place.of(url, **(_s3_arguments() if scheme == "s3" else {}))
-    except ImportError as error:
-        remedy = "it needs shardmill's extra s3" if scheme == "s3" else error
-        raise OSError(f"{url}: {remedy}") from None
-    except ValueError as error:
-        raise OSError(f"{url}: {error}") from None
-
-
-def _s3_arguments() -> dict[str, Any]:
-    # On a cluster's worker, Beam hands the pipeline's options to its value providers.
-    providers = sys.modules.get("apache_beam.options.value_provider")
-    options = _configured or (providers and providers.RuntimeValueProvider.runtime_options) or {}
+def s3fs_arguments() -> dict[str, Any]:
+    """Returns the arguments of s3fs that stand for the options that count now."""
+    options = _beam_options or _options_of_a_cluster_worker()
     given = {k: v for k, v in options.items() if k.startswith(("s3_", "aws_")) and v}
     if not given:
         return {}
@@ -52,3 +38,9 @@ def _s3_arguments() -> dict[str, Any]:
 
     arguments = get_client_kwargs(given, S3Options) | {"api_version": given.get("s3_api_version")}
     return {"client_kwargs": {key: value for key, value in arguments.items() if value is not None}}
+
+
+def _options_of_a_cluster_worker() -> Mapping[str, Any]:
+    """On a cluster's worker, Beam hands the pipeline's options to its value providers."""
+    providers = sys.modules.get("apache_beam.options.value_provider")
+    return (providers and providers.RuntimeValueProvider.runtime_options) or {}

@@ -8,7 +8,8 @@ from typing import IO, Any, Literal
 
 from schemas import limits
 from schemas.errors import JobError
-from transforms.io import read_failures, storage, text
+from shardmill import storage
+from transforms.io import read_failures, text
 from transforms.io.digests import Digester
 
 ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from schemas import limits, splits
 from schemas.errors import BadRecord, UsageError, counted, first_few, hidden_rest
 from schemas.warnings import DataWarning
+from shardmill import storage
 from shardmill.errors import DataLossError, ManifestError
 from shardmill.format import file_names, records
 from shardmill.format.manifest import MANIFEST_NAME, read_manifest
 from shardmill.format.split_patterns import is_training
-from shardmill.locations import is_url, join
-from transforms.io import storage
+from shardmill.storage import join
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
@@ -91,7 +91,11 @@ def divided(sources: Sequence[Source]) -> Iterator[Source]:
     """
     span = max(SPAN_BYTES, sum(source.size for source in sources) // 32)
     for source in sources:
-        if source.size < 2 * span or is_url(source.path) or not _is_plain(source):
+        if (
+            source.size < 2 * span
+            or not storage.has_fast_seeks(source.path)
+            or not _is_plain(source)
+        ):
             yield source
             continue
         count = source.size // span

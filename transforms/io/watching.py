@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from schemas.errors import JobError
-from shardmill.locations import is_url
-from transforms.io import digests, storage
+from shardmill import storage
+from transforms.io import digests
 from transforms.io.sources import Source
 
 
@@ -35,18 +35,13 @@ def digest_of(source: Source) -> str | None:
     return None if blocks is None else digests.joined(blocks)
 
 
-def is_unchanged(path: str, size: int, modified: float) -> bool:
-    found = storage.entry(path)
-    if found and is_url(path):  # some stores list finer times than they give for one object
-        return (found.size, int(found.modified)) == (size, int(modified))
-    return found is not None and (found.size, found.modified) == (size, modified)
-
-
 def check_unchanged(sources: Iterable[Source]) -> None:
     for source in sources:
         check_unchanged(source.parts)
         is_file = source.known_by and not source.parts
-        if is_file and not is_unchanged(source.path, source.size, source.modified):
+        if is_file and not storage.is_unchanged(
+            storage.Entry(source.path, source.size, source.modified)
+        ):
             raise JobError(
                 f"{source.path} was changed or removed while the job ran, so nothing is published. "
                 "Run the job again once the file is at rest."

@@ -14,18 +14,17 @@ from schemas.errors import JobError, first_few
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.decode.decoder import Batch, Decoder
-from transforms.decode.loop import DecodeLoop, RecordSet
-from transforms.decode.placement import check_rows
-from transforms.decode.stage import SumTallies
+from transforms.decode.decoder import Decoder
+from transforms.decode.loop import CheckedBatch, DecodeLoop, RecordSet
+from transforms.decode.stage import whole_input_warnings
 from transforms.decode.tally import Tally
-from transforms.io import read_failures, watching
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import Piece, divided
 from transforms.io.units import Unit
+from transforms.pipeline import SumTallies
 from transforms.records.elements import REJECTED, Element, Outputs, rejected, with_schema
-from transforms.tasks import OnePerKey, SpreadTasks
+from transforms.spreading import OnePerKey, SpreadTasks
 
 
 def dequantized(features: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
@@ -68,14 +67,14 @@ class DecodeRecords(beam.PTransform):
     """The start of a pipeline to `Outputs`.
 
     Attributes:
-        checks_whole: No record is passed on until the job has judged the whole input.
+        waits_for_checks: No record is passed on until the job has judged the whole input.
     """
 
     decoder: Decoder
     units: Sequence[Unit]
     schema: Schema
     keeps_rejects: bool
-    checks_whole: bool
+    waits_for_checks: bool
 
     def expand(self, begin: Any) -> Any:
         context = _Context(self.decoder, self.schema, self.keeps_rejects)
@@ -90,7 +89,7 @@ class DecodeRecords(beam.PTransform):
         )
         records = decoded.records
         total = decoded[_TALLIES] | "Sum" >> beam.CombineGlobally(SumTallies())
-        if self.checks_whole:
+        if self.waits_for_checks:
             checked = total | "Check" >> beam.Map(_check, context)
             records |= "Wait" >> beam.Map(_after, beam.pvalue.AsSingleton(checked))
         _ = total | "Warn" >> beam.Map(_warn)
@@ -114,71 +113,63 @@ class _Context:
     keeps_rejects: bool
 
 
+def divide_unit(unit: Unit, decoder: Decoder) -> Iterable[Unit | Piece]:
+    """Returns the parts of an archive, or else the unit itself."""
+    if not unit.sources[0].is_archive:
+        return [unit]
+    return divided(unit) or archive_units(unit, decoder.takes)
+
+
 def _parts(unit: Any, context: _Context) -> Iterator[tuple[str, Any]]:
-    parts: Iterable[Unit | Piece] = [unit]
-    if unit.sources[0].is_archive:
-        parts = divided(unit) or archive_units(unit, context.decoder.takes)
-    return ((part.id, part) for part in parts)
+    return ((part.id, part) for part in divide_unit(unit, context.decoder))
 
 
 def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
+    """Yields a unit's elements, then its rejects, and last its tally."""
     if isinstance(unit, Piece):
         unit = unit.read(context.decoder.takes, None)
-    decoder, schema = context.decoder, context.schema
-    ledger, given, bad, unlisted = Ledger(max_kept=0), RecordSet(), RecordSet(), set[str]()
-    admission = DecodeLoop(schema, ledger)
-    rejects: list[Any] = []
-    held: collections.deque[tuple[str, list[Origin], cols.Columns]] = collections.deque()
+    schema, ledger = context.schema, Ledger(max_kept=0)
+    loop, passed_on, rejects = DecodeLoop(schema, ledger), RecordSet(), []
 
     def note_reject(origin: Origin, entry: dict[str, Any]) -> None:
         rejects.append(rejected(entry, context.keeps_rejects))
-        bad.add(origin)
-        if origin in given:
+        if origin in passed_on:
             raise JobError(
                 f"{origin.source}: {entry['reason']}, found after some of its records were passed "
                 "on. Mend it, or take it out of the input."
             )
 
-    def elements(part: str, origins: list[Origin], columns: cols.Columns) -> Iterator[Element]:
-        features = schema.staged_features(part)
-        columns = dequantized(features, columns)
-        for row, origin in enumerate(origins):
-            if origin not in bad:
-                given.add(origin)
-                for split in schema.splits_of(part):
+    def elements(batch: CheckedBatch) -> Iterator[Element]:
+        features = schema.staged_features(batch.split)
+        columns = dequantized(features, batch.columns)
+        for row, origin in enumerate(batch.origins):
+            if origin not in loop.rejected_late:
+                passed_on.add(origin)
+                for split in schema.splits_of(batch.split):
                     yield split, {name: columns[name][row] for name in features}
 
-    def batches() -> Iterator[Batch]:
-        # As a generator, this also puts the call itself under the check for failed reads.
-        yield from decoder.final_batches(unit.sources, schema, ledger)
-
     ledger.listeners.append(note_reject)
-    size = 0
-    try:
-        for batch in read_failures.checked_items(batches()):
-            origins, columns = admission.admit(batch) if batch.origins else ([], {})
-            if origins:
-                unlisted.update(batch.extra)
-                held.append((batch.split, origins, columns))
-                size += cols.size_of(columns)
-            while size > _HELD_BYTES:
-                size -= cols.size_of(held[0][2])
-                yield from elements(*held.popleft())
-    finally:
-        watching.check_unchanged(unit.sources)
+    held: collections.deque[CheckedBatch] = collections.deque()
+    held_bytes, extra_features = 0, set[str]()
+    for batch in loop.run(context.decoder.final_batches, unit.sources):
+        extra_features.update(batch.extra)
+        held.append(batch)
+        held_bytes += cols.size_of(batch.columns)
+        while held_bytes > _HELD_BYTES:
+            held_bytes -= cols.size_of(held[0].columns)
+            yield from elements(held.popleft())
+    loop.finish(unit.sources)
     while held:
-        yield from elements(*held.popleft())
-    if ledger.num_read != len(given) + ledger.skipped.total() + ledger.rejected.total():
-        raise JobError(f"{unit.sources[0]}: the job's decode lost or doubled a record.")
+        yield from elements(held.popleft())
     yield from rejects
-    tally = Tally(seen=ledger.seen, findings=ledger.findings, notes=collections.Counter(unlisted))
-    yield beam.pvalue.TaggedOutput(_TALLIES, tally)
+    notes = collections.Counter(extra_features)
+    yield beam.pvalue.TaggedOutput(
+        _TALLIES, Tally(seen=ledger.seen, findings=ledger.findings, notes=notes)
+    )
 
 
 def _check(total: Tally, context: _Context) -> bool:
-    decoder, schema = context.decoder, context.schema
-    about_rows = check_rows(schema.tables, total.seen) if schema.tables else ()
-    for warning in (*(decoder.check_decoded(total.seen) or ()), *about_rows):
+    for warning in whole_input_warnings(context.decoder, context.schema, total):
         _log.warning(warning.message)
     return True
 

@@ -9,15 +9,15 @@ from typing import Any
 import apache_beam as beam
 
 from schemas.dataset import Schema
+from shardmill import storage
 from shardmill.format import split_patterns
 from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
-from shardmill.locations import PathLike
 from shardmill.reading.examples import slice_examples
 from shardmill.reading.selection import select
-from transforms.io import storage
+from shardmill.storage import PathLike
 from transforms.records.elements import with_schema
-from transforms.tasks import SpreadTasks
+from transforms.spreading import SpreadTasks
 
 
 class ReadDataset(beam.PTransform):

@@ -16,20 +16,23 @@ from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
+from shardmill import storage
 from shardmill.format.features import Feature
 from transforms import columns as cols
-from transforms.decode.decoder import BATCH_BYTES, Batch, DecodeSettings
+from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.decode.fingerprints import texts
-from transforms.decode.stage import SumTallies, check, completed
-from transforms.decode.tally import Decoded, Tally
-from transforms.decode.unit_staging import stage_unit
-from transforms.io import storage
+from transforms.decode.stage import Decode
+from transforms.decode.tally import Planned, Tally
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.units import UNIT_BYTES, Unit, digest
-from transforms.staging import checksums
-from transforms.staging.folder import Staging
-from transforms.staging.values import StagedValue, stage_value
+from transforms.pipeline import SumTallies
+from transforms.staging.control import RunControl
+from transforms.staging.folder import (
+    Staging,
+    checksum,
+    verify_checksum,
+)
 
 
 class Fitted(NamedTuple):
@@ -156,7 +159,7 @@ def records_of(values: Iterable[Any]) -> Iterator[Fitted]:
         data = memoryview(storage.read_range(value.path, start, value.blocks[-1].stop - start))
         for block in value.blocks:
             packed = data[block.start - start : block.stop - start]
-            checksums.check(packed, block.checksum, value.path)
+            verify_checksum(packed, block.checksum, value.path)
             yield from pickle.loads(packed)
 
 
@@ -186,7 +189,7 @@ class _SpillRecords(beam.DoFn):
                 packed = pickle.dumps(list(own), protocol=5)
                 file.write(packed)
                 end = position + len(packed)
-                spill.blocks.append(_Block(bucket, position, end, checksums.checksum(packed)))
+                spill.blocks.append(_Block(bucket, position, end, checksum(packed)))
                 position = end
         self.start_bundle()
         return spill
@@ -220,37 +223,32 @@ PIPELINE = "pipeline"  # stands where a job names an input file
 
 @dataclasses.dataclass(eq=False)
 class StageRecords(beam.PTransform):
-    """Elements to one `Decoded`. With `spills`, no record crosses a shuffle."""
+    """Takes `(split, record)` elements, and gives a `Decoded` run, as a job's decode stage does.
 
-    staging: Staging
-    schema: StagedValue[Schema]
-    settings: DecodeSettings
+    Attributes:
+        opened: A side input that is ready once the staging folder has been opened for this run.
+        spills: Whether the records wait in staging, so that none of them crosses a shuffle.
+    """
+
+    stage: Decode
+    planned: Planned
+    opened: Any
     spills: bool = False
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        context = _Context(self.staging, self.schema, self.settings)
         records = (
             elements
             | beam.WindowInto(beam.window.GlobalWindows())
-            | "Fit" >> beam.Map(_fitted, context)
+            | "Fit" >> beam.Map(_fitted, self.planned, self.opened)
         )
-        units, sums = records | GroupRecords(self.staging if self.spills else None)
+        units, sums = records | GroupRecords(self.stage.staging if self.spills else None)
         totals = beam.pvalue.AsSingleton(sums)
         return (
             units
-            | "Stage" >> beam.Map(_staged, context)
+            | "Stage" >> beam.Map(_staged, self.stage, self.planned)
             | "Sum" >> beam.CombineGlobally(SumTallies())
-            | "Check" >> beam.Map(_checked, totals, context)
+            | "Check" >> beam.Map(_checked, totals, self.stage, self.planned, self.opened)
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Context:
-    """Beam's type check refuses a `StagedValue[...]` as an argument of its own."""
-
-    staging: Staging
-    schema: StagedValue[Schema]
-    settings: DecodeSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,26 +276,31 @@ class _UnitDecoder:
         return {}
 
 
-def _fitted(element: Any, context: _Context) -> Any:
-    return fitted(element, context.schema.load())
+def _fitted(element: Any, planned: Any, opened: Any) -> Any:
+    return fitted(element, planned.schema.load())
 
 
-def _staged(group: Any, context: _Context) -> Tally:
-    number, records = group[0], sorted(records_of(group[1]), key=lambda record: record[:2])
+def _staged(group: Any, stage: Any, planned: Any) -> Tally:
+    number, values = group
+    records = sorted(records_of(values), key=lambda record: (record.split, record.digest))
     size, order = sum(record.size for record in records), f"{number:09d}"
-    unit_id = digest(context.staging.attempt, [record.digest for record in records])[:20]
+    unit_id = digest(stage.staging.attempt, [record.digest for record in records])[:20]
     unit = Unit(unit_id, order, size, [Source(order, PIPELINE, size)])
-    own = dataclasses.replace(context.settings, decoder=_UnitDecoder(records))
-    return stage_unit(unit, context.schema.load(), context.staging, own)
+    with_records: Decode = dataclasses.replace(stage, decoder=_UnitDecoder(records))
+    return with_records.run_unit(unit, planned.schema.load())
 
 
-def _checked(tally: Tally, totals: tuple[int, int], context: _Context) -> Decoded:
-    staging, schema, settings = context.staging, context.schema, context.settings
-    check(tally, [Unit(unit_id, "", 0, ()) for unit_id in set(tally.units)], settings)
-    if tally.read != totals[0]:
+def _checked(tally: Tally, totals: tuple[int, int], stage: Any, planned: Any, opened: Any) -> Any:
+    control, (num_records, _) = RunControl(stage.staging), totals
+    if not control.has_claim():
         raise JobError(
-            f"{totals[0]:,} records came in and the runner staged {tally.read:,}, so nothing is "
+            f"{stage.staging.root} was cleared during this run, so it publishes nothing. Another "
+            "run may have taken the output over."
+        )
+    stage.check(tally, list(set(tally.units)))
+    if tally.read != num_records:
+        raise JobError(
+            f"{num_records:,} records came in and the runner staged {tally.read:,}, so nothing is "
             "published."
         )
-    tally = completed(tally, schema.load(), staging, settings)
-    return Decoded(schema, stage_value(staging, "tally", tally, Tally))
+    return stage.complete(planned, tally)

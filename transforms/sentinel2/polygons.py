@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schemas.errors import JobError, UsageError, first_few
-from transforms.io import read_failures, storage
+from shardmill import storage
+from transforms.io import read_failures
 from transforms.sentinel2.grid import Grid
 from transforms.sentinel2.rasters import import_rasterio
 

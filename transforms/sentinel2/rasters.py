@@ -13,8 +13,9 @@ import numpy as np
 
 from schemas import limits
 from schemas.errors import UsageError
-from shardmill.locations import is_url
-from transforms.io import read_failures, storage
+from shardmill import storage
+from shardmill.storage import is_local
+from transforms.io import read_failures
 
 # rasterio takes the cache's size in bytes. It must hold a row of a file's blocks, or GDAL decodes
 # each of them again for every line. Idle cores read other files, so it needs no threads.
@@ -58,7 +59,7 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
     would go on without the tag or the sidecar file that it could not read.
     """
     rasterio = import_rasterio()
-    turn = contextlib.nullcontext() if is_url(path) else _LOCAL_TURNS
+    turn = _LOCAL_TURNS if is_local(path) else contextlib.nullcontext()
     try:
         with read_failures.checked(), rasterio.Env(**_SETTINGS):
             with turn:
@@ -79,7 +80,7 @@ def _opened(rasterio: Any, path: str, size: int | None) -> Any:
     driver = "JP2OpenJPEG" if path.lower().endswith(".jp2") else "GTiff"
     opener = functools.partial(_open_for_gdal, path, size)
     raster = rasterio.open(_FOLDER + path.rpartition("/")[2], driver=driver, opener=opener)
-    if is_url(path) or not raster.transform.is_identity or not _has_world_file(path):
+    if not is_local(path) or not raster.transform.is_identity or not _has_world_file(path):
         return raster
     # Through rasterio's opener, GDAL finds no lines in a world file, so it has to read by itself.
     raster.close()
@@ -105,14 +106,13 @@ def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "r
     path = folder + slash + name.removeprefix(_FOLDER)
     if path != raster_path:
         # In an object store, looking for each possible sidecar would take a request.
-        if is_url(path) or not name.startswith(_FOLDER):
+        if not is_local(path) or not name.startswith(_FOLDER):
             raise FileNotFoundError(name)
         with read_failures.reading(path):
             sidecar = storage.entry(path)
         if not sidecar:
             raise FileNotFoundError(name)
-    open_file = storage.open_for_seeking if is_url(path) else storage.open_read
-    return read_failures.opened(path, lambda: open_file(path, size), quiet=True)
+    return read_failures.opened(path, lambda: storage.open_for_seeking(path, size), quiet=True)
 
 
 def srid_of(raster: Any) -> int:

@@ -9,25 +9,22 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
-import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
 from schemas.errors import REBUILD_CAUTION, JobError, first_few
 from schemas.warnings import DataWarning, Findings
+from shardmill import storage
 from shardmill.format.split_patterns import is_training
 from transforms import columns as cols
 from transforms.decode import fingerprints
 from transforms.decode.fingerprints import FEATURES, Fingerprint
-from transforms.decode.tally import Decoded
-from transforms.io import storage
+from transforms.shuffle.merging import Merged
 from transforms.staging import chunks
-from transforms.staging.control import Mailbox, StopFlag
 from transforms.staging.folder import Staging
 from transforms.staging.values import StagedValue, stage_value
-from transforms.tasks import SpreadTasks, check_each_once
+from transforms.tasks import Stage, Task
 
 _TASK_RECORDS = 200_000
 _MESSAGES = {
@@ -48,6 +45,10 @@ class FingerprintList:
     sha256: str
     buckets: tuple[int, int]
 
+    @classmethod
+    def of(cls, path: str, data: bytes, buckets: tuple[int, int]) -> "FingerprintList":
+        return cls(path, len(data), hashlib.sha256(data).hexdigest(), buckets)
+
 
 @dataclasses.dataclass(frozen=True)
 class Repeats:
@@ -57,78 +58,71 @@ class Repeats:
     lists: list[FingerprintList]
 
 
-class RepeatsTask(NamedTuple):
-    decoded: Decoded
-    start: int  # buckets
-    stop: int
+@dataclasses.dataclass(frozen=True)
+class Compared(Merged):
+    """The state of a run once its fingerprints have been compared with each other."""
+
+    repeats: StagedValue[Repeats]
 
 
-class FindRepeats(beam.PTransform):
-    """One `Decoded` to one `StagedValue[Repeats]`."""
+@dataclasses.dataclass(frozen=True)
+class FindRepeats(Stage[Merged, Compared]):
+    """Takes a `Merged` run and gives a `Compared` one.
 
-    def __init__(self, staging: Staging, earlier: StagedValue[list[FingerprintList]]) -> None:
-        super().__init__()
-        self._staging = staging
-        self._earlier = earlier
+    Attributes:
+        earlier: The fingerprints of the data set that the run appends to.
+    """
 
-    def expand(self, decoded: beam.PCollection) -> beam.PCollection:
-        tasks = decoded | "Tasks" >> SpreadTasks(repeats_tasks)
-        parts = tasks | beam.Map(find_repeats, self._earlier, self._staging)
-        return decoded | beam.Map(collected, beam.pvalue.AsList(parts), self._staging)
+    staging: Staging
+    earlier: StagedValue[list[FingerprintList]]
+    task_noun = "searches for duplicates"
 
+    def list_tasks(self, state: Merged) -> list[Task]:
+        """Each task's work is a range of buckets, as `(start, stop)`."""
+        total = sum(chunk.num_records for chunk in state.tally.load().fingerprints)
+        count = min(math.ceil(total / _TASK_RECORDS), chunks.NUM_BUCKETS)
+        if not count:
+            return []
+        bounds = [chunks.NUM_BUCKETS * index // count for index in range(count + 1)]
+        size = sum(chunk.num_bytes for chunk in state.tally.load().fingerprints)
+        size += sum(listed.num_bytes for listed in self.earlier.load())
+        return [Task(str(pair[0]), size // count, pair) for pair in itertools.pairwise(bounds)]
 
-def repeats_tasks(decoded: Decoded) -> list[RepeatsTask]:
-    total = sum(run.num_records for run in decoded.tally.load().fingerprints)
-    count = min(math.ceil(total / _TASK_RECORDS), chunks.NUM_BUCKETS)
-    bounds = [chunks.NUM_BUCKETS * index // max(count, 1) for index in range(count + 1)]
-    return [RepeatsTask(decoded, start, stop) for start, stop in itertools.pairwise(bounds)]
-
-
-def find_repeats(task: Any, earlier: Any, staging: Staging) -> Repeats:
-    StopFlag(staging).check()
-    own_runs, bounds = task.decoded.tally.load().fingerprints, (task.start, task.stop)
-    findings = Findings()
-    with Mailbox(staging).reporting_errors():
-        new = next(chunks.read_sorted(staging.root, own_runs, FEATURES, bounds), None)
+    def run_task(self, state: Merged, work: tuple[int, int]) -> Repeats:
+        staged, findings = state.tally.load().fingerprints, Findings()
+        new = next(chunks.read_sorted(self.staging.root, staged, FEATURES, work), None)
         if new is None:
-            return Repeats(findings, [FingerprintList("", 0, "", bounds)])
+            return Repeats(findings, [])
+        start, stop = work
         old = [
             _matching(listed, new[chunks.KEY])
-            for listed in earlier.load()
-            if listed.buckets[0] < task.stop and listed.buckets[1] > task.start
+            for listed in self.earlier.load()
+            if listed.buckets[0] < stop and listed.buckets[1] > start
         ]
-    for before, now in _collisions(old, new):
-        _judge(before, now, findings)
-    return Repeats(findings, [write_list(staging, new, bounds)])
+        for before, now in _collisions(old, new):
+            _judge(before, now, findings)
+        data, path = encode_list(new), self.staging.locate(self.staging.new_name("fingerprints"))
+        storage.write(path, data)
+        return Repeats(findings, [FingerprintList.of(path, data, work)])
+
+    def combine(self, state: Merged, results: list[Repeats]) -> Compared:
+        repeats = Repeats(Findings(), [])
+        for result in results:
+            repeats.findings.update(result.findings)
+            repeats.lists.extend(result.lists)
+        staged = stage_value(self.staging, "repeats", repeats, Repeats)
+        return Compared(**vars(state), repeats=staged)
 
 
-def collected(decoded: Decoded, parts: list[Repeats], staging: Staging) -> object:
-    """Gives a `StagedValue[Repeats]`, which Beam cannot make a type hint of."""
-    StopFlag(staging).check()
-    lists = sorted((listed for part in parts for listed in part.lists), key=lambda it: it.buckets)
-    planned = ((task.start, task.stop) for task in repeats_tasks(decoded))
-    with Mailbox(staging).reporting_errors():
-        check_each_once(planned, (listed.buckets for listed in lists), "searches for duplicates")
-    findings = Findings()
-    for part in parts:
-        findings.update(part.findings)
-    return stage_value(
-        staging, "repeats", Repeats(findings, [it for it in lists if it.path]), Repeats
-    )
-
-
-def write_list(
-    staging: Staging, columns: cols.Columns, buckets: tuple[int, int]
-) -> FingerprintList:
+def encode_list(columns: cols.Columns) -> bytes:
+    """Returns sorted fingerprints as the Arrow file that is published for later runs."""
     texts = {name: pa.array(columns[name], pa.binary()) for name in FEATURES}
     table = pa.table({"key": columns[chunks.KEY], **texts})
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
         writer.write_table(table, _TASK_RECORDS)
-    data, path = sink.getvalue().to_pybytes(), staging.locate(staging.new_name("fingerprints"))
-    storage.write(path, data)
-    return FingerprintList(path, len(data), hashlib.sha256(data).hexdigest(), buckets)
+    return bytes(sink.getvalue().to_pybytes())
 
 
 def _matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:

@@ -17,12 +17,15 @@ import numpy as np
 import pyarrow as pa
 from isal import isal_zlib
 
+from shardmill import storage
 from shardmill.format.features import Feature
-from shardmill.locations import join
+from shardmill.storage import join
 from transforms import columns as cols
-from transforms.io import storage
 from transforms.io.ledger import Origin
-from transforms.staging import checksums
+from transforms.staging.folder import (
+    checksum,
+    verify_checksum,
+)
 
 NUM_BUCKETS = 1 << 16  # a key's top 16 bits are its bucket
 BUCKET_SHIFT = np.uint64(48)
@@ -90,7 +93,7 @@ def write_chunk(
         page = table.slice(row, page_rows).serialize()
         file.write(memoryview(page))
         own, span = keys[row : row + page_rows], (position, position + page.size)
-        entries.append((own[0], own[-1], *span, checksums.checksum(page)))
+        entries.append((own[0], own[-1], *span, checksum(page)))
         position += page.size
         if len(sample) < _SAMPLE_BYTES:
             sample += page[:_MAX_SAMPLE_BYTES].to_pybytes()
@@ -98,7 +101,7 @@ def write_chunk(
     file.write(index)
     compressed = len(isal_zlib.compress(sample, 1)) * (position - start) // len(sample)
     first, last = (int(key >> BUCKET_SHIFT) for key in (keys[0], keys[-1]))
-    about_index = (position, len(index), checksums.checksum(index), len(entries))
+    about_index = (position, len(index), checksum(index), len(entries))
     return SortedChunk(order, path, *about_index, len(keys), size, compressed, first, last)
 
 
@@ -106,13 +109,13 @@ def write_totals(file: IO[bytes], run: SortedChunk, reduction: np.ndarray) -> So
     """Right behind the run."""
     data = reduction.astype("<f8").tobytes()
     file.write(data)
-    return run._replace(totals_size=len(data), totals_checksum=checksums.checksum(data))
+    return run._replace(totals_size=len(data), totals_checksum=checksum(data))
 
 
 def read_totals(folder: str, run: SortedChunk) -> np.ndarray:
     path = join(folder, run.path)
     data = storage.read_range(path, run.end - run.totals_size, run.totals_size)
-    checksums.check(data, run.totals_checksum, path)
+    verify_checksum(data, run.totals_checksum, path)
     return np.frombuffer(data, "<f8").reshape(5, -1)
 
 
@@ -121,7 +124,7 @@ class ChunkReader:
         self._path = join(folder, run.path)
         self._features = _with_key(features)
         index = storage.read_range(self._path, run.index_offset, run.index_size)
-        checksums.check(index, run.index_checksum, self._path)
+        verify_checksum(index, run.index_checksum, self._path)
         table = np.frombuffer(index, "<u8", 5 * run.num_pages).reshape(-1, 5)
         self._first_buckets, self._last_buckets = (table[:, :2] >> BUCKET_SHIFT).astype(int).T
         self._spans = table[:, 2:4].astype(np.int64)
@@ -155,7 +158,7 @@ class ChunkReader:
         pages = []
         for (a, b), expected in zip(spans, self._checksums[first:last].tolist()):
             page = data.slice(a - start, b - a)
-            checksums.check(page, expected, self._path)
+            verify_checksum(page, expected, self._path)
             pages.append(pa.ipc.read_record_batch(page, self._schema))
         return pages
 
@@ -180,10 +183,12 @@ def read_sorted(
     With `rows` they come so many at a time, each batch still in the cache from being gathered.
     """
     needed = [r for r in sorted(runs) if r.first_bucket < bounds[-1] and r.last_bucket >= bounds[0]]
-    readers = storage.each(lambda run: ChunkReader(folder, run, features), needed, folder)
+    readers = storage.map_in_parallel(
+        lambda run: ChunkReader(folder, run, features), needed, folder
+    )
 
     def unsorted(start: int, stop: int) -> list[cols.Columns]:
-        found = storage.each(lambda reader: reader.buckets(start, stop), readers, folder)
+        found = storage.map_in_parallel(lambda reader: reader.buckets(start, stop), readers, folder)
         pages = ((r.layout, page) for r, own in zip(readers, found, strict=True) for page in own)
         return [
             _joined(_with_key(features), [page for _, page in alike])

@@ -1,101 +1,33 @@
-"""Cancellation that reaches every worker, on any runner."""
+"""How the launcher and the tasks of a run signal each other: stopping, errors and progress.
+
+The signals are small files in staging, so they work on every runner. Beam itself returns no values
+from a pipeline, and runners wrap, cut or drop the exceptions of tasks.
+"""
 
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from schemas.errors import JobError, UsageError
-from transforms.io import storage
+from shardmill import storage
 from transforms.staging.folder import Staging
 from transforms.staging.values import read_value, to_bytes
+
+_T = TypeVar("_T")
+# A progress mark is an empty file named `<task>_<weight>_<rejects>`, so one listing shows them all.
+_PROGRESS_MARK = re.compile(r"([^.].*)_(\d+)_(\d+)")
+_TOTAL_MARK, _END_MARK = "total", "end"
 
 
 class StoppedError(JobError):
     """A task was left undone because the run is over. The cause lies elsewhere."""
 
 
-@dataclasses.dataclass(frozen=True)
-class StopFlag:
-    """Set by a marker, or by the loss of the run's claim on staging.
-
-    A later run clears an earlier one's folder, and the marker with it. So the workers of a job
-    that outlived its launcher go by the claim, which is cleared at the same time.
-    """
-
-    staging: Staging
-
-    def claim(self) -> None:
-        """Before the first task of a run whose staging is `revocable`."""
-        storage.touch(self.staging.path("claim"))
-
-    def is_revoked(self) -> bool:
-        return self.staging.revocable and not storage.exists(self.staging.path("claim"))
-
-    def set(self) -> None:
-        """Tells every worker to leave the remaining tasks alone."""
-        if not self.is_revoked():
-            storage.touch(self.staging.path("stop"))
-
-    def is_set(self) -> bool:
-        return storage.exists(self.staging.path("stop")) or self.is_revoked()
-
-    def check(self) -> None:
-        if self.is_set():
-            raise StoppedError("the run was stopped. The same command continues the work.")
-
-
-# How a pipeline's result or error gets to the launcher.
-#
-# Beam returns no values, and runners wrap, cut or drop exceptions.
-
-
-_T = TypeVar("_T")
-
-
-@dataclasses.dataclass(frozen=True)
-class Mailbox:
-    staging: Staging
-
-    def deliver(self, result: Any) -> None:
-        storage.write(self._path(type(result)), to_bytes(result, type(result)))
-
-    def holds(self, kind: type) -> bool:
-        return storage.exists(self._path(kind))
-
-    def collect(self, kind: type[_T]) -> _T:
-        return read_value(self._path(kind), kind)
-
-    @contextlib.contextmanager
-    def reporting_errors(self) -> Iterator[None]:
-        """Leaves a copy of any `JobError` that the block raises, while someone may read it."""
-        try:
-            yield
-        except JobError as error:
-            if not isinstance(error, StoppedError) and not StopFlag(self.staging).is_revoked():
-                storage.write_json(self._path(JobError), [error.exit_status, str(error)])
-            raise
-
-    def error(self) -> JobError | None:
-        if not self.holds(JobError):
-            return None
-        status, message = storage.read_json(self._path(JobError))
-        return UsageError(message) if status == UsageError.exit_status else JobError(message)
-
-    def _path(self, kind: type) -> str:
-        return self.staging.path(f"mailbox/{kind.__name__}.json")
-
-
-# Progress as names of files, so that one listing shows it, on any runner.
-
-
-_TOTAL, _END = "total", "end"
-_MARK = re.compile(r"([^.].*)_(\d+)_(\d+)")
-
-
 class StageProgress(NamedTuple):
-    """`done` and `total` are weights, in bytes."""
+    """How far a stage is. `done` and `total` are in bytes, and `rejects` counts bad records."""
 
     done: int
     total: int
@@ -104,31 +36,95 @@ class StageProgress(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Marks:
+class RunControl:
+    """The signals of the run that owns `staging`."""
+
     staging: Staging
-    stage: str
 
-    def begin(self, total: int) -> None:
-        self.finish_task(_TOTAL, total)
+    @contextlib.contextmanager
+    def supervising(self, even_if_stopped: bool = False) -> Iterator[None]:
+        """Wraps a piece of a pipeline's work, and leaves any `JobError` of it for the launcher.
 
-    def finish_task(self, task: str, weight: int, rejects: int = 0) -> None:
-        storage.touch(f"{self._folder}/{task}_{weight}_{rejects}")
+        Args:
+            even_if_stopped: Do the work although the run was stopped. Otherwise the block is not
+                entered, and `StoppedError` is raised.
+        """
+        if not even_if_stopped:
+            self.raise_if_stopped()
+        try:
+            yield
+        except JobError as error:
+            if not isinstance(error, StoppedError) and self.has_claim():
+                report = json.dumps([error.exit_status, str(error)])
+                storage.write(self.staging.path("error.json"), report.encode())
+            raise
 
-    def end(self) -> None:
-        self.finish_task(_END, 0)
+    # Stopping
 
-    def read(self) -> StageProgress:
+    def claim(self) -> None:
+        """Allows this run's tasks to work, until a later run clears the claim out of staging.
+
+        That is what stops the workers of a cluster job that has outlived its launcher.
+        """
+        storage.touch(self.staging.path("claim"))
+
+    def has_claim(self) -> bool:
+        return storage.exists(self.staging.path("claim"))
+
+    def stop(self) -> None:
+        """Tells every worker to leave the remaining tasks undone."""
+        if self.has_claim():
+            storage.touch(self.staging.path("stop"))
+
+    def is_stopped(self) -> bool:
+        return storage.exists(self.staging.path("stop")) or not self.has_claim()
+
+    def raise_if_stopped(self) -> None:
+        """Raises `StoppedError` if the run is over. A long task calls this now and then."""
+        if self.is_stopped():
+            raise StoppedError("the run was stopped. The same command continues the work.")
+
+    # The outcome
+
+    def reported_error(self) -> JobError | None:
+        """Returns the error that a task has left for the launcher, if there is one."""
+        path = self.staging.path("error.json")
+        if not storage.exists(path):
+            return None
+        status, message = json.loads(storage.read(path))
+        return UsageError(message) if status == UsageError.exit_status else JobError(message)
+
+    def deliver(self, result: Any) -> None:
+        """Leaves the result of a pipeline for the launcher, which finds it by its class."""
+        storage.write(self._result_path(type(result)), to_bytes(result, type(result)))
+
+    def has_delivered(self, kind: type) -> bool:
+        return storage.exists(self._result_path(kind))
+
+    def collect(self, kind: type[_T]) -> _T:
+        """Returns the result of this class that a pipeline has delivered."""
+        return read_value(self._result_path(kind), kind)
+
+    def _result_path(self, kind: type) -> str:
+        return self.staging.path(f"results/{kind.__name__}.json")
+
+    # Progress
+
+    def mark_stage_begun(self, stage: str, total_weight: int) -> None:
+        self.mark_task_done(stage, _TOTAL_MARK, total_weight)
+
+    def mark_task_done(self, stage: str, task_id: str, weight: int, rejects: int = 0) -> None:
+        storage.touch(self.staging.path(f"progress/{stage}/{task_id}_{weight}_{rejects}"))
+
+    def mark_stage_ended(self, stage: str) -> None:
+        self.mark_task_done(stage, _END_MARK, 0)
+
+    def progress_of(self, stage: str) -> StageProgress:
+        """Adds up a stage's marks. A task that ran twice counts once."""
         weights, rejects = {}, 0
-        for found in storage.walk(self._folder):
-            mark = _MARK.fullmatch(found.path.rpartition("/")[2])
-            if not mark:  # a file manager may leave files of its own
-                continue
-            task, weight, count = mark.groups()
-            weights[task] = int(weight)
-            rejects += int(count)
-        total = weights.pop(_TOTAL, 0)
-        return StageProgress(sum(weights.values()), total, rejects, _END in weights)
-
-    @property
-    def _folder(self) -> str:
-        return self.staging.path(f"progress/{self.stage}")
+        for name in storage.files_under(self.staging.path(f"progress/{stage}")):
+            if mark := _PROGRESS_MARK.fullmatch(name):  # a file manager may leave files of its own
+                weights[mark[1]] = int(mark[2])
+                rejects += int(mark[3])
+        total = weights.pop(_TOTAL_MARK, 0)
+        return StageProgress(sum(weights.values()), total, rejects, _END_MARK in weights)

@@ -16,13 +16,16 @@ from cattrs.preconf.json import make_converter
 from isal import isal_zlib
 
 from schemas.dataset import Schema
+from shardmill import storage
 from shardmill.format.features import Feature, features_from_json, features_to_json
 from shardmill.format.inflate import StreamError, inflated
-from transforms.io import storage
 from transforms.io.sources import Source
-from transforms.staging import checksums
-from transforms.staging.checksums import DamagedStagingError
-from transforms.staging.folder import Staging
+from transforms.staging.folder import (
+    DamagedStagingError,
+    Staging,
+    append_checksum,
+    strip_checksum,
+)
 
 _T = TypeVar("_T")
 
@@ -41,14 +44,41 @@ class StagedValue(Generic[_T]):
 
 
 def stage_value(staging: Staging, name: str, value: _T, kind: type[_T]) -> StagedValue[_T]:
-    data = to_bytes(value, kind)
-    path = staging.path(f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.json")
-    storage.write(path, data)
-    return StagedValue(path, kind)
+    """Writes a value of the type `kind` into staging, and returns the handle that loads it."""
+    files = PendingFiles(staging)
+    staged = files.add_value(name, value, kind)
+    files.write()
+    return staged
+
+
+class PendingFiles:
+    """Files whose paths in staging are known now, and which are written later.
+
+    This is what lets a pipeline be built without writing anything.
+    """
+
+    def __init__(self, staging: Staging) -> None:
+        self.staging = staging
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, name: str, data: bytes) -> str:
+        """Adds a file to the run's own subfolder, and returns its whole path."""
+        self._contents[self.staging.path(name)] = data
+        return self.staging.path(name)
+
+    def add_value(self, name: str, value: _T, kind: type[_T]) -> StagedValue[_T]:
+        """Adds a value, and returns the handle that loads it once it is written."""
+        data = to_bytes(value, kind)
+        path = self.add(f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.json", data)
+        return StagedValue(path, kind)
+
+    def write(self) -> None:
+        for path, data in self._contents.items():
+            storage.write(path, data)
 
 
 def to_bytes(value: _T, kind: type[_T]) -> bytes:
-    return checksums.sealed(
+    return append_checksum(
         json.dumps(_converter.unstructure(value, kind), allow_nan=False).encode()
     )
 
@@ -63,7 +93,7 @@ def from_plain(entry: Any, kind: type[_T]) -> _T:
 
 
 def read_value(path: str, kind: type[_T]) -> _T:
-    return _converter.structure(json.loads(checksums.unsealed(storage.read(path), path)), kind)
+    return _converter.structure(json.loads(strip_checksum(storage.read(path), path)), kind)
 
 
 @functools.lru_cache(8)

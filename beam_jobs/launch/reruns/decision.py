@@ -1,125 +1,89 @@
-"""Which of a data set's inputs a file is, if any. No I/O."""
+"""Decides what a run does about the data set that is already there. Nothing here does any I/O.
+
+    decision = decide(previous_manifest, plan, settings, gather_state(...))
+
+A file is the same as an earlier one if it has the same name and content, wherever it lies now.
+"""
 
 import dataclasses
-import json
 import posixpath
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from beam_jobs.definition import JobDefinition
-from beam_jobs.launch.reruns.provenance import Code
-from beam_jobs.launch.reruns.table_changes import TableChanges
+from beam_jobs.launch.settings import Settings
 from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
-from schemas.options import declared, flag, split_and_path
+from schemas.options import flag, split_and_path
 from shardmill.format.manifest import Manifest
-from shardmill.locations import is_url
 from transforms.decode.decoder import Plan
 from transforms.io.packed.known_members import Member, changed_input, content_key, look_alike
 from transforms.io.sources import Source
 
-
-class SeenInputs:
-    """`present` has the paths of this run's input."""
-
-    def __init__(self, files: Iterable[InputFile], present: Collection[str]) -> None:
-        self._by_path: dict[str, InputFile] = {}
-        self._by_content: dict[str, InputFile] = {}
-        self._undigested: dict[tuple[str, int], list[InputFile]] = {}
-        for file in files:
-            self._by_path[file.path] = file
-            for name in file.file_names:
-                if file.digest:
-                    key = content_key(name, file.folder, file.digest, file.records != 0)
-                    self._by_content.setdefault(key, file)
-                elif file.path not in present:
-                    self._undigested.setdefault((name, file.size), []).append(file)
-
-    def at(self, path: str) -> InputFile | None:
-        """What was last seen there."""
-        return self._by_path.get(path)
-
-    def untouched(self, file: InputFile) -> InputFile | None:
-        """The entry that has this file's path, size and time, which saves reading it."""
-        known = self.at(file.path)
-        return (
-            known if known and (known.size, known.modified) == (file.size, file.modified) else None
-        )
-
-    def same_as(self, file: InputFile) -> InputFile | None:
-        if known := self.untouched(file):
-            return known
-        for name in sorted(file.file_names) if file.digest else ():
-            for gave_records in (True, False):
-                key = content_key(name, file.folder, str(file.digest), gave_records)
-                if key in self._by_content:
-                    return self._by_content[key]
-        here = self.at(file.path)
-        alike = [here] if here and not here.digest and here.size == file.size else []
-        return next((k for k in (*alike, *self.look_alikes(file)) if _is_same_time(k, file)), None)
-
-    def look_alikes(self, file: InputFile) -> list[InputFile]:
-        """Entries without a digest that have left the input, and have this file's name and size."""
-        return [
-            known
-            for name in sorted(file.file_names)
-            for known in self._undigested.get((name, file.size), ())
-            if f"/{known.name}".endswith(f"/{file.name}")
-            or f"/{file.name}".endswith(f"/{known.name}")
-        ]
-
-
-def _is_same_time(known: InputFile, file: InputFile) -> bool:
-    gap = abs(known.modified - file.modified)
-    if known.lineage is None and is_url(file.path) and known.path == file.path:
-        # Format 1 has an object's time as if it were local time, in a zone that is not known.
-        return gap < 15 * 3600 and abs(gap - 900 * round(gap / 900)) < 1
-    return gap == 0 or (gap < 2 and file.modified % 1 == 0)  # tar and ZIP round times
-
-
-# What a run does, given the data set that is there, the plan and the options. No I/O.
-
-
-# An appended series of shards may be cut and guarded in its own way.
+# An append writes a series of shards of its own, so these options may differ from the data set's.
 _FREE_ON_APPEND = ("shard_size", "num_shards", "max_bad_records")
+_REBUILD = f"rebuild the data set with --overwrite. {REBUILD_CAUTION}"
+_MUST_REBUILD = f"Rebuild the data set with --overwrite. {REBUILD_CAUTION}"
+
+
+@dataclasses.dataclass
+class TableChanges:
+    """How today's tables and lists differ in what they say of files that the data set has seen.
+
+    Attributes:
+        contradicted: The files and members whose records went in under a different row.
+        files_to_retry: The first paths of files that gave no record, and have another row now.
+        members_to_retry: The same for members, each as its archive's path and its own name.
+    """
+
+    contradicted: list[str] = dataclasses.field(default_factory=list)
+    files_to_retry: set[str] = dataclasses.field(default_factory=set)
+    members_to_retry: set[tuple[str, str]] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass
 class RerunState:
-    """
+    """Everything that had to be read from disk for the decision.
+
     Attributes:
-        found: The plan's files, with a digest wherever it could make a difference.
-        held: The files that the data set has seen.
-        unpacked: Its members that a found file may be.
-        old_members: Members that it holds and does not list yet.
-        old_files: The digest and name of each input that it holds and has no fingerprint of yet.
-        young: The paths that `--min-age` leaves for the next run.
-        tables: How today's tables differ in what they say of the files that it has seen.
-        damage: What is wrong with its own files.
-        lost_indexes: Its index files that are missing or cut, which need no input to mend.
+        found: The files of today's plan, with a digest wherever that could make a difference.
+        seen: The files that the data set has seen.
+        archive_matches: Members of archives in the data set that may equal one of today's loose
+            files. Each is entered at the path where unpacking would put it.
+        late_members: Members that went in before members were listed, and were identified today.
+        late_digests: The digest and the name of each input that went in before inputs had digests,
+            and was read again today.
+        young_paths: The files that `--min-age` leaves for the next run.
+        table_changes: How the tables differ from those of earlier runs.
+        damage: What is wrong with the data set's own files, apart from its indexes.
+        lost_indexes: Its index files that are missing or cut. They can be mended without input.
     """
 
-    code: Code
     found: list[InputFile]
-    held: list[InputFile] = dataclasses.field(default_factory=list)
-    unpacked: list[InputFile] = dataclasses.field(default_factory=list)
-    old_members: list[Member] = dataclasses.field(default_factory=list)
-    old_files: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    young: Sequence[str] = ()
-    tables: TableChanges = dataclasses.field(default_factory=TableChanges)
+    seen: list[InputFile] = dataclasses.field(default_factory=list)
+    archive_matches: list[InputFile] = dataclasses.field(default_factory=list)
+    late_members: list[Member] = dataclasses.field(default_factory=list)
+    late_digests: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    young_paths: Sequence[str] = ()
+    table_changes: TableChanges = dataclasses.field(default_factory=TableChanges)
     damage: Sequence[str] = ()
     lost_indexes: Sequence[str] = ()
+
+    def seen_inputs(self) -> "SeenInputs":
+        """Returns the seen files and the archive matches, ready for looking today's files up."""
+        return SeenInputs([*self.archive_matches, *self.seen], {file.path for file in self.found})
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    """
+    """What a run does.
+
     Attributes:
-        action: `relist` changes no record, and notes where the known files now are.
+        action: `write` makes the data set anew, and `append` adds records to it. `relist` changes
+            no record, and only notes where known files are now. `keep` changes nothing.
         sources: What to decode.
-        inputs: The files that the data set has seen afterwards.
+        inputs: All files that the data set will have seen afterwards.
     """
 
     action: Literal["keep", "relist", "write", "append"]
@@ -129,170 +93,243 @@ class Decision:
     notices: Sequence[str] = ()
 
 
+class SeenInputs:
+    """Finds which of a data set's earlier inputs a file is, if it is any of them.
+
+    Args:
+        files: The earlier inputs.
+        present_paths: The paths of today's input.
+    """
+
+    def __init__(self, files: Iterable[InputFile], present_paths: Collection[str]) -> None:
+        self._by_path: dict[str, InputFile] = {}
+        self._by_content: dict[str, InputFile] = {}
+        self._gone_without_digest: dict[tuple[str, int], list[InputFile]] = {}
+        for file in files:
+            self._by_path[file.path] = file
+            for name in file.file_names:
+                if file.digest:
+                    key = content_key(name, file.folder, file.digest, file.records != 0)
+                    self._by_content.setdefault(key, file)
+                elif file.path not in present_paths:
+                    self._gone_without_digest.setdefault((name, file.size), []).append(file)
+
+    def at(self, path: str) -> InputFile | None:
+        """Returns the input that was last seen at this path."""
+        return self._by_path.get(path)
+
+    def untouched(self, file: InputFile) -> InputFile | None:
+        """Returns the input with this file's path, size and time. That saves reading the file."""
+        known = self.at(file.path)
+        if known and (known.size, known.modified) == (file.size, file.modified):
+            return known
+        return None
+
+    def same_as(self, file: InputFile) -> InputFile | None:
+        """Returns the input that this file is: by its digest, or else by name, size and time."""
+        if known := self.untouched(file):
+            return known
+        if file.digest:
+            for name in sorted(file.file_names):
+                for gave_records in (True, False):
+                    key = content_key(name, file.folder, file.digest, gave_records)
+                    if key in self._by_content:
+                        return self._by_content[key]
+        candidates = self.look_alikes(file)
+        here = self.at(file.path)
+        if here and not here.digest and here.size == file.size:
+            candidates.insert(0, here)
+        return next((known for known in candidates if known.has_same_time_as(file)), None)
+
+    def look_alikes(self, file: InputFile) -> list[InputFile]:
+        """Returns the inputs without a digest that are gone, and had this file's name and size."""
+        return [
+            known
+            for name in sorted(file.file_names)
+            for known in self._gone_without_digest.get((name, file.size), ())
+            if f"/{known.name}".endswith(f"/{file.name}")
+            or f"/{file.name}".endswith(f"/{known.name}")
+        ]
+
+
 def decide(
-    previous: Manifest | None, plan: Plan, job: JobDefinition, evidence: RerunState
+    previous: Manifest | None, plan: Plan, settings: Settings, state: RerunState
 ) -> Decision:
-    """Raises `JobError` where the run is refused."""
-    everything = Decision("write", plan.sources, plan.schema, evidence.found)
-    if not plan.sources and evidence.young:
-        return Decision("keep", (), plan.schema, evidence.held)
-    if previous is None or job.force:
-        return everything
-    present = {file.path for file in evidence.found}
-    holdings = SeenInputs([*evidence.unpacked, *evidence.held], present)
-    if job.append:
-        _check_indexes(previous, evidence)
-        _check_may_append(previous, job, evidence)
-        schema = _appended_schema(plan.schema, previous, job.later_features)
-        run = len(previous.runs)
-        new = [dataclasses.replace(file, run=run) for file in _new_files(evidence, holdings)]
-        return _adding(new, plan, schema, evidence, holdings)
-    changes = list(evidence.damage) or _changes(previous, job, evidence, holdings)
+    """Returns what to do, given the data set that is in the output folder.
+
+    Raises:
+        JobError: The run is refused. The message says why, and what to do instead.
+    """
+    write_everything = Decision("write", plan.sources, plan.schema, state.found)
+    if not plan.sources and state.young_paths:
+        return Decision("keep", (), plan.schema, state.seen)
+    if previous is None or settings.force:
+        return write_everything
+    seen = state.seen_inputs()
+
+    if settings.append:
+        _check_indexes(previous, state)
+        _check_may_append(previous, settings, state)
+        schema = _schema_for_append(plan.schema, previous, settings.later_features)
+        run_number = len(previous.runs)
+        new = [dataclasses.replace(file, run=run_number) for file in _new_files(state, seen)]
+        return _keep_and_add(new, plan, schema, state, seen)
+
+    changes = list(state.damage) or _changes(previous, settings, state, seen)
     if not changes:
-        _check_indexes(previous, evidence)
-        return _adding([], dataclasses.replace(plan, sources=()), plan.schema, evidence, holdings)
-    if not job.overwrite:
+        _check_indexes(previous, state)
+        return _keep_and_add([], dataclasses.replace(plan, sources=()), plan.schema, state, seen)
+    if not settings.overwrite:
         raise UsageError(
-            f"{job.output} holds a data set that is not what this run would write:\n"
+            f"{settings.output} holds a data set that is not what this run would write:\n"
             + "".join(f"  {change}\n" for change in changes)
             + "Pass --append to add new input files to it, or --overwrite to replace it. "
             + REBUILD_CAUTION
         )
-    return dataclasses.replace(everything, notices=list(_dropped_inputs(evidence, holdings)))
+    return dataclasses.replace(write_everything, notices=list(_dropped_inputs(state, seen)))
 
 
-def _check_indexes(previous: Manifest, evidence: RerunState) -> None:
-    if evidence.lost_indexes and not evidence.damage:
+def _check_indexes(previous: Manifest, state: RerunState) -> None:
+    if state.lost_indexes and not state.damage:
         raise JobError(
             f"{previous.folder}: index files are missing or have the wrong size: "
-            f"{first_few(evidence.lost_indexes)}. No record is lost. Run `shardmill index "
+            f"{first_few(state.lost_indexes)}. No record is lost. Run `shardmill index "
             f"{shlex.quote(previous.folder)}`, which needs no input, and then this command again."
         )
 
 
-def _dropped_inputs(evidence: RerunState, holdings: SeenInputs) -> Iterator[str]:
+# A plain rerun, and --overwrite
+
+
+def _changes(
+    previous: Manifest, settings: Settings, state: RerunState, seen: SeenInputs
+) -> list[str]:
+    """Returns a line for each way in which this run would write another data set."""
+    if settings.job_name != previous["job"]:
+        return [f"it was made by the job {previous['job']}"]
+    changes = ["the job's code changed"] if settings.code.differ_from(previous) else []
+    changes += _option_changes(previous, settings)
+    for kind, paths in _file_changes(state, seen).items():
+        if paths:
+            changes.append(f"{counted(len(paths), f'{kind} input')}: {first_few(paths)}")
+    return changes
+
+
+def _file_changes(state: RerunState, seen: SeenInputs) -> dict[str, list[str]]:
+    """Pairs each of today's files with an earlier input of the same content in the same folders.
+
+    Returns:
+        The paths that find no partner, as `new`, `changed`, `renamed` and `missing`.
+    """
+    unpaired: dict[str, list[InputFile]] = {}
+    for old in state.seen:
+        if old.role != "copy":
+            unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
+    changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
+    accounted_for = set(state.young_paths)
+    for file in state.found:
+        known, partners = seen.same_as(file), []
+        if known:
+            partners = unpaired.get(f"{known.digest or known.first_path}/{file.name}", [])
+        if partner := next((old for old in partners if old.has_same_folders_as(file)), None):
+            partners.remove(partner)
+            continue
+        accounted_for.add(file.path)
+        if not seen.at(file.path):
+            changes["new"].append(file.path)
+        else:
+            changes["renamed" if known else "changed"].append(file.path)
+    left_over = [old.path for partners in unpaired.values() for old in partners]
+    return changes | {"missing": [path for path in left_over if path not in accounted_for]}
+
+
+def _dropped_inputs(state: RerunState, seen: SeenInputs) -> Iterator[str]:
     """Gives a notice if a rebuild leaves out files whose records the data set holds."""
-    kept = {file.path for file in evidence.found}
-    kept |= {known.first_path for file in evidence.found if (known := holdings.same_as(file))}
-    held = (old for old in evidence.held if old.role == "data" and old.records != 0)
-    if gone := [old.path for old in held if old.path not in kept]:
+    kept = {file.path for file in state.found}
+    kept |= {known.first_path for file in state.found if (known := seen.same_as(file))}
+    with_records = (old for old in state.seen if old.role == "data" and old.records != 0)
+    if gone := [old.path for old in with_records if old.path not in kept]:
         yield (
             f"the rebuild drops the records of {counted(len(gone), 'file')} that --input no longer "
             f"has: {first_few(gone, limit=3)}"
         )
 
 
-def _changes(
-    previous: Manifest, job: JobDefinition, evidence: RerunState, holdings: SeenInputs
-) -> list[str]:
-    if job.name != previous["job"]:
-        return [f"it was made by the job {previous['job']}"]
-    changes = ["the job's code changed"] if evidence.code.differs_from(previous) else []
-    changes += _option_changes(previous, job)
-    for kind, paths in _file_changes(evidence, holdings).items():
-        if paths:
-            changes.append(f"{counted(len(paths), f'{kind} input')}: {first_few(paths)}")
-    return changes
+# --append
 
 
-def _file_changes(evidence: RerunState, holdings: SeenInputs) -> dict[str, list[str]]:
-    """Each file must pair off with one that went in: the same content, in the same folders."""
-    unpaired: dict[str, list[InputFile]] = {}
-    # Format 1 lists a stand-in for the sources that are cut from parts.
-    ignored = ("copy", "data") if any(file.role == "part" for file in evidence.found) else ("copy",)
-    for old in (old for old in evidence.held if old.role not in ignored):
-        unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
-    changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
-    accounted = set(evidence.young)
-    for file in evidence.found:
-        known = holdings.same_as(file)
-        alike = unpaired.get(f"{known.digest or known.first_path}/{file.name}", []) if known else []
-        if pair := next((old for old in alike if _means_the_same(old, file)), None):
-            alike.remove(pair)
-            continue
-        accounted.add(file.path)
-        if not holdings.at(file.path):
-            changes["new"].append(file.path)
-        else:
-            changes["renamed" if known else "changed"].append(file.path)
-    left = (old.path for alike in unpaired.values() for old in alike)
-    return changes | {"missing": [path for path in left if path not in accounted]}
-
-
-def _means_the_same(old: InputFile, file: InputFile) -> bool:
-    if old.lineage is None:
-        return old.path == file.path or old.role == "side"
-    return old.lineage == file.lineage
-
-
-def _check_may_append(previous: Manifest, job: JobDefinition, evidence: RerunState) -> None:
-    if evidence.damage:
-        raise JobError(
-            f"{job.output}: {evidence.damage[0]}. Rebuild the data set with --overwrite. "
-            + REBUILD_CAUTION
-        )
-    if job.name != previous["job"]:
+def _check_may_append(previous: Manifest, settings: Settings, state: RerunState) -> None:
+    if state.damage:
+        raise JobError(f"{settings.output}: {state.damage[0]}. {_MUST_REBUILD}")
+    if settings.job_name != previous["job"]:
         raise UsageError(f"{previous.folder} was made by the job {previous['job']}.")
-    if evidence.code.differs_from(previous):
+    if settings.code.differ_from(previous):
         raise UsageError(
             f"the job's code changed since it wrote {previous.folder}, so --append would mix old "
-            "and new values. Put the old code back, or rebuild the data set with --overwrite. "
-            + REBUILD_CAUTION
+            f"and new values. Put the old code back, or {_REBUILD}"
         )
-    if gone := _gone_from_folders(previous, job, evidence):
+    if gone := _side_files_gone_from_folders(previous, settings, state):
         raise JobError(
             f"{first_few(gone)} is gone, and bears on the records that are already written. "
-            "Rebuild the data set with --overwrite. " + REBUILD_CAUTION
+            + _MUST_REBUILD
         )
-    if names := evidence.tables.contradicted:
+    if names := state.table_changes.contradicted:
         raise JobError(
-            f"{first_few(names)}: the tables or lists say something else than when it went into the "
-            "data set. Put the row back, or rebuild the data set with --overwrite. "
-            + REBUILD_CAUTION
+            f"{first_few(names)}: the tables or lists say something else than when it went into "
+            f"the data set. Put the row back, or {_REBUILD}"
         )
-    # Each night may have tables of its own.
-    free = [
-        name for name in _table_options(job) if getattr(job, name) and previous["options"].get(name)
+    # Each night may bring tables of its own, as long as the data set was made with tables too.
+    tables = [
+        name
+        for name in settings.table_options
+        if settings.recorded_options.get(name) and previous["options"].get(name)
     ]
-    if changes := _option_changes(previous, job, (*_FREE_ON_APPEND, *free)):
+    if changes := _option_changes(previous, settings, ignored=(*_FREE_ON_APPEND, *tables)):
         raise UsageError(
             f"--append needs the data set's own options, but {'; '.join(changes)}. "
-            "Pass the same ones, or rebuild it with --overwrite. " + REBUILD_CAUTION
+            f"Pass the same ones, or rebuild it with --overwrite. {REBUILD_CAUTION}"
         )
 
 
-def _gone_from_folders(previous: Manifest, job: JobDefinition, evidence: RerunState) -> list[str]:
-    """Of the files in a folder that an option names."""
-    given = (previous["options"].get(name) or () for name in job.path_options())
-    folders = tuple(
-        f"{p}/" for paths in given for p in ([paths] if isinstance(paths, str) else paths)
-    )
-    names = {file.name for file in evidence.found if file.role == "side"}
-    old = (file for file in evidence.held if file.role == "side" and file.path.startswith(folders))
-    return [file.path for file in old if file.name not in names]
+def _side_files_gone_from_folders(
+    previous: Manifest, settings: Settings, state: RerunState
+) -> list[str]:
+    """Returns the files that have left a folder which an option names."""
+    folders: list[str] = []
+    for name in settings.path_options:
+        folders += [f"{path}/" for path in _as_list(previous["options"].get(name) or [])]
+    names_today = {file.name for file in state.found if file.role == "side"}
+    return [
+        old.path
+        for old in state.seen
+        if old.role == "side"
+        and old.path.startswith(tuple(folders))
+        and old.name not in names_today
+    ]
 
 
-def _new_files(evidence: RerunState, holdings: SeenInputs) -> list[InputFile]:
+def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
+    """Returns the files to read. Raises `JobError` if one contradicts the written records."""
     new, changed = [], []
-    for file in evidence.found:
-        known, before = holdings.same_as(file), holdings.at(file.path)
+    for file in state.found:
+        known, earlier_here = seen.same_as(file), seen.at(file.path)
         if known:
-            if known.first_path in evidence.tables.to_retry:
-                new.append(
-                    dataclasses.replace(file, origin=known.first_path if file.is_archive else None)
-                )
+            if known.first_path in state.table_changes.files_to_retry:
+                origin = known.first_path if file.is_archive else None
+                new.append(dataclasses.replace(file, origin=origin))
         elif file.role == "table":
             new.append(file)
-        elif before and file.is_archive and before.digest:  # its members are told apart one by one
-            new.append(dataclasses.replace(file, origin=before.first_path))
-        elif before and before.records != 0:
+        elif earlier_here and file.is_archive and earlier_here.digest:
+            # An archive may grow. Its members are compared one by one while it is read.
+            new.append(dataclasses.replace(file, origin=earlier_here.first_path))
+        elif earlier_here and earlier_here.records != 0:
             changed.append(file.path)
         elif file.role == "side":
             raise JobError(
                 f"{file.path} is new, and bears on the records that are already written. "
-                "Rebuild the data set with --overwrite. " + REBUILD_CAUTION
+                + _MUST_REBUILD
             )
-        elif twins := [old.path for old in holdings.look_alikes(file) if old.records != 0]:
+        elif twins := [old.path for old in seen.look_alikes(file) if old.records != 0]:
             raise look_alike(file.path, twins[0])
         else:
             new.append(file)
@@ -301,92 +338,87 @@ def _new_files(evidence: RerunState, holdings: SeenInputs) -> list[InputFile]:
     return new
 
 
-def _adding(
-    new: list[InputFile], plan: Plan, schema: Schema, evidence: RerunState, holdings: SeenInputs
+def _keep_and_add(
+    new: list[InputFile], plan: Plan, schema: Schema, state: RerunState, seen: SeenInputs
 ) -> Decision:
-    """The data set stays, and gains the files that are new and the new places of the others."""
-    paths = {file.path for file in new}
-    copies = [
-        dataclasses.replace(
-            file,
-            role="copy",
-            digest=known.digest,
-            records=known.records,
-            origin=known.first_path,
-            run=known.run,
-        )
-        for file in evidence.found
-        if file.path not in paths
-        and not holdings.untouched(file)
-        and (known := holdings.same_as(file))
-    ]
-    places = paths | {file.path for file in copies}
-    kept = [
-        old
-        for old in evidence.held
-        if not (
-            old.path in places
-            if old.role == "copy"
-            else old.path in paths and (old.records == 0 or old.role == "table")
-        )
-    ]
+    """The data set stays. It gains the `new` files, and notes where known files have moved to."""
+    new_paths, copies = {file.path for file in new}, []
+    for file in state.found:
+        has_moved = file.path not in new_paths and not seen.untouched(file)
+        if has_moved and (known := seen.same_as(file)):
+            copies.append(
+                dataclasses.replace(
+                    file,
+                    role="copy",
+                    digest=known.digest,
+                    records=known.records,
+                    origin=known.first_path,
+                    run=known.run,
+                )
+            )
+    relisted_paths = new_paths | {file.path for file in copies}
+
+    def is_superseded(old: InputFile) -> bool:
+        if old.role == "copy":
+            return old.path in relisted_paths
+        return old.path in new_paths and (old.records == 0 or old.role == "table")
+
+    inputs = [*(old for old in state.seen if not is_superseded(old)), *copies, *new]
     notices = []
-    if moved := [f"{c.path} (as {c.origin})" for c in copies if not holdings.at(c.path)]:
+    if moved := [f"{copy.path} (as {copy.origin})" for copy in copies if not seen.at(copy.path)]:
         notices.append(f"{counted(len(moved), 'file')} went in before: {first_few(moved, limit=3)}")
-    inputs = [*kept, *copies, *new]
-    sources = [source for source in plan.sources if source.path in paths or plan.parts]
+    sources = [source for source in plan.sources if source.path in new_paths or plan.parts]
     if not sources:
         return Decision("relist" if copies or new else "keep", (), schema, inputs, notices)
     return Decision("append", sources, schema, inputs, notices)
 
 
-def _appended_schema(schema: Schema, previous: Manifest, later: Sequence[str]) -> Schema:
-    """The schema with the data set's class order, less the `later` features that it lacks.
+def _schema_for_append(schema: Schema, previous: Manifest, later_features: Sequence[str]) -> Schema:
+    """Returns the schema with the data set's classes, and without later features that it lacks.
 
-    Raises if the features are not the same then.
+    Raises:
+        JobError: The features still differ from the data set's.
     """
-    groups = Schema.from_json(previous["schema"]).groups
-    schema = schema.without({*later} - {name for group in groups.values() for name in group})
-    for pattern, theirs in groups.items():
-        ours = schema.groups.get(pattern, {})
-        if unlike := sorted(n for n in {*ours, *theirs} if ours.get(n) != theirs.get(n)):
+    old_groups = Schema.from_json(previous["schema"]).groups
+    old_names = {name for group in old_groups.values() for name in group}
+    schema = schema.without({*later_features} - old_names)
+    for pattern, old in old_groups.items():
+        new = schema.groups.get(pattern, {})
+        if unlike := sorted(name for name in {*new, *old} if new.get(name) != old.get(name)):
             raise JobError(f"the new input differs from {previous.folder} in {', '.join(unlike)}.")
     return dataclasses.replace(schema, classes=previous["classes"])
 
 
+# Options
+
+
 def _option_changes(
-    previous: Manifest, job: JobDefinition, ignored: Iterable[str] = ()
+    previous: Manifest, settings: Settings, ignored: Collection[str] = ()
 ) -> list[str]:
-    # An option that the data set does not know came later, and was as its default is.
-    defaults = {f.name: f.default for f in dataclasses.fields(job) if declared(f).is_added}
-    before, paths = json.loads(json.dumps(defaults)) | previous["options"], job.path_options()
-
-    tables = _table_options(job)
-
-    def differs(name: str, value: Any) -> bool:
-        if (
-            (name in paths or name in tables) and value and before.get(name)
-        ):  # the files are compared, wherever they lie
-            return _file_names(before[name]) != _file_names(value)
-        return bool(before.get(name, value) != value)
-
-    return [
-        f"{flag(name)} was {_shown(before[name])} and is now {_shown(value)}"
-        for name, value in job.recorded_options().items()
-        if name not in ignored and differs(name, value)
-    ]
+    """Returns a phrase for each option that has another value than the data set recorded."""
+    before, changes = {**settings.added_defaults, **previous["options"]}, []
+    for name, now in settings.recorded_options.items():
+        was = before.get(name, now)
+        names_files = name in settings.path_options or name in settings.table_options
+        if names_files and now and was:  # the files' content is compared, wherever they lie now
+            differs = _file_names(was) != _file_names(now)
+        else:
+            differs = was != now
+        if differs and name not in ignored:
+            changes.append(f"{flag(name)} was {_as_typed(was)} and is now {_as_typed(now)}")
+    return changes
 
 
-def _table_options(job: JobDefinition) -> list[str]:
-    return [field.name for field in dataclasses.fields(job) if declared(field).is_table]
+def _as_list(paths: str | list[str]) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths
 
 
-def _file_names(paths: str | list[str]) -> list[str]:
-    parts = map(split_and_path, [paths] if isinstance(paths, str) else paths)
-    return [f"{split}={posixpath.basename(path)}" for split, path in parts]
+def _file_names(paths: str | list[str]) -> list[tuple[str | None, str]]:
+    pairs = map(split_and_path, _as_list(paths))
+    return [(split, posixpath.basename(path)) for split, path in pairs]
 
 
-def _shown(value: Any) -> str:
+def _as_typed(value: Any) -> str:
     if value in (None, []):
         return "not set"
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,237 +1,214 @@
-"""Gathers what a rerun's decision needs to know, and opens no input that it need not."""
+"""Reads what a rerun's decision needs to know, and opens no input file that it does not have to."""
 
 import dataclasses
-import json
-import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from beam_jobs.definition import JobDefinition
-from beam_jobs.launch.reruns import table_changes
-from beam_jobs.launch.reruns.decision import RerunState, SeenInputs
-from beam_jobs.launch.reruns.provenance import Code
-from beam_jobs.launch.reruns.table_changes import TableChanges
+from beam_jobs.launch.reruns import old_inputs
+from beam_jobs.launch.reruns.decision import RerunState, SeenInputs, TableChanges
+from beam_jobs.launch.settings import Settings
 from beam_jobs.output import input_lists
 from beam_jobs.output.folder import OutputFolder, describe_wrong_files
 from beam_jobs.output.input_lists import InputFile
 from schemas.file_tables import FileTables
-from shardmill.format.manifest import MANIFEST_NAME, Manifest
+from shardmill import storage
+from shardmill.format.manifest import Manifest
 from transforms.decode.decoder import Plan
-from transforms.io import links, storage, watching
+from transforms.io import watching
 from transforms.io.packed import archives, known_members
 from transforms.io.packed.known_members import Member
-from transforms.io.sources import Source
-from transforms.io.units import Unit
+from transforms.io.sources import Source, unpacked_path
+
+_DIGEST_THREADS = 8
 
 
-def gather(
-    job: JobDefinition, plan: Plan, folder: OutputFolder, previous: Manifest | None
+def gather_state(
+    settings: Settings,
+    plan: Plan,
+    folder: OutputFolder,
+    previous: Manifest | None,
+    takes: Callable[[Source], bool],
+    young_paths: Sequence[str],
 ) -> RerunState:
-    roles = (
-        ("part", plan.parts) if plan.parts else ("data", plan.sources),
-        ("side", plan.side_files),
-        ("table", plan.tables),
-    )
-    tables = plan.schema.tables
-    sources = {source.path: source for _, own in roles for source in own}
-    found = list({s.path: _as_found(s, role, tables) for role, own in roles for s in own}.values())
-    evidence = RerunState(Code.of(type(job)), found)
-    if previous and not job.force:
-        indexes = {shard.index.path for shard in previous.shards if shard.index}
-        wrong = folder.wrong_files(previous)
-        evidence.lost_indexes = [name for name in wrong if name in indexes]
-        others = [name for name in wrong if name not in indexes]
-        evidence.damage = [*previous.faults(), *describe_wrong_files(others)]
-    if previous and not job.force and not evidence.damage:
-        evidence.held = input_lists.read_files(previous)
-        if "contents" not in previous.json:
-            _complete_format_1(previous, evidence)
-    holdings = SeenInputs(evidence.held, sources)
-    touched = [file for file in found if not holdings.untouched(file)]
-    if previous and job.append and touched and evidence.held:
-        _digest_old_files(job, previous, evidence, touched)
-        holdings = SeenInputs(evidence.held, sources)
-        evidence.unpacked = list(_as_if_unpacked(previous, evidence, touched))
-    known = [*evidence.held, *evidence.unpacked]
-    sizes = {(name, file.size) for file in known for name in file.file_names if file.digest}
-    wanted = [
-        sources[file.path]
-        for file in touched
-        if file.role != "data" or any((name, file.size) in sizes for name in file.file_names)
-    ]
-    digests = dict(zip((source.path for source in wanted), _digests(wanted), strict=True))
-    for index, file in enumerate(found):
-        same = holdings.untouched(file)
-        found[index] = dataclasses.replace(
-            file, digest=same.digest if same else digests.get(file.path)
-        )
-    if previous and job.append and tables:
-        evidence.tables = _table_changes(previous, evidence, tables)
-    return evidence
+    """Compares today's input with the data set `previous`, and returns what `decide` takes.
+
+    Args:
+        takes: The job's test of whether a member of an archive is input.
+        young_paths: The files that `--min-age` has taken out of the plan.
+    """
+    by_role = {"part": plan.parts} if plan.parts else {"data": plan.sources}
+    by_role |= {"side": plan.side_files, "table": plan.tables}
+    sources, found = {}, {}
+    for role, listed in by_role.items():
+        for source in listed:
+            sources[source.path] = source
+            found[source.path] = _input_file(source, role, plan.schema.tables)
+    state = RerunState(list(found.values()), young_paths=young_paths)
+
+    if previous and not settings.force:
+        _note_damage(previous, folder, state)
+        if not state.damage:
+            state.seen = old_inputs.completed(input_lists.read_files(previous), previous, state)
+    seen = SeenInputs(state.seen, sources)
+    touched = [file for file in state.found if not seen.untouched(file)]
+    if previous and settings.append and touched and state.seen:
+        old_inputs.take_missing_digests(previous, state, touched, takes)
+        state.archive_matches = list(_archive_matches(previous, state, touched))
+    _add_digests(state, touched, sources)
+    if previous and settings.append and plan.schema.tables:
+        state.table_changes = _table_changes(previous, state, plan.schema.tables)
+    return state
 
 
-def _table_changes(previous: Manifest, evidence: RerunState, tables: FileTables) -> TableChanges:
-    holdings = SeenInputs([*evidence.unpacked, *evidence.held], {f.path for f in evidence.found})
-    found, taken = {}, set()
-    for file in (file for file in evidence.found if file.role == "data"):
-        if known := holdings.same_as(file) or (file.is_archive and holdings.at(file.path)):
-            if known.first_path not in found or known.first_path == file.path:
-                found[known.first_path] = file
-        elif not file.is_archive:
-            taken.update(tables.rows_of(file.path, file.name))
-    members = (member for _, member in _members(previous, evidence))
-    return table_changes.compare(tables, evidence.held, members, found, taken)
-
-
-def member_keys(previous: Manifest, evidence: RerunState) -> Iterator[str]:
-    """What `KnownMembers` goes by."""
-    origins = {file.path: file.first_path for file in evidence.held}
-    for file in evidence.held:
-        for name in file.file_names if file.digest else ():
-            yield known_members.content_key(name, file.folder, str(file.digest), file.records != 0)
-        if file.role == "data" and not file.digest and file.records != 0:
-            yield known_members.undigested_key(
-                posixpath.basename(file.path), file.folder, file.size
-            )
-    for _, member in _members(previous, evidence):
-        if (member.archive, member.name) in evidence.tables.members_to_retry:
+def known_member_keys(previous: Manifest, state: RerunState) -> Iterator[str]:
+    """Yields the keys by which `KnownMembers` recognizes a member that has already gone in."""
+    for file in state.seen:
+        if file.digest:
+            for name in file.file_names:
+                yield known_members.content_key(name, file.folder, file.digest, file.records != 0)
+        elif file.role == "data" and file.records != 0:
+            name = posixpath.basename(file.path)
+            yield known_members.undigested_key(name, file.folder, file.size)
+    first_paths = {file.path: file.first_path for file in state.seen}
+    for _, member in _members(previous, state):
+        if (member.archive, member.name) in state.table_changes.members_to_retry:
             continue
         *_, folder, name = f"{archives.stem_of(member.archive)}/{member.name}".split("/")
         yield known_members.content_key(name, folder, member.digest, member.records != 0)
         if member.records != 0:
-            yield known_members.place_key(origins.get(member.archive, member.archive), member.name)
+            archive = first_paths.get(member.archive, member.archive)
+            yield known_members.place_key(archive, member.name)
 
 
-def _as_found(source: Source, role: str, tables: FileTables | None) -> InputFile:
-    is_loose = role == "data" and not source.is_archive
-    is_link = source.known_by and links.is_link(source.path)
-    return InputFile(
+def _input_file(source: Source, role: str, tables: FileTables | None) -> InputFile:
+    file = InputFile(
         source.path,
         source.name,
         source.size,
         source.modified,
         role,
         lineage=source.lineage if role == "data" else (),
-        target=os.path.basename(os.path.realpath(source.path)) if is_link else None,
         is_archive=source.is_archive,
-        table_values=tables.meaning(source.path, source.name)
-        if tables and is_loose
-        else (None, None),
     )
+    if source.known_by and storage.is_link(source.path):
+        file = dataclasses.replace(file, target=posixpath.basename(storage.real_path(source.path)))
+    if tables and role == "data" and not source.is_archive:
+        file = dataclasses.replace(file, table_values=tables.meaning(source.path, source.name))
+    return file
 
 
-def _digests(sources: Sequence[Source]) -> list[str | None]:
-    with ThreadPoolExecutor(8) as pool:
-        return list(
-            pool.map(lambda s: watching.digest_of(s) if s.known_by == "content" else None, sources)
-        )
+def _note_damage(previous: Manifest, folder: OutputFolder, state: RerunState) -> None:
+    indexes = {shard.index.path for shard in previous.shards if shard.index}
+    wrong = folder.wrong_files(previous)
+    state.lost_indexes = [name for name in wrong if name in indexes]
+    others = [name for name in wrong if name not in indexes]
+    state.damage = [*previous.faults(), *describe_wrong_files(others)]
 
 
-def _members(previous: Manifest, evidence: RerunState) -> Iterator[tuple[int, Member]]:
-    yield from input_lists.read_members(previous)
-    yield from ((0, member) for member in evidence.old_members)
-
-
-def _as_if_unpacked(
-    previous: Manifest, evidence: RerunState, touched: Iterable[InputFile]
-) -> Iterator[InputFile]:
-    """The members that have the name of one of these files, where unpacking would put them."""
-    names = {name for file in touched if not file.is_archive for name in file.file_names}
-    for run, member in _members(previous, evidence) if names else ():
-        if posixpath.basename(member.name) in names:
-            beside = posixpath.dirname(member.archive)
-            for folder in (beside, f"{beside}/{archives.stem_of(member.archive)}"):
-                yield InputFile(
-                    f"{folder}/{member.name}",
-                    member.name,
-                    member.size,
-                    modified=0,
-                    role="copy",
-                    digest=member.digest,
-                    records=member.records,
-                    origin=member.archive,
-                    run=run,
-                )
-
-
-def _complete_format_1(previous: Manifest, evidence: RerunState) -> None:
-    """Adds what format 1 did not list, as far as it can be told without reading any input."""
-    rejected = _rejected_whole(previous)
-    evidence.held = [
-        dataclasses.replace(
-            file,
-            records=0 if (file.path, None) in rejected else None,
-            is_archive=file.role == "data" and archives.has_archive_name(file.name),
-        )
-        for file in evidence.held
-    ]
-    # A job's tables were not tracked. One that is older than the data set is taken for its own.
-    written = storage.entry(previous.locate(MANIFEST_NAME))
-    names = {name for file in evidence.held for name in file.file_names}
-    if written and previous.json.get("job_code"):
-        evidence.held += [
-            file
-            for file in evidence.found
-            if file.role == "side"
-            and not file.file_names & names
-            and file.modified <= written.modified
-        ]
-
-
-def _rejected_whole(previous: Manifest) -> set[tuple[str, str | None]]:
-    """The files and members of which nothing went in. A built-in job gives those no position."""
-    if previous.json.get("job_code") or not previous["rejected"]["path"]:
-        return set()
-    with storage.open_read(previous.locate(previous["rejected"]["path"])) as file:
-        rejects = map(json.loads, file)
-        return {(r["file"], r["member"]) for r in rejects if not r["position"] and not r["record"]}
-
-
-def _digest_old_files(
-    job: JobDefinition, previous: Manifest, evidence: RerunState, touched: Sequence[InputFile]
+def _add_digests(
+    state: RerunState, touched: Sequence[InputFile], sources: dict[str, Source]
 ) -> None:
-    """Reads the inputs that have no digest, are still as they were, and may be among `touched`."""
-    names = {name for file in touched for name in file.file_names}
-    sizes = {file.size for file in touched}
-    has_archive = any(file.is_archive for file in touched)
-    holdings = SeenInputs(evidence.held, {file.path for file in evidence.found})
-    places = {known.path: file for file in evidence.found if (known := holdings.same_as(file))}
-    digests = {}
-    for old in evidence.held:
-        if old.digest or old.lineage is not None or old.role == "copy":
-            continue
-        if not (has_archive or old.is_archive or old.file_names & names or old.size in sizes):
-            continue
-        is_there = watching.is_unchanged(old.path, old.size, old.modified)
-        place = old if is_there else places.get(old.path)
-        if place is None or not storage.exists(place.path):
-            continue
-        source = Source(place.name, place.path, place.size, place.modified, known_by="content")
-        digests[old.path] = watching.digest_of(source)
-        if old.is_archive:
-            rejected = _rejected_whole(previous)
-            evidence.old_members += [
-                Member(
-                    old.path,
-                    m.name,
-                    m.size,
-                    str(m.digest),
-                    0 if (old.path, m.name) in rejected else None,
-                )
-                for part in archives.archive_units(Unit("", "", 0, [source]), job.takes)
-                for m in part.sources
-            ]
-    data = (
-        old
-        for old in evidence.held
-        if old.role == "data" and not old.is_archive and old.records != 0
-    )
-    evidence.old_files = [
-        *((digest, old.path) for old in data if (digest := digests.get(old.path))),
-        *((m.digest, f"{m.archive}: {m.name}") for m in evidence.old_members if m.records != 0),
+    """Gives today's files their digests, as far as the decision needs them.
+
+    An untouched file keeps its earlier digest. A data file is read only if an earlier input has
+    its name and size. Any other data file is new, and gets its digest while it is decoded.
+    """
+    earlier = [file for file in (*state.seen, *state.archive_matches) if file.digest]
+    names_and_sizes = {(name, file.size) for file in earlier for name in file.file_names}
+    to_read = [
+        sources[file.path]
+        for file in touched
+        if sources[file.path].known_by == "content"
+        if file.role != "data" or any((n, file.size) in names_and_sizes for n in file.file_names)
     ]
-    evidence.held = [
-        dataclasses.replace(file, digest=file.digest or digests.get(file.first_path))
-        for file in evidence.held
-    ]
+    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
+        digests = dict(zip((s.path for s in to_read), pool.map(watching.digest_of, to_read)))
+    seen = SeenInputs(state.seen, sources)
+    for index, file in enumerate(state.found):
+        same = seen.untouched(file)
+        digest = same.digest if same else digests.get(file.path)
+        state.found[index] = dataclasses.replace(file, digest=digest)
+
+
+def _members(previous: Manifest, state: RerunState) -> Iterator[tuple[int, Member]]:
+    """Yields every archive member that the data set has seen, with the number of its run."""
+    yield from input_lists.read_members(previous)
+    for member in state.late_members:
+        yield 0, member
+
+
+def _archive_matches(
+    previous: Manifest, state: RerunState, touched: Iterable[InputFile]
+) -> Iterator[InputFile]:
+    """Yields the members that share a name with a loose file, at the paths that unpacking gives."""
+    names = {name for file in touched if not file.is_archive for name in file.file_names}
+    if not names:
+        return
+    for run, member in _members(previous, state):
+        if posixpath.basename(member.name) not in names:
+            continue
+        beside = posixpath.dirname(member.archive)
+        for folder in (beside, f"{beside}/{archives.stem_of(member.archive)}"):
+            yield InputFile(
+                f"{folder}/{member.name}",
+                member.name,
+                member.size,
+                modified=0,
+                role="copy",
+                digest=member.digest,
+                records=member.records,
+                origin=member.archive,
+                run=run,
+            )
+
+
+def _table_changes(previous: Manifest, state: RerunState, tables: FileTables) -> TableChanges:
+    """Compares what today's tables say of earlier inputs with what was said when those went in.
+
+    It also marks the rows that are about earlier inputs, so that none is reported as being without
+    a file.
+    """
+    seen, changes = state.seen_inputs(), TableChanges()
+    still_present: dict[str, InputFile] = {}  # today's files, by the first path of the input
+    rows_of_new_files: set[int] = set()
+    for file in (file for file in state.found if file.role == "data"):
+        if known := seen.same_as(file) or (file.is_archive and seen.at(file.path)):
+            if known.first_path not in still_present or known.first_path == file.path:
+                still_present[known.first_path] = file
+        elif not file.is_archive:
+            rows_of_new_files.update(tables.rows_of(file.path, file.name))
+
+    def has_changed(path: str, name: str, before: Sequence[str | None], is_present: bool) -> bool:
+        rows = tables.rows_of(path, name)
+        if not is_present and rows_of_new_files.intersection(rows):
+            return False  # the row is about a new file that has the name of one that is gone
+        for index in rows:
+            tables.rows[index].has_file = True
+        (row, listed), (old_row, old_listed) = tables.meaning(path, name), before
+        # A table need not keep the rows of earlier nights, but leaving a list changes the split.
+        list_has_changed = listed != old_listed and (is_present or listed is not None)
+        return row not in (None, old_row) or list_has_changed
+
+    for old in (old for old in state.seen if old.role == "data" and not old.is_archive):
+        file = still_present.get(old.path, old)
+        if has_changed(file.path, file.name, old.table_values, old.path in still_present):
+            if old.records == 0:
+                changes.files_to_retry.add(old.path)
+            else:
+                changes.contradicted.append(file.path)
+
+    first_paths = {old.path: old.first_path for old in state.seen if old.is_archive}
+    latest = {
+        (first_paths.get(member.archive, member.archive), member.name): member
+        for _, member in _members(previous, state)
+    }
+    for (archive, name), member in latest.items():
+        path = unpacked_path(member.archive, name)
+        if has_changed(path, name, member.table_values, archive in still_present):
+            if member.records == 0:
+                changes.members_to_retry.add((member.archive, name))
+                changes.files_to_retry.add(archive)
+            else:
+                changes.contradicted.append(f"{member.archive}: {name}")
+    return changes

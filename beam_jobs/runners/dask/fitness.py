@@ -10,7 +10,7 @@ from pathlib import Path
 
 from beam_jobs import own_packages
 from beam_jobs.runners.versions import library_versions
-from transforms.io import storage, watching
+from shardmill import storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
 
@@ -46,8 +46,12 @@ class SharedFiles:
         self.inputs += _spread(list(files.values()))
 
     def add_staging(self, staging: Staging) -> None:
-        storage.touch(staging.path("workers/launcher"))
         self.stagings.append(staging)
+
+    def write_markers(self) -> None:
+        """Leaves a file in each staging folder for the workers to look for, when the run starts."""
+        for staging in self.stagings:
+            storage.touch(staging.path("workers/launcher"))
 
     def fault(self) -> str | None:
         """Called on a worker."""
@@ -55,7 +59,7 @@ class SharedFiles:
             for file in self.inputs:
                 if not storage.exists(file.path):
                     return f"it cannot see the input {file.path}"
-                if not watching.is_unchanged(*file):
+                if not storage.is_unchanged(file):
                     return f"it sees another file than the launcher did at {file.path}"
                 if file.size:
                     storage.read_range(file.path, 0, 1)

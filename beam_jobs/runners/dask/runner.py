@@ -22,6 +22,7 @@ from beam_jobs.runners.dask.fitness import SharedFiles
 from beam_jobs.runners.dask.settings import DaskSettings
 from beam_jobs.runners.dask.worker import Run
 from schemas.errors import JobError, UsageError
+from transforms.io import s3_options
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 30
@@ -61,6 +62,8 @@ class DaskRunner(PipelineRunner):
         settings, given = DaskSettings.of(options), options.get_all_options(drop_default=True)
         for_stores = {key: value for key, value in given.items() if key.startswith(("s3_", "aws_"))}
         run = Run(uuid.uuid4().hex, for_stores, self.files)
+        with s3_options.configured(given):
+            self.files.write_markers()
         with self._client(settings) as client:
             executor = DaskExecutor(client, settings, run, self._notice)
             with contextlib.closing(executor):

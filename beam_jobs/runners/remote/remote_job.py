@@ -10,7 +10,7 @@ from apache_beam.runners.runner import PipelineState
 from beam_jobs.runners import beam_options
 from beam_jobs.runners.remote.flink import FlinkJob
 from schemas.errors import JobError
-from transforms.staging.control import StopFlag
+from transforms.staging.control import RunControl
 
 POLL_SECONDS = 10
 # Polls in a row without an answer. Dataflow's API comes back; a job server that died does not.
@@ -28,15 +28,15 @@ class RemoteJob:
     def __init__(
         self,
         options: PipelineOptions,
-        stop: StopFlag,
+        control: RunControl,
         has_delivered: Callable[[], bool],
         notice: Callable[[str], None],
     ) -> None:
-        self._stop = stop
+        self._control = control
         self._has_delivered = has_delivered
         self._notice = notice
         self._is_template = beam_options.is_template(options)
-        self._flink = FlinkJob.named(options, stop.staging.attempt)
+        self._flink = FlinkJob.named(options, control.staging.attempt)
         on_dataflow = beam_options.runner_name(options) == "dataflow"
         self._patience = DATAFLOW_PATIENCE if on_dataflow else JOB_SERVER_PATIENCE
         # Beam ends the workers in this process as soon as its wait fails.
@@ -97,7 +97,7 @@ class RemoteJob:
 
     def _abandon(self, result: Any) -> None:
         """Each way is tried whatever became of the others, and none hides why we are leaving."""
-        _failure_of(self._stop.set)
+        _failure_of(self._control.stop)
         failure = _failure_of(result.cancel) if result is not None else None
         if self._flink:
             failure = _failure_of(self._flink.cancel)

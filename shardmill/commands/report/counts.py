@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.commands.display import shape_text, size_text
 from shardmill.commands.info import class_name, commonest_labels
 from shardmill.commands.report import charts
@@ -73,7 +73,7 @@ def rejects(manifest: Manifest) -> Iterator[str]:
     yield table(
         ["reason", "records"], ((text(r), f"{n:,}") for r, n in rejected["reasons"].items())
     )
-    with locations.open_binary(manifest.locate(rejected["path"])) as file:
+    with storage.open_read(manifest.locate(rejected["path"])) as file:
         first = [json.loads(line) for line in itertools.islice(file, _REJECTS)]
     keys = ("file", "member", "position", "reason", "detail")
     yield f"<p>The first {len(first)} of {rejected['count']:,} in {text(rejected['path'])}:</p>"

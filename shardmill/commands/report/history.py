@@ -24,7 +24,7 @@ def warnings(manifest: Manifest) -> Iterator[str]:
         items = (f"<li><code>{text(w['code'])}</code> {text(w['message'])}</li>" for w in found)
         yield f'<section class="warnings"><h2>{title}</h2>'
         yield f'<ul class="scroll">{"".join(items)}</ul></section>'
-    elif "warnings" in manifest.json:
+    elif manifest.current["warnings"] is not None:
         yield "<p>No warnings.</p>"
     else:
         yield "<p>Not checked for warnings: the data set is in format 1.</p>"

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.report import counts, distributions, history, inputs
@@ -54,13 +54,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    output = locations.plain_path(arguments.output or "")
-    if locations.is_url(output):
+    output = storage.plain_path(arguments.output or "")
+    if not storage.is_local(output):
         raise invocation.WrongUsageError(
             f"--output {output} is a URL. Write a local file, and copy it there."
         )
-    manifest = read_manifest(locations.plain_path(arguments.path))
-    folder = "." if locations.is_url(manifest.folder) else manifest.folder
+    manifest = read_manifest(storage.plain_path(arguments.path))
+    folder = "." if not storage.is_local(manifest.folder) else manifest.folder
     target = Path(output or Path(folder, "report.html"))
     _write(target, page(manifest))
     print(printable(target))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.format.manifest import read_manifest
 from shardmill.reading.inverse import ids_of
 from shardmill.reading.maps.tile_grid import Place, TileGrid
@@ -21,9 +21,9 @@ _CACHE_BYTES = 16 << 20  # GDAL's own default is a share of the machine's memory
 
 
 def write_geotiff(
-    data_set: locations.PathLike,
+    data_set: storage.PathLike,
     batches: Iterable[Mapping[str, Any]] | Mapping[str, Any],
-    path: locations.PathLike,
+    path: storage.PathLike,
 ) -> None:
     """Writes tiles as one GeoTIFF of the data set's original class ids, or of the labels
     themselves if it has none. The label -1 and pixels without a tile are no-data.
@@ -42,8 +42,8 @@ def write_geotiff(
         OSError: The file cannot be written, for example because the disk is full.
     """
     rasterio = _import_rasterio()
-    path = locations.plain_path(path)
-    if locations.is_url(path):
+    path = storage.plain_path(path)
+    if not storage.is_local(path):
         raise ValueError(f"{path} is a URL. Write a local file, and copy it there.")
     target = Path(path).absolute()
     if not target.parent.is_dir():

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 
 from isal import igzip_lib
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
 from shardmill.format.index import Blocks, IndexFile, read_index
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
@@ -76,7 +76,7 @@ def _from_blocks(
 ) -> list[bytes]:
     size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
     try:
-        data = locations.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
+        data = storage.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
         if blocks.offsets[0]:  # behind a GZIP header
             data = igzip_lib.IgzipDecompressor().decompress(data, size)
         return pick_records(data, blocks.records.item(first), numbers)

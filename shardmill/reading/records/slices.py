@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.errors import DataLossError
 from shardmill.format.index import IndexFile
 from shardmill.format.manifest import Manifest, Shard
@@ -64,7 +64,7 @@ def stretch(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice]:
 
 def check_size(part: Slice) -> None:
     try:
-        size = locations.size(part.path)
+        size = storage.size(part.path)
     except FileNotFoundError:
         raise missing(part) from None
     if size != part.num_bytes:

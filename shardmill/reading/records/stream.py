@@ -8,7 +8,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.reading.records import fetching, order
 from shardmill.reading.records.slices import Slice
 
@@ -35,8 +35,8 @@ class Stream:
         if not size:
             return
         epoch, done = epoch + position // size, position % size
-        is_remote = locations.is_url(self.slices[0].path)
-        pool = ThreadPoolExecutor(order.CYCLE_LENGTH if is_remote else _THREADS)
+        waits_long = not storage.has_fast_seeks(self.slices[0].path)
+        pool = ThreadPoolExecutor(order.CYCLE_LENGTH if waits_long else _THREADS)
         try:
             while stop is None or epoch < stop:
                 yield from self._epoch(epoch, done, pool)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from shardmill import locations
+from shardmill import storage
 from shardmill.reading.records import fetching
 from shardmill.reading.records.order import Lanes
 from shardmill.reading.records.slices import Slice
@@ -159,4 +159,4 @@ def _report_short(path: tf.Tensor) -> tf.Tensor:
 def _tensorflow_opens(path: str) -> bool:
     scheme = path.partition("://")[0]
     has_plugin = scheme != "gs" and scheme in tf.io.gfile.get_registered_schemes()
-    return has_plugin or locations.is_for_tensorflow(path)
+    return has_plugin or storage.is_for_tensorflow(path)

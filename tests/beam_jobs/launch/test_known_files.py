@@ -9,10 +9,10 @@ import pytest
 
 from beam_jobs import JobError, UsageError, option
 from beam_jobs.cli import main
+from shardmill import storage
 from tests.inputs import write_files, write_tar
 from tests.outputs import command, manifest, tree
 from tests.words import Words, held, words
-from transforms.io import storage
 
 FILES = {"train/cat/1.txt": "a\nb\n", "train/dog/1.txt": "c\n", "test/cat/2.txt": "d\n"}
 

@@ -12,9 +12,9 @@ import shutil
 import pytest
 
 from beam_jobs import JobError
+from shardmill import storage
 from tests.inputs import write_tar
 from tests.words import Words, words
-from transforms.io import storage
 
 
 class Killed(BaseException):

@@ -13,9 +13,9 @@ import pytest
 import shardmill
 from beam_jobs import Har, JobError
 from beam_jobs.cli import main
+from shardmill import storage
 from tests.inputs import csv_line, har_values, write_files
 from tests.outputs import command, manifest, tree
-from transforms.io import storage
 
 # Runs `shardmill`, and raises Ctrl-C right before or after the named function of ours.
 INTERRUPTED = """

@@ -21,8 +21,8 @@ import shardmill
 from beam_jobs import Yt8m
 from beam_jobs.cli import main, synthetic
 from beam_jobs.output.folder import OutputFolder
+from shardmill import storage
 from tests.outputs import SHARDMILL, by_id, command, manifest, shard_hashes, tree
-from transforms.io import storage
 
 KINDS = ("first", "overwrite", "append")
 # What shows in the output as a run goes on, and for how long afterwards a kill may come. Most of

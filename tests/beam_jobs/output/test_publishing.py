@@ -11,10 +11,10 @@ from beam_jobs import JobError, UsageError
 from beam_jobs.cli import main
 from beam_jobs.output import locking
 from beam_jobs.output.publishing import Publisher
+from shardmill import storage
 from tests.inputs import write_files
 from tests.outputs import manifest, tree
 from tests.words import Words, words
-from transforms.io import storage
 
 
 @pytest.fixture(scope="module")

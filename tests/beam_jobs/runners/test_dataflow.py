@@ -12,10 +12,10 @@ import pytest
 from beam_jobs import JobError, Yt8m, registry
 from beam_jobs.cli import main
 from beam_jobs.runners import beam_options
+from shardmill import storage
 from tests import inputs
 from tests.conftest import ROOT
 from tests.outputs import by_id, command
-from transforms.io import storage
 
 
 def cloud_flags(folder):
@@ -87,7 +87,7 @@ def test_the_graph_does_not_grow_with_the_input_and_the_template_entry_builds_it
         folder = f"gs://bucket/files{count}"
         data = inputs.write_videos(tmp_path / "one", 1).read_bytes()
         paths = [f"{folder}/in/train{number}.tfrecord" for number in range(count)]
-        storage.each(lambda path, data=data: storage.write(path, data), paths, folder)
+        storage.map_in_parallel(lambda path, data=data: storage.write(path, data), paths, folder)
         arguments = [
             "--job=yt8m",
             f"--input={folder}/in",

@@ -10,9 +10,9 @@ import shardmill
 from beam_jobs import JobError, Sentinel2, UsageError, Yt8m
 from beam_jobs.cli import main
 from beam_jobs.output import locking
+from shardmill import storage
 from tests import inputs
 from tests.outputs import command, decoded, shard_hashes
-from transforms.io import storage
 
 
 @pytest.fixture(params=["gcs", "s3"])

@@ -5,9 +5,9 @@ import pytest
 
 import shardmill
 from beam_jobs import JobError, Sentinel2
+from shardmill import storage
 from tests.inputs import write_raster, write_scene
 from tests.outputs import decoded, manifest
-from transforms.io import storage
 
 
 def write_location(source, number, dates):

@@ -10,9 +10,9 @@ import rasterio
 
 from beam_jobs import JobError, Sentinel2
 from benchmarks.scenes import write_scenes
+from shardmill import storage
 from tests.inputs import write_raster, write_scene
 from tests.outputs import decoded, shard_hashes
-from transforms.io import storage
 from transforms.sentinel2.scenes import observations, windows
 
 

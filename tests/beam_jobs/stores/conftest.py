@@ -5,9 +5,9 @@ import pytest
 from gcsfs.core import GCSFileSystem
 from s3fs import S3FileSystem
 
+from shardmill import storage
 from tests.beam_jobs.runners.conftest import gcs, s3  # noqa: F401
 from tests.beam_jobs.stores.proxy import Proxy
-from transforms.io import storage
 
 _STORES = {"s3": ("s3", "AWS_ENDPOINT_URL"), "gcs": ("gs", "STORAGE_EMULATOR_HOST")}
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401  (no credentials are looked for, and only loopback is reached)
 from beam_jobs.cli import synthetic
+from shardmill import storage
 from tests.beam_jobs.runners.servers import free_port, server
 from tests.beam_jobs.stores.proxy import Proxy
 from tests.outputs import command
-from transforms.io import storage
 from transforms.io.s3_options import place_of
 
 

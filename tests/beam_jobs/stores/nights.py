@@ -8,8 +8,8 @@ import json
 
 import shardmill
 from beam_jobs.cli.job_command import job_command
+from shardmill import storage
 from tests.words import Words, words
-from transforms.io import storage
 
 KINDS = ("first", "overwrite", "append")
 
@@ -29,7 +29,7 @@ class Nights:
     def start(self, kind):
         storage.delete_tree(self.out)
         if kind != "first":
-            storage.each(lambda file: storage.write(*file), self._old.items(), self.out)
+            storage.map_in_parallel(lambda file: storage.write(*file), self._old.items(), self.out)
 
     def run(self, kind):
         """The exit status, and the JSON that the command printed."""

@@ -7,9 +7,9 @@ import pytest
 import shardmill
 from beam_jobs.cli import main
 from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap
+from shardmill import storage
 from tests.beam_jobs.stores.nights import Nights
 from tests.beam_jobs.stores.proxy import refusal
-from transforms.io import storage
 
 
 @pytest.fixture(scope="module")

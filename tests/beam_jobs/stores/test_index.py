@@ -1,7 +1,7 @@
 import shardmill
+from shardmill import storage
 from tests.outputs import tree
 from tests.release.cases import CASES, printed_json
-from transforms.io import storage
 
 
 def test_a_data_set_on_a_store_is_indexed(proxy):

@@ -11,10 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from beam_jobs.launch.progress import Progress
-from shardmill import locations
+from shardmill import storage
 from shardmill.stores import streams
 from tests.beam_jobs.stores.proxy import Answer, refusal
-from transforms.io import storage
 from transforms.io.s3_options import place_of
 
 DATA = random.Random(0).randbytes(100_000)
@@ -30,7 +29,7 @@ def kinds(requests):
 
 
 def fill(folder, names):
-    storage.each(lambda name: storage.write(f"{folder}/{name}", b"x"), names, folder)
+    storage.map_in_parallel(lambda name: storage.write(f"{folder}/{name}", b"x"), names, folder)
 
 
 def test_a_listing_goes_on_behind_an_empty_page(proxy, folder):
@@ -59,7 +58,7 @@ def test_a_listing_goes_on_behind_an_empty_page(proxy, folder):
 
     with proxy.watching(pages) as requests:
         assert [found.path for found in storage.walk(folder)] == [f"{folder}/{n}" for n in "abc"]
-        assert locations.files_under(folder) == list("abc")
+        assert storage.files_under(folder) == list("abc")
     assert kinds(requests) == ["list"] * 6
 
 
@@ -80,7 +79,7 @@ def test_times_do_not_depend_on_the_time_zone(proxy, folder, zone):
 def test_a_process_has_one_client(proxy, folder):
     with ThreadPoolExecutor(4) as pool:
         places = list(pool.map(place_of, [f"{folder}/{number}" for number in range(8)]))
-    places.append(locations.Place.of(folder))
+    places.append(storage.Place.of(folder))
     assert len({id(place.store.filesystem) for place in places}) == 1
 
 
@@ -152,7 +151,7 @@ def test_deletes_go_in_batches_and_show_progress(proxy, folder, monkeypatch, cap
     with proxy.watching() as requests:
         storage.delete_all(folder, [*names, "absent"], Progress(quiet=False).deleted)
     assert kinds(requests) == ["delete batch"] * 21
-    assert locations.files_under(folder) == ["kept"]
+    assert storage.files_under(folder) == ["kept"]
     assert re.findall(r"clear up: (\d+) of 41 objects", capsys.readouterr().err) == ["32", "41"]
 
 
@@ -177,4 +176,4 @@ def test_a_store_without_batches(proxy, folder):
     fill(folder, "abc")
     with proxy.watching(lambda r: r.kind == "delete batch" and refusal(r, 400, "BadRequest")):
         storage.delete_tree(folder)
-    assert not locations.files_under(folder)
+    assert not storage.files_under(folder)

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from shardmill import locations, read_manifest
+from shardmill import read_manifest, storage
 from shardmill.format import index
 from tests.outputs import manifest
 from tests.release.cases import CASES
@@ -74,8 +74,8 @@ def test_blocks_that_need_those_before_them(data, run):
 
 def test_each_shard_is_read_once(data, run, monkeypatch):
     opened = []
-    for name in ("open_binary", "read"):
-        real = getattr(locations, name)
-        monkeypatch.setattr(locations, name, lambda p, *a, f=real: opened.append(p) or f(p, *a))
+    for name in ("open_read", "read"):
+        real = getattr(storage, name)
+        monkeypatch.setattr(storage, name, lambda p, *a, f=real: opened.append(p) or f(p, *a))
     run("verify", data)
     assert {opened.count(str(data / shard.path)) for shard in read_manifest(data).shards} == {1}

@@ -8,8 +8,7 @@ from apache_beam.testing.util import assert_that
 
 from schemas.errors import JobError
 from transforms.analyze import percentiles
-from transforms.staging.checksums import DamagedStagingError
-from transforms.staging.folder import Staging
+from transforms.staging.folder import DamagedStagingError, Staging
 
 
 def hard_columns(rows):

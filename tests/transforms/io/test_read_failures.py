@@ -14,12 +14,13 @@ import pytest
 import shapely
 
 from beam_jobs import Audio, BadRecord, Feature, FileJob, Har, Schema, Sentinel2, Yt8m
+from shardmill import storage
 from tests import inputs
 from tests.outputs import parts_of
 from tests.transforms.audio.test_clips import FORMATS, encoded
 from transforms.decode.decoder import DecodeSettings, RejectLimit
 from transforms.decode.unit_staging import stage_unit
-from transforms.io import read_failures, storage
+from transforms.io import read_failures
 from transforms.io.sources import Source
 from transforms.io.units import into_units
 from transforms.records import decoding

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from schemas.errors import REBUILD_CAUTION, JobError
-from transforms.io import storage
+from shardmill import storage
 from transforms.io.sources import Source
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from schemas import splits
 from schemas.errors import JobError, UsageError, first_few
 from schemas.sentinel2 import TileShape
-from shardmill.locations import is_url
+from shardmill import storage
 from transforms.io import listing
 from transforms.io.sources import Source
 from transforms.sentinel2 import tables
@@ -124,7 +124,7 @@ class MtlccFolder:
 
     def tiles_in(self, datadir: str) -> dict[int, Source]:
         """A source for each tile: its TFRecord file, or else its folder of GeoTIFFs."""
-        folder = datadir if is_url(datadir) else _joined(self.root, datadir)
+        folder = _normalized(storage.relative_to(self.root, datadir))
         inside = folder == self.root or folder.startswith(f"{self.root}/")
         files = self.files if inside else list(listing.files_in(folder, self.output))
         tiles: dict[int, Source] = {}
@@ -165,9 +165,9 @@ class MtlccFolder:
             )
 
 
-def _joined(root: str, relative: str) -> str:
-    scheme, mark, rest = root.rpartition("://")
-    return scheme + mark + posixpath.normpath(posixpath.join(rest, relative))
+def _normalized(path: str) -> str:
+    scheme, mark, rest = path.rpartition("://")
+    return scheme + mark + posixpath.normpath(rest)
 
 
 def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:

@@ -5,16 +5,17 @@ or copy it, take names for patterns when they delete several, and drop the error
 """
 
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
-from shardmill.stores import streams
-from shardmill.stores.store import Store, StoredObject
+from shardmill.storage.objects import BucketStore, ObjectInfo
 
 _ONE_COPY_BYTES = 150 << 20  # above it, s3fs copies in parts
 
 
-class S3(Store):
-    batch_size = 1000
+class S3Store(BucketStore):
+    """The store behind `s3://`. `options` are the arguments of s3fs."""
+
+    delete_batch_size = 1000
 
     def __init__(self, **options: Any) -> None:
         import fsspec
@@ -24,47 +25,46 @@ class S3(Store):
             fsspec.filesystem("s3", use_listings_cache=False, max_concurrency=1, **options)
         )
 
-    def about(self, name: str) -> StoredObject:
+    def request_info(self, name: str) -> ObjectInfo:
         found = self._call("head_object", **_address(name))
         modified = found["LastModified"].timestamp()
-        return StoredObject(name, found["ContentLength"], modified, found.get("ETag", ""))
+        return ObjectInfo(name, found["ContentLength"], modified, found.get("ETag", ""))
 
-    def below(self, folder: str) -> Iterator[StoredObject]:
+    def request_list(self, folder: str) -> Iterator[ObjectInfo]:
         bucket, _, prefix = f"{folder}/".partition("/")
         more: dict[str, str] = {}
         while True:
             page = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
             for found in page.get("Contents", ()):
                 modified = found["LastModified"].timestamp()
-                yield StoredObject(f"{bucket}/{found['Key']}", found["Size"], modified)
+                yield ObjectInfo(f"{bucket}/{found['Key']}", found["Size"], modified)
             if not page.get("IsTruncated"):  # a page may be empty and not the last
                 return
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def open(self, name: str, url: str, size: int | None) -> IO[bytes]:
-        return streams.download(self, name, url, size)
-
-    def put_if(self, name: str, data: bytes, version: str | None) -> None:
+    def request_write_if(self, name: str, data: bytes, expected_version: str | None) -> None:
         from botocore.exceptions import ParamValidationError
 
-        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        condition = (
+            {"IfNoneMatch": "*"} if expected_version is None else {"IfMatch": expected_version}
+        )
         try:
             self._call("put_object", Body=data, **_address(name), **condition)
         except ParamValidationError:  # a botocore from before S3 had conditional writes
-            self.put(name, data)
+            self.filesystem.pipe_file(name, data)
         except OSError as error:
             answer = getattr(error.__cause__, "response", {})
             if answer.get("Error", {}).get("Code") not in ("NotImplemented", "501"):
                 raise
-            self.put(name, data)  # another maker's store
+            self.filesystem.pipe_file(name, data)  # another maker's store
 
-    def copy(self, source: str, target: str, size: int | None) -> None:
+    def request_copy(self, source: str, target: str, size: int | None) -> None:
         if size is None or size > _ONE_COPY_BYTES:
-            super().copy(source, target, size)
+            super().request_copy(source, target, size)
         else:
             self._call("copy_object", CopySource=_address(source), **_address(target))
 
-    def delete_batch(self, names: Sequence[str]) -> Sequence[str]:
+    def request_delete_batch(self, names: Sequence[str]) -> Sequence[str]:
         bucket = _address(names[0])["Bucket"]
         keys = [{"Key": _address(name)["Key"]} for name in names]
         answer = self._call(

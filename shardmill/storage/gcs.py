@@ -9,17 +9,18 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote
 
-from shardmill.stores import streams
-from shardmill.stores.store import Store, StoredObject
+from shardmill.storage.objects import BucketStore, ObjectInfo
 
 _GONE = (b"200", b"204", b"404")
 
 
-class Gcs(Store):
-    batch_size = 100
+class GcsStore(BucketStore):
+    """The store behind `gs://`. It uses an emulator if `STORAGE_EMULATOR_HOST` is set."""
+
+    delete_batch_size = 100
 
     def __init__(self) -> None:
         # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
@@ -34,11 +35,11 @@ class Gcs(Store):
             options["token"] = "anon"  # an emulator needs no credentials, so look for none
         super().__init__(GCSFileSystem(**options))
 
-    def about(self, name: str) -> StoredObject:
+    def request_info(self, name: str) -> ObjectInfo:
         bucket, _, key = name.partition("/")
         return _described(bucket, self._json("b/{}/o/{}", bucket, key))
 
-    def below(self, folder: str) -> Iterator[StoredObject]:
+    def request_list(self, folder: str) -> Iterator[ObjectInfo]:
         bucket, _, prefix = f"{folder}/".partition("/")
         token = None
         while True:
@@ -47,22 +48,19 @@ class Gcs(Store):
             if not (token := page.get("nextPageToken")):  # a page may be empty and not the last
                 return
 
-    def open(self, name: str, url: str, size: int | None) -> IO[bytes]:
-        return streams.download(self, name, url, size)
-
-    def put_if(self, name: str, data: bytes, version: str | None) -> None:
+    def request_write_if(self, name: str, data: bytes, expected_version: str | None) -> None:
         bucket, _, key = name.partition("/")
         self.filesystem.call(
             "POST",
             f"{self._host}/upload/storage/v1/b/{bucket}/o",
             uploadType="media",
             name=key,
-            ifGenerationMatch=version or "0",
+            ifGenerationMatch=expected_version or "0",
             headers={"Content-Type": "application/octet-stream"},
             data=data,
         )
 
-    def delete_batch(self, names: Sequence[str]) -> Sequence[str]:
+    def request_delete_batch(self, names: Sequence[str]) -> Sequence[str]:
         boundary = uuid.uuid4().hex
         parts = (
             f"--{boundary}\r\nContent-Type: application/http\r\nContent-ID: <{number}>\r\n\r\n"
@@ -88,8 +86,8 @@ class Gcs(Store):
         return self.filesystem.call("GET", path, *names, json_out=True, **query)
 
 
-def _described(bucket: str, found: Mapping[str, Any]) -> StoredObject:
+def _described(bucket: str, found: Mapping[str, Any]) -> ObjectInfo:
     modified = datetime.datetime.fromisoformat(found["updated"]).timestamp()  # it ends in Z
-    return StoredObject(
+    return ObjectInfo(
         f"{bucket}/{found['name']}", int(found["size"]), modified, str(found["generation"])
     )

@@ -1,1 +1,0 @@
-"""The public PTransforms that need a job or the publisher."""

@@ -1,0 +1,147 @@
+"""The options that every job has.
+
+To add one, declare it here with `added_option`, and read it from `settings` in the place where it
+acts. The launcher and every stage are given that frozen object.
+"""
+
+from schemas import options
+from schemas.errors import UsageError
+from schemas.options import DeclaresOptions, added_option, option
+
+
+class SharedOptions(DeclaresOptions):
+    """The options that every job has. A job inherits them, and so do a run's settings."""
+
+    input: tuple[str, ...] = option(
+        help="files, folders or globs; may be repeated", metavar="PATH", path=True, effect="none"
+    )
+    output: str = option(help="the data set's folder", metavar="DIR", path=True, effect="none")
+    normalize: str | None = option(
+        None, "how to scale", choices=("minmax", "zscore", "percentile", "none"), effect="transform"
+    )
+    range: tuple[float, float] | None = option(
+        None,
+        "the target of minmax and percentile (default: -1 1)",
+        metavar=("LO", "HI"),
+        minimum=-1e30,
+        maximum=1e30,
+        effect="transform",
+    )
+    per_channel: bool | None = option(
+        None, "scale along the last axis, not over the whole feature", effect="transform"
+    )
+    percentiles: tuple[float, float] | None = added_option(
+        None,
+        "those that percentile maps onto --range (default: 2 98), or that --clip cuts at",
+        metavar=("LO", "HI"),
+        minimum=0,
+        maximum=100,
+        effect="transform",
+    )
+    clip: bool | None = added_option(
+        None, "hold values within the analyzed range, or within --percentiles", effect="transform"
+    )
+    preprocess: str | None = added_option(
+        None,
+        "a Python file with a tf.Transform preprocessing_fn",
+        metavar="FILE.py",
+        path=True,
+        effect="transform",
+        serving=False,
+    )
+    analyze: str | None = option(
+        None,
+        "the splits that statistics come from (default: *train*, or all if there is none)",
+        metavar="PATTERN",
+        effect="transform",
+    )
+    transform_from: str | None = option(
+        None, "reuse another output's statistics", metavar="DIR", path=True, effect="transform"
+    )
+    compression: str = option("gzip", "of the shards", choices=("gzip", "none"), effect="shards")
+    dtype: str | None = added_option(
+        None,
+        "how analyzed floats are stored; readers give float32 (default: float32)",
+        choices=("float32", "float16"),
+        effect="shards",
+        serving=False,
+    )
+    shard_size: int | None = option(
+        None,
+        "about this much a shard, on disk (default: 128MiB)",
+        metavar="SIZE",
+        convert=options.parse_size,
+        effect="shards",
+    )
+    num_shards: int | None = option(
+        None,
+        "shards for each split, in place of a size",
+        metavar="N",
+        minimum=1,
+        maximum=99_999,
+        effect="shards",
+    )
+    seed: int = option(0, "fixes the order of the records", metavar="N")
+    sample: float | None = added_option(
+        None,
+        "keep only this share of the input records, the same ones in every run",
+        metavar="P%",
+        convert=options.parse_share,
+        serving=False,
+    )
+    max_bad_records: int | str = option(
+        0,
+        "skip and list up to this many bad records, or this share",
+        metavar="N|P%",
+        convert=options.parse_count_or_percentage,
+        effect="shards",
+    )
+    workers: int | None = option(
+        None,
+        "local parallelism (default: all usable cores)",
+        metavar="N",
+        minimum=1,
+        maximum=1024,
+        effect="none",
+    )
+    runner_option: tuple[str, ...] = option(
+        (), "an option that only the runner's job server knows", metavar="NAME=VALUE", effect="none"
+    )
+    overwrite: bool = option(False, "replace the data set if anything changed", effect="none")
+    force: bool = option(False, "replace the data set even if nothing changed", effect="none")
+    append: bool = option(False, "add the new input files to the data set", effect="none")
+    dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
+    strict: bool = added_option(False, "publish nothing if there is a warning", effect="none")
+    allow: tuple[str, ...] = added_option(
+        (), "warnings that --strict accepts", metavar="CODE", effect="none"
+    )
+    max_drift: float | None = added_option(
+        None,
+        "publish nothing if a drift score is above this",
+        metavar="X",
+        minimum=0,
+        effect="none",
+    )
+    min_age: float | None = added_option(
+        None,
+        "leave files that were modified more recently for the next run: 10m",
+        metavar="TIME",
+        convert=options.parse_seconds,
+        effect="none",
+    )
+
+
+def check_together(given: SharedOptions) -> None:
+    """Raises `UsageError` for options that are each valid, and that contradict each other."""
+    if not given.input:
+        raise UsageError("--input names nothing")
+    if given.append and (given.overwrite or given.force):
+        raise UsageError("--append does not go with --overwrite or --force")
+    if given.shard_size and given.num_shards:
+        raise UsageError("give --shard-size or --num-shards, not both")
+    if given.range and not given.range[0] < given.range[1]:
+        raise UsageError("--range: LO must be below HI")
+    if given.percentiles and not given.percentiles[0] < given.percentiles[1]:
+        raise UsageError("--percentiles: LO must be below HI")
+    if given.analyze and given.transform_from:
+        raise UsageError("--analyze has no use with --transform-from, which analyzes nothing")

@@ -1,1 +1,0 @@
-"""Object stores through fsspec's clients, with one request for each operation."""
