@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shardmill.reading.examples import iter_examples
     from shardmill.reading.follower import Follower
     from shardmill.reading.inverse import original_class_ids, unscale
-    from shardmill.reading.maps.mosaic import write_geotiff
+    from shardmill.reading.maps import write_geotiff
     from shardmill.reading.random_access import source
     from shardmill.reading.tf_data import load
     from shardmill.reading.weights import class_weights
@@ -49,7 +49,7 @@ _MODULES = {
     "read_manifest": "format.manifest",
     "source": "reading.random_access",
     "unscale": "reading.inverse",
-    "write_geotiff": "reading.maps.mosaic",
+    "write_geotiff": "reading.maps",
 }
 
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 from beam_jobs.job import Job
 from beam_jobs.serving.module import demanding, serving_module
 from shardmill.format.features import Feature
-from shardmill.reading.form import lacks_channel_axis
+from shardmill.reading.options import lacks_channel_axis
 from shardmill.reading.selection import require_count
-from shardmill.reading.tensors.parsing import with_max_frames
+from shardmill.reading.tensors import with_max_frames
 from shardmill.storage import PathLike, plain_path
 
 

@@ -10,7 +10,7 @@ from shardmill.format.features import Feature
 from shardmill.format.index import IndexFile, Labels, listed_label, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import pick_records
-from shardmill.reading.arrays.decoding import Decoder
+from shardmill.reading.arrays import Decoder
 
 
 def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from shardmill import storage
 from shardmill.format.manifest import Manifest, Shard, Split
-from shardmill.reading.arrays.finishing import ArrayForm, batch_of, examples_of
-from shardmill.reading.records.parts import Part, index_and_count
-from shardmill.reading.records.slices import Slice, check_size
-from shardmill.reading.records.stream import Stream
+from shardmill.reading.arrays import ArrayForm, batch_of, examples_of
+from shardmill.reading.options import one_or_several
+from shardmill.reading.order import Stream
 from shardmill.reading.selection import Selection, require_count, select
-from shardmill.reading.several import one_or_several
+from shardmill.reading.slices import Slice, check_size
+from shardmill.reading.subsets import Part, index_and_count
 
 # Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
 _PARSE_RECORDS, _PARSE_BYTES = 32, 1 << 20

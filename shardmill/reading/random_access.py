@@ -12,11 +12,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shardmill import storage
-from shardmill.reading.arrays.finishing import ArrayForm, Located, examples_of
-from shardmill.reading.records import fetching
-from shardmill.reading.records.slices import Slice
+from shardmill.reading.arrays import ArrayForm, Located, examples_of
+from shardmill.reading.options import one_or_several
 from shardmill.reading.selection import require_count, select
-from shardmill.reading.several import one_or_several
+from shardmill.reading.slices import Slice, fetch_records, read_slice
 
 
 @one_or_several
@@ -80,7 +79,7 @@ class Source:
         return f"shardmill.source({self._split!r}, {len(self)} records, {records})"
 
     def __iter__(self) -> Iterator[Any]:
-        records = ((part.path, data) for part in self._slices for data in fetching.read_slice(part))
+        records = ((part.path, data) for part in self._slices for data in read_slice(part))
         for position, record in enumerate(records):
             yield from self._examples([record], [position])
 
@@ -115,6 +114,6 @@ class Source:
 
 def _records(part: Slice, numbers: list[int]) -> list[bytes]:
     if part.index:
-        return fetching.fetch(part, numbers)
+        return fetch_records(part, numbers)
     wanted = dataclasses.replace(part, only=np.array(numbers)).cut(0, len(numbers))
-    return list(fetching.read_slice(wanted))
+    return list(read_slice(wanted))

@@ -15,10 +15,9 @@ from shardmill.errors import DataLossError
 from shardmill.format.features import Feature, label_among
 from shardmill.format.index import lists_labels
 from shardmill.format.manifest import Manifest, read_manifest
-from shardmill.reading.records import order, parts
-from shardmill.reading.records.classes import renumbering, with_classes
-from shardmill.reading.records.slices import Slice, check_size
-from shardmill.reading.records.split_spec import Chosen, choose
+from shardmill.reading import order, subsets
+from shardmill.reading.slices import Slice, check_size
+from shardmill.reading.subsets import Chosen, choose, renumbering, with_classes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +100,7 @@ def select(
     path: storage.PathLike,
     split: str,
     features: Sequence[str] | None,
-    shard: parts.Part | None = None,
+    shard: subsets.Part | None = None,
     equal_parts: bool = False,
     classes: Sequence[int | str] | None = None,
 ) -> Selection:
@@ -117,7 +116,7 @@ def select(
             raise ValueError(
                 f"{split!r} has no feature {name!r}. Its features: {', '.join(available)}"
             )
-    index, count = parts.index_and_count(shard or (0, 1))
+    index, count = subsets.index_and_count(shard or (0, 1))
     groups, table, label = [own.slices for own in chosen], None, label_among(available)
     with ThreadPoolExecutor(16) as pool:
         if classes is not None:
@@ -130,7 +129,7 @@ def select(
         runs = list(dict.fromkeys(order.run_of(part) for group in groups for part in group))
         if len(runs) > 1 and count > 1:  # so that each worker has its share of every run
             groups = [series for group in groups for series in order.by_series(group)]
-        groups = parts.deal(groups, index, count, equal_parts)
+        groups = subsets.deal(groups, index, count, equal_parts)
         first_run = runs[0] if len(runs) > 1 else None
         selection = Selection(manifest, available, tuple(wanted), groups, table, first_run)
         list(pool.map(check_size, selection.slices))

@@ -8,9 +8,9 @@ import numpy as np
 from shardmill import storage
 from shardmill.format.index import lists_labels, read_index
 from shardmill.reading.examples import iter_examples
-from shardmill.reading.records.classes import has_multi_label_record
+from shardmill.reading.options import one_or_several
 from shardmill.reading.selection import Selection, select
-from shardmill.reading.several import one_or_several
+from shardmill.reading.subsets import has_multi_label_record
 
 
 @one_or_several

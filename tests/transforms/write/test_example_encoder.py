@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardmill.format.features import Feature
-from shardmill.reading.arrays.decoding import Decoder
+from shardmill.reading.arrays import Decoder
 from tests import inputs
 from transforms import columns as cols
 from transforms.write.example_encoder import encode_examples

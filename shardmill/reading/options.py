@@ -1,10 +1,13 @@
 """The options that say what an example looks like, which all three readers share."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from shardmill.format.features import Feature
 from shardmill.reading.selection import Selection, require_count
+from shardmill.storage import PathLike
 
 _CHANNEL_AXES = ("channel", "band")
 
@@ -101,3 +104,37 @@ def with_steps(feature: Feature, count: int, **changes: Any) -> Feature:
     """With a fixed number of steps, of which a length feature counts the real ones."""
     length = feature.length or f"{feature.name}/length"
     return dataclasses.replace(feature, shape=(count, *feature.shape[1:]), length=length, **changes)
+
+
+# A list of splits gives a list of readers, as in TFDS.
+
+
+_Options = ParamSpec("_Options")
+_Reader = TypeVar("_Reader")
+
+
+class _Opener(Protocol[_Options, _Reader]):
+    @overload
+    def __call__(
+        self, path: PathLike, split: str, *args: _Options.args, **options: _Options.kwargs
+    ) -> _Reader: ...
+
+    @overload
+    def __call__(
+        self,
+        path: PathLike,
+        split: list[str] | tuple[str, ...],
+        *args: _Options.args,
+        **options: _Options.kwargs,
+    ) -> list[_Reader]: ...
+
+
+def one_or_several(
+    open_one: Callable[Concatenate[PathLike, str, _Options], _Reader],
+) -> _Opener[_Options, _Reader]:
+    @functools.wraps(open_one)
+    def opened(path: PathLike, split: Any, **options: Any) -> Any:
+        one = functools.partial(cast(Any, open_one), path, **options)
+        return list(map(one, split)) if isinstance(split, list | tuple) else one(split)
+
+    return cast(_Opener[_Options, _Reader], opened)

@@ -1,19 +1,152 @@
-"""`write_geotiff`: labelled or predicted tiles, back on a map."""
+"""Where tiles lie on the one grid of pixels that they share."""
 
 import contextlib
+import itertools
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmill import storage
 from shardmill.format.manifest import read_manifest
 from shardmill.reading.inverse import ids_of
-from shardmill.reading.maps.tile_grid import Place, TileGrid
-from shardmill.reading.maps.tile_spool import BLOCK, TileSpool
 from shardmill.reading.output_files import explaining_failure, replacing
+
+MAX_SIDE = 250_000  # pixels: 2,500 km at 10 m
+_TOLERANCE = 1e-3  # of a pixel, so that it holds in metres and in degrees alike
+
+
+class Place(NamedTuple):
+    """`terms` is the geotransform, in GDAL's order."""
+
+    terms: tuple[float, ...]
+    srid: int
+
+
+class TileGrid:
+    """Rows and columns count from the first tile's corner. The extent grows with each tile."""
+
+    def __init__(self, first: Place) -> None:
+        self.srid = first.srid
+        self.top = self.left = self._bottom = self._right = 0
+        self._first = first.terms
+        # The outermost tiles' own coordinates, since computing them would round.
+        self._x, self._y = first.terms[0], first.terms[3]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._bottom - self.top, self._right - self.left
+
+    @property
+    def terms(self) -> tuple[float, ...]:
+        """The geotransform of the whole."""
+        return self._x, self._first[1], 0.0, self._y, 0.0, self._first[5]
+
+    def add(self, place: Place, height: int, width: int) -> tuple[int, int]:
+        """Gives the tile's first row and column. Raises `ValueError` if it does not fit in."""
+        x, x_size, x_turn, y, y_turn, y_size = place.terms
+        if not all(map(math.isfinite, place.terms)) or x_turn or y_turn or 0 in (x_size, y_size):
+            raise ValueError(f"{place.terms} is not the geotransform of a grid without rotation")
+        if place.srid != self.srid:
+            raise ValueError(
+                f"the tiles have several reference systems: srid {self.srid} and {place.srid}. "
+                "Write a file for each."
+            )
+        row = self._index(place, y - self._first[3], y_size, self._first[5], height)
+        column = self._index(place, x - self._first[0], x_size, self._first[1], width)
+        if row < self.top:
+            self.top, self._y = row, y
+        if column < self.left:
+            self.left, self._x = column, x
+        self._bottom = max(self._bottom, row + height)
+        self._right = max(self._right, column + width)
+        self._check_side(place, max(self.shape))
+        return row, column
+
+    def _index(self, place: Place, distance: float, size: float, step: float, length: int) -> int:
+        """Along one axis. `size` is the tile's pixel size, and `step` the grid's."""
+        start = distance / step
+        self._check_side(place, abs(start))
+        if abs(start - round(start)) > _TOLERANCE or abs(size / step - 1) * length > _TOLERANCE:
+            raise ValueError(
+                f"the tiles are not on one grid: {place.terms} does not line up with "
+                f"{self._first}. Write a file for each grid, and keep geotransforms float64."
+            )
+        return round(start)
+
+    def _check_side(self, place: Place, side: float) -> None:
+        if side > MAX_SIDE:
+            raise ValueError(
+                f"with the tile at {place.terms} the mosaic would be {side:,.0f} pixels a side or "
+                f"more, and the limit is {MAX_SIDE:,}. Write a file for each region."
+            )
+
+
+# Tiles that come in any order wait on disk, and come back as whole blocks of the mosaic.
+
+
+BLOCK = 256  # pixels a side
+
+
+class TileSpool:
+    """SQLite sorts on disk, so memory does not depend on the number of tiles."""
+
+    def __init__(self, path: str) -> None:
+        self._db = sqlite3.connect(path)
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            PRAGMA synchronous = OFF;
+            CREATE TABLE tiles (id INTEGER PRIMARY KEY, y, x, height, width, dtype, pixels);
+            CREATE TABLE blocks (top, start, tile, PRIMARY KEY (top, start, tile)) WITHOUT ROWID;
+            """
+        )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, row: int, column: int, pixels: np.ndarray) -> None:
+        """`pixels` is [y, x]."""
+        values = (row, column, *pixels.shape, pixels.dtype.str, pixels.tobytes())
+        self._db.execute("INSERT INTO tiles VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
+
+    def blocks(
+        self, grid: TileGrid, dtype: str, nodata: int
+    ) -> Iterator[tuple[int, int, np.ndarray]]:
+        """The row, column and pixels of each block that a tile touches. Where tiles overlap, the
+        last one with a value counts.
+        """
+        self._db.executemany("INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", self._touched(grid))
+        found = self._db.execute(
+            "SELECT top, start, y, x, height, width, dtype, pixels "
+            "FROM blocks CROSS JOIN tiles ON id = tile ORDER BY top, start, tile"
+        )
+        for (top, left), tiles in itertools.groupby(found, key=lambda entry: entry[:2]):
+            shape = min(BLOCK, grid.shape[0] - top), min(BLOCK, grid.shape[1] - left)
+            block = np.full(shape, nodata, dtype)
+            for _, _, y, x, height, width, stored, data in tiles:
+                row, column = y - grid.top - top, x - grid.left - left
+                target = block[max(row, 0) : row + height, max(column, 0) : column + width]
+                pixels = np.frombuffer(data, stored).reshape(height, width)
+                pixels = pixels[max(-row, 0) : shape[0] - row, max(-column, 0) : shape[1] - column]
+                np.copyto(target, pixels, where=pixels != nodata)
+            yield top, left, block
+
+    def _touched(self, grid: TileGrid) -> Iterator[tuple[int, int, int]]:
+        for tile, y, x, height, width in self._db.execute(
+            "SELECT id, y, x, height, width FROM tiles"
+        ):
+            row, column = y - grid.top, x - grid.left
+            for top in range(row - row % BLOCK, row + height, BLOCK):
+                for left in range(column - column % BLOCK, column + width, BLOCK):
+                    yield top, left, tile
+
+
+# `write_geotiff`: labelled or predicted tiles, back on a map.
+
 
 _KEYS = ("geotransform", "srid", "labels")
 _DTYPES = ("int16", "int32", "int64")

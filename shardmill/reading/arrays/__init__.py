@@ -1,1 +1,0 @@
-"""From serialized records to NumPy arrays."""

@@ -1,1 +1,0 @@
-"""Predictions for tiles, put together as a GeoTIFF."""

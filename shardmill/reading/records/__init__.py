@@ -1,1 +1,0 @@
-"""Which records a reader gives, in which order, and their bytes."""

@@ -1,1 +1,0 @@
-"""The parts of `load`, which import TensorFlow."""
