@@ -26,7 +26,9 @@ def real_steps(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
 
 def real_values(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
     """For stored values: bools that broadcast to them, False for padding and no-data. Or None."""
-    return _joined(feature, real_steps(feature, batch, xp), batch[feature.name], feature.nodata)
+    return _without_nodata(
+        feature, real_steps(feature, batch, xp), batch[feature.name], feature.nodata
+    )
 
 
 def real_steps_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
@@ -41,7 +43,9 @@ def real_steps_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any
 def real_values_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
     """As `real_values`, for what the readers give. There, no-data is exactly zero."""
     steps = real_steps_after_scaling(feature, batch, xp)
-    return _joined(feature, steps, batch[feature.name], None if feature.nodata is None else 0)
+    return _without_nodata(
+        feature, steps, batch[feature.name], None if feature.nodata is None else 0
+    )
 
 
 def along_steps(per_step: Any, feature: Feature) -> Any:
@@ -50,7 +54,7 @@ def along_steps(per_step: Any, feature: Feature) -> Any:
     return per_step[(..., *within_step)]
 
 
-def _joined(feature: Feature, steps: Any, values: Any, nodata: int | None) -> Any:
+def _without_nodata(feature: Feature, steps: Any, values: Any, nodata: int | None) -> Any:
     real = None if steps is None else along_steps(steps, feature)
     if nodata is None:
         return real

@@ -47,11 +47,11 @@ def scaled(
     the lowest and the highest value to give.
     """
     dtype = feature.dtype if is_narrow(feature, batch) else "float64"
-    values = _on_line(feature, batch, scale, offset, dtype, xp)
+    values = _affine(feature, batch, scale, offset, dtype, xp)
     if bounds is not None:
         low, high = (cast(bound, dtype, xp) for bound in bounds)
         values = xp.minimum(xp.maximum(values, low), high)
-    return _blanked(feature, batch, cast(values, feature.dtype, xp), xp)
+    return _blank_padding(feature, batch, cast(values, feature.dtype, xp), xp)
 
 
 def read_back(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
@@ -68,19 +68,19 @@ def read_back(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
     # float64 would lose the low digits of a large integer, such as a time in nanoseconds.
     if np.dtype(feature.staged_dtype).kind != "f" and not ((scale % 1).any() or (offset % 1).any()):
         whole = np.array(feature.scale, np.int64), np.array(feature.offset, np.int64)
-        values = _on_line(feature, batch, *whole, "int64", xp)
+        values = _affine(feature, batch, *whole, "int64", xp)
     else:
-        values = cast(xp.round(_on_line(feature, batch, scale, offset, "float64", xp)), "int64", xp)
-    return _blanked(feature, batch, values, xp)
+        values = cast(xp.round(_affine(feature, batch, scale, offset, "float64", xp)), "int64", xp)
+    return _blank_padding(feature, batch, values, xp)
 
 
-def _on_line(
+def _affine(
     feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any, dtype: str, xp: Any
 ) -> Any:
     return shifted(feature, batch, dtype, xp) * cast(scale, dtype, xp) + cast(offset, dtype, xp)
 
 
-def _blanked(feature: Feature, batch: Mapping[str, Any], values: Any, xp: Any) -> Any:
+def _blank_padding(feature: Feature, batch: Mapping[str, Any], values: Any, xp: Any) -> Any:
     real = real_values(feature, batch, xp)
     blank = np.array(-1 if feature.label else 0, feature.dtype)  # the label 0 is a class
     return values if real is None else xp.where(real, values, blank)

@@ -12,57 +12,63 @@ from shardmill.errors import DataLossError
 from shardmill.format import padding, protos, scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
-from shardmill.reading.options import Form, with_steps, with_time_axis
+from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_time_axis
 
-Located = tuple[str, bytes]  # a record, with its shard's path
+LocatedRecord = tuple[str, bytes]  # a record, with its shard's path
 Seeds = Sequence[Sequence[int] | None]  # for each record's draws
 
 
-class ArrayForm(Form):
+class ArrayOptions(ExampleOptions):
     @functools.cached_property
     def decoder(self) -> "Decoder":
         return Decoder(self.features)
 
 
-def batch_of(form: ArrayForm, records: Sequence[Located], seeds: Seeds = ()) -> Any:
-    return form.arranged(_columns(form, records, seeds))
+def decode_batch(options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds = ()) -> Any:
+    return options.arrange(_decode_columns(options, records, seeds))
 
 
-def examples_of(form: ArrayForm, records: Sequence[Located], seeds: Seeds = ()) -> list[Any]:
+def decode_examples(
+    options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds = ()
+) -> list[Any]:
     """Each has arrays of its own, so keeping one does not keep the others."""
-    columns = _columns(form, records, seeds)
+    columns = _decode_columns(options, records, seeds)
     for name, column in columns.items():
         if len(records) > 1 and isinstance(column, np.ndarray) and column.ndim > 1:
             columns[name] = [row.copy() for row in column]
     rows = range(len(records))
-    return [form.arranged({name: column[row] for name, column in columns.items()}) for row in rows]
+    return [
+        options.arrange({name: column[row] for name, column in columns.items()}) for row in rows
+    ]
 
 
-def _columns(form: ArrayForm, records: Sequence[Located], seeds: Seeds) -> dict[str, Any]:
-    features, batch = form.features, _stored(form, records)
+def _decode_columns(
+    options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds
+) -> dict[str, Any]:
+    features, batch = options.features, _decode_stored(options, records)
     # Sampling and flips come before scaling, while there are fewer and smaller numbers.
-    if form.max_frames:
-        features, batch = with_max_frames(features, batch, form.max_frames)
-    if form.is_random:
+    if options.max_frames:
+        features, batch = with_max_frames(features, batch, options.max_frames)
+    if options.is_random:
         generators = [np.random.default_rng(seed) for seed in seeds]
-    if form.temporal_samples:
-        count = form.temporal_samples
+    if options.temporal_samples:
+        count = options.temporal_samples
         features, batch = sample_time(features, batch, count, generators)
-    if form.augment:
+    if options.augment:
         flip(features, batch, generators)
-    return {name: _finished(form, features[name], batch) for name in form.returned}
+    return {name: _finish_feature(options, features[name], batch) for name in options.returned}
 
 
-def _stored(form: ArrayForm, records: Sequence[Located]) -> dict[str, Any]:
+def _decode_stored(options: ArrayOptions, records: Sequence[LocatedRecord]) -> dict[str, Any]:
     try:
-        return form.decoder.batch([data for _, data in records])
+        return options.decoder.batch([data for _, data in records])
     except ValueError as error:
         for record in records if len(records) > 1 else ():
-            _stored(form, [record])  # to name the right shard
+            _decode_stored(options, [record])  # to name the right shard
         raise DataLossError(records[0][0], f"a record does not fit the manifest: {error}") from None
 
 
-def _finished(form: ArrayForm, feature: Feature, batch: dict[str, Any]) -> Any:
+def _finish_feature(options: ArrayOptions, feature: Feature, batch: dict[str, Any]) -> Any:
     values = batch[feature.name]
     if feature.encoding == "raw" and not feature.varies:
         values = scaling.read_back(feature, batch, np)
@@ -70,18 +76,18 @@ def _finished(form: ArrayForm, feature: Feature, batch: dict[str, Any]) -> Any:
         names = [name for name in (feature.name, *feature.companions) if name in batch]
         rows = ({name: batch[name][row][None] for name in names} for row in range(len(values)))
         values = [scaling.read_back(feature, row, np)[0] for row in rows]
-    if feature.label and (table := form.selection.classes) is not None:
+    if feature.label and (table := options.selection.classes) is not None:
         values = [table[row] for row in values] if feature.varies else table[values]
         if feature.varies and lists_labels(feature):
             values = [row[row >= 0] for row in values]
-    if feature.label and form.one_hot and form.num_classes:
-        return _hot(values, form.num_classes)
-    if form.channel_axis and form.adds_channel_axis(feature):
+    if feature.label and options.one_hot and options.num_classes:
+        return _one_hot(values, options.num_classes)
+    if options.channel_axis and options.adds_channel_axis(feature):
         return [row[..., None] for row in values] if feature.varies else values[..., None]
     return values
 
 
-def _hot(labels: Any, num_classes: int) -> np.ndarray:
+def _one_hot(labels: Any, num_classes: int) -> np.ndarray:
     """One-hot for each label (all zero for -1), or multi-hot for each of a list of arrays."""
     is_ragged = isinstance(labels, list)
     flat = np.concatenate([row.ravel() for row in labels]) if is_ragged else labels.ravel()
@@ -105,8 +111,10 @@ _STEP_BYTES = 256 << 10  # of records at a time, so that their copies stay in th
 class Decoder:
     def __init__(self, features: Mapping[str, Feature]) -> None:
         self._features = features
-        self._blocks = {n: _Block.of(f) for n, f in features.items() if _Block.suits(f)}
-        self._others = [name for name in features if name not in self._blocks]
+        self._fixed_size = {
+            n: _FixedSizeFeature.of(f) for n, f in features.items() if _FixedSizeFeature.suits(f)
+        }
+        self._others = [name for name in features if name not in self._fixed_size]
 
     def batch(self, records: Sequence[bytes]) -> dict[str, Any]:
         """An array with a row for each record, or a list of arrays where the length varies.
@@ -117,24 +125,26 @@ class Decoder:
         count = len(records)
         if count == 1:  # as random access has it, where the steps below cost more than they save
             [own] = protos.encoded_features(records)
-            batch = {name: block.single(own[name]) for name, block in self._blocks.items()}
+            batch = {name: block.single(own[name]) for name, block in self._fixed_size.items()}
             return batch | {
-                name: _column(self._features[name], [own[name]]) for name in self._others
+                name: _decode_column(self._features[name], [own[name]]) for name in self._others
             }
-        batch = {name: block.empty(count) for name, block in self._blocks.items()}
+        batch = {name: block.empty(count) for name, block in self._fixed_size.items()}
         encoded: dict[str, list[bytes]] = {name: [] for name in self._others}
         step = _STEP_BYTES // (len(records[0]) + 1) + 1
         for start in range(0, count, step):
             found = protos.encoded_features(records[start : start + step])
-            for name, block in self._blocks.items():
+            for name, block in self._fixed_size.items():
                 block.fill(batch[name][start : start + step], [own[name] for own in found])
             for name, items in encoded.items():
                 items += [own[name] for own in found]
-        return batch | {name: _column(self._features[name], own) for name, own in encoded.items()}
+        return batch | {
+            name: _decode_column(self._features[name], own) for name, own in encoded.items()
+        }
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _FixedSizeFeature:
     """A feature whose values end its encoding, behind a head that is the same in every record."""
 
     feature: Feature
@@ -158,7 +168,7 @@ class _Block:
         feature, start = self.feature, len(self.head)
         size = start + feature.fixed_size * self.stored.itemsize
         if len(encoded) != size or not encoded.startswith(self.head):
-            return _row(feature, encoded)[None]
+            return _decode_value(feature, encoded)[None]
         stored = np.ndarray((1, *feature.fixed_shape), self.stored, encoded, start)
         return stored.astype(feature.staged_dtype)
 
@@ -172,10 +182,10 @@ class _Block:
             joined = b"".join(encoded)
             rows.reshape(shape)[:] = np.ndarray(shape, self.stored, joined, len(head), strides)
         else:  # protobuf allows other forms
-            rows[:] = [_row(self.feature, item) for item in encoded]
+            rows[:] = [_decode_value(self.feature, item) for item in encoded]
 
 
-def _column(feature: Feature, encoded: list[bytes]) -> Any:
+def _decode_column(feature: Feature, encoded: list[bytes]) -> Any:
     if feature.encoding == "list" and feature.dtype == "int64":
         values, counts = protos.integer_lists(encoded)
         if feature.varies:
@@ -187,11 +197,11 @@ def _column(feature: Feature, encoded: list[bytes]) -> Any:
         texts = protos.listed(b"".join(encoded), "string")  # each has at least one
         if len(texts) == len(encoded):
             return np.array(texts, object)
-    rows = [_row(feature, item) for item in encoded]
+    rows = [_decode_value(feature, item) for item in encoded]
     return rows if feature.varies else np.stack(rows)
 
 
-def _row(feature: Feature, encoded: bytes) -> np.ndarray:
+def _decode_value(feature: Feature, encoded: bytes) -> np.ndarray:
     if not encoded and not (feature.varies and feature.encoding == "list"):
         raise ValueError(f"it has no feature {feature.name!r}")
     if feature.encoding == "list":
@@ -220,8 +230,8 @@ def with_max_frames(features: dict[str, Feature], batch: dict[str, Any], count: 
     features, batch = dict(features), dict(batch)
     for name, feature in with_time_axis(features).items():
         if feature.varies:
-            features[name] = with_steps(feature, count)
-            _fill(features[name], [row[:count] for row in batch[name]], batch, 0)
+            features[name] = with_fixed_steps(feature, count)
+            _store_padded(features[name], [row[:count] for row in batch[name]], batch, 0)
     return features, batch
 
 
@@ -240,9 +250,9 @@ def sample_time(
         drawn.append(np.sort(real[np.argsort(generator.random(len(real)))[:count]]))
     features, batch = dict(features), dict(batch)
     for name, feature in timed.items():
-        features[name] = with_steps(feature, count, mask=None)
+        features[name] = with_fixed_steps(feature, count, mask=None)
         rows = [row[steps] for row, steps in zip(batch[name], drawn)]
-        _fill(features[name], rows, batch, -1 if feature.label else 0)
+        _store_padded(features[name], rows, batch, -1 if feature.label else 0)
     return features, batch
 
 
@@ -262,7 +272,9 @@ def _real_steps(feature: Feature, batch: dict[str, Any]) -> Any:
     return [np.ones(len(row), bool) for row in batch[feature.name]] if real is None else real
 
 
-def _fill(feature: Feature, rows: list[np.ndarray], batch: dict[str, Any], blank: int) -> None:
+def _store_padded(
+    feature: Feature, rows: list[np.ndarray], batch: dict[str, Any], blank: int
+) -> None:
     """Enters the rows, padded to the feature's steps, and their lengths."""
     dense = np.empty((len(rows), *feature.fixed_shape), rows[0].dtype)
     dense[:] = b"" if feature.dtype == "string" else np.array(blank).astype(dense.dtype)

@@ -9,12 +9,12 @@ from typing import Any
 
 from shardmill import storage
 from shardmill.format.manifest import Manifest, Shard, Split
-from shardmill.reading.arrays import ArrayForm, batch_of, examples_of
+from shardmill.reading.arrays import ArrayOptions, decode_batch, decode_examples
 from shardmill.reading.options import one_or_several
 from shardmill.reading.order import Stream
 from shardmill.reading.selection import Selection, require_count, select
 from shardmill.reading.slices import Slice, check_size
-from shardmill.reading.subsets import Part, index_and_count
+from shardmill.reading.subsets import WorkerPart, index_and_count
 
 # Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
 _PARSE_RECORDS, _PARSE_BYTES = 32, 1 << 20
@@ -33,7 +33,7 @@ def iter_examples(
     drop_remainder: bool = False,
     features: Sequence[str] | None = None,
     classes: Sequence[int | str] | None = None,
-    shard: Part | None = None,
+    shard: WorkerPart | None = None,
     equal_parts: bool = False,
     position: int = 0,
     as_supervised: bool = False,
@@ -58,7 +58,7 @@ def iter_examples(
     if shuffle and seed is None and position:
         raise ValueError("a shuffled iterator resumes only with its seed; pass seed=")
     selection = select(path, split, features, shard, equal_parts, classes)
-    form = ArrayForm(
+    options = ArrayOptions(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
@@ -70,8 +70,8 @@ def iter_examples(
         augment=augment,
     )
     if position:
-        selection.expect_skipping()
-    if not (shuffle or form.is_random):
+        selection.warn_if_unindexed()
+    if not (shuffle or options.is_random):
         seed = None
     else:
         seed = secrets.randbits(63) if seed is None else int(seed)
@@ -80,13 +80,15 @@ def iter_examples(
         window = selection.buffer_size(shuffle_buffer)
         stream = dataclasses.replace(stream, lanes=selection.lanes, seed=seed, window=window)
     part = index_and_count(shard or (0, 1))[0]
-    return Examples(form, stream, seed, position, epoch, repeat, batch_size, drop_remainder, part)
+    return Examples(
+        options, stream, seed, position, epoch, repeat, batch_size, drop_remainder, part
+    )
 
 
 def slice_examples(selection: Selection, part: Slice) -> "Examples":
     """Those of one of a selection's slices."""
     own = dataclasses.replace(selection, groups=[[part]])
-    return Examples(ArrayForm(own), Stream([part], 1, None, None, 1))
+    return Examples(ArrayOptions(own), Stream([part], 1, None, None, 1))
 
 
 def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -> "Examples":
@@ -100,7 +102,7 @@ def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -
 class Examples(Iterator[Any]):
     """The iterator that `iter_examples` returns. A pickled or forked copy goes on by itself."""
 
-    _form: ArrayForm = dataclasses.field(repr=False)
+    _options: ArrayOptions = dataclasses.field(repr=False)
     _stream: Stream = dataclasses.field(repr=False)
     seed: int | None = None
     position: int = 0
@@ -116,7 +118,7 @@ class Examples(Iterator[Any]):
 
     def __len__(self) -> int:
         """The examples or batches from where it started."""
-        size = self._form.selection.num_records
+        size = self._options.selection.num_records
         if self._repeat is None and size:
             raise TypeError("with repeat=None, the examples have no end")
         count, spare = divmod(
@@ -144,16 +146,16 @@ class Examples(Iterator[Any]):
 
 def _elements(start: Examples) -> Iterator[tuple[int, Any]]:
     """Each with the number of examples in it."""
-    form, selection = start._form, start._form.selection
+    options, selection = start._options, start._options.selection
     stop = None if start._repeat is None else start._epoch + start._repeat
     records = start._stream.records(start._epoch, stop, start.position)
     size = start._batch_size or min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
     place = start._epoch * selection.num_records + start.position
     while some := list(itertools.islice(records, size)):
-        places = range(place, place + len(some)) if form.is_random else ()
+        places = range(place, place + len(some)) if options.is_random else ()
         seeds = [((start.seed or 0) % 2**64, start._part, own) for own in places]
         place += len(some)
         if not start._batch_size:
-            yield from ((1, example) for example in examples_of(form, some, seeds))
+            yield from ((1, example) for example in decode_examples(options, some, seeds))
         elif len(some) == size or not start._drop_remainder:
-            yield len(some), batch_of(form, some, seeds)
+            yield len(some), decode_batch(options, some, seeds)

@@ -19,44 +19,51 @@ MAX_SIDE = 250_000  # pixels: 2,500 km at 10 m
 _TOLERANCE = 1e-3  # of a pixel, so that it holds in metres and in degrees alike
 
 
-class Place(NamedTuple):
-    """`terms` is the geotransform, in GDAL's order."""
+class Georeference(NamedTuple):
+    """`geotransform` is the geotransform, in GDAL's order."""
 
-    terms: tuple[float, ...]
+    geotransform: tuple[float, ...]
     srid: int
 
 
 class TileGrid:
     """Rows and columns count from the first tile's corner. The extent grows with each tile."""
 
-    def __init__(self, first: Place) -> None:
+    def __init__(self, first: Georeference) -> None:
         self.srid = first.srid
         self.top = self.left = self._bottom = self._right = 0
-        self._first = first.terms
+        self._first = first.geotransform
         # The outermost tiles' own coordinates, since computing them would round.
-        self._x, self._y = first.terms[0], first.terms[3]
+        self._x, self._y = first.geotransform[0], first.geotransform[3]
 
     @property
     def shape(self) -> tuple[int, int]:
         return self._bottom - self.top, self._right - self.left
 
     @property
-    def terms(self) -> tuple[float, ...]:
+    def geotransform(self) -> tuple[float, ...]:
         """The geotransform of the whole."""
         return self._x, self._first[1], 0.0, self._y, 0.0, self._first[5]
 
-    def add(self, place: Place, height: int, width: int) -> tuple[int, int]:
+    def add(self, place: Georeference, height: int, width: int) -> tuple[int, int]:
         """Gives the tile's first row and column. Raises `ValueError` if it does not fit in."""
-        x, x_size, x_turn, y, y_turn, y_size = place.terms
-        if not all(map(math.isfinite, place.terms)) or x_turn or y_turn or 0 in (x_size, y_size):
-            raise ValueError(f"{place.terms} is not the geotransform of a grid without rotation")
+        x, x_size, x_turn, y, y_turn, y_size = place.geotransform
+        if (
+            not all(map(math.isfinite, place.geotransform))
+            or x_turn
+            or y_turn
+            or 0 in (x_size, y_size)
+        ):
+            raise ValueError(
+                f"{place.geotransform} is not the geotransform of a grid without rotation"
+            )
         if place.srid != self.srid:
             raise ValueError(
                 f"the tiles have several reference systems: srid {self.srid} and {place.srid}. "
                 "Write a file for each."
             )
-        row = self._index(place, y - self._first[3], y_size, self._first[5], height)
-        column = self._index(place, x - self._first[0], x_size, self._first[1], width)
+        row = self._pixel_index(place, y - self._first[3], y_size, self._first[5], height)
+        column = self._pixel_index(place, x - self._first[0], x_size, self._first[1], width)
         if row < self.top:
             self.top, self._y = row, y
         if column < self.left:
@@ -66,21 +73,23 @@ class TileGrid:
         self._check_side(place, max(self.shape))
         return row, column
 
-    def _index(self, place: Place, distance: float, size: float, step: float, length: int) -> int:
+    def _pixel_index(
+        self, place: Georeference, distance: float, size: float, step: float, length: int
+    ) -> int:
         """Along one axis. `size` is the tile's pixel size, and `step` the grid's."""
         start = distance / step
         self._check_side(place, abs(start))
         if abs(start - round(start)) > _TOLERANCE or abs(size / step - 1) * length > _TOLERANCE:
             raise ValueError(
-                f"the tiles are not on one grid: {place.terms} does not line up with "
+                f"the tiles are not on one grid: {place.geotransform} does not line up with "
                 f"{self._first}. Write a file for each grid, and keep geotransforms float64."
             )
         return round(start)
 
-    def _check_side(self, place: Place, side: float) -> None:
+    def _check_side(self, place: Georeference, side: float) -> None:
         if side > MAX_SIDE:
             raise ValueError(
-                f"with the tile at {place.terms} the mosaic would be {side:,.0f} pixels a side or "
+                f"with the tile at {place.geotransform} the mosaic would be {side:,.0f} pixels a side or "
                 f"more, and the limit is {MAX_SIDE:,}. Write a file for each region."
             )
 
@@ -119,7 +128,9 @@ class TileSpool:
         """The row, column and pixels of each block that a tile touches. Where tiles overlap, the
         last one with a value counts.
         """
-        self._db.executemany("INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", self._touched(grid))
+        self._db.executemany(
+            "INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", self._touched_blocks(grid)
+        )
         found = self._db.execute(
             "SELECT top, start, y, x, height, width, dtype, pixels "
             "FROM blocks CROSS JOIN tiles ON id = tile ORDER BY top, start, tile"
@@ -135,7 +146,7 @@ class TileSpool:
                 np.copyto(target, pixels, where=pixels != nodata)
             yield top, left, block
 
-    def _touched(self, grid: TileGrid) -> Iterator[tuple[int, int, int]]:
+    def _touched_blocks(self, grid: TileGrid) -> Iterator[tuple[int, int, int]]:
         for tile, y, x, height, width in self._db.execute(
             "SELECT id, y, x, height, width FROM tiles"
         ):
@@ -183,16 +194,16 @@ def write_geotiff(
         raise FileNotFoundError(f"{target.parent} is no folder, so {target.name} has no place")
     class_ids = read_manifest(data_set).json.get("class_ids")
     nodata = min(class_ids) - 1 if class_ids and -1 in class_ids else -1
-    tiles = _tiles([batches] if isinstance(batches, Mapping) else batches)
+    tiles = _unbatched_tiles([batches] if isinstance(batches, Mapping) else batches)
     with (
         replacing(target) as draft,
         explaining_failure(target, sqlite3.OperationalError),
         contextlib.closing(TileSpool(str(draft.with_name("tiles")))) as spool,
     ):
         # An OSError in this step comes from the caller's batches, so it passes unchanged.
-        grid, dtype = _fill(spool, tiles, class_ids, nodata)
+        grid, dtype = _spool_tiles(spool, tiles, class_ids, nodata)
         with explaining_failure(target), rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
-            _write(rasterio, draft, spool, grid, dtype, nodata)
+            _write_blocks(rasterio, draft, spool, grid, dtype, nodata)
 
 
 def _import_rasterio() -> Any:
@@ -205,28 +216,32 @@ def _import_rasterio() -> Any:
     return rasterio
 
 
-def _tiles(batches: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Place, np.ndarray]]:
+def _unbatched_tiles(
+    batches: Iterable[Mapping[str, Any]],
+) -> Iterator[tuple[Georeference, np.ndarray]]:
     for batch in batches:
         if not isinstance(batch, Mapping) or any(key not in batch for key in _KEYS):
             raise ValueError(f"each batch must be a dict with {', '.join(_KEYS)}")
-        terms, srids, labels = (np.asarray(batch[key]) for key in _KEYS)
-        shapes = f"{list(terms.shape)}, {list(srids.shape)} and {list(labels.shape)}"
-        if terms.ndim == 1:
-            terms, labels = terms[None], labels[None]
-        fits = labels.ndim == 3 and terms.shape == (len(labels), 6) and all(labels.shape[1:])
+        geotransform, srids, labels = (np.asarray(batch[key]) for key in _KEYS)
+        shapes = f"{list(geotransform.shape)}, {list(srids.shape)} and {list(labels.shape)}"
+        if geotransform.ndim == 1:
+            geotransform, labels = geotransform[None], labels[None]
+        fits = labels.ndim == 3 and geotransform.shape == (len(labels), 6) and all(labels.shape[1:])
         if not fits or srids.shape not in ((), (len(labels),)):
             raise ValueError(
                 "geotransform, srid and labels must have the shapes [6], [] and [y, x], with or "
                 f"without a batch axis, not {shapes}. Take the argmax of class scores, and one "
                 "date of labels per date."
             )
-        for own, srid, tile in zip(terms, np.broadcast_to(srids, len(labels)), labels, strict=True):
-            yield Place(tuple(map(float, own)), int(srid)), tile
+        for own, srid, tile in zip(
+            geotransform, np.broadcast_to(srids, len(labels)), labels, strict=True
+        ):
+            yield Georeference(tuple(map(float, own)), int(srid)), tile
 
 
-def _fill(
+def _spool_tiles(
     spool: TileSpool,
-    tiles: Iterable[tuple[Place, np.ndarray]],
+    tiles: Iterable[tuple[Georeference, np.ndarray]],
     class_ids: Sequence[int] | None,
     nodata: int,
 ) -> tuple[TileGrid, str]:
@@ -255,7 +270,7 @@ def _dtype_for(values: Sequence[int]) -> str:
     return next(name for name in _DTYPES if np.iinfo(name).min <= low <= high <= np.iinfo(name).max)
 
 
-def _write(
+def _write_blocks(
     rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid, dtype: str, nodata: int
 ) -> None:
     def blocks() -> Iterator[tuple[Any, np.ndarray]]:
@@ -272,7 +287,7 @@ def _write(
         dtype=dtype,
         nodata=nodata,
         crs=rasterio.CRS.from_epsg(grid.srid) if grid.srid else None,
-        transform=rasterio.Affine.from_gdal(*grid.terms),
+        transform=rasterio.Affine.from_gdal(*grid.geotransform),
         tiled=True,
         blockxsize=BLOCK,
         blockysize=BLOCK,

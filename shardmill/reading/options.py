@@ -13,7 +13,7 @@ _CHANNEL_AXES = ("channel", "band")
 
 
 @dataclasses.dataclass(eq=False)
-class Form:
+class ExampleOptions:
     """Checks the options against the features.
 
     Attributes:
@@ -69,7 +69,7 @@ class Form:
     def adds_channel_axis(self, feature: Feature) -> bool:
         return bool(self.channel_axis) and lacks_channel_axis(feature)
 
-    def arranged(self, values: dict[str, Any]) -> Any:
+    def arrange(self, values: dict[str, Any]) -> Any:
         """The `returned` features as a dict, or as `(inputs, label)`."""
         if not self.as_supervised:
             return values
@@ -100,7 +100,7 @@ def with_time_axis(features: dict[str, Feature]) -> dict[str, Feature]:
     return {name: feature for name, feature in features.items() if feature.axes[:1] == ("time",)}
 
 
-def with_steps(feature: Feature, count: int, **changes: Any) -> Feature:
+def with_fixed_steps(feature: Feature, count: int, **changes: Any) -> Feature:
     """With a fixed number of steps, of which a length feature counts the real ones."""
     length = feature.length or f"{feature.name}/length"
     return dataclasses.replace(feature, shape=(count, *feature.shape[1:]), length=length, **changes)

@@ -32,7 +32,7 @@ def run_of(part: Slice) -> str:
     return found["run"] if found else ""
 
 
-def by_series(slices: Iterable[Slice]) -> list[list[Slice]]:
+def group_by_folder_and_run(slices: Iterable[Slice]) -> list[list[Slice]]:
     """Those that one run wrote into one folder, together."""
     series = collections.defaultdict(list)
     for part in slices:
@@ -70,12 +70,12 @@ class Lanes:
         places, total = {part: index for index, part in enumerate(slices)}, sum(map(len, slices))
         first: list[list[int]] = []
         later: list[list[int]] = []
-        for series in by_series(slices):
+        for series in group_by_folder_and_run(slices):
             count = math.ceil(CYCLE_LENGTH * sum(map(len, series)) / total)
-            lanes = _dealt([[places[part]] for part in series], count)
+            lanes = _merge_lanes([[places[part]] for part in series], count)
             (first if run_of(series[0]) == first_run else later).extend(lanes)
-        first = _dealt(first, MAX_OPEN_SHARDS // 2)
-        members = first + _dealt(later, MAX_OPEN_SHARDS - len(first))
+        first = _merge_lanes(first, MAX_OPEN_SHARDS // 2)
+        members = first + _merge_lanes(later, MAX_OPEN_SHARDS - len(first))
         sizes = [sum(len(slices[index]) for index in lane) for lane in members]
         return cls(members, np.array(sizes, np.int64))
 
@@ -83,7 +83,7 @@ class Lanes:
     def rounds(self) -> int:
         return math.ceil(int(self.sizes.sum()) / _ROUND_RECORDS)
 
-    def takes(self, round_: Any) -> Any:
+    def counts_in_round(self, round_: Any) -> Any:
         """The records that each lane gives in a round, whose number may be a tensor."""
         rounds, count = self.rounds, len(self.sizes)
         phases = np.arange(count) * rounds // count  # or short lanes would all wait for the end
@@ -100,11 +100,11 @@ class Lanes:
             for lane in self.members
         ]
         for round_ in range(self.rounds):
-            for lane, count in zip(lanes, self.takes(round_).tolist()):
+            for lane, count in zip(lanes, self.counts_in_round(round_).tolist()):
                 yield from itertools.islice(lane, count)
 
 
-def _dealt(lanes: list[list[int]], most: int) -> list[list[int]]:
+def _merge_lanes(lanes: list[list[int]], most: int) -> list[list[int]]:
     return [list(itertools.chain(*lanes[first::most])) for first in range(min(most, len(lanes)))]
 
 

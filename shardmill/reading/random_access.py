@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shardmill import storage
-from shardmill.reading.arrays import ArrayForm, Located, examples_of
+from shardmill.reading.arrays import ArrayOptions, LocatedRecord, decode_examples
 from shardmill.reading.options import one_or_several
 from shardmill.reading.selection import require_count, select
 from shardmill.reading.slices import Slice, fetch_records, read_slice
@@ -41,8 +41,8 @@ def source(
     at each reading. With one, they follow from it, the position and the source's `epoch`.
     """
     selection = select(path, split, features, classes=classes)
-    selection.expect_skipping()
-    form = ArrayForm(
+    selection.warn_if_unindexed()
+    options = ArrayOptions(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
@@ -53,16 +53,16 @@ def source(
         temporal_samples=temporal_samples,
         augment=augment,
     )
-    return Source(form, split, seed, require_count("epoch", epoch, 0))
+    return Source(options, split, seed, require_count("epoch", epoch, 0))
 
 
 class Source:
     """It keeps no file open and reading leaves it as it is, so threads and forks may share it."""
 
-    def __init__(self, form: ArrayForm, split: str, seed: int | None, epoch: int) -> None:
-        self._form = form
+    def __init__(self, options: ArrayOptions, split: str, seed: int | None, epoch: int) -> None:
+        self._options = options
         self._split = split
-        self._slices = [part for group in form.selection.groups for part in group]
+        self._slices = [part for group in options.selection.groups for part in group]
         self._starts = [0, *itertools.accumulate(map(len, self._slices))]
         self.seed = seed
         self.epoch = epoch
@@ -72,7 +72,7 @@ class Source:
 
     def __repr__(self) -> str:
         """Grain resumes a checkpoint only with a source that has the same."""
-        selection = self._form.selection
+        selection = self._options.selection
         shards = "".join(shard.sha256 for shard in selection.manifest.shards)
         classes = b"" if selection.classes is None else selection.classes.tobytes()
         records = hashlib.sha256(shards.encode() + classes).hexdigest()[:12]
@@ -92,7 +92,7 @@ class Source:
         by_slice = collections.defaultdict(list)
         for position in sorted(set(checked)):
             by_slice[bisect.bisect_right(self._starts, position) - 1].append(position)
-        found: dict[int, Located] = {}
+        found: dict[int, LocatedRecord] = {}
         for index, own in by_slice.items():
             part, start = self._slices[index], self._starts[index]
             records = _records(part, [part.number(position - start) for position in own])
@@ -105,11 +105,11 @@ class Source:
             raise IndexError(f"{self._split!r} has {size:,} records, and none at {number:,}")
         return number % size
 
-    def _examples(self, records: Sequence[Located], positions: Sequence[int]) -> list[Any]:
+    def _examples(self, records: Sequence[LocatedRecord], positions: Sequence[int]) -> list[Any]:
         if self.seed is None:
-            return examples_of(self._form, records, [None] * len(records))
+            return decode_examples(self._options, records, [None] * len(records))
         seeds = [(int(self.seed) % 2**64, self.epoch, position) for position in positions]
-        return examples_of(self._form, records, seeds)
+        return decode_examples(self._options, records, seeds)
 
 
 def _records(part: Slice, numbers: list[int]) -> list[bytes]:

@@ -17,7 +17,7 @@ from shardmill.format.index import lists_labels
 from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading import order, subsets
 from shardmill.reading.slices import Slice, check_size
-from shardmill.reading.subsets import Chosen, choose, renumbering, with_classes
+from shardmill.reading.subsets import SplitSlices, keep_classes, renumbering_table, resolve_splits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,17 +90,17 @@ class Selection:
         size = sum(part.num_bytes for part in self.slices)
         return max(1, min(10_000, (256 << 20) * records // max(size, 1)))
 
-    def expect_skipping(self) -> None:
+    def warn_if_unindexed(self) -> None:
         """Says once that a data set has no index, when one would have saved time."""
         if not all(part.index for part in self.slices):
-            _tell_of_no_index(self.manifest.folder)
+            _warn_once_of_no_index(self.manifest.folder)
 
 
 def select(
     path: storage.PathLike,
     split: str,
     features: Sequence[str] | None,
-    shard: subsets.Part | None = None,
+    shard: subsets.WorkerPart | None = None,
     equal_parts: bool = False,
     classes: Sequence[int | str] | None = None,
 ) -> Selection:
@@ -108,7 +108,7 @@ def select(
     manifest = read_manifest(path)
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
-    chosen = choose(manifest, split)
+    chosen = resolve_splits(manifest, split)
     available = _common_features(manifest, chosen, split)
     wanted = [features] if isinstance(features, str) else features or available
     for name in wanted:
@@ -122,19 +122,19 @@ def select(
         if classes is not None:
             if not label:
                 raise ValueError(f"classes needs labels, and {split!r} has none")
-            table = renumbering(manifest, classes)
+            table = renumbering_table(manifest, classes)
             if lists_labels(label):
-                keep = functools.partial(with_classes, label=label, table=table)
+                keep = functools.partial(keep_classes, label=label, table=table)
                 groups = [list(filter(None, pool.map(keep, group))) for group in groups]
         runs = list(dict.fromkeys(order.run_of(part) for group in groups for part in group))
         if len(runs) > 1 and count > 1:  # so that each worker has its share of every run
-            groups = [series for group in groups for series in order.by_series(group)]
-        groups = subsets.deal(groups, index, count, equal_parts)
+            groups = [series for group in groups for series in order.group_by_folder_and_run(group)]
+        groups = subsets.worker_share(groups, index, count, equal_parts)
         first_run = runs[0] if len(runs) > 1 else None
         selection = Selection(manifest, available, tuple(wanted), groups, table, first_run)
         list(pool.map(check_size, selection.slices))
     if any(part.skips for part in selection.slices):
-        selection.expect_skipping()
+        selection.warn_if_unindexed()
     return selection
 
 
@@ -144,7 +144,9 @@ def require_count(name: str, value: int, least: int = 1) -> int:
     return value
 
 
-def _common_features(manifest: Manifest, chosen: list[Chosen], spec: str) -> dict[str, Feature]:
+def _common_features(
+    manifest: Manifest, chosen: list[SplitSlices], spec: str
+) -> dict[str, Feature]:
     first = manifest.splits[chosen[0].split].features
     for other in chosen[1:]:
         theirs = manifest.splits[other.split].features
@@ -157,7 +159,7 @@ def _common_features(manifest: Manifest, chosen: list[Chosen], spec: str) -> dic
 
 
 @functools.cache
-def _tell_of_no_index(folder: str) -> None:
+def _warn_once_of_no_index(folder: str) -> None:
     logging.getLogger("shardmill").warning(
         "%s has shards without an index, so finding a record means inflating all before it. "
         "`shardmill index` adds one.",

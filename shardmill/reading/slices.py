@@ -61,7 +61,7 @@ class Slice:
         return dataclasses.replace(self, start=first, stop=last + 1, only=only)
 
 
-def stretch(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice]:
+def cut_slices(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice]:
     """The positions `start` to `stop` of slices in a row."""
     for part in slices:
         if max(start, 0) < min(stop, len(part)):
@@ -73,7 +73,7 @@ def check_size(part: Slice) -> None:
     try:
         size = storage.size(part.path)
     except FileNotFoundError:
-        raise missing(part) from None
+        raise missing_shard_error(part) from None
     if size != part.num_bytes:
         raise DataLossError(
             part.path,
@@ -82,7 +82,7 @@ def check_size(part: Slice) -> None:
         )
 
 
-def missing(part: Slice) -> DataLossError:
+def missing_shard_error(part: Slice) -> DataLossError:
     return DataLossError(part.path, "the manifest lists this shard, and it is missing")
 
 
@@ -97,17 +97,17 @@ def read_slice(
 ) -> Iterator[bytes]:
     """With a `pool`, the next chunk is fetched and inflated there while this one is used."""
     if not part.index:
-        return _from_the_start(part)
-    chunks = _chunks(part, _blocks(part.index), chunk_bytes)
+        return _read_from_start(part)
+    chunks = _chunks(part, _cached_blocks(part.index), chunk_bytes)
     if pool:
-        return itertools.chain.from_iterable(_ahead(part, chunks, pool))
+        return itertools.chain.from_iterable(_fetch_ahead(part, chunks, pool))
     return itertools.chain.from_iterable(fetch_records(part, numbers) for numbers in chunks)
 
 
 def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
     """The records of these rising numbers in an indexed shard. Neighbouring blocks are one read."""
     assert part.index
-    blocks = _blocks(part.index)
+    blocks = _cached_blocks(part.index)
     found: list[bytes] = []
     while (done := len(found)) < len(numbers):
         first = int(blocks.records.searchsorted(numbers[done], "right")) - 1
@@ -117,12 +117,12 @@ def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
             stop, end = first + 1, bisect.bisect_left(numbers, blocks.records[first + 1])
             while end < len(numbers) and numbers[end] < blocks.records[stop + 1]:
                 stop, end = stop + 1, bisect.bisect_left(numbers, blocks.records[stop + 1])
-        found += _from_blocks(part, blocks, first, stop, numbers[done:end])
+        found += _read_blocks(part, blocks, first, stop, numbers[done:end])
     return found
 
 
 @functools.lru_cache(2048)  # at most 200 kB for a shard of the default size
-def _blocks(file: IndexFile) -> Blocks:
+def _cached_blocks(file: IndexFile) -> Blocks:
     return read_index(file)[0]
 
 
@@ -136,7 +136,9 @@ def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
         done = end
 
 
-def _ahead(part: Slice, chunks: Iterator[Sequence[int]], pool: Executor) -> Iterator[list[bytes]]:
+def _fetch_ahead(
+    part: Slice, chunks: Iterator[Sequence[int]], pool: Executor
+) -> Iterator[list[bytes]]:
     pending: collections.deque[Future[list[bytes]]] = collections.deque()
     for numbers in chunks:
         pending.append(pool.submit(fetch_records, part, numbers))
@@ -145,7 +147,7 @@ def _ahead(part: Slice, chunks: Iterator[Sequence[int]], pool: Executor) -> Iter
     yield from (future.result() for future in pending)
 
 
-def _from_blocks(
+def _read_blocks(
     part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
 ) -> list[bytes]:
     size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
@@ -155,23 +157,23 @@ def _from_blocks(
             data = igzip_lib.IgzipDecompressor().decompress(data, size)
         return pick_records(data, blocks.records.item(first), numbers)
     except FileNotFoundError:
-        raise missing(part) from None
+        raise missing_shard_error(part) from None
     except (ValueError, igzip_lib.IsalError):
         pass
     # Reading in order tells the place and the cause.
     whole = Slice(part.path, 0, part.total, part.total, part.num_bytes, None)
-    collections.deque(_from_the_start(whole), maxlen=0)
+    collections.deque(_read_from_start(whole), maxlen=0)
     raise DataLossError(part.path, "the shard does not fit its index: it has been replaced")
 
 
-def _from_the_start(part: Slice) -> Iterator[bytes]:
+def _read_from_start(part: Slice) -> Iterator[bytes]:
     """Checks the count when it reaches the end of the shard."""
     count = offset = 0
     wanted = part.numbers() if part.only is None else set(part.numbers())
     try:
         records = iter_records(part.path, max_record_size=PROTOBUF_LIMIT)
     except FileNotFoundError:
-        raise missing(part) from None
+        raise missing_shard_error(part) from None
     for count, record in enumerate(records, start=1):
         # The consumer may never ask for more, so the stream's end is read before the last record.
         if count == part.total and next(records, None):

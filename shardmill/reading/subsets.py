@@ -13,7 +13,7 @@ from shardmill.format import protos, split_patterns
 from shardmill.format.features import Feature
 from shardmill.format.index import Labels, read_index
 from shardmill.format.manifest import Manifest, Shard
-from shardmill.reading.slices import Slice, read_slice, stretch
+from shardmill.reading.slices import Slice, cut_slices, read_slice
 
 _END = r"\s*(-?\d[\d_]*(?:\.\d+)?%|-?\d[\d_]*)?\s*"
 _SLICED = re.compile(rf"(.+?)\s*\[{_END}:{_END}\]")
@@ -21,7 +21,7 @@ _LOOKS_SLICED = re.compile(r".*\[.*[:%].*")
 
 
 @dataclasses.dataclass(frozen=True)
-class Chosen:
+class SplitSlices:
     """What one term takes of one split, in the order in which it is stored."""
 
     split: str
@@ -31,7 +31,7 @@ class Chosen:
         return sum(map(len, self.slices))
 
 
-def choose(manifest: Manifest, spec: str) -> list[Chosen]:
+def resolve_splits(manifest: Manifest, spec: str) -> list[SplitSlices]:
     is_name = not isinstance(spec, str) or spec in manifest.splits
     # A name may have a plus in it, and a pattern may stand for such a name. But a slice is never
     # taken for a pattern's set of characters, as which `*[:80%]` would match `fold0`.
@@ -39,10 +39,10 @@ def choose(manifest: Manifest, spec: str) -> list[Chosen]:
         not _LOOKS_SLICED.fullmatch(spec) and split_patterns.matching(spec, manifest.splits)
     ):
         return list(_whole_splits(manifest, spec))
-    return [chosen for term in spec.split("+") for chosen in _term(manifest, term.strip())]
+    return [chosen for term in spec.split("+") for chosen in _resolve_term(manifest, term.strip())]
 
 
-def _term(manifest: Manifest, term: str) -> Iterator[Chosen]:
+def _resolve_term(manifest: Manifest, term: str) -> Iterator[SplitSlices]:
     found = _SLICED.fullmatch(term)
     if not found or _LOOKS_SLICED.fullmatch(found[1]):
         if _LOOKS_SLICED.fullmatch(term):
@@ -58,24 +58,27 @@ def _term(manifest: Manifest, term: str) -> Iterator[Chosen]:
     for whole in splits:
         size = len(whole)
         if True in units:
-            start, stop = (_share(end, size, term) for end in (ends[0] or "0%", ends[1] or "100%"))
+            start, stop = (
+                _position_at_percent(end, size, term)
+                for end in (ends[0] or "0%", ends[1] or "100%")
+            )
         else:
             bounds = slice(*(int(end) if end else None for end in ends)).indices(total)
             start, stop = bounds[0] - before, bounds[1] - before
         if start > stop:
             raise ValueError(f"{term!r} ends before it starts")
-        yield Chosen(whole.split, list(stretch(whole.slices, start, stop)))
+        yield SplitSlices(whole.split, list(cut_slices(whole.slices, start, stop)))
         before += size
 
 
-def _share(end: str, size: int, term: str) -> int:
+def _position_at_percent(end: str, size: int, term: str) -> int:
     percent = Fraction(end.removesuffix("%"))
     if abs(percent) > 100:
         raise ValueError(f"{term!r}: a percentage lies between -100 and 100")
     return round((percent + 100 * (percent < 0)) * size / 100)
 
 
-def _whole_splits(manifest: Manifest, pattern: str) -> Iterator[Chosen]:
+def _whole_splits(manifest: Manifest, pattern: str) -> Iterator[SplitSlices]:
     """A shard that several of the splits list stays in the first, so a pattern reads it once."""
     names = split_patterns.matching(pattern, manifest.splits)
     if not names:
@@ -86,13 +89,15 @@ def _whole_splits(manifest: Manifest, pattern: str) -> Iterator[Chosen]:
     for name in names:
         shards = [shard for shard in manifest.splits[name].shards if shard not in seen]
         seen.update(shards)
-        yield Chosen(name, [Slice.whole(manifest, shard) for shard in shards if shard.num_records])
+        yield SplitSlices(
+            name, [Slice.whole(manifest, shard) for shard in shards if shard.num_records]
+        )
 
 
 # `classes=`: the records that have one of some classes, and those classes' new numbers.
 
 
-def renumbering(manifest: Manifest, classes: Sequence[int | str]) -> np.ndarray:
+def renumbering_table(manifest: Manifest, classes: Sequence[int | str]) -> np.ndarray:
     """Each label's new number, or -1. The last entry is for the label -1."""
     if isinstance(classes, str | bytes | set | frozenset | numbers.Integral) or not len(classes):
         raise ValueError(f"classes must be a list of labels or names, in order, not {classes!r}")
@@ -115,7 +120,7 @@ def renumbering(manifest: Manifest, classes: Sequence[int | str]) -> np.ndarray:
     return table
 
 
-def with_classes(part: Slice, label: Feature, table: np.ndarray) -> Slice | None:
+def keep_classes(part: Slice, label: Feature, table: np.ndarray) -> Slice | None:
     """Only the records that have a class which `table` keeps, if there are any."""
     labels = _labels_of(part, label)
     owners = np.repeat(np.arange(len(labels.counts)), labels.counts)[table[labels.values] >= 0]
@@ -151,7 +156,7 @@ def _read_labels(part: Slice, label: Feature) -> Labels:
 # A worker's part of the chosen records.
 
 
-Part = tuple[int, int] | Sequence[tuple[int, int]]
+WorkerPart = tuple[int, int] | Sequence[tuple[int, int]]
 
 
 def index_and_count(shard: Any) -> tuple[int, int]:
@@ -169,7 +174,7 @@ def index_and_count(shard: Any) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def deal(
+def worker_share(
     groups: Sequence[Sequence[Slice]], index: int, count: int, equal: bool
 ) -> list[list[Slice]]:
     """A stretch of each group. Parts differ by at most one record, or with `equal` by none."""
@@ -180,12 +185,12 @@ def deal(
         sizes = [each + ((worker - dealt) % count < spare) for worker in range(count)]
         dealt += spare
         start = sum(sizes[:index])
-        own.append(list(stretch(group, start, start + sizes[index])))
+        own.append(list(cut_slices(group, start, start + sizes[index])))
     if equal:
         total = sum(len(part) for group in groups for part in group)
         if 0 < total < count:
             raise ValueError(f"equal_parts: {total} records leave each of {count} parts empty")
         if index < total % count:  # the spare records went to the first parts
             largest = max(own, key=lambda slices: sum(map(len, slices)))
-            largest[:] = stretch(largest, 0, sum(map(len, largest)) - 1)
+            largest[:] = cut_slices(largest, 0, sum(map(len, largest)) - 1)
     return own

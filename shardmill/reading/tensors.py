@@ -7,46 +7,46 @@ import tensorflow as tf
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
-from shardmill.reading.options import Form, with_steps, with_time_axis
+from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_time_axis
 
 
-def parse_batch(form: Form, records: tf.Tensor, seed: tf.Tensor | None = None) -> Any:
-    features = form.features
-    parsed = tf.io.parse_example(records, {name: _spec(f) for name, f in features.items()})
-    batch = {name: _stored(feature, parsed[name]) for name, feature in features.items()}
+def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | None = None) -> Any:
+    features = options.features
+    parsed = tf.io.parse_example(records, {name: _parsing_spec(f) for name, f in features.items()})
+    batch = {name: _decode_stored(feature, parsed[name]) for name, feature in features.items()}
     # Sampling and flips come before scaling, while there are fewer and smaller numbers.
-    if form.max_frames:
-        features, batch = with_max_frames(features, batch, form.max_frames)
-    if form.is_random:
+    if options.max_frames:
+        features, batch = with_max_frames(features, batch, options.max_frames)
+    if options.is_random:
         seeds = tf.unstack(tf.random.split(seed, 2))
-    if form.temporal_samples:
-        features, batch = sample_time(features, batch, form.temporal_samples, seeds[0])
-    if form.augment:
+    if options.temporal_samples:
+        features, batch = sample_time(features, batch, options.temporal_samples, seeds[0])
+    if options.augment:
         batch = flip(features, batch, seeds[1])
-    result = {name: _finished(form, features[name], batch) for name in form.returned}
+    result = {name: _finish_feature(options, features[name], batch) for name in options.returned}
     for tensor in result.values():
         if isinstance(tensor, tf.Tensor):
             tensor.set_shape(records.shape.concatenate(tensor.shape[1:]))
-    return form.arranged(result)
+    return options.arrange(result)
 
 
-def _finished(form: Form, feature: Feature, batch: dict[str, Any]) -> Any:
+def _finish_feature(options: ExampleOptions, feature: Feature, batch: dict[str, Any]) -> Any:
     values = batch[feature.name]
     if feature.varies:
         flat = scaling.flattened(feature, batch)
         values = values.with_flat_values(scaling.read_back(feature, flat, tf))
     else:
         values = scaling.read_back(feature, batch, tf)
-    if feature.label and (table := form.selection.classes) is not None:
+    if feature.label and (table := options.selection.classes) is not None:
         values = tf.gather(table, values % len(table))
         if feature.varies and lists_labels(feature):
             values = tf.ragged.boolean_mask(values, values >= 0)
-    if feature.label and form.one_hot and form.num_classes:
-        return _hot(values, form.num_classes)
-    return tf.expand_dims(values, -1) if form.adds_channel_axis(feature) else values
+    if feature.label and options.one_hot and options.num_classes:
+        return _one_hot(values, options.num_classes)
+    return tf.expand_dims(values, -1) if options.adds_channel_axis(feature) else values
 
 
-def _spec(feature: Feature) -> Any:
+def _parsing_spec(feature: Feature) -> Any:
     if feature.encoding != "list":
         return tf.io.FixedLenFeature([], tf.string)
     if feature.varies:
@@ -54,7 +54,7 @@ def _spec(feature: Feature) -> Any:
     return tf.io.FixedLenFeature(feature.shape, tf.as_dtype(feature.dtype))
 
 
-def _stored(feature: Feature, parsed: Any) -> Any:
+def _decode_stored(feature: Feature, parsed: Any) -> Any:
     if feature.encoding == "list":
         return parsed
     dtype = tf.as_dtype("float16" if feature.encoding == "float16" else feature.staged_dtype)
@@ -78,13 +78,13 @@ def with_max_frames(
     features, batch = dict(features), dict(batch)
     for name, feature in with_time_axis(features).items():
         if feature.varies:
-            features[name] = cut = with_steps(feature, steps)
+            features[name] = cut = with_fixed_steps(feature, steps)
             batch[str(cut.length)] = tf.minimum(batch[name].row_lengths(), steps)
             batch[name] = batch[name].to_tensor(shape=[None, *cut.shape])
     return features, batch
 
 
-def _hot(labels: Any, num_classes: int) -> tf.Tensor:
+def _one_hot(labels: Any, num_classes: int) -> tf.Tensor:
     """One-hot for each label (all zero for -1), or multi-hot for a ragged list of them."""
     ragged = isinstance(labels, tf.RaggedTensor)
     largest = tf.reduce_max(labels.flat_values if ragged else labels)
@@ -121,7 +121,7 @@ def sample_time(
 
     features, batch = dict(features), dict(batch)
     for name, feature in timed.items():
-        features[name] = sampled = with_steps(feature, count, mask=None)
+        features[name] = sampled = with_fixed_steps(feature, count, mask=None)
         length, shape = str(sampled.length), sampled.shape
         values = tf.ensure_shape(tf.gather(dense[name], drawn, batch_dims=1), [None, *shape])
         # Raw floats are zeroed when they are scaled.

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardmill import storage
-from shardmill.reading.options import Form, one_or_several
+from shardmill.reading.options import ExampleOptions, one_or_several
 from shardmill.reading.order import Lanes
 from shardmill.reading.selection import (
     Selection,
@@ -16,7 +16,7 @@ from shardmill.reading.selection import (
     select,
 )
 from shardmill.reading.slices import CHUNK_BYTES, Slice, fetch_records, read_slice
-from shardmill.reading.subsets import Part
+from shardmill.reading.subsets import WorkerPart
 from shardmill.reading.tensors import parse_batch
 
 # Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
@@ -36,7 +36,7 @@ def load(
     drop_remainder: bool = False,
     features: Sequence[str] | None = None,
     classes: Sequence[int | str] | None = None,
-    shard: Part | None = None,
+    shard: WorkerPart | None = None,
     equal_parts: bool = False,
     as_supervised: bool = False,
     one_hot: bool = False,
@@ -94,7 +94,7 @@ def load(
     if require_count("epoch", epoch, 0) and seed is not None:
         seed = int(np.random.PCG64([int(seed) % 2**64, epoch]).random_raw() >> 33)
     selection = select(path, split, features, shard, equal_parts, classes)
-    form = Form(
+    options = ExampleOptions(
         selection,
         features_given=features is not None,
         as_supervised=as_supervised,
@@ -107,7 +107,7 @@ def load(
     )
 
     def parse(*batch: tf.Tensor) -> Any:
-        return parse_batch(form, *batch)
+        return parse_batch(options, *batch)
 
     records = one_epoch(selection, shuffle, seed, num_parallel_reads, pure_graph)
     if shuffle:
@@ -115,8 +115,8 @@ def load(
     if repeat != 1:
         records = records.repeat(repeat)
     batches = records.batch(batch_size or _PARSE_BATCH, bool(batch_size) and drop_remainder)
-    calls = _tuned(num_parallel_calls)
-    if form.is_random:
+    calls = _or_autotune(num_parallel_calls)
+    if options.is_random:
         seeds = tf.data.Dataset.random(seed=seed, rerandomize_each_iteration=True).batch(2, True)
         batches = tf.data.Dataset.zip(batches, seeds)
     dataset = batches.map(tf.autograph.experimental.do_not_convert(parse), calls, True)
@@ -132,10 +132,10 @@ def load(
     options = tf.data.Options()
     policies = tf.data.experimental.AutoShardPolicy
     options.experimental_distribute.auto_shard_policy = policies.OFF if shard else policies.DATA
-    return dataset.prefetch(_tuned(prefetch)).with_options(options)
+    return dataset.prefetch(_or_autotune(prefetch)).with_options(options)
 
 
-def _tuned(value: int | None) -> int:
+def _or_autotune(value: int | None) -> int:
     return int(tf.data.AUTOTUNE) if value is None else value
 
 
@@ -147,8 +147,8 @@ def _identity(*parts: Any) -> Any:
 
 
 _Read = Callable[[tf.Tensor], tf.data.Dataset]  # a slice's records, from its index
-_READY_BYTES = 32 << 20  # that all lanes together read ahead
-_as_it_is = tf.autograph.experimental.do_not_convert
+_PREFETCH_BYTES = 32 << 20  # that all lanes together read ahead
+_without_autograph = tf.autograph.experimental.do_not_convert
 
 
 def one_epoch(
@@ -161,9 +161,9 @@ def one_epoch(
     slices = selection.slices
     if not slices:
         return tf.data.Dataset.from_tensor_slices(tf.zeros([0], tf.string))
-    read = _as_it_is(_reader(selection, pure_graph))
+    read = _without_autograph(_slice_reader(selection, pure_graph))
     if shuffle and (lanes := selection.lanes):
-        records = _in_lanes(lanes, read, seed, selection.record_bytes)
+        records = _read_in_lanes(lanes, read, seed, selection.record_bytes)
     else:
         indices = tf.data.Dataset.range(len(slices))
         if shuffle:
@@ -176,8 +176,10 @@ def one_epoch(
     return records.apply(tf.data.experimental.assert_cardinality(selection.num_records))
 
 
-def _in_lanes(lanes: Lanes, read: _Read, seed: int | None, record_bytes: float) -> tf.data.Dataset:
-    ready = min(int(_READY_BYTES / record_bytes / len(lanes.members)) + 1, 256)
+def _read_in_lanes(
+    lanes: Lanes, read: _Read, seed: int | None, record_bytes: float
+) -> tf.data.Dataset:
+    ready = min(int(_PREFETCH_BYTES / record_bytes / len(lanes.members)) + 1, 256)
     datasets = [
         tf.data.Dataset.from_tensor_slices(np.array(lane, np.int64))
         .shuffle(len(lane), seed=seed)
@@ -187,13 +189,13 @@ def _in_lanes(lanes: Lanes, read: _Read, seed: int | None, record_bytes: float) 
     ]
 
     def choices(round_: tf.Tensor) -> tf.Tensor:
-        return tf.repeat(np.arange(len(datasets)), lanes.takes(round_))
+        return tf.repeat(np.arange(len(datasets)), lanes.counts_in_round(round_))
 
-    rounds = tf.data.Dataset.range(lanes.rounds).map(_as_it_is(choices))
+    rounds = tf.data.Dataset.range(lanes.rounds).map(_without_autograph(choices))
     return tf.data.Dataset.choose_from_datasets(datasets, rounds.unbatch())
 
 
-def _reader(selection: Selection, pure_graph: bool) -> _Read:
+def _slice_reader(selection: Selection, pure_graph: bool) -> _Read:
     """TensorFlow reads a shard only from its start, so Python takes the slices that skip."""
     slices = selection.slices
     can_open = _tensorflow_opens(slices[0].path)
@@ -204,7 +206,7 @@ def _reader(selection: Selection, pure_graph: bool) -> _Read:
     if pure_graph and not all(is_native):
         raise ValueError("pure_graph goes neither with classes= nor with a store such as S3")
     ways = [
-        _through_tensorflow if native else _by_blocks if part.index else _from_a_generator
+        _tensorflow_reader if native else _block_reader if part.index else _generator_reader
         for part, native in zip(slices, is_native)
     ]
     reads = {way: way(selection) for way in dict.fromkeys(ways)}
@@ -223,7 +225,7 @@ def _reader(selection: Selection, pure_graph: bool) -> _Read:
     return read
 
 
-def _through_tensorflow(selection: Selection) -> _Read:
+def _tensorflow_reader(selection: Selection) -> _Read:
     slices = selection.slices
     paths = tf.constant([os.fsencode(part.path) for part in slices])
     starts = tf.constant([part.start for part in slices], tf.int64)
@@ -238,16 +240,16 @@ def _through_tensorflow(selection: Selection) -> _Read:
             # TensorFlow's error names no file, so it only ends the shard. Opening one is tried
             # again and again, until the range ends.
             counted = tf.data.Dataset.zip(tf.data.Dataset.range(stops[index]), records)
-            records = counted.map(_second).ignore_errors()
+            records = counted.map(_drop_number).ignore_errors()
         # TensorFlow reads a GZIP file that is cut between records as a shorter file. The element
         # behind the file is reached only then, and costs nothing otherwise.
-        behind = tf.data.Dataset.from_tensors(paths[index]).map(_report_short)
+        behind = tf.data.Dataset.from_tensors(paths[index]).map(_fail_for_short_shard)
         return records.concatenate(behind).take(stops[index]).skip(starts[index])
 
     return read
 
 
-def _by_blocks(selection: Selection) -> _Read:
+def _block_reader(selection: Selection) -> _Read:
     """It keeps no state in Python, so an iterator can be saved."""
     slices: Sequence[Slice] = selection.slices
     sizes = tf.constant([len(part) for part in slices], tf.int64)
@@ -262,12 +264,12 @@ def _by_blocks(selection: Selection) -> _Read:
             records = tf.numpy_function(fetch, [index, position], tf.string, stateful=False)
             return tf.ensure_shape(records, [None])
 
-        return tf.data.Dataset.range(0, sizes[index], step).map(_as_it_is(chunk)).unbatch()
+        return tf.data.Dataset.range(0, sizes[index], step).map(_without_autograph(chunk)).unbatch()
 
     return read
 
 
-def _from_a_generator(selection: Selection) -> _Read:
+def _generator_reader(selection: Selection) -> _Read:
     def generate(index: int) -> Iterator[bytes]:
         return read_slice(selection.slices[index])
 
@@ -278,13 +280,13 @@ def _from_a_generator(selection: Selection) -> _Read:
     return read
 
 
-@_as_it_is
-def _second(_: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
+@_without_autograph
+def _drop_number(_: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
     return record
 
 
-@_as_it_is
-def _report_short(path: tf.Tensor) -> tf.Tensor:
+@_without_autograph
+def _fail_for_short_shard(path: tf.Tensor) -> tf.Tensor:
     cause = "is damaged, cut short or not readable. `shardmill verify` tells where and why"
     with tf.control_dependencies([tf.debugging.Assert(path == "", [path, cause])]):
         return tf.identity(path)

@@ -44,13 +44,15 @@ def class_weights(
             counts[int(key)] += number * (int(key) >= 0)
         counts = _renumbered(counts, selection)
     elif lists_labels(label) and all(part.index for part in selection.slices):
-        counts = _renumbered(_from_indexes(selection), selection)
+        counts = _renumbered(_counts_from_indexes(selection), selection)
     else:
         counts = np.zeros(count, np.int64)
         for batch in iter_examples(
             path, split, features=[label.name], classes=classes, batch_size=64
         ):
-            counts += _counted(np.concatenate([np.ravel(row) for row in batch[label.name]]), count)
+            counts += _count_labels(
+                np.concatenate([np.ravel(row) for row in batch[label.name]]), count
+            )
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
     return {index: float(mean / own) if own else 1.0 for index, own in enumerate(counts)}
 
@@ -62,17 +64,17 @@ def _is_multi_label(selection: Selection) -> bool:
     return any(has_multi_label_record(part, label, selection.classes) for part in selection.slices)
 
 
-def _from_indexes(selection: Selection) -> np.ndarray:
+def _counts_from_indexes(selection: Selection) -> np.ndarray:
     counts = np.zeros(selection.manifest["num_classes"], np.int64)
     for part in selection.slices:
         labels = read_index(part.index)[1] if part.index else None
         assert labels
         start, stop = labels.counts[: part.start].sum(), labels.counts[: part.stop].sum()
-        counts += _counted(labels.values[start:stop], len(counts))
+        counts += _count_labels(labels.values[start:stop], len(counts))
     return counts
 
 
-def _counted(labels: np.ndarray, count: int) -> np.ndarray:
+def _count_labels(labels: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(labels[labels >= 0], minlength=count)
 
 
