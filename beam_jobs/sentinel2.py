@@ -21,13 +21,11 @@ from transforms.decode.decoder import Batch
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.sentinel2 import classes, offsets, rasters
-from transforms.sentinel2.mtlcc import raster_tiles, tiles
-from transforms.sentinel2.mtlcc.folder import has_tile_rasters
-from transforms.sentinel2.mtlcc.folds import fold_or_all
-from transforms.sentinel2.mtlcc.plan import plan_tiles
+from transforms.sentinel2 import classes, rasters, reflectances
+from transforms.sentinel2.mtlcc import tiles
+from transforms.sentinel2.mtlcc.plan import fold_or_all, has_tile_rasters, plan_tiles
+from transforms.sentinel2.options import Bands
 from transforms.sentinel2.scenes import labelling, patches
-from transforms.sentinel2.scenes.bands import Bands
 from transforms.sentinel2.scenes.cutting import Cutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.values import from_plain
@@ -119,7 +117,7 @@ class Sentinel2(Placing, Job):
 
     def check(self) -> None:
         super().check()
-        offsets.parse_offsets(self.offset)
+        reflectances.parse_offsets(self.offset)
         own = self._options
         if wrong := [
             band for band in own.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
@@ -188,11 +186,11 @@ class Sentinel2(Placing, Job):
                 raise JobError(str(error)) from None
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-        yield from offsets.warnings(seen)
+        yield from reflectances.warnings(seen)
         yield from classes.warnings(seen)
 
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
-        yield from offsets.notices(seen)
+        yield from reflectances.notices(seen)
         yield from super().notices_of(seen, unused if self._options.patches else ())
 
     def _patch(
@@ -201,7 +199,7 @@ class Sentinel2(Placing, Job):
         ledger.read()
         try:
             split, label = patches.split_and_class(source, schema)
-            given = offsets.parse_offsets(self.offset)
+            given = reflectances.parse_offsets(self.offset)
             record = patches.read_patch(source, bands, given, schema, ledger)
         except BadRecord as fault:
             ledger.reject(Origin(source), fault)
@@ -222,10 +220,10 @@ class Sentinel2(Placing, Job):
         try:
             place = details["place"]
             if "dates" in details:
-                tile = raster_tiles.read_raster_tile(
-                    source, shape, offsets.parse_offsets(self.offset), ledger
+                tile = tiles.read_raster_tile(
+                    source, shape, reflectances.parse_offsets(self.offset), ledger
                 )
-                place = place or raster_tiles.place_of_raster_tile(source)
+                place = place or tiles.place_of_raster_tile(source)
             else:
                 tile = tiles.read_tile(source, shape)
             if not place:

@@ -16,8 +16,7 @@ import numpy as np
 from schemas.errors import JobError, UsageError, first_few
 from shardmill import storage
 from transforms.io import read_failures
-from transforms.sentinel2.grid import Grid
-from transforms.sentinel2.rasters import import_rasterio
+from transforms.sentinel2.rasters import Grid, import_rasterio
 
 # Other formats may point to further files or to servers.
 _ENDINGS = {".geojson": "GeoJSON", ".json": "GeoJSON", ".gpkg": "GPKG", ".shp": "ESRI Shapefile"}

@@ -9,7 +9,7 @@ from beam_jobs import JobError, Sentinel2
 from tests import inputs
 from tests.inputs import SCENE_BANDS, write_scene
 from tests.outputs import decoded, manifest
-from transforms.sentinel2.scenes import windows
+from transforms.sentinel2.scenes import cutting
 
 
 def test_the_real_scenes_match_rasterio(real_data, tmp_path):
@@ -127,8 +127,8 @@ def test_labels_go_onto_the_grid_by_nearest_neighbour_in_any_block(tmp_path, mon
     )
     (tmp_path / "classes.txt").write_text("8|hop\n5|rape\n255|not a class\n")
     on_grid = np.pad(ids.repeat(3, 0).repeat(3, 1)[:, 3:51], [(0, 12), (0, 0)], constant_values=255)
-    monkeypatch.setattr(windows, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(windows, "_MAX_WASTE", 100)
+    monkeypatch.setattr(cutting, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(cutting, "_MAX_WASTE", 100)
     result = decoded(
         Sentinel2,
         tmp_path / "in",

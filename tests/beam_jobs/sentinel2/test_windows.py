@@ -13,14 +13,14 @@ from benchmarks.scenes import write_scenes
 from shardmill import storage
 from tests.inputs import write_raster, write_scene
 from tests.outputs import decoded, shard_hashes
-from transforms.sentinel2.scenes import observations, windows
+from transforms.sentinel2.scenes import cutting, observations
 
 
 def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypatch):
     """Blocks have a quarter of a real product's side, and the memory is in proportion."""
     write_scenes(tmp_path, dates=12, side=1368, block=256, bands=["B2", "B5"])
     fsspec.filesystem("memory").put(f"{tmp_path}/", "/scenes", recursive=True)
-    monkeypatch.setattr(windows, "BLOCK_BYTES", windows.BLOCK_BYTES // 4**2)
+    monkeypatch.setattr(cutting, "BLOCK_BYTES", cutting.BLOCK_BYTES // 4**2)
     fetched, pixels = [], []
     read_range, read_stored = storage.read_range, observations.read_stored
 

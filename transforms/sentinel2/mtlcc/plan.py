@@ -1,18 +1,24 @@
 """Planning for `shardmill sentinel2` on an MTLCC folder."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from schemas import sentinel2
+from schemas import sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import BadRecord, JobError, UsageError
+from schemas.errors import BadRecord, JobError, UsageError, first_few
+from schemas.sentinel2 import TileShape
+from shardmill import storage
 from transforms.decode.decoder import Plan
+from transforms.io import listing
 from transforms.io.sources import Source
-from transforms.sentinel2 import offsets, tables
+from transforms.sentinel2 import reflectances, tables
 from transforms.sentinel2.classes import class_file, declared_classes
-from transforms.sentinel2.mtlcc import folds, raster_tiles
-from transforms.sentinel2.mtlcc.folder import MtlccFolder
+from transforms.sentinel2.mtlcc.tiles import shape_of_raster_tiles
 from transforms.sentinel2.options import Options
 
 
@@ -38,7 +44,7 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     for name, (datadir, shape) in sections.items():
         present = folder.tiles_in(datadir)
         parent = name if len(sections) > 1 else ""
-        part_of, own_parts = folds.shared_parts(parent, lists or {})
+        part_of, own_parts = shared_parts(parent, lists or {})
         parts |= own_parts
         listed_tiles = folder.listed_tiles(parent, present, lists)
         stored = {tile: part_of.get(tile, split) for split, tile, _ in listed_tiles}
@@ -54,9 +60,7 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     if not sources:
         raise JobError("\n".join([f"{folder.root}: no listed tile is present.", *folder.notices]))
     try:
-        shapes = [
-            shape or raster_tiles.shape_of_raster_tiles(sources) for _, shape in sections.values()
-        ]
+        shapes = [shape or shape_of_raster_tiles(sources) for _, shape in sections.values()]
     except (BadRecord, ValueError) as error:
         raise JobError(f"{sources[0]}: {error}") from None
     shape = max(shapes, key=lambda shape: shape.observations)
@@ -66,7 +70,7 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     if job.offset and not dates:
         raise UsageError("--offset is for rasters, and these tiles are TFRecords.")
     if dates and not job.append:
-        offsets.check_given(offsets.parse_offsets(job.offset), sorted(dates))
+        reflectances.check_given(reflectances.parse_offsets(job.offset), sorted(dates))
     # An append keeps the data set's own features, and tiles of format 1 have no offset.
     has_offset = "offset" in earlier.transform_inputs if earlier and job.append else bool(dates)
     features = sentinel2.features(shape.images(), job.base_year, labels, has_offset)
@@ -77,3 +81,239 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
         parts=parts,
     )
     return Plan(sources, schema, folder.side_files, folder.strays, folder.notices, len(sources))
+
+
+# An MTLCC folder as a plan: which tiles there are, and which split each belongs to.
+
+
+UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
+
+_RECORD = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
+_FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
+_DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
+_RASTER = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
+
+
+def has_tile_rasters(files: Sequence[Source]) -> bool:
+    return any(_RASTER.fullmatch(source.name) for source in files)
+
+
+@dataclasses.dataclass
+class MtlccFolder:
+    """Reads the folder's text files as they are needed, and remembers which were."""
+
+    root: str
+    files: Sequence[Source]
+    output: str
+    side_files: list[Source] = dataclasses.field(default_factory=list)
+    notices: list[str] = dataclasses.field(default_factory=list)
+    strays: list[Source] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._by_name = {source.name: source for source in self.files}
+
+    def has(self, name: str) -> bool:
+        return name in self._by_name
+
+    def side_file(self, name: str) -> Source:
+        if name not in self._by_name:
+            folder = posixpath.dirname(name)
+            beside = (n for n in self._by_name if posixpath.dirname(n) == folder)
+            raise JobError(
+                f"{self.root}/{name} is missing. There are: {first_few(beside, limit=12)}"
+            )
+        self.side_files.append(self._by_name[name])
+        return self._by_name[name]
+
+    def sections(self, chosen: Sequence[str]) -> dict[str, tuple[str, TileShape]]:
+        """Each chosen section's folder of tiles and their shape."""
+        ini = self.side_file("dataset.ini")
+        sections = tables.read_sections(ini)
+        if not chosen and len(sections) > 1:
+            raise UsageError(
+                f"{ini} has several sections. Choose with --section: {', '.join(sections)}"
+            )
+        for name in chosen:
+            if name not in sections:
+                raise UsageError(
+                    f"{ini} has no section {name}. Its sections: {', '.join(sections)}"
+                )
+        layouts = {n: tables.section_layout(ini, n, sections[n]) for n in chosen or sections}
+        forms = {name: [shape.size, *shape.bands] for name, (_, shape) in layouts.items()}
+        if len({tuple(form) for form in forms.values()}) > 1:
+            raise JobError(f"{ini}: the sections differ in pix10 or their bands: {forms}")
+        return layouts
+
+    def tile_lists(self, fold: int, picked: Sequence[int]) -> dict[str, list[int]] | None:
+        """The tiles of each split. None if the folder has no lists and needs none."""
+        names = {
+            "train": f"tileids/train_fold{fold}.tileids",
+            "test": f"tileids/test_fold{fold}.tileids",
+            "eval": "tileids/eval.tileids",
+        }
+        if not any(name.startswith("tileids/") for name in self._by_name):
+            if not self.has("dataset.ini") and not picked:
+                return None
+        elif absent := [name for name in names.values() if not self.has(name)]:
+            self.notices.append(f"these lists of tiles do not exist: {', '.join(absent)}")
+        lists = {
+            split: tables.read_tile_ids(self.side_file(name))
+            for split, name in names.items()
+            if self.has(name) or (split == "train" and not picked)
+        }
+        owners: dict[int, str] = {}
+        for split, tiles in lists.items():
+            if twice := [tile for tile in tiles if owners.setdefault(tile, split) != split]:
+                raise JobError(
+                    f"{self.root}: {names[owners[twice[0]]]} and {names[split]} both list the tile "
+                    f"{first_few(twice)}. A tile in two splits would leak from one into the other."
+                )
+        if picked:
+            lists = {}
+            for tile in dict.fromkeys(picked):
+                lists.setdefault(owners.get(tile, UNLISTED), []).append(tile)
+        return lists
+
+    def lists_of_all_folds(self, picked: Sequence[int]) -> dict[str, list[int]]:
+        """The tiles of `fold0/train`, `fold0/test` and so on, and of `eval`, which all share."""
+        folds = {int(found[1]) for found in map(_FOLD_LIST.fullmatch, self._by_name) if found}
+        if not folds:
+            raise JobError(
+                f"--fold all needs lists such as tileids/train_fold0.tileids, and {self.root} "
+                "has none."
+            )
+        lists = {}
+        for fold in sorted(folds):
+            for name, tiles in (self.tile_lists(fold, picked) or {}).items():
+                if name != UNLISTED:
+                    lists[name if name == "eval" else f"fold{fold}/{name}"] = tiles
+        listed = {tile for tiles in lists.values() for tile in tiles}
+        if unlisted := [tile for tile in dict.fromkeys(picked) if tile not in listed]:
+            lists[UNLISTED] = unlisted
+        # Every fold has read the list of evaluation tiles, or missed it.
+        self.side_files[:] = {source.path: source for source in self.side_files}.values()
+        self.notices[:] = dict.fromkeys(self.notices)
+        return lists
+
+    def tiles_in(self, datadir: str) -> dict[int, Source]:
+        """A source for each tile: its TFRecord file, or else its folder of GeoTIFFs."""
+        folder = _normalized(storage.relative_to(self.root, datadir))
+        inside = folder == self.root or folder.startswith(f"{self.root}/")
+        files = self.files if inside else list(listing.files_in(folder, self.output))
+        tiles: dict[int, Source] = {}
+        rasters: dict[int, list[Source]] = {}
+        for source in (source for source in files if source.path.startswith(f"{folder}/")):
+            name = source.path[len(folder) + 1 :]
+            if (found := _RECORD.fullmatch(name)) and int(found[1]) not in tiles:
+                tiles[int(found[1])] = source
+            elif found := _RASTER.fullmatch(name):
+                rasters.setdefault(int(found[1]), []).append(source)
+            elif source not in self.side_files:
+                self.strays.append(source)
+        for tile, parts in rasters.items():
+            if tile in tiles:
+                self.strays += parts
+            else:
+                tiles[tile] = _raster_tile(folder, parts)
+        return tiles
+
+    def listed_tiles(
+        self, section: str, tiles: dict[int, Source], lists: dict[str, list[int]] | None
+    ) -> Iterator[tuple[str, int, Source]]:
+        """The split, id and source of each listed tile that is present. `section` may be empty."""
+        lists = {"train": sorted(tiles)} if lists is None else lists
+        for name, listed in lists.items():
+            try:
+                split = splits.checked(f"{section}/{name}" if section else name)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            present = [tile for tile in listed if tile in tiles]
+            self.notices.append(
+                f"{split}: {len(present):,} of {len(listed):,} listed tiles are present"
+            )
+            yield from ((split, tile, tiles[tile]) for tile in present)
+        if others := sorted(tiles.keys() - {tile for listed in lists.values() for tile in listed}):
+            self.notices.append(
+                f"tiles that are present but not asked for ({len(others):,}): {first_few(others)}"
+            )
+
+
+def _normalized(path: str) -> str:
+    scheme, mark, rest = path.rpartition("://")
+    return scheme + mark + posixpath.normpath(rest)
+
+
+def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
+    """Its details say which file has the labels, and which each date and resolution."""
+    dates: dict[str, dict[str, str]] = {}
+    labels = None
+    for part in parts:
+        found = _RASTER.fullmatch(part.path[len(datadir) + 1 :])
+        assert found
+        name, inner = found[1], found[0].partition("/")[2]
+        if date := found[2] or found[5]:
+            dates.setdefault(date, {})[f"x{(found[3] or found[4])[:2]}"] = inner
+        else:
+            labels = inner
+    return Source(
+        name=parts[-1].name.removesuffix(f"/{inner}"),
+        path=f"{datadir}/{name}",
+        size=sum(part.size for part in parts),
+        modified=max(part.modified for part in parts),
+        details={"dates": dates, "labels": labels},
+        known_by="content",
+        parts=parts,
+    )
+
+
+# `--fold all`: tiles that the same splits list are stored together, once.
+
+
+_LONGEST_NAME = 100  # file systems allow 255 bytes
+
+
+def fold_or_all(value: Any) -> int | str:
+    """`--fold`, from a flag's text, from TOML or from Python."""
+    if value == "all":
+        return "all"
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = int(value)
+        is_whole = isinstance(value, str) or number == value
+        if is_whole and number >= 0 and not isinstance(value, bool):
+            return number
+    raise ValueError(f"{value!r} is neither a whole number of 0 or more nor all")
+
+
+def shared_parts(
+    section: str, lists: Mapping[str, Sequence[int]]
+) -> tuple[dict[int, str], dict[str, list[str]]]:
+    """The part of each tile that several splits list, and each part's splits.
+
+    It goes by the lists alone, so tiles that are downloaded later find their parts as they were.
+    `section` may be empty.
+    """
+    prefix = f"{section}/" if section else ""
+    splits_of: dict[int, list[str]] = {}
+    for split, tiles in lists.items():
+        for tile in dict.fromkeys(tiles):
+            splits_of.setdefault(tile, []).append(split)
+    part_of, parts = {}, {}
+    for tile, listed_in in splits_of.items():
+        if len(listed_in) > 1:
+            part_of[tile] = f"{prefix}folds/{_name(listed_in)}"
+            parts[part_of[tile]] = [prefix + split for split in listed_in]
+    return part_of, dict(sorted(parts.items()))
+
+
+def _name(splits: Sequence[str]) -> str:
+    """Such as `train-0-2_test-1`. It has `train` in it just if a fold trains on the part, which
+    is what the search for leaks goes by.
+    """
+    folds: dict[str, list[str]] = {"train": [], "test": []}
+    for split in splits:
+        fold, _, side = split.partition("/")
+        folds[side].append(fold.removeprefix("fold"))
+    name = "_".join("-".join([side, *own]) for side, own in folds.items() if own)
+    if len(name) > _LONGEST_NAME:
+        return f"{name[:_LONGEST_NAME]}_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    return name

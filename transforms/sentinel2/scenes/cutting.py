@@ -1,28 +1,90 @@
-"""Cut one window of a location into time-series tiles, reading each file's part of it once."""
+"""Dividing a location's tiles: into windows to read, and into blocks to hold out."""
 
 import dataclasses
 import datetime
+import hashlib
+import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from schemas import sentinel2
 from schemas.dataset import Schema
-from schemas.errors import BadRecord
+from schemas.errors import BadRecord, UsageError
 from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.sentinel2 import offsets
+from transforms.sentinel2 import reflectances
 from transforms.sentinel2.classes import label_rows, observe_labelled
-from transforms.sentinel2.grid import Grid
-from transforms.sentinel2.label_maps import LabelMaps
+from transforms.sentinel2.options import Bands
 from transforms.sentinel2.polygons import Polygons
-from transforms.sentinel2.scenes import observations, windows
-from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.rasters import Grid
+from transforms.sentinel2.scenes import observations
+from transforms.sentinel2.scenes.labelling import LabelMaps
 from transforms.sentinel2.scenes.observations import SceneFiles
+
+BLOCK_BYTES = 96 << 20  # of pixels that are in memory at a time, over all dates and bands
+_MAX_WASTE = 1.12  # along one axis: the pixels that are decoded, for each that is needed
+
+
+def windows(
+    rows: int, columns: int, side: int, tile_bytes: int, blocks: Sequence[Sequence[float]]
+) -> Iterator[list[int]]:
+    """[row, column, rows, columns] in tiles: enough windows for every worker, but so large that
+    few of the files' own blocks lie in two of them.
+
+    Args:
+        blocks: For each file its blocks' height and width in 10 m pixels, and its weight.
+    """
+    count = max(1, min(BLOCK_BYTES, max(rows * columns * tile_bytes // 16, 4 << 20)) // tile_bytes)
+    across = _length(columns, side, math.isqrt(count), [(width, w) for _, width, w in blocks])
+    down = _length(rows, side, max(1, count // across), [(height, w) for height, _, w in blocks])
+    for row in range(0, rows, down):
+        for column in range(0, columns, across):
+            yield [row, column, min(down, rows - row), min(across, columns - column)]
+
+
+def _length(tiles: int, side: int, least: int, blocks: Sequence[tuple[float, float]]) -> int:
+    sizes, places = np.unique([size for size, _ in blocks], return_inverse=True)
+    weights, total = np.bincount(places, [weight for _, weight in blocks]), tiles * side
+    for length in range(least, tiles):
+        starts = np.arange(0, total, length * side)[:, None]
+        stops = np.minimum(np.ceil((starts + length * side) / sizes) * sizes, total)
+        decoded = (stops - starts // sizes * sizes).sum(axis=0)
+        if np.average(decoded, weights=weights) <= _MAX_WASTE * total:
+            return length
+    return tiles
+
+
+def block_splits(
+    rows: int, columns: int, side: int, shares: Mapping[str, float]
+) -> list[list[str]]:
+    """A split for each square of `side` tiles: in a hashed order, until each share is reached."""
+    squares = [(r, c) for r in range(0, rows, side) for c in range(0, columns, side)]
+    squares.sort(key=lambda square: hashlib.sha256(repr(square).encode()).digest())
+    table = [["train"] * math.ceil(columns / side) for _ in range(0, rows, side)]
+    for name, share in sorted(shares.items()):
+        given = 0  # tiles
+        while len(squares) > 1:
+            row, column = squares[-1]
+            size = min(side, rows - row) * min(side, columns - column)
+            if given and share * rows * columns - given < size / 2:
+                break
+            table[row // side][column // side] = name
+            given += size
+            squares.pop()
+        if not given:
+            raise UsageError(
+                f"--holdout: {rows} x {columns} tiles make too few blocks of {side} x {side} for "
+                f"{name} to get one. Lower --holdout-block."
+            )
+    return table
+
+
+# Cut one window of a location into time-series tiles, reading each file's part of it once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +129,7 @@ class Cutter:
         length = next(iter(schema.analyzed.values())).fixed_shape[0]
         tile_bytes = sum(2 * feature.fixed_size for feature in schema.analyzed.values())
         # A window of many dates is larger than the memory, so its planes wait in a file.
-        with tempfile.SpooledTemporaryFile(windows.BLOCK_BYTES) as spool:
+        with tempfile.SpooledTemporaryFile(BLOCK_BYTES) as spool:
             planes = self._spooled(window, area, spool, ledger)
             step = max(1, 4 * BATCH_BYTES // tile_bytes)
             for start in range(0, max(records) + 1, step):
@@ -123,7 +185,7 @@ class Cutter:
         """Writes each date's bands tile by tile. Gives where each starts, and a tile's side."""
         planes = {}
         for part in (part for parts in window.observations for part in parts):
-            offsets.observe(part.name, part.offset, ledger)
+            reflectances.observe(part.name, part.offset, ledger)
         series = observations.read_series(window.observations, self.bands, area, ledger)
         for date, band, plane in series:
             side = self.side * len(plane) // area[2]

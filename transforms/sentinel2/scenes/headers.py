@@ -1,18 +1,19 @@
 """What a scene's files say of themselves: their grid, bands, blocks and offset."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from schemas import limits, sentinel2
 from schemas.errors import JobError, UsageError, first_few
 from transforms.io.sources import Source
-from transforms.sentinel2 import offsets
-from transforms.sentinel2.grid import Grid
-from transforms.sentinel2.pixels import Calibration, calibrations
-from transforms.sentinel2.rasters import RasterError, open_raster
-from transforms.sentinel2.scenes.bands import Bands
+from transforms.io.units import digest
+from transforms.sentinel2 import reflectances
+from transforms.sentinel2.options import Bands
+from transforms.sentinel2.rasters import Grid, RasterError, open_raster
+from transforms.sentinel2.reflectances import Calibration, calibrations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
+from transforms.staging.values import from_plain, to_plain
 
 
 class BandInFile(NamedTuple):
@@ -31,7 +32,7 @@ class Header:
     grid: Grid
     covered: tuple[int, int]
     bands: dict[str, BandInFile]
-    offset: offsets.Offset
+    offset: reflectances.Offset
 
 
 class NoBandsError(UsageError):
@@ -78,7 +79,7 @@ def header_of(
     height = min(grid.height, *(own.height * factor for factor, (_, own) in firsts.items()))
     width = min(grid.width, *(own.width * factor for factor, (_, own) in firsts.items()))
     hows_of_bands = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
-    offset = offsets.offset_of(scene.path, scene.date, given, hows_of_bands, scene.metadata)
+    offset = reflectances.offset_of(scene.path, scene.date, given, hows_of_bands, scene.metadata)
     return Header(grid, (height, width), described, offset)
 
 
@@ -132,3 +133,24 @@ def _numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
     if twice := [name for name in bands.wanted if names.count(name) > 1]:
         raise JobError(f"{source} has {twice[0]} twice.")
     return {name: names.index(name) + 1 for name in bands.wanted if name in names}
+
+
+# What planning has learned by opening files. The manifest keeps it, so a rerun opens none.
+
+
+_T = TypeVar("_T")
+
+
+class HeaderCache:
+    """`entries` has what this run has asked for. `settings` is all that the answers depend on."""
+
+    def __init__(self, earlier: Mapping[str, Any], settings: object) -> None:
+        self._earlier = earlier
+        self._settings = digest(settings)
+        self.entries: dict[str, Any] = {}
+
+    def get(self, files: Sequence[Source], kind: Any, read: Callable[[], _T]) -> _T:
+        key = digest(self._settings, str(kind), [(f.path, f.size, f.modified) for f in files])[:24]
+        self.entries[key] = self._earlier[key] if key in self._earlier else to_plain(read(), kind)
+        value: _T = from_plain(self.entries[key], kind)
+        return value

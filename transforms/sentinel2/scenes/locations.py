@@ -12,7 +12,7 @@ import numpy as np
 
 from schemas import splits
 from schemas.errors import UsageError
-from transforms.sentinel2.grid import Grid
+from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes.folders import Scene
 from transforms.sentinel2.scenes.headers import Header, another_grid
 

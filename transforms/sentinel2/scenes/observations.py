@@ -12,10 +12,10 @@ import numpy as np
 from schemas import sentinel2
 from transforms.decode import spare_cores
 from transforms.io.ledger import Ledger
-from transforms.sentinel2 import offsets
-from transforms.sentinel2.pixels import read_stored
+from transforms.sentinel2 import reflectances
+from transforms.sentinel2.options import Bands
 from transforms.sentinel2.rasters import RasterError, open_raster
-from transforms.sentinel2.scenes.bands import Bands
+from transforms.sentinel2.reflectances import read_stored
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.sentinel2.scenes.headers import BandInFile, Header
 
@@ -33,7 +33,7 @@ class SceneFiles:
     """All that decoding needs of a scene. `files` has each band's path, size and place in it."""
 
     name: str
-    offset: offsets.Offset
+    offset: reflectances.Offset
     files: dict[str, tuple[str, int, BandInFile]]
 
     @classmethod
@@ -115,7 +115,7 @@ def _merged(
                 read.update(_booked(next(files), ledger))
             plane = _on_grid(read.pop(band), part.files[band][2].factor, factor, window)
             if band != sentinel2.SCL:
-                offsets.observe_values(part.name, plane, part.offset.value, ledger)
+                reflectances.observe_values(part.name, plane, part.offset.value, ledger)
                 plane = _raised(plane, part.offset.value - shared_offset(parts), part.name)
                 if clouds:
                     plane = np.where(_coarse(clouds[index], factor), np.uint16(0), plane)

@@ -14,15 +14,13 @@ from shardmill.format.features import Feature
 from transforms.decode.decoder import Plan
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
-from transforms.sentinel2 import offsets
+from transforms.sentinel2 import reflectances
 from transforms.sentinel2.classes import class_file, declared_classes
-from transforms.sentinel2.options import SceneOptions
+from transforms.sentinel2.options import Bands, SceneOptions
 from transforms.sentinel2.rasters import RasterError
 from transforms.sentinel2.scenes import observations
-from transforms.sentinel2.scenes.bands import Bands
-from transforms.sentinel2.scenes.cache import HeaderCache
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
-from transforms.sentinel2.scenes.headers import header_of
+from transforms.sentinel2.scenes.headers import HeaderCache, header_of
 
 _SAMPLED = 9  # patches, for the size that most have
 
@@ -34,14 +32,14 @@ def plan_patches(
     scenes = find_scenes(files, needs_date=False)
     if not scenes:
         return None
-    given = offsets.parse_offsets(job.offset)
+    given = reflectances.parse_offsets(job.offset)
     cache = HeaderCache(
         earlier.details.get("headers", {}) if earlier else {}, dataclasses.asdict(bands)
     )
     if earlier and job.append and "size" in earlier.details:
         height, width = earlier.details["size"]
     else:
-        offsets.check_given(given, [scene.path for scene in scenes])
+        reflectances.check_given(given, [scene.path for scene in scenes])
         sample = scenes[:: max(1, len(scenes) // _SAMPLED)][:_SAMPLED]
         own = [source for scene in sample for source in scene.sources]
         height, width = cache.get(own, tuple[int, int], lambda: _commonest_size(sample, bands))
@@ -86,7 +84,7 @@ def read_patch(
         planes = dict(observations.read_planes(parts, bands, (0, 0, height, width), ledger))
     except (RasterError, JobError) as error:
         raise BadRecord("unreadable patch", str(error)) from None
-    offsets.observe("", header.offset, ledger)
+    reflectances.observe("", header.offset, ledger)
     images = {
         name: np.stack([planes[b] for b in own], -1)[None] for name, own in bands.images.items()
     }

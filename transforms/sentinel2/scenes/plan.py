@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
-from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
+from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
+from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
+from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Plan
 from transforms.io.sources import Source
-from transforms.sentinel2 import offsets, polygons
-from transforms.sentinel2.grid import Grid
-from transforms.sentinel2.options import SceneOptions
-from transforms.sentinel2.scenes import labelling, remarks, windows
-from transforms.sentinel2.scenes.bands import Bands
-from transforms.sentinel2.scenes.cache import HeaderCache
+from transforms.sentinel2 import polygons, reflectances
+from transforms.sentinel2.options import Bands, SceneOptions
+from transforms.sentinel2.rasters import Grid
+from transforms.sentinel2.scenes import cutting, labelling
 from transforms.sentinel2.scenes.cutting import Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
-from transforms.sentinel2.scenes.headers import Header, NoBandsError, header_of
-from transforms.sentinel2.scenes.locations import Location, find_locations, tiles_of
+from transforms.sentinel2.scenes.headers import Header, HeaderCache, NoBandsError, header_of
+from transforms.sentinel2.scenes.locations import Location, find_locations, overlaps, tiles_of
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.values import from_plain, to_plain
 
@@ -38,9 +38,9 @@ def plan_scenes(
         return None
     settings = [dataclasses.asdict(bands), job.offset, job.label_field]
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
-    given = offsets.parse_offsets(job.offset)
+    given = reflectances.parse_offsets(job.offset)
     if not job.append:  # a later night need not have the scenes that the option names
-        offsets.check_given(given, [scene.path for scene in found])
+        reflectances.check_given(given, [scene.path for scene in found])
     scenes = _with_headers(found, bands, given, cache)
     labels = labelling.Labelling(job, rasters, cache)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
@@ -102,9 +102,9 @@ def plan_scenes(
         schema,
         side_files,
         [source for source in files if source.path not in used],
-        list(remarks.notices(job, bands, locations, new)),
+        list(notices(job, bands, locations, new)),
         sum(rows * columns for rows, columns in sizes),
-        warnings=[*remarks.warnings(new, labels.unlisted), *remarks.leaks(job, all_locations)],
+        warnings=[*warnings(new, labels.unlisted), *leaks(job, all_locations)],
         parts=parts,
     )
 
@@ -215,7 +215,7 @@ def _sources(
         [[SceneFiles.of(*part) for part in parts] for parts in observations],
         labels.maps_for(location.grid),
         block,
-        windows.block_splits(rows, columns, block, shares) if shares else None,
+        cutting.block_splits(rows, columns, block, shares) if shares else None,
         "train" if is_alone else location.split or "train",
     )
     plain = to_plain(whole, Window)
@@ -223,8 +223,78 @@ def _sources(
     blocks = [(*band.block, band.factor**-2) for band in own]
     name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
     start = 0
-    for tiles in windows.windows(rows, columns, job.tile_size, tile_bytes, blocks):
+    for tiles in cutting.windows(rows, columns, job.tile_size, tile_bytes, blocks):
         span = [start, start + tiles[2] * tiles[3] * tile_bytes]
         start = span[1]
         details = {"window": plain | {"tiles": tiles}}
         yield Source(name, path, rows * columns * tile_bytes, span=span, details=details)
+
+
+# The notices and warnings that follow from the scenes' plan.
+
+
+def notices(
+    job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
+) -> Iterator[str]:
+    if len(locations) > 1:
+        yield f"{counted(len(locations), 'location')}: {first_few(it.name for it in locations)}"
+    if old := [location.name for location in locations if location.is_known]:
+        yield f"{counted(len(old), 'location')} went in before: {first_few(old)}"
+    edges: dict[tuple[int, int], list[str]] = {}
+    for location in new:
+        rows, columns = tiles_of(location, job.tile_size)
+        edge = (
+            location.grid.width - columns * job.tile_size,
+            location.grid.height - rows * job.tile_size,
+        )
+        edges.setdefault(edge, []).append(location.name)
+    for (right, bottom), names in [item for item in edges.items() if any(item[0])][:3]:
+        where = f" of {first_few(names)}" if len(locations) > 1 else ""
+        yield (
+            f"edge pixels that fill no tile are left out: {right} columns on the right "
+            f"and {bottom} rows at the bottom{where}"
+        )
+    optional = sentinel2.OPTIONAL_BAND
+    lacking = [
+        scene.name for it in new for scene, header in it.scenes if optional not in header.bands
+    ]
+    if lacking and optional in bands.spectral:
+        yield f"B10 is no-data where a scene lacks it, as Level-2A does: {first_few(lacking)}"
+    if joined := [" + ".join(s.name for s, _ in o) for it in new for o in it.observations if o[1:]]:
+        yield f"parts of one acquisition, joined into one observation: {first_few(joined)}"
+
+
+def warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
+    mixed = []
+    for location in locations:
+        levels = {scene.level: scene.name for scene, _ in location.scenes}
+        if "1C" in levels and "2A" in levels:
+            mixed.append(f"{location.name} ({levels['1C']} and {levels['2A']})")
+    if mixed:
+        message = (
+            f"Level-1C and Level-2A are in one series: {first_few(mixed)}. Their reflectances differ by "
+            "the atmosphere. Keep to one level."
+        )
+        yield DataWarning("mixed_levels", message, len(mixed))
+    if unlisted:
+        message = f"the list of classes lacks {first_few(unlisted)}, which became -1. Add them to --classes."
+        yield DataWarning("unlisted_labels", message, len(unlisted))
+
+
+def leaks(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
+    assigned = splits.parse_assignments(job.assign)
+
+    def is_for_training(it: Location) -> bool:
+        return is_training(splits.of_group(it.split or "train", it.name, assigned, job.holdout))
+
+    pairs = [
+        f"{a.name} and {b.name} ({share:.0%})"
+        for a, b, share in overlaps(locations)
+        if not (a.is_known and b.is_known) and is_for_training(a) != is_for_training(b)
+    ]
+    if pairs:
+        message = (
+            f"{first_few(pairs)}: locations that overlap are in a training and in an evaluation split. "
+            "Put them into one with --assign."
+        )
+        yield DataWarning("leak", message, len(pairs))
