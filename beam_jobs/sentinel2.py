@@ -26,7 +26,7 @@ from transforms.sentinel2.mtlcc import tiles
 from transforms.sentinel2.mtlcc.plan import fold_or_all, has_tile_rasters, plan_tiles
 from transforms.sentinel2.options import Bands
 from transforms.sentinel2.scenes import labelling, patches
-from transforms.sentinel2.scenes.cutting import Cutter, Window
+from transforms.sentinel2.scenes.cutting import TileCutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.values import from_plain
 
@@ -34,12 +34,26 @@ if TYPE_CHECKING:
     from transforms.front_end import FrontEnd
 
 _NO_RAW_INPUT = "a data set of {} takes no serialized tile. Give it arrays by feature."
-_OF_BANDS = ("bands", "band_order", "resample", "mask_scl", "max_cloud", "holdout", "assign")
-_OF_MAPS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
-_OWN_OPTIONS = {
+_SCENE_AND_PATCH_OPTIONS = (
+    "bands",
+    "band_order",
+    "resample",
+    "mask_scl",
+    "max_cloud",
+    "holdout",
+    "assign",
+)
+_MAP_OPTIONS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
+_OPTIONS_BY_LAYOUT = {
     "an MTLCC folder": ("section", "fold", "labels_per_date", "tile_ids"),
-    "a folder of scenes": (*_OF_BANDS, *_OF_MAPS, "tile_size", "holdout_block", "tile_ids"),
-    "--patches": (*_OF_BANDS, "name_pattern", "metadata", "split_list"),
+    "a folder of scenes": (
+        *_SCENE_AND_PATCH_OPTIONS,
+        *_MAP_OPTIONS,
+        "tile_size",
+        "holdout_block",
+        "tile_ids",
+    ),
+    "--patches": (*_SCENE_AND_PATCH_OPTIONS, "name_pattern", "metadata", "split_list"),
 }
 
 
@@ -118,42 +132,42 @@ class Sentinel2(Placing, Job):
     def check(self) -> None:
         super().check()
         reflectances.parse_offsets(self.offset)
-        own = self._options
+        options = self._options
         if wrong := [
-            band for band in own.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
+            band for band in options.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
         ]:
             raise ValueError(f"--bands: {wrong[0]!r} is not one of {', '.join(sentinel2.FACTORS)}")
         bands = self.__bands
         if len({*bands.asked}) < len(bands.asked):
             raise ValueError("--bands: a band is given twice")
-        if self.tile_size % bands.side_step:
+        if self.tile_size % bands.side_multiple:
             raise ValueError(
-                f"--tile-size must be a multiple of {bands.side_step}, to hold whole "
-                f"{10 * bands.side_step} m pixels. With --resample 10 it may be any."
+                f"--tile-size must be a multiple of {bands.side_multiple}, to hold whole "
+                f"{10 * bands.side_multiple} m pixels. With --resample 10 it may be any."
             )
-        if bool(own.label_polygons) != bool(own.label_field) or (
-            own.label_polygons and self.label_raster
+        if bool(options.label_polygons) != bool(options.label_field) or (
+            options.label_polygons and self.label_raster
         ):
             raise ValueError("give --label-polygons with --label-field, or else --label-raster")
-        if own.min_labelled and not (own.label_polygons or self.label_raster):
+        if options.min_labelled and not (options.label_polygons or self.label_raster):
             raise ValueError("--min-labelled needs --label-polygons or --label-raster")
 
     def plan(self) -> Plan:
         named, found = listing.list_inputs(self.input, self.output)
-        tables, own, earlier = self.table_paths(), self._options, self.previous_schema
+        tables, options, earlier = self.table_paths(), self._options, self.previous_schema
         files = [
             source for source in listing.in_order([*named, *found]) if source.path not in tables
         ]
         try:
-            if own.patches:
+            if options.patches:
                 self._refuse_all_but("--patches")
-                plan = patches.plan_patches(own, self.__bands, files, earlier)
+                plan = patches.plan_patches(options, self.__bands, files, earlier)
             elif any(source.name == "dataset.ini" for source in found) or has_tile_rasters(found):
                 self._refuse_all_but("an MTLCC folder")
-                plan = plan_tiles(own, found, earlier)
+                plan = plan_tiles(options, found, earlier)
             else:
                 self._refuse_all_but("a folder of scenes")
-                plan = plan_scenes(own, self.__bands, files, earlier)
+                plan = plan_scenes(options, self.__bands, files, earlier)
         except rasters.RasterError as error:
             raise JobError(str(error)) from None
         if plan is None:
@@ -165,20 +179,20 @@ class Sentinel2(Placing, Job):
         return plan
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        own = self._options
-        aoi = labelling.polygon_files(own.aoi, "--aoi")
+        options = self._options
+        aoi = labelling.polygon_files(options.aoi, "--aoi")
         area = labelling.polygons_of(aoi) if aoi else None
-        cutter = Cutter(
-            self.__bands, self.tile_size, self.tile_ids, area, own.min_labelled, own.sample
+        cutter = TileCutter(
+            self.__bands, self.tile_size, self.tile_ids, area, options.min_labelled, options.sample
         )
         for source in sources:
             try:
                 if source.details and "window" in source.details:
                     window = from_plain(source.details["window"], Window)
                     yield from cutter.cut(source, window, schema, ledger)
-                elif sampling.is_passed_over(source, own.sample, ledger):
+                elif sampling.is_passed_over(source, options.sample, ledger):
                     continue
-                elif own.patches:
+                elif options.patches:
                     yield from self._patch(source, cutter.bands, schema, ledger)
                 else:
                     yield from self._tile(source, schema, ledger)
@@ -223,7 +237,7 @@ class Sentinel2(Placing, Job):
                 tile = tiles.read_raster_tile(
                     source, shape, reflectances.parse_offsets(self.offset), ledger
                 )
-                place = place or tiles.place_of_raster_tile(source)
+                place = place or tiles.georeference_of_raster_tile(source)
             else:
                 tile = tiles.read_tile(source, shape)
             if not place:
@@ -264,16 +278,18 @@ class Sentinel2(Placing, Job):
         return dataclasses.replace(super().source_of(b"".join(framed(raw))), details=details)
 
     def _refuse_all_but(self, layout: str) -> None:
-        own = self._options
-        for other, names in _OWN_OPTIONS.items():
-            for name in (name for name in names if name not in _OWN_OPTIONS[layout]):
-                if getattr(own, name) != getattr(Sentinel2, name):
+        options = self._options
+        for other, names in _OPTIONS_BY_LAYOUT.items():
+            for name in (name for name in names if name not in _OPTIONS_BY_LAYOUT[layout]):
+                if getattr(options, name) != getattr(Sentinel2, name):
                     raise UsageError(
                         f"{flag(name)} is for {other}, and {first_few(self.input)} is read as {layout}"
                     )
 
     @property
     def __bands(self) -> Bands:
-        own = self._options
-        asked = [str(sentinel2.band_name(band)) for band in own.bands]
-        return Bands(asked, own.band_order, bool(own.resample), own.mask_scl, own.max_cloud)
+        options = self._options
+        asked = [str(sentinel2.band_name(band)) for band in options.bands]
+        return Bands(
+            asked, options.band_order, bool(options.resample), options.mask_scl, options.max_cloud
+        )

@@ -30,7 +30,7 @@ def declared_classes(source: Source | None) -> dict[str, Any]:
     return {"classes": list(classes.values()), "class_ids": list(classes)} if classes else {}
 
 
-def observe_labelled(location: str, ids: np.ndarray, ledger: Ledger) -> None:
+def count_labelled_pixels(location: str, ids: np.ndarray, ledger: Ledger) -> None:
     ledger.observe(_LABELLED, location, int(np.count_nonzero(ids == ids)))
 
 
@@ -52,7 +52,7 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
         yield DataWarning("unlisted_labels", message, len(unlisted))
 
 
-def label_rows(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Ledger) -> np.ndarray:
+def labels_from_ids(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Ledger) -> np.ndarray:
     """Each id's row in the class list, or -1. With no list an id is its own label. NaN is no id."""
     known = ids == ids
     if class_ids is None:

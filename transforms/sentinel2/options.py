@@ -85,15 +85,15 @@ class Bands:
         return [band for bands in self.images.values() for band in bands]
 
     @property
-    def has_clouds(self) -> bool:
+    def needs_scl(self) -> bool:
         return bool(self.masked) or self.max_cloud is not None
 
     @property
     def wanted(self) -> list[str]:
-        return [*self.spectral, sentinel2.SCL] if self.has_clouds else self.spectral
+        return [*self.spectral, sentinel2.SCL] if self.needs_scl else self.spectral
 
     @property
-    def side_step(self) -> int:
+    def side_multiple(self) -> int:
         """A tile's side is a multiple of this, to hold whole pixels of every image."""
         return math.lcm(*map(self.factor_of, self.images))
 

@@ -19,13 +19,18 @@ from transforms.io import read_failures
 from transforms.sentinel2.rasters import Grid, import_rasterio
 
 # Other formats may point to further files or to servers.
-_ENDINGS = {".geojson": "GeoJSON", ".json": "GeoJSON", ".gpkg": "GPKG", ".shp": "ESRI Shapefile"}
-_SHAPEFILE = (".shp", ".shx", ".dbf", ".prj", ".cpg")
-_CHUNK = 50_000
+_DRIVER_BY_ENDING = {
+    ".geojson": "GeoJSON",
+    ".json": "GeoJSON",
+    ".gpkg": "GPKG",
+    ".shp": "ESRI Shapefile",
+}
+_SHAPEFILE_ENDINGS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
+_SHAPES_PER_CHUNK = 50_000
 _LOADING = threading.Lock()
 
 
-class _Loaded(NamedTuple):
+class _PackedShapes(NamedTuple):
     """The shapes stay packed, at a fifth of the memory, until a window needs them."""
 
     crs: str
@@ -44,16 +49,16 @@ class Polygons:
 
     def distinct_values(self) -> list[int] | list[str]:
         """Of the field: whole numbers, or else text. It reads no shapes."""
-        with _opened(self.path, self.field) as (pyogrio, path, _):
+        with _open_layer(self.path, self.field) as (pyogrio, path, _):
             [values] = pyogrio.raw.read(path, columns=[self.field], read_geometry=False)[3]
-        found: set[Any] = {_plain(value) for value in set(values.tolist())} - {None}
+        found: set[Any] = {_class_value(value) for value in set(values.tolist())} - {None}
         if odd := [value for value in found if isinstance(value, float)]:
             raise JobError(f"{self.path}: the field {self.field} has {odd[0]}, which is no class.")
         return sorted(found if len(set(map(type, found))) < 2 else {str(value) for value in found})
 
     def covers(self, grid: Grid) -> np.ndarray:
         """bool [y, x]: the pixels that a polygon touches."""
-        return np.asarray(self._burnt(grid, all_touched=True)[0] > 0)
+        return np.asarray(self._rasterize(grid, all_touched=True)[0] > 0)
 
     def ids_on(self, grid: Grid, names: dict[str, int] | None) -> np.ndarray:
         """float64 [y, x]: the value under each pixel's centre, or NaN. The later polygon counts.
@@ -61,12 +66,12 @@ class Polygons:
         Args:
             names: The id of each value, where the values are text.
         """
-        numbers, values = self._burnt(grid, all_touched=False)
-        plain = (_plain(value) for value in values.tolist())
+        numbers, values = self._rasterize(grid, all_touched=False)
+        plain = (_class_value(value) for value in values.tolist())
         ids = [v if names is None or v is None else names.get(str(v)) for v in plain]
         return np.asarray(np.array([None, *ids], np.float64)[numbers])
 
-    def _burnt(self, grid: Grid, all_touched: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _rasterize(self, grid: Grid, all_touched: bool) -> tuple[np.ndarray, np.ndarray]:
         """Each pixel's polygon, numbered from 1, and those polygons' values."""
         import shapely
 
@@ -74,7 +79,7 @@ class Polygons:
         with _LOADING:
             loaded = _load(self)
         # The edges of the window may be curved in the polygons' system.
-        around = grid.part(-2, -2, grid.height + 4, grid.width + 4).bounds
+        around = grid.window(-2, -2, grid.height + 4, grid.width + 4).bounds
         west, south, east, north = rasterio.warp.transform_bounds(grid.crs, loaded.crs, *around)
         left, bottom, right, top = loaded.bounds.T
         across = (
@@ -87,8 +92,10 @@ class Polygons:
 
         numbers = np.zeros((grid.height, grid.width), np.int32)
         transform = rasterio.Affine.from_gdal(*grid.terms)
-        for start in range(0, len(near), _CHUNK):
-            shapes = shapely.from_wkb(loaded.shapes[near[start : start + _CHUNK]], on_invalid="fix")
+        for start in range(0, len(near), _SHAPES_PER_CHUNK):
+            shapes = shapely.from_wkb(
+                loaded.shapes[near[start : start + _SHAPES_PER_CHUNK]], on_invalid="fix"
+            )
             pairs = zip(shapely.transform(shapes, projected), range(start + 1, len(near) + 1))
             rasterio.features.rasterize(
                 pairs, out=numbers, transform=transform, all_touched=all_touched
@@ -102,7 +109,7 @@ def files_of(path: str) -> list[str]:
     if ending.lower() != ".shp":
         return [path]
     files = [path]
-    for other in _SHAPEFILE[1:]:
+    for other in _SHAPEFILE_ENDINGS[1:]:
         spellings = (other.upper(), other) if ending.isupper() else (other, other.upper())
         if found := next(filter(storage.exists, (stem + each for each in spellings)), None):
             files.append(found)
@@ -111,33 +118,33 @@ def files_of(path: str) -> list[str]:
 
 def check(path: str) -> None:
     """Raises `JobError` unless it is one layer of shapes with a reference system."""
-    with _opened(path, None):
+    with _open_layer(path, None):
         pass
 
 
 @functools.lru_cache(2)  # the labels and the area of interest
-def _load(polygons: Polygons) -> _Loaded:
+def _load(polygons: Polygons) -> _PackedShapes:
     import shapely
 
-    with _opened(polygons.path, polygons.field) as (pyogrio, path, crs):
+    with _open_layer(polygons.path, polygons.field) as (pyogrio, path, crs):
         columns = [polygons.field] if polygons.field else []
         _, _, shapes, values = pyogrio.raw.read(path, columns=columns, force_2d=True)
     bounds = [np.zeros((0, 4))]
-    for start in range(0, len(shapes), _CHUNK):
-        chunk = shapely.from_wkb(shapes[start : start + _CHUNK], on_invalid="fix")
+    for start in range(0, len(shapes), _SHAPES_PER_CHUNK):
+        chunk = shapely.from_wkb(shapes[start : start + _SHAPES_PER_CHUNK], on_invalid="fix")
         if len(flat := np.flatnonzero(np.isin(shapely.get_dimensions(chunk), (0, 1)))):
             kind = chunk[flat[0]].geom_type
             raise JobError(
                 f"{polygons.path}: feature {start + flat[0]} is a {kind}, not a polygon."
             )
         bounds.append(shapely.bounds(chunk))
-    return _Loaded(
+    return _PackedShapes(
         crs, shapes, np.concatenate(bounds), values[0] if columns else np.ones(len(shapes))
     )
 
 
 @contextlib.contextmanager
-def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
+def _open_layer(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
     """Yields pyogrio, a local path for it, and the reference system."""
     try:
         import pyogrio
@@ -145,10 +152,12 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
         raise UsageError(
             "polygons need pyogrio. Install shardmill with its extra geotiff."
         ) from None
-    driver = _ENDINGS.get(posixpath.splitext(path)[1].lower())
+    driver = _DRIVER_BY_ENDING.get(posixpath.splitext(path)[1].lower())
     if not driver:
-        raise UsageError(f"{path}: polygons must be in a file named {first_few(_ENDINGS)}.")
-    with _copied(path) as local:
+        raise UsageError(
+            f"{path}: polygons must be in a file named {first_few(_DRIVER_BY_ENDING)}."
+        )
+    with _temporary_copy(path) as local:
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
             if len(layers := pyogrio.list_layers(local)) != 1:
@@ -167,7 +176,7 @@ def _opened(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
 
 
 @contextlib.contextmanager
-def _copied(path: str) -> Iterator[str]:
+def _temporary_copy(path: str) -> Iterator[str]:
     """Yields the path of a temporary copy, which has the file's companions beside it.
 
     A local file is copied too, because GDAL would take a failed read for damage or for the end of
@@ -186,7 +195,7 @@ def _copied(path: str) -> Iterator[str]:
         yield str(copies[0])
 
 
-def _plain(value: Any) -> int | float | str | None:
+def _class_value(value: Any) -> int | float | str | None:
     """A whole number however it is stored, or text; None where the field is empty."""
     if isinstance(value, str):
         text = value.strip()

@@ -22,7 +22,7 @@ from transforms.io import read_failures
 # rasterio takes the cache's size in bytes. It must hold a row of a file's blocks, or GDAL decodes
 # each of them again for every line. Idle cores read other files, so it needs no threads.
 # It looks for a raster's sidecar files by their names, because it cannot list our folders.
-_SETTINGS = {
+_GDAL_SETTINGS = {
     "GDAL_CACHEMAX": 128 << 20,
     "GDAL_NUM_THREADS": "1",
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
@@ -32,7 +32,7 @@ _WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".jp2w", ".wld", ".tab")
 _RANDOM_PREFIX = re.compile(rf"/vsi\w+/{_FOLDER}")  # rasterio puts it before the name
 # Opening and closing a raster changes GDAL's table of file systems, which has no lock of its own.
 # Threads take turns at this for local files. For objects they would wait for each other's requests.
-_LOCAL_TURNS = threading.Lock()
+_LOCAL_OPEN_LOCK = threading.Lock()
 
 
 class RasterError(Exception):
@@ -61,23 +61,23 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
     would go on without the tag or the sidecar file that it could not read.
     """
     rasterio = import_rasterio()
-    turn = _LOCAL_TURNS if is_local(path) else contextlib.nullcontext()
+    lock = _LOCAL_OPEN_LOCK if is_local(path) else contextlib.nullcontext()
     try:
-        with read_failures.checked(), rasterio.Env(**_SETTINGS):
-            with turn:
-                raster = _opened(rasterio, path, size)
+        with read_failures.checked(), rasterio.Env(**_GDAL_SETTINGS):
+            with lock:
+                raster = _open_dataset(rasterio, path, size)
             try:
                 _check_block_size(raster, path)
                 yield raster
             finally:
-                with turn:
+                with lock:
                     raster.close()
     except rasterio.errors.RasterioError as error:
         cause = _RANDOM_PREFIX.sub("", str(error.__cause__ or error))
         raise RasterError(f"{path}: not a readable raster: {cause}") from None
 
 
-def _opened(rasterio: Any, path: str, size: int | None) -> Any:
+def _open_dataset(rasterio: Any, path: str, size: int | None) -> Any:
     # Naming the driver keeps GDAL from following what a file of another format points to.
     driver = "JP2OpenJPEG" if path.lower().endswith(".jp2") else "GTiff"
     opener = functools.partial(_open_for_gdal, path, size)
@@ -145,7 +145,9 @@ class Grid:
     def bounds(self) -> tuple[float, float, float, float]:
         """West, south, east and north."""
         corners = [
-            self.corner(row, column) for row in (0, self.height) for column in (0, self.width)
+            self.geotransform_at(row, column)
+            for row in (0, self.height)
+            for column in (0, self.width)
         ]
         xs, ys = [corner[0] for corner in corners], [corner[3] for corner in corners]
         return min(xs), min(ys), max(xs), max(ys)
@@ -154,8 +156,10 @@ class Grid:
     def pixel_size(self) -> float:
         return math.hypot(self.terms[1], self.terms[4])
 
-    def part(self, top: int, left: int, height: int, width: int) -> "Grid":
-        return dataclasses.replace(self, terms=self.corner(top, left), height=height, width=width)
+    def window(self, top: int, left: int, height: int, width: int) -> "Grid":
+        return dataclasses.replace(
+            self, terms=self.geotransform_at(top, left), height=height, width=width
+        )
 
     def scaled(self, factor: float) -> "Grid":
         """With pixels that are `factor` times as large."""
@@ -168,7 +172,7 @@ class Grid:
         corner = f"({x:.10g}, {y:.10g}) in EPSG:{self.srid}"
         return f"{self.width} x {self.height} px of {size:.6g} from {corner}"
 
-    def is_like(self, other: "Grid", factor: int = 1) -> bool:
+    def matches(self, other: "Grid", factor: int = 1) -> bool:
         """Whether `other` is this grid with pixels `factor` times as large.
 
         The three resolutions of a real export start a fraction of a pixel apart.
@@ -182,7 +186,7 @@ class Grid:
         same_crs = self.srid == other.srid if self.srid else self.crs == other.crs
         return same_crs and bool(np.max([start, drift, sizes]) <= (0.01 if factor == 1 else 1))
 
-    def corner(self, row: int, column: int) -> list[float]:
+    def geotransform_at(self, row: int, column: int) -> list[float]:
         """The geotransform of a window that starts at this pixel."""
         x, x_right, x_down, y, y_right, y_down = self.terms
         x, y = x + column * x_right + row * x_down, y + column * y_right + row * y_down

@@ -71,7 +71,9 @@ def read_stored(
         rows = (max(start, top), min(start + step, top + height))
         area = (rows, (left, left + width))
         is_hidden = raster.read_masks(indexes[0], window=area) == 0 if has_mask else False
-        for plane, values, (index, how) in zip(stored, raster.read(indexes, window=area), bands):
+        for plane, values, (index, calibration) in zip(
+            stored, raster.read(indexes, window=area), bands
+        ):
             if (nodata := raster.nodatavals[index - 1]) and not math.isnan(nodata):
                 values[values == nodata] = 0
             if has_mask:
@@ -79,15 +81,18 @@ def read_stored(
             is_saturated = values == SATURATED
             ledger.note("saturated values, stored as no-data", int(np.count_nonzero(is_saturated)))
             values[is_saturated] = 0
-            plane[rows[0] - top : rows[1] - top] = _converted(values, how, path)
+            plane[rows[0] - top : rows[1] - top] = _to_stored_values(values, calibration, path)
     return stored
 
 
-def _converted(values: np.ndarray, how: Calibration, path: str) -> np.ndarray:
-    if values.dtype == np.uint16 and how[:2] == (1, 0):
+def _to_stored_values(values: np.ndarray, calibration: Calibration, path: str) -> np.ndarray:
+    if values.dtype == np.uint16 and calibration[:2] == (1, 0):
         return values
     is_real = (values != 0) & ~np.isnan(values)
-    exact = np.where(is_real, values, 0).astype(np.float64) * how.factor + how.bias * is_real
+    exact = (
+        np.where(is_real, values, 0).astype(np.float64) * calibration.factor
+        + calibration.bias * is_real
+    )
     stored = np.rint(exact)
     is_real &= np.abs(exact) >= 0.01  # the product's 0, with the offset taken off
     with np.errstate(invalid="ignore"):
@@ -115,11 +120,11 @@ def _has_fractions(raster: Any, indexes: Sequence[int]) -> bool:
 # ESA's XML, Earth Engine's properties and STAC items spell these alike enough.
 _STATED_OFFSET = re.compile(r"(?:RADIO|BOA)_ADD_OFFSET(?: band_id=\"\d+\">|\w*\"\s*:\s*\"?)(-?\d+)")
 _BASELINE = re.compile(r"processing_baseline\"?\s*[>:]\s*\"?N?(\d+\.?\d*)", re.IGNORECASE)
-_TAKEN_OFF = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
+_ALREADY_SUBTRACTED = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
 _FIRST_WITH_OFFSET = datetime.date(2022, 1, 25)
-_PLACEHOLDER = 99  # BigEarthNet has N9999 in its names, which is no baseline
+_PLACEHOLDER_BASELINE = 99  # BigEarthNet has N9999 in its names, which is no baseline
 _FAR_BELOW_ZERO = -200  # dark water reaches a little below
-_GIVEN, _VALUES, _NEGATIVE = "offsets", "values with an offset", "negative values"
+_OFFSETS_USED, _VALUES, _NEGATIVE = "offsets", "values with an offset", "negative values"
 
 
 class Offset(NamedTuple):
@@ -144,10 +149,10 @@ def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
     return offsets
 
 
-def check_given(given: Mapping[str, int], paths: Sequence[str]) -> None:
+def check_named_scenes_exist(given: Mapping[str, int], paths: Sequence[str]) -> None:
     for text in given:
-        if not any(_is_meant(text, path) for path in paths):
-            names = first_few(map(_name_of, paths))
+        if not any(_selects_scene(text, path) for path in paths):
+            names = first_few(map(_scene_name, paths))
             raise UsageError(f"--offset: no scene has {text!r} in its name: {names}")
 
 
@@ -159,13 +164,13 @@ def offset_of(
     metadata: Sequence[Source] = (),
 ) -> Offset:
     """`path` is the scene's, and ends in its name."""
-    name = _name_of(path)
-    declared = {(how.offset, how.bias) for how in rasters}
+    name = _scene_name(path)
+    declared = {(calibration.offset, calibration.bias) for calibration in rasters}
     if len(declared) > 1:
         raise JobError(f"{path}: its bands declare different scales or offsets.")
     [(own, bias)] = declared
-    stated = _stated(path, metadata) if own is None else Offset(own, "the rasters")
-    part = max((part for part in given if _is_meant(part, path)), key=len, default=None)
+    stated = _offset_from_metadata(path, metadata) if own is None else Offset(own, "the rasters")
+    part = max((part for part in given if _selects_scene(part, path)), key=len, default=None)
     if part is not None:
         overruled = stated and stated.value != given[part] and f", which overrules {stated.origin}"
         stated = Offset(given[part], f"--offset{overruled or ''}")
@@ -179,11 +184,11 @@ def offset_of(
     return Offset(stated.value - bias, stated.origin, bias)
 
 
-def observe(name: str, offset: Offset, ledger: Ledger) -> None:
-    ledger.observe(_GIVEN, f"{offset.value + offset.bias}\0{offset.origin}\0{name}")
+def note_offset(name: str, offset: Offset, ledger: Ledger) -> None:
+    ledger.observe(_OFFSETS_USED, f"{offset.value + offset.bias}\0{offset.origin}\0{name}")
 
 
-def observe_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -> None:
+def count_negative_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -> None:
     if offset < _FAR_BELOW_ZERO:
         real = np.count_nonzero(stored)
         ledger.observe(_VALUES, name, int(real))
@@ -194,7 +199,7 @@ def observe_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -
 
 def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
     by_origin: dict[tuple[str, str], list[str]] = {}
-    for key, count in sorted(seen.get(_GIVEN, Counter()).items()):
+    for key, count in sorted(seen.get(_OFFSETS_USED, Counter()).items()):
         value, origin, name = key.split("\0")
         by_origin.setdefault((value, origin), []).append(name or f"{count:,} of the patches")
     for (value, origin), names in by_origin.items():
@@ -215,7 +220,7 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
         yield DataWarning("negative_reflectance", message, len(found))
 
 
-def _name_of(path: str) -> str:
+def _scene_name(path: str) -> str:
     """With the folder above, where that has the date."""
     folder, name = f"/{path}".split("/")[-2:]
     return (
@@ -225,15 +230,15 @@ def _name_of(path: str) -> str:
     )
 
 
-def _is_meant(text: str, path: str) -> bool:
+def _selects_scene(text: str, path: str) -> bool:
     """With a slash, the text may have folders too."""
-    return text in (path if "/" in text else _name_of(path))
+    return text in (path if "/" in text else _scene_name(path))
 
 
-def _stated(path: str, metadata: Sequence[Source]) -> Offset | None:
+def _offset_from_metadata(path: str, metadata: Sequence[Source]) -> Offset | None:
     texts = {source.file_name: source.text() for source in metadata}
     for name, text in texts.items():
-        if _TAKEN_OFF.search(text):
+        if _ALREADY_SUBTRACTED.search(text):
             return Offset(0, name)
     stated = {int(n): name for name, text in texts.items() for n in _STATED_OFFSET.findall(text)}
     if len(stated) > 1:
@@ -243,7 +248,7 @@ def _stated(path: str, metadata: Sequence[Source]) -> Offset | None:
     baselines = [(float(n), name) for name, text in texts.items() for n in _BASELINE.findall(text)]
     baselines += [(int(n) / 100, "its name") for n in re.findall(r"_N(\d{4})_", path)[::-1]]
     for baseline, origin in baselines:
-        if baseline < _PLACEHOLDER:
+        if baseline < _PLACEHOLDER_BASELINE:
             has_offset = baseline >= sentinel2.BASELINE_WITH_OFFSET
             return Offset(
                 sentinel2.BASELINE_OFFSET if has_offset else 0, f"the baseline in {origin}"

@@ -52,9 +52,9 @@ def section_layout(source: Source, name: str, section: Mapping[str, str]) -> tup
 def read_classes(source: Source) -> dict[int, str]:
     """Each class's id and name, in the file's order. Lines without `|` are skipped."""
     table = read_rows(source, "|") if "|" in source.text() else read_rows(source)
-    rows = ((line, _trimmed(cells)) for line, cells in table if len(cells) > 1)
+    rows = ((line, _trim_empty_cells(cells)) for line, cells in table if len(cells) > 1)
     classes: dict[int, str] = {}
-    for line, number, cells in _numbered(source, rows, "a class id"):
+    for line, number, cells in _rows_with_ids(source, rows, "a class id"):
         if number in classes:
             raise JobError(f"{source}: line {line}: the class id {number} is listed twice.")
         classes[number] = "|".join(cells)
@@ -68,8 +68,11 @@ def read_classes(source: Source) -> dict[int, str]:
 def read_tile_ids(source: Source) -> list[int]:
     ids: dict[int, None] = {}
     # A comma is no separator here: `10,0` is a number.
-    rows = ((n, _trimmed([c.strip(",") for c in cells])) for n, cells in read_rows(source, "\t;"))
-    for line, number, rest in _numbered(source, rows, "a tile id"):
+    rows = (
+        (n, _trim_empty_cells([c.strip(",") for c in cells]))
+        for n, cells in read_rows(source, "\t;")
+    )
+    for line, number, rest in _rows_with_ids(source, rows, "a tile id"):
         if rest:
             raise JobError(f"{source}: line {line}: a line must hold one tile id and no more.")
         ids[number] = None
@@ -79,14 +82,16 @@ def read_tile_ids(source: Source) -> list[int]:
 def read_geotransforms(source: Source) -> dict[int, tuple[list[float], int]]:
     """Each tile's six terms in GDAL's order, and its spatial reference id."""
     table: dict[int, tuple[list[float], int]] = {}
-    rows = ((line, _trimmed(cells)) for line, cells in read_rows(source, "\t;|, "))
-    for line, tile, cells in _numbered(source, rows, "a tile id"):
+    rows = ((line, _trim_empty_cells(cells)) for line, cells in read_rows(source, "\t;|, "))
+    for line, tile, cells in _rows_with_ids(source, rows, "a tile id"):
         if len(cells) != 7:
             raise JobError(
                 f"{source}: line {line}: {len(cells) + 1} values instead of 8: "
                 "tile id, xmin, xres, 0, ymax, 0, -yres, srid."
             )
-        terms = [_term(cell, decimal_comma=not any("." in c for c in cells)) for cell in cells[:6]]
+        terms = [
+            _parse_float(cell, decimal_comma=not any("." in c for c in cells)) for cell in cells[:6]
+        ]
         srid = whole_number(cells[6].upper().removeprefix("EPSG:"))
         if srid is None or not all(map(math.isfinite, terms)):
             at = next((i for i, term in enumerate(terms) if not math.isfinite(term)), 6)
@@ -98,7 +103,7 @@ def read_geotransforms(source: Source) -> dict[int, tuple[list[float], int]]:
     return table
 
 
-def _term(cell: str, decimal_comma: bool) -> float:
+def _parse_float(cell: str, decimal_comma: bool) -> float:
     cell = cell.replace("\u2212", "-")
     try:
         return float(cell.replace(",", ".") if decimal_comma else cell)
@@ -106,14 +111,14 @@ def _term(cell: str, decimal_comma: bool) -> float:
         return math.nan
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def _trim_empty_cells(cells: list[str]) -> list[str]:
     """Without the empty columns that spreadsheets leave on either side."""
     filled = [index for index, cell in enumerate(cells) if cell]
     # Before a lone cell, an empty one is a missing id.
     return cells[filled[0] if filled[1:] else 0 : filled[-1] + 1] if filled else []
 
 
-def _numbered(
+def _rows_with_ids(
     source: Source, rows: Iterator[tuple[int, list[str]]], what: str
 ) -> Iterator[tuple[int, int, list[str]]]:
     """Each row's line, the number that it starts with, and its other cells, without headers."""

@@ -20,7 +20,7 @@ def for_tiles(shape: TileShape) -> FrontEnd:
 
     def record(numbered: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
         row, tile = numbered
-        values = _in_date_order(_arrays(tile, shape, row), shape.observations, row)
+        values = _in_date_order(_parse_arrays(tile, shape, row), shape.observations, row)
         values["offset"] = tf.zeros([shape.observations])
         return {name: tf.cast(values[name], dtype) for name, dtype in dtypes.items()}
 
@@ -32,7 +32,7 @@ def for_tiles(shape: TileShape) -> FrontEnd:
     return FrontEnd([STRINGS], decode)
 
 
-def _arrays(tile: tf.Tensor, shape: TileShape, row: tf.Tensor) -> dict[str, tf.Tensor]:
+def _parse_arrays(tile: tf.Tensor, shape: TileShape, row: tf.Tensor) -> dict[str, tf.Tensor]:
     """int64 [observations, ...] for each image, and for `doy` and `year`."""
     layout = {name: (name, "data", sizes[1:]) for name, sizes in shape.images().items()}
     layout |= {name: ("dates", name, ()) for name in _DATE_LIMITS}

@@ -70,7 +70,7 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     if job.offset and not dates:
         raise UsageError("--offset is for rasters, and these tiles are TFRecords.")
     if dates and not job.append:
-        reflectances.check_given(reflectances.parse_offsets(job.offset), sorted(dates))
+        reflectances.check_named_scenes_exist(reflectances.parse_offsets(job.offset), sorted(dates))
     # An append keeps the data set's own features, and tiles of format 1 have no offset.
     has_offset = "offset" in earlier.transform_inputs if earlier and job.append else bool(dates)
     features = sentinel2.features(shape.images(), job.base_year, labels, has_offset)
@@ -80,7 +80,9 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
         details={"shape": dataclasses.asdict(shape)},
         parts=parts,
     )
-    return Plan(sources, schema, folder.side_files, folder.strays, folder.notices, len(sources))
+    return Plan(
+        sources, schema, folder.side_files, folder.unused_files, folder.notices, len(sources)
+    )
 
 
 # An MTLCC folder as a plan: which tiles there are, and which split each belongs to.
@@ -88,14 +90,14 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
 
 UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
 
-_RECORD = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
+_TFRECORD_NAME = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
 _FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
 _DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
-_RASTER = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
+_RASTER_NAME = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
 
 
 def has_tile_rasters(files: Sequence[Source]) -> bool:
-    return any(_RASTER.fullmatch(source.name) for source in files)
+    return any(_RASTER_NAME.fullmatch(source.name) for source in files)
 
 
 @dataclasses.dataclass
@@ -107,7 +109,7 @@ class MtlccFolder:
     output: str
     side_files: list[Source] = dataclasses.field(default_factory=list)
     notices: list[str] = dataclasses.field(default_factory=list)
-    strays: list[Source] = dataclasses.field(default_factory=list)
+    unused_files: list[Source] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._by_name = {source.name: source for source in self.files}
@@ -204,15 +206,15 @@ class MtlccFolder:
         rasters: dict[int, list[Source]] = {}
         for source in (source for source in files if source.path.startswith(f"{folder}/")):
             name = source.path[len(folder) + 1 :]
-            if (found := _RECORD.fullmatch(name)) and int(found[1]) not in tiles:
+            if (found := _TFRECORD_NAME.fullmatch(name)) and int(found[1]) not in tiles:
                 tiles[int(found[1])] = source
-            elif found := _RASTER.fullmatch(name):
+            elif found := _RASTER_NAME.fullmatch(name):
                 rasters.setdefault(int(found[1]), []).append(source)
             elif source not in self.side_files:
-                self.strays.append(source)
+                self.unused_files.append(source)
         for tile, parts in rasters.items():
             if tile in tiles:
-                self.strays += parts
+                self.unused_files += parts
             else:
                 tiles[tile] = _raster_tile(folder, parts)
         return tiles
@@ -248,7 +250,7 @@ def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
     dates: dict[str, dict[str, str]] = {}
     labels = None
     for part in parts:
-        found = _RASTER.fullmatch(part.path[len(datadir) + 1 :])
+        found = _RASTER_NAME.fullmatch(part.path[len(datadir) + 1 :])
         assert found
         name, inner = found[1], found[0].partition("/")[2]
         if date := found[2] or found[5]:
@@ -300,12 +302,12 @@ def shared_parts(
     part_of, parts = {}, {}
     for tile, listed_in in splits_of.items():
         if len(listed_in) > 1:
-            part_of[tile] = f"{prefix}folds/{_name(listed_in)}"
+            part_of[tile] = f"{prefix}folds/{_part_name(listed_in)}"
             parts[part_of[tile]] = [prefix + split for split in listed_in]
     return part_of, dict(sorted(parts.items()))
 
 
-def _name(splits: Sequence[str]) -> str:
+def _part_name(splits: Sequence[str]) -> str:
     """Such as `train-0-2_test-1`. It has `train` in it just if a fold trains on the part, which
     is what the search for leaks goes by.
     """

@@ -16,7 +16,7 @@ from shardmill.format import protos, records
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2 import reflectances
-from transforms.sentinel2.classes import label_rows
+from transforms.sentinel2.classes import labels_from_ids
 from transforms.sentinel2.rasters import open_raster, srid_of
 from transforms.sentinel2.reflectances import calibrations, read_stored
 
@@ -115,12 +115,12 @@ def tile_record(
     labels = tile.labels[chosen] if count else tile.labels[:1]
     if labels_per_date:
         record["labels"] = np.full((observations, *labels.shape[1:]), NO_LABEL, np.int16)
-        record["labels"][:count] = label_rows(labels[:count], class_ids, ledger)
+        record["labels"][:count] = labels_from_ids(labels[:count], class_ids, ledger)
     elif (changed := (labels != labels[0]).any(axis=0)).any():
         detail = f"in {changed.sum()} pixels; --labels-per-date keeps each date's"
         raise BadRecord("labels change between dates", detail)
     else:
-        record["labels"] = label_rows(labels[0], class_ids, ledger)
+        record["labels"] = labels_from_ids(labels[0], class_ids, ledger)
     return record | {"num_observations": count}
 
 
@@ -137,7 +137,7 @@ def shape_of_raster_tiles(tiles: list[Source]) -> TileShape:
     return TileShape(most, shapes[0][0], [count for _, count in shapes])
 
 
-def place_of_raster_tile(source: Source) -> tuple[list[float], int]:
+def georeference_of_raster_tile(source: Source) -> tuple[list[float], int]:
     with open_raster(_files_by_date(source)[0][1]["x10"]) as raster:
         if raster.transform.is_identity:
             raise BadRecord("no geotransform", "neither geotransforms.csv nor its rasters have one")
@@ -151,14 +151,14 @@ def read_raster_tile(
     if len(dated) > shape.observations:
         detail = f"{len(dated)} dates, and dataset.ini calls for at most {shape.observations}"
         raise BadRecord("wrong shape", detail)
-    observed = [_observation(source, *entry, shape, given, ledger) for entry in dated]
+    observed = [_read_observation(source, *entry, shape, given, ledger) for entry in dated]
     images = {name: np.stack([own[name] for own, _ in observed]) for name in PIXEL_FACTORS}
     is_real = np.any([image.any((1, 2, 3)) for image in images.values()], axis=0)
     ledger.note("observations of a tile that are empty", int(np.count_nonzero(~is_real)))
     assert source.details
     if not source.details["labels"]:
         raise BadRecord("missing file", "the tile has neither y.tif nor labels.tif")
-    labels = _label_ids(f"{source.path}/{source.details['labels']}", shape.size)
+    labels = _read_class_ids(f"{source.path}/{source.details['labels']}", shape.size)
     return RawTile(
         images,
         np.array([date.timetuple().tm_yday for date, _ in dated]) * is_real,
@@ -184,7 +184,7 @@ def _files_by_date(source: Source) -> list[tuple[datetime.date, dict[str, str]]]
     return dated
 
 
-def _observation(
+def _read_observation(
     source: Source,
     date: datetime.date,
     files: Mapping[str, str],
@@ -204,13 +204,13 @@ def _observation(
         images[key] = np.moveaxis(stored, 0, -1)
         declared += own
     offset = reflectances.offset_of(f"{source.path}/{name}", date, given, declared)
-    reflectances.observe(name, offset, ledger)
+    reflectances.note_offset(name, offset, ledger)
     for image in images.values():
-        reflectances.observe_values(name, image, offset.value, ledger)
+        reflectances.count_negative_values(name, image, offset.value, ledger)
     return images, offset.value
 
 
-def _label_ids(path: str, side: int) -> np.ndarray:
+def _read_class_ids(path: str, side: int) -> np.ndarray:
     """int64 [y, x], with -1 where the raster has no data."""
     with open_raster(path) as raster:
         _check_shape(raster, path, [side, side, 1])

@@ -18,7 +18,7 @@ from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.sentinel2 import reflectances
-from transforms.sentinel2.classes import label_rows, observe_labelled
+from transforms.sentinel2.classes import count_labelled_pixels, labels_from_ids
 from transforms.sentinel2.options import Bands
 from transforms.sentinel2.polygons import Polygons
 from transforms.sentinel2.rasters import Grid
@@ -30,7 +30,7 @@ BLOCK_BYTES = 96 << 20  # of pixels that are in memory at a time, over all dates
 _MAX_WASTE = 1.12  # along one axis: the pixels that are decoded, for each that is needed
 
 
-def windows(
+def choose_windows(
     rows: int, columns: int, side: int, tile_bytes: int, blocks: Sequence[Sequence[float]]
 ) -> Iterator[list[int]]:
     """[row, column, rows, columns] in tiles: enough windows for every worker, but so large that
@@ -40,14 +40,18 @@ def windows(
         blocks: For each file its blocks' height and width in 10 m pixels, and its weight.
     """
     count = max(1, min(BLOCK_BYTES, max(rows * columns * tile_bytes // 16, 4 << 20)) // tile_bytes)
-    across = _length(columns, side, math.isqrt(count), [(width, w) for _, width, w in blocks])
-    down = _length(rows, side, max(1, count // across), [(height, w) for height, _, w in blocks])
+    across = _window_length(
+        columns, side, math.isqrt(count), [(width, w) for _, width, w in blocks]
+    )
+    down = _window_length(
+        rows, side, max(1, count // across), [(height, w) for height, _, w in blocks]
+    )
     for row in range(0, rows, down):
         for column in range(0, columns, across):
             yield [row, column, min(down, rows - row), min(across, columns - column)]
 
 
-def _length(tiles: int, side: int, least: int, blocks: Sequence[tuple[float, float]]) -> int:
+def _window_length(tiles: int, side: int, least: int, blocks: Sequence[tuple[float, float]]) -> int:
     sizes, places = np.unique([size for size, _ in blocks], return_inverse=True)
     weights, total = np.bincount(places, [weight for _, weight in blocks]), tiles * side
     for length in range(least, tiles):
@@ -109,7 +113,7 @@ class Window:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cutter:
+class TileCutter:
     """`picked` are the only tile ids to cut, if there are any."""
 
     bands: Bands
@@ -123,34 +127,34 @@ class Cutter:
         self, source: Source, window: Window, schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
         area = [self.side * tiles for tiles in window.tiles]
-        records = dict(self._wanted(source, window, area, schema, ledger))
+        records = dict(self._tiles_to_cut(source, window, area, schema, ledger))
         if not records:
             return
         length = next(iter(schema.analyzed.values())).fixed_shape[0]
         tile_bytes = sum(2 * feature.fixed_size for feature in schema.analyzed.values())
         # A window of many dates is larger than the memory, so its planes wait in a file.
         with tempfile.SpooledTemporaryFile(BLOCK_BYTES) as spool:
-            planes = self._spooled(window, area, spool, ledger)
+            planes = self._spool_planes(window, area, spool, ledger)
             step = max(1, 4 * BATCH_BYTES // tile_bytes)
             for start in range(0, max(records) + 1, step):
                 chosen = [index for index in range(start, start + step) if index in records]
                 if chosen:
-                    images = self._images(planes, spool, chosen, len(window.dates), ledger)
+                    images = self._load_images(planes, spool, chosen, len(window.dates), ledger)
                     yield from self._batches(
                         window, [records[i] for i in chosen], images, length, schema, ledger
                     )
 
-    def _wanted(
+    def _tiles_to_cut(
         self, source: Source, window: Window, area: list[int], schema: Schema, ledger: Ledger
     ) -> Iterator[tuple[int, tuple[str, Origin, dict[str, Any]]]]:
         """By index in the window: each tile that needs its pixels, with what is known without."""
         top, left, rows, columns = window.tiles
-        grid, picked = window.grid.part(*area), set(self.picked)
+        grid, picked = window.grid.window(*area), set(self.picked)
         inside = _as_tiles(self.aoi.covers(grid), self.side) if self.aoi else None
         ids = None
         if window.labels:
             ids = _as_tiles(window.labels.ids_on(grid), self.side)
-            observe_labelled(window.location, ids, ledger)
+            count_labelled_pixels(window.location, ids, ledger)
         for index in range(rows * columns):
             row, column = top + index // columns, left + index % columns
             tile = row * window.columns + column
@@ -158,7 +162,7 @@ class Cutter:
                 continue
             ledger.read()
             origin = Origin(source, tile, place=f"tile {tile}")
-            corner = window.grid.corner(row * self.side, column * self.side)
+            corner = window.grid.geotransform_at(row * self.side, column * self.side)
             record: dict[str, Any] = {"tile_id": tile, "geotransform": corner}
             if not sampling.is_sampled(origin, self.sample):
                 ledger.skip(sampling.SKIPPED)
@@ -168,7 +172,7 @@ class Cutter:
                 continue
             try:
                 if ids is not None:
-                    record["labels"] = label_rows(ids[index], schema.class_ids, ledger)
+                    record["labels"] = labels_from_ids(ids[index], schema.class_ids, ledger)
             except BadRecord as fault:
                 ledger.reject(origin, fault)
                 continue
@@ -179,13 +183,13 @@ class Cutter:
             split = splits[row // window.block][column // window.block] if splits else window.split
             yield index, (split, origin, record)
 
-    def _spooled(
+    def _spool_planes(
         self, window: Window, area: list[int], spool: IO[bytes], ledger: Ledger
     ) -> dict[tuple[int, str], tuple[int, int]]:
         """Writes each date's bands tile by tile. Gives where each starts, and a tile's side."""
         planes = {}
         for part in (part for parts in window.observations for part in parts):
-            reflectances.observe(part.name, part.offset, ledger)
+            reflectances.note_offset(part.name, part.offset, ledger)
         series = observations.read_series(window.observations, self.bands, area, ledger)
         for date, band, plane in series:
             side = self.side * len(plane) // area[2]
@@ -193,7 +197,7 @@ class Cutter:
             spool.write(_as_tiles(plane, side).tobytes())
         return planes
 
-    def _images(
+    def _load_images(
         self,
         planes: dict[tuple[int, str], tuple[int, int]],
         spool: IO[bytes],
@@ -217,10 +221,8 @@ class Cutter:
             return stack
 
         images = {name: stacked(bands) for name, bands in self.bands.images.items()}
-        if self.bands.has_clouds:
-            observations.without_clouds(
-                images, stacked([sentinel2.SCL])[..., 0], self.bands, ledger
-            )
+        if self.bands.needs_scl:
+            observations.mask_clouds(images, stacked([sentinel2.SCL])[..., 0], self.bands, ledger)
         return images
 
     def _batches(

@@ -39,23 +39,24 @@ class NoBandsError(UsageError):
     """A raster that does not say which bands it has, and may be no scene at all."""
 
 
-def header_of(
-    scene: Scene, bands: Bands, given: Mapping[str, int], is_placed: bool = True
+def read_header(
+    scene: Scene, bands: Bands, given: Mapping[str, int], needs_georeference: bool = True
 ) -> Header:
-    """`is_placed`: The files must be georeferenced."""
+    """`needs_georeference`: The files must be georeferenced."""
     found: dict[str, tuple[Source, Grid, int, tuple[int, int], Calibration]] = {}
     for key, source in scene.files.items():
         if key == ALL_BANDS or key in bands.wanted:
             with open_raster(source.path, source.size) as raster:
-                numbers = _numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
-                _check(raster, source, key != ALL_BANDS, is_placed)
+                numbers = _band_numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
+                _check_raster(raster, source, key != ALL_BANDS, needs_georeference)
                 spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
-                hows = dict(
+                calibration_of = dict(
                     zip(spectral, calibrations(raster, spectral, source.path) if spectral else ())
                 )
                 grid, block = Grid.of(raster), raster.block_shapes[0]
             found |= {
-                b: (source, grid, n, block, hows.get(n, Calibration())) for b, n in numbers.items()
+                b: (source, grid, n, block, calibration_of.get(n, Calibration()))
+                for b, n in numbers.items()
             }
     if missing := [b for b in bands.wanted if b not in found and not bands.is_optional(b)]:
         has = "" if ALL_BANDS in scene.files else f" It has {', '.join(scene.files)}."
@@ -63,27 +64,31 @@ def header_of(
 
     finest = min((b for b in bands.spectral if b in found), key=lambda b: sentinel2.FACTORS[b])
     reference, grid = found[finest][:2]
-    grid = grid.scaled(1 / _factor(scene, grid, finest, bands))
+    grid = grid.scaled(1 / _pixel_factor(scene, grid, finest, bands))
     firsts: dict[int, tuple[Source, Grid]] = {}
     described = {}
     for band in (band for band in (finest, *bands.wanted) if band in found):
-        source, own, number, block, how = found[band]
+        source, own, number, block, calibration = found[band]
         factor = min((1, 2, 6), key=lambda f: abs(own.width * f - grid.width))
         first, first_grid = firsts.setdefault(factor, (source, own))
-        if not first_grid.is_like(own) or (is_placed and not grid.is_like(own, factor)):
+        if not first_grid.matches(own) or (needs_georeference and not grid.matches(own, factor)):
             other = (first, first_grid) if first is not source else (reference, grid)
-            raise another_grid(source.path, own, other[0].path, other[1])
+            raise grid_mismatch_error(source.path, own, other[0].path, other[1])
         if not bands.is_resampled and factor != sentinel2.FACTORS.get(band, factor):
             raise UsageError(f"{source} has {band} at {10 * factor} m. Pass --resample 10.")
-        described[band] = BandInFile(number, factor, (block[0] * factor, block[1] * factor), how)
+        described[band] = BandInFile(
+            number, factor, (block[0] * factor, block[1] * factor), calibration
+        )
     height = min(grid.height, *(own.height * factor for factor, (_, own) in firsts.items()))
     width = min(grid.width, *(own.width * factor for factor, (_, own) in firsts.items()))
-    hows_of_bands = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
-    offset = reflectances.offset_of(scene.path, scene.date, given, hows_of_bands, scene.metadata)
+    band_calibrations = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
+    offset = reflectances.offset_of(
+        scene.path, scene.date, given, band_calibrations, scene.metadata
+    )
     return Header(grid, (height, width), described, offset)
 
 
-def _factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
+def _pixel_factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
     """Of the finest band's pixels. A grid in degrees, or none, does not tell it."""
     by_size = [f for f in (1, 2, 6) if abs(grid.pixel_size / f - 10) < 1]
     is_in_meters = grid.pixel_size > 1 and grid.srid != 3857  # Mercator's are stretched
@@ -95,14 +100,14 @@ def _factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
     return 1 if ALL_BANDS in scene.files or by_size == [1] else sentinel2.FACTORS[band]
 
 
-def another_grid(path: str, grid: Grid, other_path: str, other: Grid) -> JobError:
+def grid_mismatch_error(path: str, grid: Grid, other_path: str, other: Grid) -> JobError:
     return JobError(
         f"{path} is on another grid than {other_path}: {grid}, against {other}. Convert those "
         "scenes apart, or warp them onto one grid."
     )
 
 
-def _check(raster: Any, source: Source, is_one_band: bool, is_placed: bool) -> None:
+def _check_raster(raster: Any, source: Source, is_one_band: bool, needs_georeference: bool) -> None:
     if max(raster.shape) > limits.RASTER_SIDE:
         raise JobError(
             f"{source}: {raster.width:,} x {raster.height:,} px is over the limit of "
@@ -112,11 +117,11 @@ def _check(raster: Any, source: Source, is_one_band: bool, is_placed: bool) -> N
         raise RasterError(
             f"{source} must have one band of numbers, and has {first_few(raster.dtypes)}."
         )
-    if raster.transform.is_degenerate or (is_placed and raster.transform.is_identity):
+    if raster.transform.is_degenerate or (needs_georeference and raster.transform.is_identity):
         raise JobError(f"{source} is not georeferenced.")
 
 
-def _numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
+def _band_numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
     """The wanted bands of a file that has many."""
     names = [sentinel2.band_name(text or "") for text in raster.descriptions]
     if bands.order:

@@ -51,7 +51,7 @@ class LabelMaps:
         return ids
 
 
-def degrees_of(grid: Grid) -> list[float]:
+def bounds_in_degrees(grid: Grid) -> list[float]:
     """Its bounds in longitude and latitude. One that crosses the date line goes all around."""
     west, south, east, north = import_rasterio().warp.transform_bounds(
         grid.crs, "EPSG:4326", *grid.bounds
@@ -62,7 +62,7 @@ def degrees_of(grid: Grid) -> list[float]:
 # Planning the labels of scenes: rasters that are matched by place, or polygons.
 
 
-_MAX_OWN_ID = 32767  # labels are stored as int16
+_MAX_LABEL = 32767  # labels are stored as int16
 
 
 def label_rasters(job: SceneOptions) -> list[Source]:
@@ -107,20 +107,20 @@ class Labelling:
         if values and isinstance(values[0], str):
             self._name_classes([str(value) for value in values])
         elif (
-            not self.classes
-            and values
-            and not 0 <= int(values[0]) <= int(values[-1]) <= _MAX_OWN_ID
+            not self.classes and values and not 0 <= int(values[0]) <= int(values[-1]) <= _MAX_LABEL
         ):
             self.classes = {"classes": [str(value) for value in values], "class_ids": values}
-        if len(self.classes.get("classes", ())) > _MAX_OWN_ID:
-            raise JobError(f"--label-field {job.label_field} has over {_MAX_OWN_ID:,} classes.")
-        places = [cache.get([s], list[float], functools.partial(_place_of, s)) for s in rasters]
+        if len(self.classes.get("classes", ())) > _MAX_LABEL:
+            raise JobError(f"--label-field {job.label_field} has over {_MAX_LABEL:,} classes.")
+        places = [
+            cache.get([s], list[float], functools.partial(_raster_bounds, s)) for s in rasters
+        ]
         self._places = np.reshape(places, (-1, 4))
 
     def maps_for(self, grid: Grid) -> LabelMaps | None:
         if not self.has_labels:
             return None
-        west, south, east, north = degrees_of(grid)
+        west, south, east, north = bounds_in_degrees(grid)
         left, bottom, right, top = self._places.T
         near = np.flatnonzero((right >= west) & (left <= east) & (top >= south) & (bottom <= north))
         return LabelMaps(
@@ -150,8 +150,8 @@ class Labelling:
         self.unlisted = [name for name in names if name not in self._names]
 
 
-def _place_of(source: Source) -> list[float]:
+def _raster_bounds(source: Source) -> list[float]:
     with open_raster(source.path, source.size) as raster:
         if not raster.crs:
             raise JobError(f"{source} and the scenes each need a reference system.")
-        return degrees_of(Grid.of(raster))
+        return bounds_in_degrees(Grid.of(raster))

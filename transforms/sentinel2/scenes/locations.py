@@ -14,7 +14,7 @@ from schemas import splits
 from schemas.errors import UsageError
 from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes.folders import Scene
-from transforms.sentinel2.scenes.headers import Header, another_grid
+from transforms.sentinel2.scenes.headers import Header, grid_mismatch_error
 
 _Scenes = list[tuple[Scene, Header]]
 _Cell = tuple[str, int, int, int]
@@ -52,31 +52,36 @@ def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]
     locations = [Location(grid, [], name, is_known=True) for name, grid in known.items()]
     nearby: dict[_Cell, list[Location]] = {}
     for location in locations:
-        nearby.setdefault(next(_cells(location.grid)), []).append(location)
+        nearby.setdefault(next(_lattice_cells(location.grid)), []).append(location)
     for scene, header in scenes:
-        around = [other for cell in _cells(header.grid) for other in nearby.get(cell, ())]
-        own = next((other for other in around if other.grid.is_like(header.grid)), None)
+        around = [other for cell in _lattice_cells(header.grid) for other in nearby.get(cell, ())]
+        own = next((other for other in around if other.grid.matches(header.grid)), None)
         if own is None:
             own = Location(header.grid, [])
             locations.append(own)
-            nearby.setdefault(next(_cells(own.grid)), []).append(own)
+            nearby.setdefault(next(_lattice_cells(own.grid)), []).append(own)
         own.scenes.append((scene, header))
     for *pair, _ in (found for found in overlaps(locations) if found[2] > 0.5):
         # The grid that most scenes have is the right one, so that the odd scene gets named.
         odd, model = sorted(
-            pair, key=lambda it: (it.is_known, len(it.scenes), -locations.index(it))
+            pair,
+            key=lambda location: (
+                location.is_known,
+                len(location.scenes),
+                -locations.index(location),
+            ),
         )
-        raise another_grid(_example(odd), odd.grid, _example(model), model.grid)
-    _name(locations)
-    return sorted(locations, key=lambda it: it.name)
+        raise grid_mismatch_error(_example_file(odd), odd.grid, _example_file(model), model.grid)
+    _assign_names(locations)
+    return sorted(locations, key=lambda location: location.name)
 
 
 def overlaps(locations: Sequence[Location]) -> Iterator[tuple[Location, Location, float]]:
     """Pairs in one reference system that share pixels, with the share of the smaller one."""
-    ordered = sorted(locations, key=lambda it: (it.grid.crs, it.grid.bounds))
-    for _, group in itertools.groupby(ordered, key=lambda it: it.grid.crs):
+    ordered = sorted(locations, key=lambda location: (location.grid.crs, location.grid.bounds))
+    for _, group in itertools.groupby(ordered, key=lambda location: location.grid.crs):
         own = list(group)
-        low, high = np.hsplit(np.array([it.grid.bounds for it in own]), 2)
+        low, high = np.hsplit(np.array([location.grid.bounds for location in own]), 2)
         areas, stops = (high - low).prod(1), np.searchsorted(low[:, 0], high[:, 0])
         for index, location in enumerate(own):
             rest = slice(index + 1, stops[index])
@@ -86,14 +91,14 @@ def overlaps(locations: Sequence[Location]) -> Iterator[tuple[Location, Location
                 yield location, own[index + 1 + other], sides[other].prod() / smaller
 
 
-def _example(location: Location) -> str:
+def _example_file(location: Location) -> str:
     if not location.scenes:
         return f"the data set's location {location.name}"
     files = location.scenes[0][0].files
     return files.get("B2", next(iter(files.values()))).path
 
 
-def _cells(grid: Grid) -> Iterator[_Cell]:
+def _lattice_cells(grid: Grid) -> Iterator[_Cell]:
     """Its own cell of a lattice that fits its size, and then those around it."""
     west, south, east, north = grid.bounds
     power = math.ceil(math.log2(max(east - west, north - south)))
@@ -103,10 +108,12 @@ def _cells(grid: Grid) -> Iterator[_Cell]:
         yield grid.crs, power + size, int(x) + across, int(y) + up
 
 
-def _name(locations: Sequence[Location]) -> None:
+def _assign_names(locations: Sequence[Location]) -> None:
     """By the first of its candidates that no other location has."""
     taken = {location.name for location in locations}
-    candidates = {id(it): _candidates(it) for it in locations if not it.name}
+    candidates = {
+        id(location): _candidate_names(location) for location in locations if not location.name
+    }
     for rank in range(4):
         counts = Counter(names[rank] for names in candidates.values())
         for location in (location for location in locations if not location.name):
@@ -116,7 +123,7 @@ def _name(locations: Sequence[Location]) -> None:
                 taken.add(name)
 
 
-def _candidates(location: Location) -> list[str | None]:
+def _candidate_names(location: Location) -> list[str | None]:
     """The folder around its scenes, its MGRS tile, a name that is more than a date, its corner."""
     scenes = [scene for scene, _ in location.scenes]
     folders = set(map(_folder_of, scenes))
@@ -137,7 +144,7 @@ def _folder_of(scene: Scene) -> str:
     return folder[len(root) :] if folder.startswith(root) else posixpath.basename(folder)
 
 
-def tiles_of(location: Location, side: int) -> tuple[int, int]:
+def tile_rows_and_columns(location: Location, side: int) -> tuple[int, int]:
     height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
     if min(height, width) < side:
         raise UsageError(

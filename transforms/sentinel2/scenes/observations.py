@@ -20,10 +20,10 @@ from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.sentinel2.scenes.headers import BandInFile, Header
 
 _AHEAD_BYTES = 256 << 20  # of pixels that are read before their turn
-_File = dict[str, tuple[str, int, BandInFile]]  # the bands of a scene that share a path
+_BandsOfFile = dict[str, tuple[str, int, BandInFile]]  # the bands of a scene that share a path
 
 
-class _Read(NamedTuple):
+class _FileWindow(NamedTuple):
     planes: dict[str, np.ndarray]
     notes: Mapping[str, int]
 
@@ -58,7 +58,7 @@ def read_planes(
         window: Top, left, height and width in 10 m pixels.
     """
     files = (_read_file(window, file) for file in _files_of(parts, bands))
-    return _merged(parts, files, bands, window, ledger)
+    return _join_parts(parts, files, bands, window, ledger)
 
 
 def read_series(
@@ -72,20 +72,20 @@ def read_series(
     )
     with contextlib.closing(files):
         for date, parts in enumerate(series):
-            for band, plane in _merged(parts, files, bands, window, ledger):
+            for band, plane in _join_parts(parts, files, bands, window, ledger):
                 yield date, band, plane
 
 
-def _in_order(bands: Bands) -> list[str]:
+def _bands_in_reading_order(bands: Bands) -> list[str]:
     """The classification first, since the parts are joined by it."""
     return sorted(bands.wanted, key=lambda band: band != sentinel2.SCL)
 
 
-def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_File]:
-    """In the order in which `_merged` comes to need them."""
+def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_BandsOfFile]:
+    """In the order in which `_join_parts` comes to need them."""
     paths = (
         (index, part.files[band][0])
-        for band in _in_order(bands)
+        for band in _bands_in_reading_order(bands)
         for index, part in enumerate(parts)
         if band in part.files
     )
@@ -95,17 +95,17 @@ def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_File]:
     ]
 
 
-def _merged(
+def _join_parts(
     parts: Sequence[SceneFiles],
-    files: Iterator[_Read],
+    files: Iterator[_FileWindow],
     bands: Bands,
     window: Sequence[int],
     ledger: Ledger,
 ) -> Iterator[tuple[str, np.ndarray]]:
     factors = {band: bands.factor_of(image) for image, own in bands.images.items() for band in own}
     waiting: list[dict[str, np.ndarray]] = [{} for _ in parts]
-    clouds: dict[int, np.ndarray] = {}  # by part; `without_clouds` does for a single one
-    for band in _in_order(bands):
+    clouds: dict[int, np.ndarray] = {}  # by part; `mask_clouds` does for a single one
+    for band in _bands_in_reading_order(bands):
         factor = factors.get(band, 1)
         merged = np.zeros((window[2] // factor, window[3] // factor), np.uint16)
         for index, (part, read) in enumerate(zip(parts, waiting, strict=True)):
@@ -113,12 +113,12 @@ def _merged(
                 continue
             if band not in read:
                 read.update(_booked(next(files), ledger))
-            plane = _on_grid(read.pop(band), part.files[band][2].factor, factor, window)
+            plane = _resample(read.pop(band), part.files[band][2].factor, factor, window)
             if band != sentinel2.SCL:
-                reflectances.observe_values(part.name, plane, part.offset.value, ledger)
-                plane = _raised(plane, part.offset.value - shared_offset(parts), part.name)
+                reflectances.count_negative_values(part.name, plane, part.offset.value, ledger)
+                plane = _shift_values(plane, part.offset.value - shared_offset(parts), part.name)
                 if clouds:
-                    plane = np.where(_coarse(clouds[index], factor), np.uint16(0), plane)
+                    plane = np.where(_coarsen_mask(clouds[index], factor), np.uint16(0), plane)
             elif bands.masked and len(parts) > 1:
                 clouds[index] = np.isin(plane, bands.masked)
                 merged = np.where(np.isin(merged, bands.masked) & (plane > 0), plane, merged)
@@ -126,7 +126,7 @@ def _merged(
         yield band, merged
 
 
-def without_clouds(
+def mask_clouds(
     images: dict[str, np.ndarray], classes: np.ndarray, bands: Bands, ledger: Ledger
 ) -> None:
     """Makes no-data of what `--mask-scl` and `--max-cloud` leave out.
@@ -145,16 +145,16 @@ def without_clouds(
     if bands.masked:
         ledger.note("10 m pixels masked by --mask-scl", int(is_cloud.sum()))
         for name, image in images.items():
-            image[_coarse(is_cloud, bands.factor_of(name))] = 0
+            image[_coarsen_mask(is_cloud, bands.factor_of(name))] = 0
 
 
-def _coarse(is_cloud: np.ndarray, factor: int) -> np.ndarray:
+def _coarsen_mask(is_cloud: np.ndarray, factor: int) -> np.ndarray:
     *lead, height, width = is_cloud.shape
     blocks = is_cloud.reshape(*lead, height // factor, factor, width // factor, factor)
     return np.asarray(blocks.any((-3, -1)))
 
 
-def _read_file(window: Sequence[int], own: _File) -> _Read:
+def _read_file(window: Sequence[int], own: _BandsOfFile) -> _FileWindow:
     """All its bands at once, since a block may hold them all."""
     ledger = Ledger()  # the unit's is for one thread only
     path, size, (_, factor, _, _) = next(iter(own.values()))
@@ -165,15 +165,15 @@ def _read_file(window: Sequence[int], own: _File) -> _Read:
     with open_raster(path, size) as raster:
         area = (*start, stop[0] - start[0], stop[1] - start[1])
         planes = read_stored(raster, numbers, area, path, ledger)
-    return _Read(dict(zip(own, planes, strict=True)), ledger.notes)
+    return _FileWindow(dict(zip(own, planes, strict=True)), ledger.notes)
 
 
-def _booked(read: _Read, ledger: Ledger) -> dict[str, np.ndarray]:
+def _booked(read: _FileWindow, ledger: Ledger) -> dict[str, np.ndarray]:
     ledger.notes.update(read.notes)
     return read.planes
 
 
-def _on_grid(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> np.ndarray:
+def _resample(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> np.ndarray:
     """By nearest neighbour, which changes no value."""
     if has == needs:
         return plane
@@ -181,7 +181,7 @@ def _on_grid(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> 
     return plane[(top % has + np.arange(height)) // has][:, (left % has + np.arange(width)) // has]
 
 
-def _raised(plane: np.ndarray, by: int, name: str) -> np.ndarray:
+def _shift_values(plane: np.ndarray, by: int, name: str) -> np.ndarray:
     if not by:
         return plane
     if int(plane.max()) + by >= sentinel2.SATURATED:

@@ -20,9 +20,9 @@ from transforms.sentinel2.options import Bands, SceneOptions
 from transforms.sentinel2.rasters import RasterError
 from transforms.sentinel2.scenes import observations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
-from transforms.sentinel2.scenes.headers import HeaderCache, header_of
+from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
-_SAMPLED = 9  # patches, for the size that most have
+_SAMPLE_SIZE = 9  # patches, for the size that most have
 
 
 def plan_patches(
@@ -39,11 +39,11 @@ def plan_patches(
     if earlier and job.append and "size" in earlier.details:
         height, width = earlier.details["size"]
     else:
-        reflectances.check_given(given, [scene.path for scene in scenes])
-        sample = scenes[:: max(1, len(scenes) // _SAMPLED)][:_SAMPLED]
+        reflectances.check_named_scenes_exist(given, [scene.path for scene in scenes])
+        sample = scenes[:: max(1, len(scenes) // _SAMPLE_SIZE)][:_SAMPLE_SIZE]
         own = [source for scene in sample for source in scene.sources]
         height, width = cache.get(own, tuple[int, int], lambda: _commonest_size(sample, bands))
-    if height % bands.side_step or width % bands.side_step:
+    if height % bands.side_multiple or width % bands.side_multiple:
         raise UsageError(
             f"patches of {width} x {height} px hold no whole coarse pixels. Pass --resample 10."
         )
@@ -75,7 +75,7 @@ def read_patch(
     [scene] = find_scenes(source.parts or [source], needs_date=False)
     height, width = schema.details["size"]
     try:
-        header = header_of(scene, bands, given, is_placed=False)
+        header = read_header(scene, bands, given, needs_georeference=False)
         if header.covered != (height, width):
             found = f"{header.covered[1]} x {header.covered[0]} px"
             raise BadRecord("wrong shape", f"it has {found}, and most have {width} x {height}")
@@ -84,12 +84,12 @@ def read_patch(
         planes = dict(observations.read_planes(parts, bands, (0, 0, height, width), ledger))
     except (RasterError, JobError) as error:
         raise BadRecord("unreadable patch", str(error)) from None
-    reflectances.observe("", header.offset, ledger)
+    reflectances.note_offset("", header.offset, ledger)
     images = {
         name: np.stack([planes[b] for b in own], -1)[None] for name, own in bands.images.items()
     }
-    if bands.has_clouds:
-        observations.without_clouds(images, planes[sentinel2.SCL][None], bands, ledger)
+    if bands.needs_scl:
+        observations.mask_clouds(images, planes[sentinel2.SCL][None], bands, ledger)
     if not any(image.any() for image in images.values()):
         return None
     date, base_year = scene.date, -int(np.ravel(schema.features("train")["year"].offset)[0])
@@ -115,7 +115,7 @@ def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
     faults: list[Exception] = []
     for scene in scenes:
         try:
-            sizes[header_of(scene, bands, {"": 0}, is_placed=False).covered] += 1
+            sizes[read_header(scene, bands, {"": 0}, needs_georeference=False).covered] += 1
         except (RasterError, JobError) as error:
             faults.append(error)
     if not sizes:

@@ -19,12 +19,19 @@ from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes import cutting, labelling
 from transforms.sentinel2.scenes.cutting import Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
-from transforms.sentinel2.scenes.headers import Header, HeaderCache, NoBandsError, header_of
-from transforms.sentinel2.scenes.locations import Location, find_locations, overlaps, tiles_of
+from transforms.sentinel2.scenes.headers import Header, HeaderCache, NoBandsError, read_header
+from transforms.sentinel2.scenes.locations import (
+    Location,
+    find_locations,
+    overlaps,
+    tile_rows_and_columns,
+)
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.values import from_plain, to_plain
 
-_Known = dict[str, tuple[Grid, list[str]]]  # a location's grid and its scenes' dates, by name
+_KnownLocations = dict[
+    str, tuple[Grid, list[str]]
+]  # a location's grid and its scenes' dates, by name
 
 
 def plan_scenes(
@@ -40,7 +47,7 @@ def plan_scenes(
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
     given = reflectances.parse_offsets(job.offset)
     if not job.append:  # a later night need not have the scenes that the option names
-        reflectances.check_given(given, [scene.path for scene in found])
+        reflectances.check_named_scenes_exist(given, [scene.path for scene in found])
     scenes = _with_headers(found, bands, given, cache)
     labels = labelling.Labelling(job, rasters, cache)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
@@ -64,16 +71,19 @@ def plan_scenes(
         raise UsageError(
             f"--assign: no location is named {first_few(unknown)}, only {first_few(names, limit=12)}"
         )
-    new = [location for location in locations if not _is_in_already(location, known)]
+    new = [location for location in locations if not _is_already_written(location, known)]
     is_alone = len(all_locations) == 1
     features = _features(job, bands, new, labels.has_labels, continued)
-    known |= {it.name: (it.grid, [str(scene.date) for scene, _ in it.scenes]) for it in new}
+    known |= {
+        location.name: (location.grid, [str(scene.date) for scene, _ in location.scenes])
+        for location in new
+    }
     is_by_location = bool(job.assign) or not is_alone
     schema = Schema.of(
         features,
         **labels.classes,
         details={
-            "locations": to_plain(known, _Known),
+            "locations": to_plain(known, _KnownLocations),
             "label_rasters": sorted({*used_rasters, *labels.raster_names}),
             "headers": dict(sorted(cache.entries.items())),
         },
@@ -85,14 +95,16 @@ def plan_scenes(
         raise UsageError(limits.over("--tile-size: a tile with all its dates", limits.RECORD))
     if job.holdout_block and is_by_location:
         raise UsageError("--holdout-block divides one location, and here whole ones are held out.")
-    sizes = [tiles_of(location, job.tile_size) for location in new]
+    sizes = [tile_rows_and_columns(location, job.tile_size) for location in new]
     most = max((rows * columns for rows, columns in sizes), default=0)
     if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
         raise UsageError(f"--tile-ids: {first_few(outside)} is not from 0 to {most - 1}")
     sources = [
         source
         for location in new
-        for source in _sources(job, location, labels, tile_bytes, is_alone, not is_by_location)
+        for source in _window_sources(
+            job, location, labels, tile_bytes, is_alone, not is_by_location
+        )
     ]
     parts = [*rasters, *_files_read(scenes)]
     side_files = [*labels.side_files, *aoi]
@@ -102,9 +114,9 @@ def plan_scenes(
         schema,
         side_files,
         [source for source in files if source.path not in used],
-        list(notices(job, bands, locations, new)),
+        list(_notices(job, bands, locations, new)),
         sum(rows * columns for rows, columns in sizes),
-        warnings=[*warnings(new, labels.unlisted), *leaks(job, all_locations)],
+        warnings=[*_warnings(new, labels.unlisted), *_leak_warnings(job, all_locations)],
         parts=parts,
     )
 
@@ -116,7 +128,7 @@ def _with_headers(
 
     def read(scene: Scene) -> Header | None:
         try:
-            return header_of(scene, bands, given)
+            return read_header(scene, bands, given)
         except NoBandsError:
             return None
 
@@ -125,7 +137,7 @@ def _with_headers(
 
     with ThreadPoolExecutor(8) as pool:
         found = [(s, header) for s, header in zip(scenes, pool.map(cached, scenes)) if header]
-    return found or [(scenes[0], header_of(scenes[0], bands, given))]  # which says why not
+    return found or [(scenes[0], read_header(scenes[0], bands, given))]  # which says why not
 
 
 def _files_read(scenes: Sequence[tuple[Scene, Header]]) -> list[Source]:
@@ -138,17 +150,17 @@ def _files_read(scenes: Sequence[tuple[Scene, Header]]) -> list[Source]:
     return list(files.values())
 
 
-def _known_locations(schema: Schema | None) -> _Known:
+def _known_locations(schema: Schema | None) -> _KnownLocations:
     details = schema.details if schema else {}
     if "grid" not in details:
-        return from_plain(details.get("locations", {}), _Known)
+        return from_plain(details.get("locations", {}), _KnownLocations)
     old = details["grid"]  # format 1 has one location
     crs = f"EPSG:{old['srid']}" if old["srid"] else old["crs"]
     grid = Grid(old["terms"], old["width"], old["height"], crs, old["srid"])
     return {"scenes": (grid, [scene["date"] for scene in details["scenes"]])}
 
 
-def _is_in_already(location: Location, known: _Known) -> bool:
+def _is_already_written(location: Location, known: _KnownLocations) -> bool:
     if not location.is_known:
         return False
     dates = list(known[location.name][1])
@@ -194,7 +206,7 @@ def _features(
     return [*features, Feature("location", "string")]
 
 
-def _sources(
+def _window_sources(
     job: SceneOptions,
     location: Location,
     labels: labelling.Labelling,
@@ -202,7 +214,7 @@ def _sources(
     is_alone: bool,
     is_divided: bool,
 ) -> Iterator[Source]:
-    rows, columns = tiles_of(location, job.tile_size)
+    rows, columns = tile_rows_and_columns(location, job.tile_size)
     block = job.holdout_block or max(4, max(rows, columns) // 16)
     shares = splits.parse_holdout(job.holdout) if is_divided else {}
     observations = location.observations
@@ -223,7 +235,7 @@ def _sources(
     blocks = [(*band.block, band.factor**-2) for band in own]
     name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
     start = 0
-    for tiles in cutting.windows(rows, columns, job.tile_size, tile_bytes, blocks):
+    for tiles in cutting.choose_windows(rows, columns, job.tile_size, tile_bytes, blocks):
         span = [start, start + tiles[2] * tiles[3] * tile_bytes]
         start = span[1]
         details = {"window": plain | {"tiles": tiles}}
@@ -233,16 +245,16 @@ def _sources(
 # The notices and warnings that follow from the scenes' plan.
 
 
-def notices(
+def _notices(
     job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
 ) -> Iterator[str]:
     if len(locations) > 1:
-        yield f"{counted(len(locations), 'location')}: {first_few(it.name for it in locations)}"
+        yield f"{counted(len(locations), 'location')}: {first_few(location.name for location in locations)}"
     if old := [location.name for location in locations if location.is_known]:
         yield f"{counted(len(old), 'location')} went in before: {first_few(old)}"
     edges: dict[tuple[int, int], list[str]] = {}
     for location in new:
-        rows, columns = tiles_of(location, job.tile_size)
+        rows, columns = tile_rows_and_columns(location, job.tile_size)
         edge = (
             location.grid.width - columns * job.tile_size,
             location.grid.height - rows * job.tile_size,
@@ -256,15 +268,20 @@ def notices(
         )
     optional = sentinel2.OPTIONAL_BAND
     lacking = [
-        scene.name for it in new for scene, header in it.scenes if optional not in header.bands
+        scene.name
+        for location in new
+        for scene, header in location.scenes
+        if optional not in header.bands
     ]
     if lacking and optional in bands.spectral:
         yield f"B10 is no-data where a scene lacks it, as Level-2A does: {first_few(lacking)}"
-    if joined := [" + ".join(s.name for s, _ in o) for it in new for o in it.observations if o[1:]]:
+    if joined := [
+        " + ".join(s.name for s, _ in o) for location in new for o in location.observations if o[1:]
+    ]:
         yield f"parts of one acquisition, joined into one observation: {first_few(joined)}"
 
 
-def warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
+def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
     mixed = []
     for location in locations:
         levels = {scene.level: scene.name for scene, _ in location.scenes}
@@ -281,11 +298,13 @@ def warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator
         yield DataWarning("unlisted_labels", message, len(unlisted))
 
 
-def leaks(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
+def _leak_warnings(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
     assigned = splits.parse_assignments(job.assign)
 
-    def is_for_training(it: Location) -> bool:
-        return is_training(splits.of_group(it.split or "train", it.name, assigned, job.holdout))
+    def is_for_training(location: Location) -> bool:
+        return is_training(
+            splits.of_group(location.split or "train", location.name, assigned, job.holdout)
+        )
 
     pairs = [
         f"{a.name} and {b.name} ({share:.0%})"
