@@ -5,14 +5,17 @@ from typing import NoReturn
 
 from beam_jobs.registry import JOBS, job_class
 from beam_jobs.runners import process_settings
-from shardmill.commands.dispatch import INSPECTING, dispatch, run_module
+from shardmill.commands.dispatch import INSPECTING, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
 _COMMANDS = {
-    "demo": ("beam_jobs.cli.demo", "make small inputs, run every job and read a batch back"),
+    "demo": ("beam_jobs.cli.demo:main", "make small inputs, run every job and read a batch back"),
     **INSPECTING,
-    "rollback": ("beam_jobs.cli.rollback", "take the last append out again"),
-    "index": ("beam_jobs.cli.index", "give older shards an index, for random access"),
+    "rollback": ("beam_jobs.cli.editing:rollback_command", "take the last append out again"),
+    "index": (
+        "beam_jobs.cli.editing:index_command",
+        "give older shards an index, for random access",
+    ),
 }
 
 
@@ -29,7 +32,7 @@ def _run(name: str, arguments: list[str]) -> int:
         from beam_jobs.cli.job_command import job_command
 
         return job_command(job_class(name), arguments, f"shardmill {name}")
-    return run_module(_COMMANDS[name][0], arguments)
+    return run_entry_point(_COMMANDS[name][0], arguments)
 
 
 def console() -> NoReturn:

@@ -1,7 +1,7 @@
 """From the arguments of `shardmill` to one of its commands, in either distribution."""
 
 import argparse
-import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,11 +9,14 @@ import shardmill
 
 # Each command's module, which has a `main`, and its line of help.
 INSPECTING = {
-    "info": ("shardmill.commands.info", "splits, features, ranges and class balance"),
-    "verify": ("shardmill.commands.verify", "check every shard against the manifest"),
-    "head": ("shardmill.commands.head", "print the first records"),
-    "diff": ("shardmill.commands.diff", "compare two data sets"),
-    "report": ("shardmill.commands.report.page", "write an HTML page with histograms and samples"),
+    "info": ("shardmill.commands.info:main", "splits, features, ranges and class balance"),
+    "verify": ("shardmill.commands.verify:main", "check every shard against the manifest"),
+    "head": ("shardmill.commands.head:main", "print the first records"),
+    "diff": ("shardmill.commands.diff:main", "compare two data sets"),
+    "report": (
+        "shardmill.commands.report.page:main",
+        "write an HTML page with histograms and samples",
+    ),
 }
 
 
@@ -42,5 +45,6 @@ def dispatch(
         return int(stop.code or 0)
 
 
-def run_module(module: str, arguments: Sequence[str]) -> int:
-    return int(importlib.import_module(module).main(arguments))
+def run_entry_point(entry_point: str, arguments: Sequence[str]) -> int:
+    """Imports the function that `entry_point` names as `module:function`, and calls it."""
+    return int(pkgutil.resolve_name(entry_point)(arguments))

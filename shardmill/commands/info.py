@@ -32,7 +32,7 @@ def _info(arguments: argparse.Namespace) -> int:
         summary |= {"runs": found.runs, "warnings": runs.warnings_of(found)}
         print(json.dumps(summary) if arguments.json else "\n\n".join(_sections(found)))
     else:
-        from shardmill.commands.inference import describe_files, files_text
+        from shardmill.commands.bare_files import describe_files, files_text
 
         summary = describe_files(found)
         print(json.dumps(summary, allow_nan=False) if arguments.json else files_text(summary))

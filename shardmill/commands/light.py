@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from shardmill.commands.dispatch import INSPECTING, dispatch, run_module
+from shardmill.commands.dispatch import INSPECTING, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
 FULL_ONLY = ("yt8m", "har", "audio", "sentinel2", "demo", "rollback", "index")
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(name: str, arguments: list[str]) -> int:
     if name in INSPECTING:
-        return run_module(INSPECTING[name][0], arguments)
+        return run_entry_point(INSPECTING[name][0], arguments)
     print(
         f"shardmill {name}: error: this needs the full distribution, and shardmill-reader only "
         "reads and inspects. To switch: `pip uninstall shardmill-reader shardmill`, then "

@@ -9,10 +9,9 @@ from pathlib import Path
 from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
-from shardmill.commands.report import counts, distributions, history, inputs
+from shardmill.commands.report import sections
 from shardmill.commands.report.charts import text
-from shardmill.commands.report.gallery import gallery
-from shardmill.commands.report.sampling import sample_splits
+from shardmill.commands.report.samples import gallery, sample_splits
 from shardmill.errors import DataLossError
 from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading.output_files import explaining_failure, replacing
@@ -84,17 +83,17 @@ def page(manifest: Manifest) -> str:
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
     samples = sample_splits(manifest)
-    sections = (
+    parts = (
         [f"<h1>{text(manifest.folder)}</h1>"],
-        history.warnings(manifest),
-        counts.overview(manifest, list(samples)),
-        history.over_time(manifest),
-        counts.balance(manifest, list(samples)),
-        inputs.histograms(manifest),
-        distributions.histograms(manifest, samples),
-        distributions.ranges(manifest),
+        sections.warnings(manifest),
+        sections.overview(manifest, list(samples)),
+        sections.over_time(manifest),
+        sections.balance(manifest, list(samples)),
+        sections.input_histograms(manifest),
+        sections.value_histograms(manifest, samples),
+        sections.ranges(manifest),
         gallery(manifest, samples),
-        counts.rejects(manifest),
+        sections.rejects(manifest),
     )
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
@@ -102,6 +101,6 @@ def page(manifest: Manifest) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f"<title>{text(manifest.folder)}</title><style>{_STYLE}</style></head><body>\n"
-        + "\n".join(itertools.chain(*sections))
+        + "\n".join(itertools.chain(*parts))
         + "\n</body></html>\n"
     )

@@ -77,7 +77,7 @@ def interrupted(place, *arguments):
         ("beam_jobs.output.manifest_swap:ManifestSwap._write_and_confirm:after", True),
         ("beam_jobs.output.folder:OutputFolder.commit:after", True),
         ("beam_jobs.output.folder:OutputFolder.tidy:after", True),
-        ("beam_jobs.cli.rollback:_as_text:after", True),
+        ("beam_jobs.cli.editing:_as_text:after", True),
     ],
 )
 def test_repeating_an_interrupted_rollback_only_finishes_it(out, place, has_committed):

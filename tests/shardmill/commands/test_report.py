@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shardmill.commands.report import gallery
-from shardmill.commands.report.sampling import sample_splits
+from shardmill.commands.report import samples
+from shardmill.commands.report.samples import sample_splits
 from shardmill.format.manifest import read_manifest
 from tests.shardmill.commands.data_sets import write_nights
 from tests.shardmill.commands.pages import Page
@@ -28,9 +28,9 @@ def test_it_opens_with_the_warnings_and_shows_the_night_of_zeros(nights, run):
 @pytest.mark.parametrize(("count", "records"), [(10, 300), (100, 30)])
 def test_samples_reach_the_last_append_in_proportion(tmp_path, count, records):
     folder = write_nights(tmp_path / "d", ["train"], count, dead=count, records=records)
-    samples = sample_splits(read_manifest(folder))["train"]
-    zeros = [not sample.example["acc"].any() for sample in samples]
-    assert zeros == [sample.run == count for sample in samples]
+    sampled = sample_splits(read_manifest(folder))["train"]
+    zeros = [not sample.example["acc"].any() for sample in sampled]
+    assert zeros == [sample.run == count for sample in sampled]
     assert np.mean(zeros) == pytest.approx(1 / count, abs=0.008)
 
 
@@ -48,7 +48,7 @@ def test_the_work_is_linear_in_the_splits(tmp_path, run):
 
 
 def test_splits_beyond_the_room_for_pictures_are_named(nights, run, monkeypatch):
-    monkeypatch.setattr(gallery, "_PICTURE_BYTES", 1)
+    monkeypatch.setattr(samples, "_PICTURE_BYTES", 1)
     run("report", nights)
     before, after = Page(nights / "report.html").text.split("without pictures")
     assert "train · run 4" in before and "eval · run 4" in after

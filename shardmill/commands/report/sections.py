@@ -1,0 +1,320 @@
+"""The report's warnings, and its runs over time."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardmill import storage
+from shardmill.commands import runs
+from shardmill.commands.display import number_text, shape_text, size_text
+from shardmill.commands.info import class_name, commonest_labels
+from shardmill.commands.report import charts
+from shardmill.commands.report.charts import table, text
+from shardmill.commands.report.samples import Sample, split_groups
+from shardmill.commands.runs import Run
+from shardmill.format import padding
+from shardmill.format.features import Feature
+from shardmill.format.manifest import Manifest
+
+_CHARTED, _LISTED, _LABELS, _FEATURES_LISTED = 90, 12, 7, 4
+_DRIFT_LIMIT, _DRIFT_TOP = 1.0, 4.0
+
+
+def warnings(manifest: Manifest) -> Iterator[str]:
+    found = runs.warnings_of(manifest)
+    if found:
+        title = "1 warning" if len(found) == 1 else f"{len(found):,} warnings"
+        items = (f"<li><code>{text(w['code'])}</code> {text(w['message'])}</li>" for w in found)
+        yield f'<section class="warnings"><h2>{title}</h2>'
+        yield f'<ul class="scroll">{"".join(items)}</ul></section>'
+    elif manifest.current["warnings"] is not None:
+        yield "<p>No warnings.</p>"
+    else:
+        yield "<p>Not checked for warnings: the data set is in format 1.</p>"
+
+
+def over_time(manifest: Manifest) -> Iterator[str]:
+    numbered = list(enumerate(manifest.runs, start=1))
+    step = "the job's preprocessing_fn and " if runs.has_own_step(manifest) else ""
+    yield f"<h2>Runs</h2><p>Each run's own records, before {step}normalization."
+    if len(numbered) > 1:
+        yield "A run with warnings has a red ground."
+        if len(numbered) > _CHARTED:
+            yield f"The charts have the first run and the latest {_CHARTED - 1}."
+        yield '</p><div class="row">'
+        yield from _charts(manifest, dict(numbered[:1] + numbered[1:][1 - _CHARTED :]))
+        yield "</div><p>"
+    if len(numbered) > _LISTED:
+        yield f"The latest {_LISTED} of {len(numbered):,} runs:"
+    yield "</p>"
+    names = list(manifest["statistics"])[:_FEATURES_LISTED]
+    rows = (
+        (
+            str(number),
+            runs.time_text(run),
+            f"{runs.num_records(run):,}",
+            *(_mean_text(run, name) for name in names),
+            runs.drift_text(run),
+            runs.warning_codes(run),
+        )
+        for number, run in numbered[-_LISTED:]
+    )
+    titles = ["run", "time", "records", *names, "drift", "warnings"]
+    yield f'<div class="runs">{table(titles, (map(text, row) for row in rows))}</div>'
+
+
+def _mean_text(run: Run, name: str) -> str:
+    own = run["statistics"].get(name)
+    return f"{own['mean']:.4g} ± {own['std']:.4g}" if own else "-"
+
+
+def _charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
+    axis = {number: bool(run["warnings"]) for number, run in shown.items()}
+    own, blue = list(shown.values()), charts.colour(0)
+    records = np.array([runs.num_records(run) for run in own], float)
+    chart = charts.bars(axis, [(blue, records)], max(records.max(), 1), ",.0f")
+    yield charts.figure(chart, "records")
+    yield from _label_shares(manifest, axis, own)
+
+    drift = np.array([max(run["drift"].values(), default=0) for run in own], float)
+    above = drift > _DRIFT_LIMIT
+    # A dead feature scores in the hundreds, which would flatten every other bar and the limit.
+    cut = drift.clip(max=_DRIFT_TOP)
+    layers = [(blue, cut * ~above), (charts.ALARM, cut * above)]
+    chart = charts.bars(axis, layers, _DRIFT_TOP, "g", _DRIFT_LIMIT)
+    yield charts.figure(chart, f"drift, cut at {number_text(_DRIFT_TOP)}; dashes mark the limit")
+
+    for name in dict.fromkeys(name for run in own for name in run["statistics"]):
+        mean, std = (
+            np.array([run["statistics"].get(name, {}).get(key) for run in own], float)
+            for key in ("mean", "std")
+        )
+        caption = f"{name}: mean ± std"
+        if (std == 0).any():
+            caption += "; a cross is a run with one value"
+        yield charts.figure(charts.spreads(axis, mean, std), caption)
+
+
+def _label_shares(manifest: Manifest, axis: Mapping[int, bool], own: list[Run]) -> Iterator[str]:
+    # Ranked by shares and not by counts, so that a label that fills one small run has a colour.
+    shares: list[dict[str, float]] = []
+    ranks: Counter[str] = Counter()
+    for run in own:
+        total = sum(run["label_counts"].values())
+        shares.append({label: count / total for label, count in run["label_counts"].items()})
+        for label, share in shares[-1].items():
+            ranks[label] = max(ranks[label], round(share * 1e6))
+    if not ranks:
+        return
+    labels = sorted((label for label, _ in ranks.most_common(_LABELS)), key=int)
+    layers = {
+        f"{label} {class_name(manifest, label)}": np.array([s.get(label, 0) for s in shares])
+        for label in labels
+    }
+    if len(ranks) > _LABELS:
+        layers["others"] = np.array([sum(s.values()) for s in shares]) - sum(layers.values())
+    colours = {name: charts.colour(index) for index, name in enumerate(layers)}
+    chart = charts.bars(axis, [(colours[name], y) for name, y in layers.items()], 1, ".0%")
+    yield charts.figure(chart + charts.legend(colours), "label shares")
+
+
+# The report's tables of splits, features, classes and rejects.
+
+
+_CLASSES, _REJECTS = 20, 50
+
+
+def overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
+    counts = ", ".join(f"{count:,} {what}" for what, count in manifest["counts"].items())
+    normalize = manifest["options"]["normalize"]
+    about = f"Job {manifest['job']}, normalize {normalize}. Input records: {counts}."
+    yield f"<h2>Contents</h2><p>{text(about)}</p>"
+    splits = [(name, manifest.splits[name]) for name in names]
+    sizes = [
+        (text(n), f"{s.num_records:,}", str(len(s.shards)), size_text(s.num_bytes))
+        for n, s in splits
+    ]
+    shapes = [
+        map(text, (n, f.dtype, shape_text(f.shape, f.axes))) for n, f in manifest.features.items()
+    ]
+    yield f'<div class="row">{table(["split", "records", "shards", "size"], sizes)}'
+    yield f"{table(['feature', 'dtype', 'shape'], shapes)}</div>"
+
+
+def balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
+    labels = commonest_labels(manifest)
+    if not labels:
+        return
+    groups = split_groups(names)
+    counts = [Counter[str]() for _ in groups]
+    for pooled, splits in zip(counts, groups.values(), strict=True):
+        for name in splits:
+            pooled.update(manifest.splits[name].label_counts)
+    totals = [sum(own.values()) or 1 for own in counts]
+    largest = max(max(own.values(), default=0) / total for own, total in zip(counts, totals))
+
+    def bar(index: int, label: str) -> str:
+        count = counts[index].get(label, 0)
+        width = count / totals[index] / largest * min(14, 30 / len(groups))
+        return f'<i style="width:{width:.2f}em;background:{charts.colour(index)}"></i>{count:,}'
+
+    rows = [
+        (
+            text(f"{label} {class_name(manifest, label)}"),
+            *(bar(i, label) for i in range(len(groups))),
+        )
+        for label in sorted(labels[:_CLASSES], key=int)
+    ]
+    which = (
+        f"The {_CLASSES} commonest of {len(labels):,} labels. " if len(labels) > _CLASSES else ""
+    )
+    yield f"<h2>Class balance</h2><p>{which}A bar is the label's share of its column.</p>"
+    yield table(["label", *groups], rows)
+
+
+def rejects(manifest: Manifest) -> Iterator[str]:
+    rejected = manifest["rejected"]
+    yield "<h2>Rejects</h2>"
+    if not rejected["count"]:
+        yield "<p>None.</p>"
+        return
+    yield table(
+        ["reason", "records"], ((text(r), f"{n:,}") for r, n in rejected["reasons"].items())
+    )
+    with storage.open_read(manifest.locate(rejected["path"])) as file:
+        first = [json.loads(line) for line in itertools.islice(file, _REJECTS)]
+    keys = ("file", "member", "position", "reason", "detail")
+    yield f"<p>The first {len(first)} of {rejected['count']:,} in {text(rejected['path'])}:</p>"
+    yield table(keys, ([text(reject[key] or "") for key in keys] for reject in first))
+
+
+# The report's histograms of the input, as the job counted it.
+
+
+def input_histograms(manifest: Manifest) -> Iterator[str]:
+    pooled: dict[str, Counter[str]] = {}
+    counted = [run["histograms"] for run in manifest.runs if run.get("histograms")]
+    for own in counted:
+        for title, counts in own.items():
+            pooled.setdefault(title, Counter()).update(counts)
+    if not pooled:
+        return
+    yield "<h2>Input</h2>"
+    if len(counted) < len(manifest.runs):
+        yield f"<p>Of {len(counted):,} of the {len(manifest.runs):,} runs.</p>"
+    yield '<div class="row">'
+    for title, counts in pooled.items():
+        largest = max(counts.values(), default=0) or 1
+        # Runs have different bins, so the job's order holds only within one.
+        names = sorted(counts, key=_numbers) if counted[1:] else list(counts)
+        rows = ((text(name), _bar(counts[name], largest)) for name in names)
+        yield table([title, "input records"], rows)
+    yield "</div>"
+
+
+def _numbers(name: str) -> list[float]:
+    """The last comes first: `up to 1`, `1 to 2`, `over 2`."""
+    numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", name)]
+    return [*reversed(numbers), float("inf")]
+
+
+def _bar(count: int, largest: int) -> str:
+    style = f"width:{14 * count / largest:.2f}em;background:{charts.colour(0)}"
+    return f'<i style="{style}"></i>{count:,}'
+
+
+# The report's histograms, and its ranges by channel.
+
+
+_BINS, _FEW_CHANNELS = 48, 16
+
+
+def value_histograms(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
+    groups = split_groups(list(samples))
+    colours = {name: charts.colour(index) for index, name in enumerate(groups)}
+    yield "<h2>Values by split</h2><p>As the reader gives them, without padding, from a sample of "
+    yield "each split across its runs. The outer 0.1% are in the end bins.</p>"
+    yield f'{charts.legend(colours)}<div class="row">'
+    by_channel: list[str] = []
+    for name, feature in manifest.features.items():
+        if not feature.analyzed:
+            continue
+        channels = _channel_names(feature)
+        whole, parts = {}, {}
+        for group, splits in groups.items():
+            found = [
+                (own, sample.example)
+                for split in splits
+                if (own := manifest.splits[split].features.get(name))
+                for sample in samples[split]
+            ]
+            whole[colours[group]] = _real_values(found)
+            # One name can have another shape in another split.
+            alike = [pair for pair in found if pair[0].num_channels == len(channels)]
+            parts[colours[group]] = [_real_values(alike, i) for i in range(len(channels))]
+        yield from _histogram(whole, name)
+        for index, channel in enumerate(channels):
+            values = {colour: own[index] for colour, own in parts.items()}
+            by_channel += _histogram(values, f"{name}: {channel}")
+    yield "</div>"
+    if by_channel:
+        yield f'<h3>By channel</h3><div class="row small">{"".join(by_channel)}</div>'
+
+
+def _channel_names(feature: Feature) -> Sequence[str]:
+    """Empty unless the feature has a few channels."""
+    has_channels = feature.channels or len(feature.shape) > 1
+    if not has_channels or not 1 < feature.num_channels <= _FEW_CHANNELS:
+        return ()
+    return feature.channels or [f"{feature.axes[-1]} {i}" for i in range(feature.num_channels)]
+
+
+def _real_values(
+    examples: Sequence[tuple[Feature, dict[str, Any]]], channel: int | None = None
+) -> np.ndarray:
+    parts = [np.zeros(0, np.float32)]
+    for feature, example in examples:
+        values = np.asarray(example[feature.name])
+        real = padding.real_values_after_scaling(feature, example, np)
+        real = np.broadcast_to(True if real is None else real, values.shape)
+        if channel is not None:
+            values, real = values[..., channel], real[..., channel]
+        parts.append(values[real])
+    return np.concatenate(parts)
+
+
+def _histogram(by_colour: Mapping[str, np.ndarray], caption: str) -> Iterator[str]:
+    values = {colour: own for colour, own in by_colour.items() if own.size}
+    if not values:
+        return
+    ends = np.array([np.percentile(own, [0.1, 99.9]) for own in values.values()], float)
+    edges = np.histogram_bin_edges(ends, _BINS)
+    lines = []
+    for colour, own in values.items():
+        counts, _ = np.histogram(own.astype(float).clip(edges[0], edges[-1]), edges)
+        lines.append((colour, counts.repeat(2) / own.size))
+    yield charts.figure(charts.plot(edges.repeat(2)[1:-1], lines, y_format=".0%"), caption)
+
+
+def ranges(manifest: Manifest) -> Iterator[str]:
+    yield f"<h2>Ranges by channel</h2><p>Of {text(runs.analyzed_text(manifest))}."
+    yield "Before normalization: the mean, a"
+    yield 'standard deviation around it, and the extremes.</p><div class="row">'
+    features, blue = manifest.features, charts.colour(0)
+    for name, statistics in manifest["statistics"].items():
+        low, high, mean, std = (
+            np.array(statistics["per_channel"][key], float).repeat(2)
+            for key in ("min", "max", "mean", "std")
+        )
+        x = np.arange(len(low) // 2 + 1).repeat(2)[1:-1]
+        chart = charts.plot(x, [(blue, mean)], [(blue, low, high), (blue, mean - std, mean + std)])
+        channels = features[name].channels if name in features else None
+        caption = f"{name} ({', '.join(channels)})" if channels else name
+        extent = f"{number_text(statistics['min'])} to {number_text(statistics['max'])}"
+        yield charts.figure(chart, f"{caption}: {extent}")
+    yield "</div>"
