@@ -167,7 +167,7 @@ class JobDefinition(SharedOptions):
         return options.option_values(self) if options.taken_names(self) else self
 
     def options_with_effect(self, *effects: Effect) -> dict[str, Any]:
-        """Returns the options that have one of these effects, with their values as JSON has them."""
+        """Returns the options that have one of these effects, with values that fit JSON."""
         values = {
             field.name: getattr(self, field.name)
             for field in dataclasses.fields(self)

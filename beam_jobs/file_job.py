@@ -1,4 +1,4 @@
-"""The base of jobs whose input is files in folders or archives. A job of one's own starts here."""
+"""The base class of jobs that read files in folders or archives. A user's job starts here."""
 
 import fnmatch
 import itertools
@@ -23,25 +23,46 @@ __all__ = ["BadRecord", "DataWarning", "Feature", "FileJob", "Origin"]
 
 
 class FileJob(Placing, Job):
-    """A subclass sets `name` and `patterns`, and supplies `schema` and `records`."""
+    """A job that turns each input file into records.
 
-    patterns: ClassVar[Sequence[str]] = ("*",)  # the file names that are input, in any letter case
+    A subclass sets `name` and `patterns`, and supplies `schema` and `records`. It gets archives,
+    splits, tables of labels, appends and every runner from this class.
+
+        class Vectors(FileJob):
+            name = "vectors"
+            patterns = ("*.txt",)
+
+            def schema(self):
+                return Schema.of([Feature("x", "float32", (3,), analyzed=True)])
+
+            def records(self, source):
+                for line in source.read().splitlines():
+                    yield {"x": [float(word) for word in line.split()]}
+
+    Attributes:
+        patterns: The names of the files to read. They match in any letter case.
+    """
+
+    patterns: ClassVar[Sequence[str]] = ("*",)
 
     def schema(self) -> Schema:
-        """The features and classes, usually as `Schema.of([Feature(...), ...])`."""
+        """Returns the features and classes, usually as `Schema.of([Feature(...), ...])`."""
         raise NotImplementedError
 
     def records(self, source: Source) -> Iterable[Mapping[str, Any] | BadRecord | DataWarning]:
-        """Yields each record of one file as a dict by feature, or a `BadRecord` in its place.
+        """Yields each record of one file as a dict of its features, or a `BadRecord` in its place.
 
-        It may yield a `DataWarning` too, which is no record.
-        A record may name its own `split`, unless that is a feature.
-        Raising `BadRecord` before the first record rejects the file as one record.
+        A `DataWarning` may be yielded too, and does not count as a record. A record may choose its
+        split with the key `split`, unless a feature has that name. Raising `BadRecord` before the
+        first record rejects the whole file as one bad record.
+
+        Args:
+            source: The file, or the member of an archive.
         """
         raise NotImplementedError
 
     def split_of(self, source: Source) -> str:
-        """The nearest folder above the file that has a split's name, or else `train`.
+        """Returns a file's split: the nearest folder above it with a split's name, or `train`.
 
         A shard of a shardmill data set keeps the split that it has there.
         """
@@ -50,19 +71,22 @@ class FileJob(Placing, Job):
         return next(filter(None, map(splits.from_folder, reversed(source.lineage))), "train")
 
     def takes(self, source: Source) -> bool:
+        """Tells whether the job reads this file or member of an archive."""
         name = source.file_name.lower()
         return any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in self.patterns)
 
     def what_is_taken(self) -> str:
+        """Describes the files that the job reads, for the error about an input without any."""
         return f"files named {first_few(self.patterns, limit=20)}, in a folder or an archive"
 
     def plan(self) -> Plan:
+        """Lists the input, and returns it with the schema."""
         sources, unused = self.list_sources()
         warnings = list(listing.split_out_of_reach(self.input, sources))
         return Plan(sources, self.schema(), unused=unused, warnings=warnings)
 
     def list_sources(self) -> tuple[list[Source], list[Source]]:
-        """The files and archives to read, and the files that are of no use."""
+        """Returns the files and archives to read, and the files that the job does not use."""
         named, found = listing.list_inputs(self.input, self.output)
         tables = self.table_paths()
         named, found = ([s for s in own if s.path not in tables] for own in (named, found))
@@ -87,6 +111,8 @@ class FileJob(Placing, Job):
         return listing.in_order(used), unused
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Calls `records` for each file, and yields the records in batches of one split each."""
+
         def split_of(source: Source) -> str:
             return self.held_out(self.split_of(source), source)
 
@@ -106,6 +132,7 @@ class FileJob(Placing, Job):
                     yield Batch.of_records(final, *zip(*records, strict=True))
 
     def _sound_records(self, source: Source, ledger: Ledger) -> Iterator[tuple[Origin, Any]]:
+        """Yields a file's good records, and notes its bad records and warnings in the ledger."""
         number = 0
         try:
             for record in self.records(source):

@@ -1,4 +1,4 @@
-"""The base of every job."""
+"""The base class of every job."""
 
 import sys
 from collections.abc import Sequence
@@ -20,9 +20,12 @@ __all__ = ["Batch", "Job", "JobError", "Ledger", "Plan", "Schema", "Source", "Us
 
 
 class Job(JobDefinition):
-    """A subclass sets `name`, adds its options as fields, and supplies `plan` and `decode`.
+    """A job that plans its input and decodes it in batches. `FileJob` is the simpler base.
 
+    A subclass sets `name`, adds its options as fields, and supplies `plan` and `decode`.
     `JobDefinition` has the options that all jobs share, and the methods that a job may override.
+
+        summary = MyJob(input="raw", output="out/mine", normalize="zscore").run()
     """
 
     def run(self, beam_args: Sequence[str] = (), *, quiet: bool = False) -> Summary:
@@ -37,9 +40,13 @@ class Job(JobDefinition):
         return run_job(self, beam_args, quiet)
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
-        """For `serving_module`: decoding in TensorFlow operations, of records like the split's.
+        """Returns the TensorFlow decoding that `serving_module` puts in front of the transform.
 
-        By default there is none, and the module takes the transform's inputs as they are staged.
+        By default nothing is decoded, and the module takes the features as `decode` gives them.
+
+        Args:
+            schema: The schema of the data set.
+            split: The split whose records the module is to make.
         """
         from transforms.front_end import as_staged
 
@@ -48,7 +55,11 @@ class Job(JobDefinition):
 
     @classmethod
     def main(cls) -> NoReturn:
-        """Runs the job as a command, with the flags and exit statuses of the built-in jobs."""
+        """Runs the job as a command, with the flags and exit statuses of the built-in jobs.
+
+        if __name__ == "__main__":
+            MyJob.main()
+        """
         from beam_jobs.cli import as_process
         from beam_jobs.cli.job_command import job_command
 

@@ -1,10 +1,11 @@
-"""Keep our `transforms` and `schemas` apart from a user's modules of the same names.
+"""Keeps our packages `transforms` and `schemas` apart from a user's modules of the same names.
 
-Ours always load as `beam_jobs._transforms` and `beam_jobs._schemas`, so the plain names stay free
-whatever `sys.path` holds, now or later. Our files import them by their plain names all the same,
-because mypy and the import contracts could follow no others. Each of our modules therefore has an
-`__import__` of its own that adds the prefix; the process's is not touched. A program that imports
-ours by a plain name gets the very same modules.
+Our packages always load as `beam_jobs._transforms` and `beam_jobs._schemas`, so the plain names
+stay free whatever `sys.path` holds. Our files still import them by their plain names, because mypy
+and the import contracts understand only those. To bridge the two, each of our modules gets an
+`__import__` of its own that adds the prefix. The `__import__` of the process is not touched.
+
+A program that imports our packages by their plain names gets the very same modules.
 """
 
 import builtins
@@ -25,6 +26,7 @@ _PREFIX = "beam_jobs._"
 
 
 def protect() -> None:
+    """Installs the import hook. `beam_jobs` calls this once, when it is imported."""
     sys.meta_path.insert(0, _Finder())
 
 
@@ -64,5 +66,7 @@ def _import_with_prefix(
 
 
 class _Alias(importlib.abc.Loader):
+    """Makes a plain name, such as `schemas.errors`, stand for the module under its private name."""
+
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(_PREFIX + module.__name__)

@@ -22,6 +22,8 @@ _TABLE = re.compile(r"(\.(csv|tsv|jsonl)|(protocol|label|meta).*\.txt)$", re.IGN
 
 
 class Placing(JobDefinition):
+    """Adds the options that take labels, groups and splits from file names and from tables."""
+
     holdout: tuple[str, ...] = option(
         (),
         "move shares of the training files to other splits: eval=0.1,test=0.1",
@@ -108,7 +110,10 @@ class Placing(JobDefinition):
         return (part for b in batches if b.origins for part in placement.placed(b, schema, ledger))
 
     def held_out(self, split: str, source: Source) -> str:
-        """For `decode`. With groups, names or tables, it leaves this to `final_batches`."""
+        """Returns the split of a file's records after `--holdout`. A job's `decode` calls this.
+
+        If groups, names or tables are in use, `final_batches` places the records instead.
+        """
         if source.given is not None:
             return split
         return splits.held_out(split, file_key(source), self.holdout)
@@ -117,16 +122,19 @@ class Placing(JobDefinition):
         yield from self.__placement.notices(seen)
         tables = [name for name in unused if _TABLE.search(name)]
         if tables:
-            yield f"tables that are not used: {first_few(tables)}. --metadata takes labels from one."
+            names = first_few(tables)
+            yield f"tables that are not used: {names}. --metadata takes labels from one."
         if lists := [name for name in unused if _LIST.search(name) and name not in tables]:
-            yield f"lists that are not used: {first_few(lists)}. --split-list takes a split from one."
+            names = first_few(lists)
+            yield f"lists that are not used: {names}. --split-list takes a split from one."
 
     def table_paths(self) -> set[str]:
+        """Returns the paths that `--metadata` and `--split-list` name."""
         return {path for name in ("metadata", "split_list") for _, path in self.__tables(name)}
 
     @property
     def is_placed_by_options(self) -> bool:
-        """Whether names or tables may say what the folders otherwise must."""
+        """Whether file names or tables give labels and splits, so that folders need not."""
         return bool(self._options.name_pattern or self.table_paths())
 
     def __tables(self, name: str) -> list[tuple[str | None, str]]:

@@ -1,4 +1,4 @@
-"""What a run did, for people and for a scheduler."""
+"""The summary of a run, as text for people and as JSON for a scheduler."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,22 +10,35 @@ from shardmill.commands.display import printable, splits_table
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """
+    """What a run did. `str(summary)` is the text that the command prints.
+
+        summary = beam_jobs.run("har", input="har.tar.gz", output="out/har")
+        print(summary.status, summary.splits["train"]["num_records"])
+
     Attributes:
-        status: `written`, `appended`, `unchanged`, `dry_run`, or `submitted` for a template.
-        splits: `num_records`, `num_shards` and `num_bytes` of each split of the whole data set.
+        status: One of `written`, `appended`, `unchanged`, `dry_run`, and `submitted` for a Dataflow
+            template.
+        job: The name of the job.
+        output: The folder of the data set.
+        splits: The `num_records`, `num_shards` and `num_bytes` of each split of the whole data set.
             A dry run estimates them.
-        read, written, skipped, rejected: This run's input records; the first is the others' sum.
-        notes: Other counts, such as short videos and unused files.
-        outside_range: With statistics from an earlier run: for each feature, the share of the new
-            values that lies outside the analyzed range.
-        resumed_units: Units that an interrupted run had finished.
+        read: How many input records this run read. It is the sum of the next three.
+        written: How many of them went into the data set.
+        skipped: How many of them an option left out on purpose.
+        rejected: How many of them were bad.
+        notes: Other counts, such as those of short videos and of unused files.
+        outside_range: For each feature, the share of the new values that lie outside the range
+            that was analyzed. It is empty unless the statistics come from an earlier run.
+        resumed_units: How many units of work an interrupted run had already finished.
         metrics: The job's Beam counters, if the runner reports them.
-        warnings: Each with its `code`, `message` and `count`.
-        drift: With statistics from an earlier run: a score by feature. Above 1 it is a warning.
-        histograms: By title, this run's input records in each bin, such as the clips' durations.
-        changed_scaling: After an overwrite: for each feature that the replaced data set scaled
-            differently, a phrase that says how.
+        notices: The remarks that the run printed.
+        seconds: How long the run took.
+        warnings: The `code`, `message` and `count` of each warning.
+        drift: For each feature, how far the new records are from the analyzed records. A score
+            above 1 is a warning. It is empty unless the statistics come from an earlier run.
+        histograms: For each title, such as the clips' durations, the input records in each bin.
+        changed_scaling: After an overwrite, a phrase for each feature that is now scaled
+            differently, which says how.
     """
 
     status: str
@@ -48,6 +61,7 @@ class Summary:
     changed_scaling: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the summary as the plain dict that `--json` prints."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

@@ -7,7 +7,13 @@ REBUILD_CAUTION = "A rebuild keeps only the records of the files that are in --i
 
 
 class JobError(Exception):
-    """Bad data or a failed run."""
+    """The data is bad, or the run failed. The command exits with `exit_status`.
+
+    try:
+        beam_jobs.run("har", input="har.tar.gz", output="out/har")
+    except beam_jobs.JobError as error:
+        print(error)
+    """
 
     exit_status = 1
 
@@ -25,7 +31,9 @@ class UnknownOutcomeError(JobError):
 
 
 class BadRecord(Exception):
-    """One record cannot be used, and the others can.
+    """Says that one record cannot be used. `--max-bad-records` decides whether the job goes on.
+
+        yield BadRecord("too few columns", f"{len(cells)} of 6", place=f"line {number}")
 
     Args:
         reason: The kind of fault in a few words. Rejects are counted by it.
@@ -44,7 +52,7 @@ class BadRecord(Exception):
 
 
 def hidden_rest(damage: object) -> JobError:
-    """The error for damage that an unknown number of records lies behind."""
+    """Returns the error for damage after which the rest of a file cannot be read or counted."""
     return JobError(
         f"{damage}\nThis hides the rest of the file, so the loss cannot be counted and "
         "--max-bad-records does not cover it. Replace the file, or take it out of the input."
@@ -52,7 +60,7 @@ def hidden_rest(damage: object) -> JobError:
 
 
 def first_few(names: Iterable[object], total: int | None = None, limit: int = 5) -> str:
-    """A list for a message: `a, b, c and 12 more`."""
+    """Lists names for a message, as in `a, b, c and 12 more`. `total` counts unlisted names too."""
     listed = [str(name) for name in names]
     shown = listed[:limit]
     more = (len(listed) if total is None else total) - len(shown)
@@ -60,4 +68,5 @@ def first_few(names: Iterable[object], total: int | None = None, limit: int = 5)
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in `1 file` or `2,000 files`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

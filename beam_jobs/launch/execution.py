@@ -16,7 +16,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import own_code, process_settings, shipping
 from beam_jobs.runners.local import LocalEngine, RememberingOptions
-from beam_jobs.runners.remote.remote_job import RemoteJob
+from beam_jobs.runners.remote import RemoteJob
 from schemas.errors import JobError, UsageError
 from shardmill import storage
 from transforms import tasks

@@ -1,4 +1,4 @@
-"""A job as a guest in another program's process: one at a time, and nothing left changed."""
+"""Lets a job run inside another program's process without disturbing that program."""
 
 import contextlib
 import logging
@@ -14,13 +14,17 @@ _LIBRARIES = ("apache_beam", "tensorflow", "tensorflow_transform", "tfx_bsl", "a
 
 @contextlib.contextmanager
 def as_guest() -> Iterator[None]:
+    """Runs one job at a time, mutes the libraries' logs, and restores the warning filters after."""
     with _ONE_AT_A_TIME, warnings.catch_warnings(), _libraries_silenced():
         yield
 
 
 @contextlib.contextmanager
 def _libraries_silenced() -> Iterator[None]:
-    """Beam logs each exception with its traceback before it raises it, and we report it anyway."""
+    """Filters out the log records of Beam and TensorFlow inside the block.
+
+    Beam logs each exception with its traceback before raising it, and we report the error anyway.
+    """
     root = logging.root
     with contextlib.ExitStack() as stack:
         if not root.handlers:  # Beam would install one of its own for good

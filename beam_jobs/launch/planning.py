@@ -17,7 +17,7 @@ from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import Plan
-from transforms.io import links, listing, read_failures
+from transforms.io import listing, read_failures
 from transforms.io.sources import Source
 
 
@@ -40,7 +40,7 @@ def plan_input(
         plan = job.final_plan()
     notices = list(plan.notices)
 
-    sources, second_paths = links.without_second_paths(plan.sources)
+    sources, second_paths = listing.without_second_paths(plan.sources)
     if second_paths:
         count, names = counted(len(second_paths), "link"), first_few(second_paths)
         notices.append(f"{count} to files that are read anyway, left out: {names}")

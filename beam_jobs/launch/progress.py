@@ -1,4 +1,4 @@
-"""What people see while a job runs: bars on a terminal, and a plain line now and then in a log."""
+"""Shows the progress of a job: bars on a terminal, and a plain line now and then in a log."""
 
 import contextlib
 import contextvars
@@ -14,13 +14,15 @@ from shardmill.storage import has_fast_seeks
 from transforms.staging.control import RunControl
 
 LOG_SECONDS = 30
-MANY_OBJECTS = 1000  # deleting fewer takes no time worth a line
-# The command prints the warnings itself, behind the summary.
+MANY_OBJECTS = 1000  # deleting fewer objects is too quick to report
+# The command line sets this, because it prints the warnings itself, after the summary.
 IN_COMMAND = contextvars.ContextVar("in_command", default=False)
 
 
 @dataclasses.dataclass
 class Progress:
+    """Prints a run's notices, warnings and progress, and keeps the notices for the summary."""
+
     quiet: bool
     notices: list[str] = dataclasses.field(default_factory=list)
 
@@ -41,9 +43,10 @@ class Progress:
     def watching(
         self, control: RunControl, stages: Sequence[str], max_rejects: float
     ) -> Iterator[None]:
-        """Follows the marks that finished tasks leave in staging, so it works on every runner.
+        """Shows the progress of `stages` while the block runs.
 
-        It also stops the workers once all their rejects together are past the limit.
+        A thread reads the small files that finished tasks leave in staging, so this works on every
+        runner. It also stops the workers once their rejects together are more than `max_rejects`.
         """
         display: _Log | _Bars = (
             _Bars() if not self.quiet and sys.stderr.isatty() else _Log(self.quiet)

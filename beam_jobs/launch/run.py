@@ -18,9 +18,8 @@ from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.publishing import publish_from_worker
 from beam_jobs.output.reporting import explain_io_error
 from beam_jobs.review.quality_checks import RefusedError
-from beam_jobs.runners import beam_options, local
+from beam_jobs.runners import beam_options, local, remote
 from beam_jobs.runners.dask.runner import DaskRunner
-from beam_jobs.runners.remote import preflight
 from beam_jobs.summary import Summary
 from schemas.errors import JobError
 from shardmill import storage
@@ -65,7 +64,7 @@ def _lock_and_run(job: JobDefinition, options: PipelineOptions, progress: Progre
 
 
 def _write_no_records(run: PreparedRun, lease: locking.Lease | None, progress: Progress) -> Summary:
-    """The data set is up to date. At most, its list of inputs has to say where they are now."""
+    """Ends a run with nothing to decode. If input files have moved, their list is updated."""
     if run.decision.action == "relist":
         setup = RunSetup.of(run, Staging(run.folder.staging))
         setup.open_staging(progress)
@@ -90,7 +89,7 @@ def _write_records(
     is_local = beam_options.is_direct(options) and not is_template
     temp_dir = "" if is_local else shared_temp_dir(staging, options)
     if not is_local:
-        preflight.check(options, progress.notice)
+        remote.check(options, progress.notice)
     setup = RunSetup.of(run, staging)
     setup.open_staging(progress)
     publisher = setup.publisher(run.intact_previous, lease)

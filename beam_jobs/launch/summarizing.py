@@ -1,4 +1,4 @@
-"""What a run that has published tells its user."""
+"""Builds the summary and the closing notices of a run."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""A finished run as the content of a manifest."""
+"""Turns the results of a finished run into the content of a manifest."""
 
 import dataclasses
 from collections import Counter
@@ -23,12 +23,13 @@ ShardEntries = Mapping[str, Sequence[dict[str, Any]]]
 
 @dataclasses.dataclass(frozen=True)
 class Review:
-    """What a run's records are judged by.
+    """What the quality checks need to judge a run's records.
 
     Attributes:
-        warnings: From planning.
-        baseline: The analyzed records, if they are another run's.
-        has_own_step: The job has a `preprocessing_fn`.
+        policy: Which warnings and how much drift keep the run from being published.
+        warnings: The warnings that planning found.
+        baseline: A summary of the analyzed records, if an earlier run analyzed them.
+        has_own_step: Whether the job has a `preprocessing_fn`.
     """
 
     policy: Policy
@@ -45,10 +46,15 @@ def describe(
     review: Review,
     dtype: str | None,
 ) -> dict[str, Any]:
-    """
+    """Returns the content of the manifest that the data set has after this run.
+
     Args:
-        entries: Those that say what made the data set, and those that name its other files.
-        earlier: The data set that the run appends to.
+        state: The result of the pipeline.
+        shards: The entries of the shards that this run wrote.
+        entries: The manifest's entries that say what made the data set and name its other files.
+        earlier: The data set that the run appends to, if it appends.
+        review: What the new records are judged by.
+        dtype: The value of `--dtype`.
     """
     schema, classes = state.schema.load(), state.classes()
     tally = state.tally.load()
@@ -56,7 +62,7 @@ def describe(
     run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(state, parts)}
     if tally.histograms:
         run["histograms"] = tally.histograms
-    if schema.parts:  # the splits' counts add up to more
+    if schema.parts:  # splits share records then, so their counts cannot be added up
         run["num_records"] = sum(part["num_records"] for part in parts.values())
     splits = _splits(state, shards, run["splits"], earlier, dtype)
     labels = [int(label) + 1 for split in splits.values() for label in split["label_counts"]]
@@ -92,7 +98,7 @@ def describe(
 
 
 def _before(earlier: Manifest) -> dict[str, Any]:
-    """What `rollback` cannot work out from the run's own entry."""
+    """Returns the entries that `rollback` must restore and cannot work out by subtraction."""
     kept = {key: earlier[key] for key in ("options", "versions", "num_classes", "rejected")}
     return kept | {
         "features": {name: list(split.features) for name, split in earlier.splits.items()}
@@ -112,7 +118,7 @@ def _run_splits(state: Analyzed, parts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _run_parts(state: Analyzed, shards: ShardEntries) -> dict[str, Any]:
-    """The counts as the records are stored, where each counts once."""
+    """Returns this run's counts for each folder of shards, so that each record counts once."""
     classes = state.classes()
     indices = {name: str(index) for index, name in enumerate(classes or ())}
     splits = {}
@@ -135,6 +141,7 @@ def _splits(
     earlier: Manifest | None,
     dtype: str | None,
 ) -> dict[str, Any]:
+    """Returns the manifest's entry `splits`: the earlier shards, followed by this run's."""
     statistics = state.transform.statistics.load()
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
@@ -161,7 +168,7 @@ def _splits(
 
 
 def _interleaved(shards: ShardEntries) -> list[tuple[str, dict[str, Any]]]:
-    """Spreads each part's shards evenly over one list, so that reading in order mixes the parts."""
+    """Spreads each part's shards evenly over one list, so that reading it mixes the parts."""
     placed = [
         ((number + 0.5) / len(entries), entry["path"], part, entry)
         for part, entries in shards.items()
@@ -171,11 +178,16 @@ def _interleaved(shards: ShardEntries) -> list[tuple[str, dict[str, Any]]]:
 
 
 def in_label_order(counts: Mapping[str, int]) -> dict[str, int]:
+    """Sorts counts by their keys, which are label numbers written as text."""
     return {label: counts[label] for label in sorted(counts, key=int)}
 
 
 def _as_stored(feature: Feature, statistics: Statistics) -> Feature:
-    """The feature as the reader meets it: floats are finished, narrow integers are not."""
+    """Returns the feature as the manifest declares it to the readers.
+
+    Floats are scaled before they are stored. Narrow integers are stored as they are, so their
+    feature carries the scale and the offset that a reader must apply.
+    """
     if not feature.analyzed or feature.name in statistics.outputs:
         return feature
     if feature.encoding != "raw":

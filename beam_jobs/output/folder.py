@@ -1,7 +1,10 @@
-"""The output folder: whose it is, the commit of a new data set, and clearing up after any run.
+"""The output folder: checks that it is ours, commits a new data set, and clears up after any run.
 
-Only files that a manifest or the journal names are deleted, so a user's own are safe. Where the
-manifest is lost, the names that only a job gives stand in for it.
+A commit first writes a journal of the new and the old files. It then moves the new files into
+place, and replaces the manifest. From the journal, any later run can finish or undo the commit.
+
+Only files that a manifest or the journal names are deleted, so a user's own files are safe. If the
+manifest is lost, our files are recognized by their names, which only a job gives.
 """
 
 import contextlib
@@ -35,6 +38,8 @@ _JOURNAL = "journal.json"
 
 @dataclasses.dataclass(frozen=True)
 class OutputFolder:
+    """The folder or URL that `--output` names."""
+
     path: str
 
     @property
@@ -42,6 +47,7 @@ class OutputFolder:
         return join(self.path, STAGING_NAME)
 
     def check_is_ours(self) -> None:
+        """Raises `UsageError` unless the folder is new, empty or a shardmill output."""
         if storage.entry(self.path):
             raise UsageError(f"--output {self.path} is a file, not a folder.")
         if storage.exists(join(self.staging, "README")):
@@ -56,6 +62,7 @@ class OutputFolder:
             )
 
     def manifest(self) -> Manifest | None:
+        """Returns the manifest, or None if there is none. An unreadable one is a `UsageError`."""
         try:
             return parse_manifest(self.path, storage.read(join(self.path, MANIFEST_NAME)))
         except (FileNotFoundError, NotADirectoryError):
@@ -64,7 +71,11 @@ class OutputFolder:
             raise UsageError(f"{error}\nThe folder is left as it is.") from error
 
     def previous(self, force: bool) -> Manifest | None:
-        """The data set that a run finds. With `force`, one without a sound manifest is none."""
+        """Returns the data set that a run finds in the folder, or None if there is none.
+
+        With `force`, a data set whose manifest is lost or damaged counts as none. Without it,
+        such a data set is a `UsageError`.
+        """
         try:
             manifest = self.manifest()
         except UsageError as error:
@@ -84,10 +95,11 @@ class OutputFolder:
         return manifest
 
     def damage(self, manifest: Manifest) -> list[str]:
-        """What a listing shows: files that are missing or have the wrong size."""
+        """Returns a message if some of the data set's files are missing or have the wrong size."""
         return describe_wrong_files(self.wrong_files(manifest))
 
     def wrong_files(self, manifest: Manifest) -> list[str]:
+        """Returns the names of the data set's files that are missing or have the wrong size."""
         sizes = self._sizes()
         return [name for name, size in manifest.files().items() if sizes.get(name) != size]
 
@@ -111,8 +123,14 @@ class OutputFolder:
         storage.delete_all(self.staging, stale, reporter.deleted)
 
     def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
-        """Moves `staged` (final name -> staged path) into place, then replaces the manifest by
-        `data`, if that is still `previous`. It may be called again after failing at any point.
+        """Moves the staged files into place, and then replaces the manifest.
+
+        It may be called again after it has failed at any point.
+
+        Args:
+            data: The new manifest.
+            staged: The staged path of each new file, by its final name.
+            previous: The manifest to replace. If the folder has another by now, the commit fails.
         """
         manifest = parse_manifest(self.path, data)
         folders = {*manifest.splits, *manifest.parts}
@@ -139,7 +157,7 @@ class OutputFolder:
         return manifest
 
     def tidy(self, manifest: Manifest, reporter: Reporter) -> None:
-        """After a commit, which stands whatever fails here."""
+        """Deletes the replaced files and staging after a commit. A failure is only a notice."""
         with self.tidying(reporter):
             storage.flush(self.path)
             # Nothing old is deleted unless the new manifest reads back, and is still the last.
@@ -149,7 +167,7 @@ class OutputFolder:
 
     @contextlib.contextmanager
     def tidying(self, reporter: Reporter) -> Iterator[None]:
-        """Makes an error of the disk or the store a notice."""
+        """Reports an error of the disk or the store inside the block as a notice."""
         try:
             yield
         except OSError as error:
@@ -161,7 +179,10 @@ class OutputFolder:
             )
 
     def repair(self, manifest: Manifest | None, reporter: Reporter = LOGGED) -> None:
-        """Finishes or undoes a commit, whichever the manifest calls for. Safe at any time."""
+        """Deletes the files of an interrupted commit that `manifest` does not list.
+
+        That finishes the commit if the manifest was replaced, and undoes the commit otherwise.
+        """
         if manifest:
             self._copy_transform(manifest["transform"])
         journal = self._journal()
@@ -177,6 +198,7 @@ class OutputFolder:
         storage.delete_tree(self.staging, reporter.deleted)
 
     def _copy_transform(self, transform: Mapping[str, Any]) -> None:
+        """Keeps a copy of the transform beside the manifest, where tf.Transform looks for it."""
         for name, entry in transform["files"].items():
             copy = join(self.path, name)
             found = _content(copy)
@@ -186,7 +208,7 @@ class OutputFolder:
                     storage.replace(copy, original, self.staging)
 
     def _sound(self, data: bytes | None) -> dict[str, Any] | None:
-        """The content of a manifest, unless it is missing or damaged."""
+        """Returns the content of a manifest, or None if it is missing or damaged."""
         try:
             manifest = parse_manifest(self.path, data or b"")
         except NewerFormatError:
@@ -196,15 +218,16 @@ class OutputFolder:
         return None if any(manifest.faults()) else manifest.json
 
     def _sizes(self) -> dict[str, int]:
-        """Of the files that are not hidden, by relative name."""
+        """Returns the size of each file that is not hidden, by its name inside the folder."""
         found = (
             (f.path[len(self.path) + 1 :], f.size) for f in storage.walk(self.path, _is_system)
         )
         return {name: size for name, size in found if not is_hidden(name)}
 
     def _unlisted(self, splits: Collection[str] = ()) -> list[str]:
-        """Without a manifest to go by: the files that are named as ours are. Shards count only in
-        the folders of `splits`, since a user may keep copies of some in others.
+        """Returns the files that have names like ours, for when there is no manifest to list them.
+
+        Shards count only in the folders of `splits`, since a user may keep copies in other folders.
         """
         return [
             name
@@ -216,11 +239,14 @@ class OutputFolder:
         ]
 
     def _journal(self) -> dict[str, list[str]]:
-        """The `new` and the `old` files of a commit that has begun. A damaged one deletes none."""
+        """Returns the `new` and the `old` files of a commit that has begun.
+
+        A missing or damaged journal lists no files, so that nothing is deleted because of it.
+        """
         path = join(self.staging, _JOURNAL)
         try:
             data = storage.read(path)
-            if data.startswith(b"["):  # as format 1 has it
+            if data.startswith(b"["):  # release 0.1.0 listed only the new files
                 return {"new": json.loads(data), "old": []}
             return dict(json.loads(strip_checksum(data, path)))
         except (FileNotFoundError, ValueError, DamagedStagingError):
@@ -232,11 +258,12 @@ def describe_wrong_files(names: Sequence[str]) -> list[str]:
 
 
 def file_entry(data: bytes) -> dict[str, Any]:
+    """Returns the size and the checksum that the manifest records for a file."""
     return {"num_bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
 def transform_files(manifest: Manifest) -> dict[str, bytes]:
-    """The transform that the manifest names, checked against it."""
+    """Returns the files of the data set's transform, after checking them against the manifest."""
     if fault := next(manifest.faults(), None):
         raise JobError(fault)
     files = {}
@@ -256,7 +283,7 @@ def _content(path: str) -> bytes | None:
 
 
 def _owned(manifest: Manifest) -> list[str]:
-    """The data set's files, and the copies of its transform."""
+    """Returns the names of the data set's files, and of the copy of its transform."""
     return [*manifest.files(), *manifest["transform"]["files"]]
 
 
@@ -264,12 +291,12 @@ def _is_system(path: str) -> bool:
     return is_hidden(name := posixpath.basename(path)) or name == "lost+found"
 
 
-# Changing a published data set without a job.
-
-
 @contextlib.contextmanager
 def editing(folder: OutputFolder) -> Iterator[tuple[Manifest, locking.Lease | None]]:
-    """Holds the lock, and gives the manifest as it is under it. That must be sound."""
+    """Locks a published data set for a command that changes it, such as `rollback`.
+
+    Yields the manifest as it is under the lock, and the lease if the lock is one.
+    """
     if not folder.manifest():
         raise UsageError(f"{folder.path} has no {MANIFEST_NAME}.")
     with locking.locked(folder.path) as lease:

@@ -1,4 +1,7 @@
-"""Give every shard of a data set a sound index. Replacing the manifest is the only commit."""
+"""`shardmill index`: gives an index to each shard whose index is missing or damaged.
+
+The data set changes only when its manifest is replaced, as in a job's commit.
+"""
 
 import contextlib
 import dataclasses
@@ -27,12 +30,19 @@ _REMEDY = f"Nothing was changed. Run the job again with --force. {REBUILD_CAUTIO
 
 
 class _Indexed(NamedTuple):
-    entry: dict[str, Any]  # the shard's, in the manifest
-    staged: dict[str, str]  # final name -> staged path
+    """One shard that has been indexed.
+
+    Attributes:
+        entry: The new values for the shard's entry in the manifest.
+        staged: The staged path of each new file, by its final name.
+    """
+
+    entry: dict[str, Any]
+    staged: dict[str, str]
 
 
 def add_indexes(path: str) -> tuple[int, Manifest]:
-    """Returns the number of shards that got an index, and the data set."""
+    """Indexes the data set at `path`. Returns how many shards got an index, and the manifest."""
     folder = OutputFolder(path)
     with editing(folder) as (manifest, lease):
         folder.repair(manifest)
@@ -90,7 +100,10 @@ def _all_indexed(manifest: Manifest, shards: list[Shard], staging: Staging) -> d
 
 
 def _indexed(manifest: Manifest, shard: Shard, label: Feature | None, staging: Staging) -> _Indexed:
-    """Only writing a shard tells where its blocks start, so one with a lost index is copied too."""
+    """Writes a copy of the shard and its index into staging.
+
+    An index lists where the compressed blocks start, which is known only while a shard is written.
+    """
     copy = staging.locate(staging.new_name("shards"))
     labels = []
     with storage.create(copy) as file:
@@ -106,7 +119,7 @@ def _indexed(manifest: Manifest, shard: Shard, label: Feature | None, staging: S
             cause = f"a record does not fit the manifest: {error}"
             raise JobError(f"{manifest.locate(shard.path)}: {cause}. {_REMEDY}") from None
         sha256 = written.finish()
-    # A shard that comes out the same stays where it is. Any other must not replace a live file.
+    # If the copy equals the shard, the shard stays. A different copy needs a name of its own.
     name = shard.path if sha256 == shard.sha256 else _new_name(shard.path)
     data = index.to_bytes(written.blocks(), labels)
     listed = index.IndexFile.of(name, data)
@@ -121,7 +134,7 @@ def _indexed(manifest: Manifest, shard: Shard, label: Feature | None, staging: S
 
 
 def _checked_batches(path: str, shard: Shard) -> Iterator[list[bytes]]:
-    """Raises after the last one unless the shard is the manifest's."""
+    """Yields a shard's records, and then raises an error if the shard differs from its entry."""
     count = 0
     with storage.open_read(path, shard.num_bytes) as file:
         hashed = HashedFile(file)
@@ -147,7 +160,7 @@ def _batched(records: Iterable[Record]) -> Iterator[list[bytes]]:
 
 
 def _new_name(path: str) -> str:
-    """The run's digest keeps its place, because the readers tell runs apart by it."""
+    """Names a rewritten shard. The run's digest stays, because readers tell runs apart by it."""
     found = file_names.SHARD.fullmatch(path)
     place = found.start("run") if found else path.rfind("/") + 1
     return f"{path[:place]}indexed-{path[place:]}"

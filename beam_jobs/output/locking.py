@@ -1,4 +1,8 @@
-"""One run at a time on an output: a file lock where there is one, and a lease elsewhere."""
+"""Lets only one run at a time write to an output.
+
+A local folder is locked through the kernel. An object store has no such lock, and neither have some
+network file systems, so a run holds a lease there: a small file that it renews while it works.
+"""
 
 import contextlib
 import dataclasses
@@ -25,10 +29,10 @@ _LEASE_NAME = re.compile(r"[^.].*_\d+")  # a file manager may leave files of its
 
 @dataclasses.dataclass(frozen=True)
 class Lease:
-    """An object whose name says how long it holds after it was last written.
+    """A small file that claims an output. Its name says for how many seconds a write holds.
 
-    Each run writes its own and then looks for others, so two cannot both find themselves alone.
-    Times are the store's own, so the machines' clocks do not matter.
+    Each run writes its own lease and then looks for others, so two runs cannot both find that they
+    are alone. All times come from the store, so the clocks of the machines do not matter.
     """
 
     output: str
@@ -46,20 +50,20 @@ class Lease:
         return storage.exists(self.path)
 
     def renew(self) -> None:
-        """One that another run has removed stays lost."""
+        """Starts the term anew. A lease that another run has removed is not written again."""
         if self.exists():
             self.write()
 
     def check(self) -> None:
-        """Raises `JobError` unless the output is still this run's, for the lease's whole term.
+        """Renews the lease, and raises `JobError` unless the output still belongs to this run.
 
-        It is renewed first. One that had run out unnoticed could be taken a moment later.
+        Renewing comes first, because another run could take an expired lease just after the check.
         """
         self.renew()
         self.check_is_alone()
 
     def check_is_alone(self) -> None:
-        """Raises `JobError` unless this is the only live lease. Removes those that expired."""
+        """Removes expired leases, and raises `JobError` unless only this lease is left."""
         leases = _leases_of(self.output)
         if self.path not in leases:
             raise JobError(f"{self.output}: this run's lease expired and another run took over.")
@@ -74,9 +78,10 @@ class Lease:
             storage.delete(other.path)
 
     def release(self) -> None:
+        """Deletes the lease. If that fails, the lease is left to expire."""
         try:
             storage.delete(self.path)
-        except OSError as error:  # which must not hide how the run ended
+        except OSError as error:  # raising it would hide how the run itself ended
             LOGGED.notice(f"the lease {self.path} is left to expire: {error.strerror or error}")
         storage.remove_empty_folders(self.output, [join(_LEASES, self.name)])
 
@@ -88,13 +93,21 @@ def _leases_of(output: str) -> dict[str, storage.Entry]:
 
 @contextlib.contextmanager
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
-    """Holds the output, and yields the lease if one is used. A `detached` one is kept after."""
+    """Locks the output for the block, and yields the lease, or None if a file lock is enough.
+
+    Args:
+        output: The output folder.
+        detached: Take a long lease and keep it after the block, for a run that goes on without us.
+
+    Raises:
+        JobError: Another run is writing to the output.
+    """
     with contextlib.ExitStack() as stack:
         has_lock = is_local(output) and stack.enter_context(_file_lock(output))
         if not has_lock or detached:
             yield stack.enter_context(_leased(output, detached))
             return
-        if _leases_of(output):  # of a run that holds no file lock
+        if _leases_of(output):  # a detached run may hold a lease and no file lock
             with _leased(output, detached=False):
                 pass
         yield None
@@ -102,7 +115,10 @@ def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
 
 @contextlib.contextmanager
 def _file_lock(output: str) -> Iterator[bool]:
-    """The kernel drops the lock with its process. Yields False where folders cannot be locked."""
+    """Locks a local folder, and yields False if its file system has no locks.
+
+    The kernel drops the lock when the process ends, however it ends.
+    """
     existed = os.path.isdir(output)
     os.makedirs(output, exist_ok=True)
     descriptor = os.open(output, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The commit itself: one write of the manifest, and finding out what became of it."""
+"""The moment of the commit: writes the manifest, and finds out whether the write took effect."""
 
 import contextlib
 
@@ -10,21 +10,35 @@ from shardmill.storage import is_local, join
 
 
 class ChangedError(JobError):
+    """Someone else has replaced the output's manifest since this run was planned."""
+
     def __str__(self) -> str:
         return f"{self.args[0]} was changed during this run, so it publishes nothing."
 
 
 class ManifestSwap:
-    """Replaces the manifest that was there when this was made, and on a store no other."""
+    """Replaces the manifest that the folder had when this object was made.
+
+    On an object store the write is conditional, so it fails if another manifest has come since.
+
+    Attributes:
+        before: The bytes of that manifest, or None if there was none.
+    """
 
     def __init__(self, folder: str, staging: str) -> None:
         self._folder, self._staging = folder, staging
         self._path = join(folder, MANIFEST_NAME)
-        self._version = storage.version(self._path)  # first, so it is never newer than the bytes
+        # The version is read first, so that it is never newer than the bytes.
+        self._version = storage.version(self._path)
         self.before = self._read()
 
     def to(self, data: bytes) -> None:
-        """Returns if the manifest is `data` now. Only `UnknownOutcomeError` leaves that open."""
+        """Replaces the manifest by `data`.
+
+        Raises:
+            UnknownOutcomeError: The store stopped answering, so the write may have taken effect.
+                After any other error, the manifest is not `data`.
+        """
         try:
             self._write_and_confirm(data)
             self._report_committed()

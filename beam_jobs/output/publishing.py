@@ -104,7 +104,7 @@ class Publisher:
         return manifest is not None and manifest.current["run_id"] == self.staging.attempt
 
     def _prepare_commit(self, written: Written | None, previous: Manifest | None) -> _Commit:
-        """The result is kept in staging, because a second try would miss files that have moved."""
+        """Builds the commit once and keeps it, since a second try would miss moved files."""
         path = self.staging.path(f"commit-{digest(written and written.shards.path)[:16]}.json")
         if not storage.exists(path):
             plan = self.plan.load()
@@ -213,7 +213,7 @@ class _CommitBuilder:
         return entries
 
     def _input_lists(self, fingerprints: list[FingerprintList], run: int) -> dict[str, Any]:
-        """Writes the lists of files and members, and returns the entries `contents` and `inputs`."""
+        """Writes the lists of files and members. Returns the entries `contents` and `inputs`."""
         plan, tally = self._plan, self._tally
         members, fingerprint_lists = [], []
         if self._earlier:

@@ -1,4 +1,4 @@
-"""What a command that writes to the output folder tells its user."""
+"""How the code that writes to the output folder reports to the user."""
 
 import errno
 import logging
@@ -6,14 +6,16 @@ from typing import Protocol
 
 
 class Reporter(Protocol):
+    """Receives notices and progress. `launch.progress.Progress` prints them, and `Logged` logs."""
+
     def notice(self, text: str) -> None: ...
 
     def deleted(self, done: int, total: int) -> None:
-        """So many objects of a store are gone."""
+        """Reports that `done` of `total` objects in a store have been deleted."""
 
 
 class Logged:
-    """For where no launcher is watching, as on a worker."""
+    """A reporter for places where no launcher is watching, such as a worker."""
 
     def notice(self, text: str) -> None:
         logging.getLogger("shardmill").warning(text)

@@ -1,4 +1,7 @@
-"""Take the last append out of a data set again. Replacing the manifest is the only commit."""
+"""`shardmill rollback`: takes the last append out of a data set again.
+
+The data set changes only when its manifest is replaced, as in a job's commit.
+"""
 
 import contextlib
 import dataclasses
@@ -98,6 +101,7 @@ def _take_out_last_run(
 
 
 def _without_last_run(manifest: Manifest) -> dict[str, Any]:
+    """Returns the manifest's content with the last run's shards and counts taken out."""
     *runs, last = manifest.runs
     before = dict(last["before"])
     splits = {}
@@ -116,7 +120,7 @@ def _without_last_run(manifest: Manifest) -> dict[str, Any]:
 
 
 def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict[str, Any]:
-    """Stages the earlier list of inputs, and that of rejects, which the present one starts with."""
+    """Stages the lists of inputs and rejects without the last run's, and returns their entries."""
     last = len(manifest.runs) - 1
     files = [file for file in input_lists.read_files(manifest) if file.run < last]
     data = input_lists.encode_files(files)

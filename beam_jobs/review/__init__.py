@@ -1,1 +1,1 @@
-"""Whether a data set looks right, before it is published: warnings and drift."""
+"""Checks whether a data set looks right before it is published, and measures drift."""

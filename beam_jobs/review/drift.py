@@ -1,8 +1,9 @@
-"""How far new records are from the analyzed ones.
+"""Measures drift: how far new records are from the records that were analyzed.
 
-A score is a difference, divided by what is allowed: a tolerance, plus several standard errors for
-the sizes of both samples. So 1 is the limit at any size, and larger samples show smaller changes.
-The samples' sizes are in input records, because the values of one record are far from independent.
+A score is a difference divided by the difference that is allowed. The allowance is a fixed
+tolerance plus several standard errors for the sizes of the two samples. So the limit is 1 at any
+size, and larger samples reveal smaller changes. A sample's size is counted in input records,
+because the values within one record are far from independent.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ import numpy as np
 from transforms.analyze.measurement import Measurement
 
 LIMIT = 1.0
-_ERRORS = 4.0  # standard errors
+_ERRORS = 4.0  # how many standard errors are allowed
 _MEAN_TOLERANCE = 0.2  # of the values' standard deviation
 _SPREAD_TOLERANCE = 0.2  # as the logarithm of a ratio
 _LABEL_TOLERANCE = 0.3  # as Cohen's h: a share of 50% may become 35% or 65%
@@ -25,16 +26,20 @@ _MAX_SCORE = 1000.0
 
 
 class Score(NamedTuple):
+    """A drift score, and a phrase that says what has changed."""
+
     value: float
     reason: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """
+    """A summary of some records, either the analyzed ones or the new ones.
+
     Attributes:
-        size: In input records.
-        label_shares: Of the records that have each label, or of the pixels.
+        size: The number of input records.
+        label_shares: For each label, the share of the records, or of the pixels, that have it.
+        measurement: The statistics of the features.
     """
 
     size: int
@@ -43,7 +48,7 @@ class Sample:
 
 
 def sample_of(splits: Iterable[Mapping[str, Any]], size: int, measurement: Measurement) -> Sample:
-    """`splits` have `num_records` and `label_counts`."""
+    """Summarizes records from the `num_records` and `label_counts` of their splits."""
     labelled = [split for split in splits if split["label_counts"]]
     counts = sum((Counter(split["label_counts"]) for split in labelled), Counter[str]())
     records = sum(split["num_records"] for split in labelled)
@@ -53,16 +58,18 @@ def sample_of(splits: Iterable[Mapping[str, Any]], size: int, measurement: Measu
 
 
 def feature_scores(old: Sample, new: Sample) -> dict[str, Score]:
+    """Returns the highest score of each feature that both samples have."""
     names = (name for name in new.measurement.statistics if name in old.measurement.statistics)
     return {name: max(_feature_scores(name, old, new)) for name in names}
 
 
 def label_score(old: Sample, new: Sample) -> tuple[float, str] | None:
-    """Of the label whose share has moved the most, and that label."""
+    """Returns the score of the label whose share has moved the most, and that label."""
     if not old.label_shares or not new.label_shares:
         return None
 
-    def angle(sample: Sample, label: str) -> float:  # its standard error is the same at any share
+    # Shares are compared as angles, whose standard error is the same for any share.
+    def angle(sample: Sample, label: str) -> float:
         return 2 * math.asin(math.sqrt(sample.label_shares.get(label, 0)))
 
     allowed = _LABEL_TOLERANCE + _ERRORS * math.sqrt(1 / old.size + 1 / new.size)
@@ -71,6 +78,7 @@ def label_score(old: Sample, new: Sample) -> tuple[float, str] | None:
 
 
 def _feature_scores(name: str, old: Sample, new: Sample) -> Iterable[Score]:
+    """Yields a score for each way in which a feature can change: its mean, spread and channels."""
     was, now = old.measurement.statistics[name], new.measurement.statistics[name]
     of_old, of_new = old.measurement.records.get(name), new.measurement.records[name]
     old_size = min(old.size, of_old["count"] if of_old else old.size)
@@ -96,7 +104,7 @@ def _feature_scores(name: str, old: Sample, new: Sample) -> Iterable[Score]:
     if of_old and is_known and of_old["spread"][0] > 0:
         (spread, varies), new_spread = of_old["spread"], of_new["spread"][0]
         yield _score(new_spread - spread, _SPREAD_TOLERANCE / 2 * spread + errors * varies, spreads)
-    # One value a record and channel, with long tails, is the least that a sample can tell.
+    # This allowance assumes the worst case: one long-tailed value for each record and channel.
     if typical > 0 and min(old_size, new_size) >= 5:
         ratio = math.log(max(new_typical / typical, 1e-3))
         yield _score(
@@ -108,12 +116,15 @@ def _feature_scores(name: str, old: Sample, new: Sample) -> Iterable[Score]:
 
 
 def _stuck_channels(was: Mapping[str, Any], now: Mapping[str, Any], size: int) -> Iterable[Score]:
-    """A sparse channel may well have one value for a night, so this goes by how likely that is."""
+    """Yields a score for each channel that used to vary and now has a single value.
+
+    A sparse channel may well have one value for a night, so the score says how unlikely that is.
+    """
     for index, (std, value) in enumerate(zip(was["std"], now["min"])):
         if size >= 5 and std and value is not None and value == now["max"][index]:
             gap = was["mean"][index] - value
             reach = max(was["max"][index] - value, value - was["min"][index])
-            # Two bounds on the share of that value: Cantelli's, and one from the range.
+            # How common can this value have been? Cantelli's inequality and the range bound that.
             share = min(std**2 / (std**2 + gap**2), 1 - (std**2 + gap**2) / reach**2)
             surprise = -size * math.log(max(share, 0.1))
             reason = f"channel {index} is always {value:.4g}"
@@ -121,7 +132,7 @@ def _stuck_channels(was: Mapping[str, Any], now: Mapping[str, Any], size: int) -
 
 
 def _shared_channels(was: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndarray:
-    """The old and the new means and deviations, of the channels that have values in both."""
+    """Returns the old and new means and deviations of the channels with values in both samples."""
     rows = [statistics["per_channel"][key] for statistics in (was, now) for key in ("mean", "std")]
     table = np.array(rows, float)
     return table[:, np.isfinite(table).all(axis=0)]

@@ -1,4 +1,4 @@
-"""A run's entry in the manifest, with its drift and warnings, and whether it may be published."""
+"""Finds the warnings and the drift of a run, and decides whether the run may be published."""
 
 import dataclasses
 import datetime
@@ -16,7 +16,10 @@ from shardmill.format.manifest import Manifest
 from shardmill.format.split_patterns import TRAINING, is_training
 from transforms.analyze.measurement import Measurement, Measurements
 
-_CHANNELS_KEPT = 32  # a run's statistics by channel would soon be most of the manifest
+# A run's entry keeps statistics for at most so many channels, or they would fill the manifest.
+_CHANNELS_KEPT = 32
+
+_Content = Mapping[str, Any]
 
 
 class RefusedError(JobError):
@@ -30,13 +33,14 @@ class RefusedError(JobError):
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """`--strict`, `--allow` and `--max-drift`."""
+    """The options `--strict`, `--allow` and `--max-drift`, which can refuse to publish a run."""
 
     strict: bool = False
     allow: Sequence[str] = ()
     max_drift: float | None = None
 
     def enforce(self, warnings: Sequence[Mapping[str, Any]], scores: Mapping[str, float]) -> None:
+        """Raises `RefusedError` if the warnings or the drift scores break the policy."""
         limit = self.max_drift
         if above := [f"{n} {s:.3g}" for n, s in scores.items() if limit is not None and s > limit]:
             message = (
@@ -54,11 +58,11 @@ class Policy:
 
 @dataclasses.dataclass(frozen=True)
 class StoredParts:
-    """A run's records, each once however many splits list it.
+    """The counts of a run's records as they are stored, so that a shared record counts once.
 
     Attributes:
-        counts: `num_records` and `label_counts` of each part, or split with records of its own.
-        analyzed: Those that the statistics come from.
+        counts: The `num_records` and `label_counts` of each folder of shards.
+        analyzed: The folders that the statistics come from.
     """
 
     counts: Mapping[str, Any]
@@ -66,7 +70,11 @@ class StoredParts:
 
 
 def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
-    """The analyzed records. Format 1 knows them only as the job's own step left them."""
+    """Returns the summary of the analyzed records, against which drift is measured.
+
+    Format 1 recorded statistics only after a `preprocessing_fn`. They cannot be compared with new
+    input, so with `has_own_step` such a baseline has no statistics.
+    """
     if entry := manifest.current["baseline"]:
         statistics = entry["statistics"] or manifest["statistics"]
         if has_own_step and not entry["statistics"]:
@@ -90,12 +98,17 @@ def reviewed(
     earlier_runs: Sequence[dict[str, Any]],
     has_own_step: bool,
 ) -> dict[str, Any]:
-    """The manifest's content with `runs`, `baseline` and `warnings`.
+    """Returns the manifest's content with the entries `runs`, `baseline` and `warnings` added.
 
     Args:
+        content: The manifest's other entries.
         run: This run's `counts` and `splits`.
-        found: The warnings that came up while it worked.
-        baseline: The analyzed records, if they were another run's.
+        stored: This run's counts by folder.
+        measured: The statistics of this run's records.
+        found: The warnings that came up while the run worked.
+        baseline: The summary of the analyzed records, if an earlier run analyzed them.
+        earlier_runs: The manifest's entries for the earlier runs.
+        has_own_step: Whether the job has a `preprocessing_fn`.
     """
     splits, written = stored.counts, run["counts"]["written"]
     scores: dict[str, float] = {}
@@ -132,7 +145,7 @@ def reviewed(
 
 
 def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
-    """Those of the data set as a whole, and those of each of its runs."""
+    """Sets the entry `warnings` to those of the whole data set and those of each of its runs."""
     warnings = [vars(warning) for warning in warnings_of(content)]
     for number, run in enumerate(content["runs"], start=1):
         prefix = f"run {number}: " if content["runs"][1:] else ""
@@ -141,13 +154,14 @@ def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def last_runs_warnings(content: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """What the last run answers for. Earlier runs have had their say."""
+    """Returns the warnings of the whole data set and of its last run, but not of earlier runs."""
     return [*map(vars, warnings_of(content)), *content["runs"][-1]["warnings"]]
 
 
 def _drift(
     content: Mapping[str, Any], old: Sample, new: Sample, found: list[DataWarning]
 ) -> dict[str, float]:
+    """Returns the drift score of each feature, and adds a warning to `found` if one is too high."""
     scores = drift.feature_scores(old, new)
     if moved := drift.label_score(old, new):
         value, label = moved
@@ -161,8 +175,8 @@ def _drift(
         f"{n} ({s.reason}; score {s.value:,.1f})" for n, s in worst if s.value > drift.LIMIT
     ]:
         message = (
-            f"the new records are unlike the analyzed ones: {first_few(above)}. Check what made them. "
-            "If the change is real, build a data set with statistics of its own. "
+            f"the new records are unlike the analyzed ones: {first_few(above)}. Check what made "
+            "them. If the change is real, build a data set with statistics of its own. "
             "`shardmill rollback` undoes an append."
         )
         found.append(DataWarning("drift", message, len(above)))
@@ -170,7 +184,7 @@ def _drift(
 
 
 def _input_records(some_splits: Iterable[Any], all_splits: Iterable[Any], written: int) -> int:
-    """About how many of the `written` input records lie behind some of the splits."""
+    """Estimates how many of the `written` input records went into `some_splits`."""
     part, whole = (sum(s["num_records"] for s in splits) for splits in (some_splits, all_splits))
     return max(1, round(written * part / max(whole, 1)))
 
@@ -185,13 +199,8 @@ def _brief(statistics: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in statistics.items() if key != "per_channel"}
 
 
-# The warnings that follow from a data set as a whole, going by its manifest's content.
-
-
-_Content = Mapping[str, Any]
-
-
 def warnings_of(content: _Content) -> Iterator[DataWarning]:
+    """Yields the warnings about a data set as a whole, from its manifest's content."""
     yield from _classes(content)
     yield from _spellings(content)
     yield from _analyzed_splits(content)
@@ -199,7 +208,7 @@ def warnings_of(content: _Content) -> Iterator[DataWarning]:
 
 
 def constant(statistics: _Content, where: str, least: int) -> Iterator[DataWarning]:
-    """Fewer than `least` values may well be equal."""
+    """Yields a warning about the features that have at least `least` values, all of them equal."""
     values = {
         n: s["min"] for n, s in statistics.items() if s["count"] >= least and s["min"] == s["max"]
     }
@@ -210,6 +219,7 @@ def constant(statistics: _Content, where: str, least: int) -> Iterator[DataWarni
 
 
 def class_name(content: _Content, label: str) -> str:
+    """Returns a label's class name in quotes, or the label's number if it has no name."""
     names = content["classes"] or ()
     return repr(names[int(label)]) if int(label) < len(names) and names[int(label)] else label
 
@@ -219,7 +229,10 @@ def _labels(own: Iterable[_Content]) -> set[str]:
 
 
 def _untrained_labels(content: _Content) -> set[str]:
-    """A split evaluates only those training splits that it shares no records with."""
+    """Returns the labels that an evaluation split has and its training splits lack.
+
+    With folds, an evaluation split belongs to the training splits that share no records with it.
+    """
     by_name = content["splits"]
     paths = {name: {shard["path"] for shard in split["shards"]} for name, split in by_name.items()}
     training = [name for name in by_name if is_training(name)]
@@ -235,7 +248,7 @@ def _classes(content: _Content) -> Iterator[DataWarning]:
         yield DataWarning(
             "one_class",
             f"every label is {class_name(content, min(labels))}, so a model has nothing to tell "
-            "apart. Check where the labels come from: class folders, for one, lie below the input.",
+            "apart. Check where the labels come from. Class folders must lie below the input.",
         )
     if missing := sorted(_untrained_labels(content), key=int):
         names = first_few(class_name(content, label) for label in missing)
@@ -254,8 +267,8 @@ def _spellings(content: _Content) -> Iterator[DataWarning]:
     if alike := [" and ".join(map(ascii, names)) for names in spellings.values() if names[1:]]:
         yield DataWarning(
             "class_missing",
-            f"{first_few(alike)}: classes whose names differ only by case or Unicode form. If they are "
-            "one, give them one name.",
+            f"{first_few(alike)}: classes whose names differ only by case or Unicode form. If "
+            "they are the same class, give them one name.",
             len(alike),
         )
 
@@ -271,8 +284,8 @@ def _analyzed_splits(content: _Content) -> Iterator[DataWarning]:
     if others:
         yield DataWarning(
             "no_training_split",
-            f"the statistics come from {first_few(others)}, which is no training split. Add training "
-            "data, hold out less, name the training split with --analyze, or take the statistics "
-            "of a training set with --transform-from.",
+            f"the statistics come from {first_few(others)}, which is no training split. Add "
+            "training data, hold out less, name the training split with --analyze, or take the "
+            "statistics of a training set with --transform-from.",
             len(others),
         )
