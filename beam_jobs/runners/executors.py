@@ -5,23 +5,29 @@ TensorFlow anew and outlive a killed launcher. These open no socket, and are for
 imports done.
 """
 
+import gc
 import os
+import pickle
 import queue
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import traceback
 from collections.abc import Mapping
-from multiprocessing.connection import Pipe
-from typing import Any
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
 
-from beam_jobs.runners import worker_process
+from beam_jobs.runners import beam_internals, process_settings
 from beam_jobs.runners.beam_internals import Harness
 from beam_jobs.runners.bundles import Bundle, BundleResult
 from schemas.errors import JobError
+from shardmill import storage
+from transforms.io import s3_options
 
 _SPAWNED = (
-    "import sys; sys.path[:] = sys.argv[3:]; from beam_jobs.runners.worker_process import serve; "
+    "import sys; sys.path[:] = sys.argv[3:]; from beam_jobs.runners.executors import serve; "
     "serve(int(sys.argv[1]), int(sys.argv[2]))"
 )
 
@@ -106,7 +112,7 @@ class _Worker:
             self.pid = os.fork()
             if not self.pid:
                 os.close(held_end)
-                worker_process.serve(theirs.fileno(), lifeline)
+                serve(theirs.fileno(), lifeline)
         theirs.close()
 
     def end(self) -> None:
@@ -115,3 +121,53 @@ class _Worker:
             self._spawned.wait()
         else:
             os.waitpid(self.pid, 0)
+
+
+# A local worker process: it runs the bundles that Beam's direct runner hands it over a pipe.
+
+
+def serve(pipe: int, lifeline: int) -> NoReturn:
+    """Serves until the launcher is gone, which closes the `lifeline`, however it ended."""
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        threading.Thread(target=_end_with_launcher, args=[lifeline], daemon=True).start()
+        beam_internals.after_fork()
+        process_settings.own_the_process()
+        gc.freeze()  # looking for garbage among what a fork inherits would copy all its pages
+        launcher = Connection(pipe)
+        options, tempfile.tempdir = launcher.recv()
+        with s3_options.configured(options):
+            _serve(launcher)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _end_with_launcher(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os._exit(1)
+
+
+def _serve(launcher: Connection) -> None:
+    harness = beam_internals.Harness()
+    while True:
+        bundle = launcher.recv()
+        try:
+            result = harness.run(bundle)
+        except Exception as error:
+            launcher.send(portable(error))
+        else:
+            launcher.send(result)
+
+
+def portable(error: BaseException) -> BaseException:
+    trace = "In a worker process:\n" + "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(storage.io_error_behind(error) or error))
+    except Exception:
+        error = RuntimeError(str(error))
+    error.add_note(trace)
+    return error

@@ -13,7 +13,7 @@ from typing import Any
 import distributed
 
 from beam_jobs.runners.bundles import Bundle, BundleResult
-from beam_jobs.runners.dask import fitness, worker
+from beam_jobs.runners.dask import worker, worker_checks
 from beam_jobs.runners.dask.settings import DaskSettings
 from schemas.errors import JobError, UsageError, counted
 
@@ -51,7 +51,7 @@ class DaskExecutor:
         call = pickle.dumps(functools.partial(worker.run_bundle, self._run, bundle))
         key = f"{bundle.stage}-{uuid.uuid4().hex}"
         try:
-            future = self._client.submit(_entry(), fitness.installed(), call, key=key)
+            future = self._client.submit(_entry(), worker_checks.installed(), call, key=key)
         except Exception as error:
             raise self._lost() from error
         self._running.add(future)
@@ -121,7 +121,9 @@ class DaskExecutor:
         """A worker that is lost meanwhile gives an exception."""
         call = pickle.dumps(functools.partial(function, self._run))
         try:
-            return dict(self._client.run(_entry(), fitness.installed(), call, on_error="return"))
+            return dict(
+                self._client.run(_entry(), worker_checks.installed(), call, on_error="return")
+            )
         except OSError as error:
             raise self._lost() from error
 
@@ -150,7 +152,7 @@ def _entry() -> Callable[[dict[str, str], bytes], bytes]:
         import socket
 
         try:
-            found = importlib.import_module("beam_jobs.runners.dask.fitness").installed()
+            found = importlib.import_module("beam_jobs.runners.dask.worker_checks").installed()
         except ImportError as error:
             reply = f"it lacks shardmill {expected['shardmill']}: {error}"
         else:

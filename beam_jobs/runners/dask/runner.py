@@ -18,9 +18,9 @@ from apache_beam.runners.runner import PipelineRunner
 
 from beam_jobs.runners import local
 from beam_jobs.runners.dask import settings as dask_settings
-from beam_jobs.runners.dask.fitness import SharedFiles
 from beam_jobs.runners.dask.settings import DaskSettings
 from beam_jobs.runners.dask.worker import Run
+from beam_jobs.runners.dask.worker_checks import SharedFiles
 from schemas.errors import JobError, UsageError
 from transforms.io import s3_options
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from beam_jobs.runners import process_settings
 from beam_jobs.runners.bundles import Bundle, BundleResult
-from beam_jobs.runners.dask.fitness import SharedFiles
+from beam_jobs.runners.dask.worker_checks import SharedFiles
 from transforms.io import s3_options
 
 
@@ -41,7 +41,7 @@ def run_bundle(run: Run, bundle: Bundle) -> BundleResult | BaseException | str:
         return found
     with _lock:  # threads that import TensorFlow at once can each see half of it
         process_settings.own_the_process()
-        from beam_jobs.runners import beam_internals, worker_process
+        from beam_jobs.runners import beam_internals, executors
         from transforms.analyze.stage import Analyze  # noqa: F401
 
         idle = _idle_harnesses.setdefault(run.id, [])
@@ -49,7 +49,7 @@ def run_bundle(run: Run, bundle: Bundle) -> BundleResult | BaseException | str:
     try:
         return harness.run(bundle)
     except Exception as error:
-        return worker_process.portable(error)
+        return executors.portable(error)
     finally:
         idle.append(harness)
 

@@ -197,7 +197,7 @@ def test_workers_of_another_version_or_none_are_refused(videos, tmp_path):
         cluster.add_worker()
         with pytest.raises(UsageError, match=r"refused: it has shardmill .*, and the launcher"):
             run("yt8m", beam_args=cluster.flags, **paths)
-        (init.parents[1] / "beam_jobs/runners/dask/fitness.py").unlink()
+        (init.parents[1] / "beam_jobs/runners/dask/worker_checks.py").unlink()
         cluster.client.restart()
         with pytest.raises(UsageError, match="refused: it lacks shardmill"):
             run("yt8m", beam_args=cluster.flags, **paths)

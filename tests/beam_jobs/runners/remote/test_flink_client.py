@@ -14,8 +14,7 @@ import pytest
 from apache_beam.options.pipeline_options import PortableOptions, SetupOptions
 
 from beam_jobs import UsageError, Yt8m
-from beam_jobs.runners import beam_options, shipping
-from beam_jobs.runners.remote import flink
+from beam_jobs.runners import beam_options, flink, shipping
 from tests import inputs
 from tests.conftest import ROOT
 

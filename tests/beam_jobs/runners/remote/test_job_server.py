@@ -9,8 +9,7 @@ from apache_beam.portability.api import beam_job_api_pb2 as api
 from apache_beam.portability.api import beam_job_api_pb2_grpc as api_grpc
 
 from beam_jobs import JobError
-from beam_jobs.runners import beam_options
-from beam_jobs.runners.remote import preflight, remote_job
+from beam_jobs.runners import beam_options, remote
 from tests.beam_jobs.runners.servers import free_port
 from tests.inputs import write_files
 from tests.words import Words
@@ -74,11 +73,11 @@ def stop(tmp_path):
 
 @pytest.fixture
 def follow(service, stop, monkeypatch):
-    monkeypatch.setattr(remote_job, "POLL_SECONDS", 0)
+    monkeypatch.setattr(remote, "POLL_SECONDS", 0)
 
     def follow(*more, has_delivered=False):
         options = beam_options.parse([*flags(service.port), *more], Words(input="a", output="b"))
-        job = remote_job.RemoteJob(options, stop, lambda: has_delivered, print)
+        job = remote.RemoteJob(options, stop, lambda: has_delivered, print)
         pipeline = beam.Pipeline(options=options)
         _ = pipeline | beam.Impulse()
         job.run(pipeline)
@@ -94,7 +93,7 @@ def test_a_job_may_run_for_months_unless_a_timeout_is_given(service, follow):
 
 
 def test_a_job_server_that_is_not_there_fails_before_anything_is_staged(tmp_path, monkeypatch):
-    monkeypatch.setattr(preflight, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(remote, "CONNECT_SECONDS", 0.1)
     source = write_files(tmp_path / "in", {"cat/1.txt": "a"})
     with pytest.raises(JobError, match="no job server answered within"):
         Words(input=source, output=tmp_path / "out").run(flags(free_port()))
@@ -102,7 +101,7 @@ def test_a_job_server_that_is_not_there_fails_before_anything_is_staged(tmp_path
 
 
 def test_a_broken_stream_and_missed_polls_do_not_end_the_wait(service, follow, stop):
-    gap = [None] * remote_job.JOB_SERVER_PATIENCE
+    gap = [None] * remote.JOB_SERVER_PATIENCE
     service.polls = [*gap, "RUNNING", *gap, "DONE"]
     follow()
     assert not service.polls and not service.cancelled and not stop.is_set()

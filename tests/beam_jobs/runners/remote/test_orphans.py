@@ -15,8 +15,7 @@ from beam_jobs import JobError
 from beam_jobs.launch import run as launch
 from beam_jobs.launch.execution import JobPipeline
 from beam_jobs.output import locking
-from beam_jobs.runners import beam_options
-from beam_jobs.runners.remote import remote_job
+from beam_jobs.runners import beam_options, remote
 from tests.inputs import write_files
 from tests.outputs import tree
 from tests.words import Words, words
@@ -56,7 +55,7 @@ def job(tmp_path, out):
 
 @pytest.fixture
 def launch_with(job, monkeypatch):
-    monkeypatch.setattr(remote_job, "POLL_SECONDS", 0)
+    monkeypatch.setattr(remote, "POLL_SECONDS", 0)
     monkeypatch.setattr(locking, "_file_lock", lambda output: contextlib.nullcontext(False))
 
     def launch_with(result):
