@@ -28,11 +28,14 @@ NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on D
 	the package python3-venv). These commands were tried: $(PYTHON). Install such a Python, or \
 	name one with PYTHON=/path/to/python
 
-.PHONY: demo prism test test-cluster test-faults test-flink test-full-install test-install \
+.PHONY: check demo prism test test-cluster test-faults test-flink test-full-install test-install \
 	test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
+
+check: lint
+	$(BIN)/pytest -n 2 --dist loadfile --quick -rfE $(addprefix --ignore ,$(CLUSTER_TESTS))
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore ,$(CLUSTER_TESTS))

@@ -25,6 +25,7 @@ runpy.run_path(str(OFFLINE / "sitecustomize.py"))
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the slow tests, for `make check`")
     parser.addoption("--kills", type=int, default=4, help="real runs that the fault test kills")
     parser.addoption("--steps", type=int, default=80, help="of the model test")
     parser.addoption(
@@ -36,6 +37,11 @@ def pytest_addoption(parser):
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
     parser.addoption("--prism", help="the program, for the tests that need it")
     parser.addoption("--full-python", help="that of the full install, for the loaders' tests")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.import_plugin("tests.quick")
 
 
 def pytest_make_parametrize_id(val, argname):
