@@ -19,8 +19,13 @@ from schemas.options import added_option, flag, option
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.audio import survey
-from transforms.audio.spectrograms import MelBands, Stft, mel_weights, parse_stft_record
-from transforms.audio.waveforms import as_16_bit
+from transforms.audio.representations import (
+    MelBands,
+    Stft,
+    as_16_bit,
+    mel_weights,
+    parse_stft_record,
+)
 from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
@@ -32,7 +37,7 @@ if TYPE_CHECKING:
 
 _PACKED_FOLDERS = "folders of clips in archives"
 _MEL_OPTIONS = ("mels", "mel_range")
-_NOT_FOR = {
+_UNUSED_OPTIONS = {
     "stft": _MEL_OPTIONS,
     "mel": ("shape",),
     "waveform": (*_MEL_OPTIONS, "frame_length", "frame_step", "fft_length", "scale", "shape"),
@@ -40,7 +45,7 @@ _NOT_FOR = {
 _Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def _parse_shape(value: Any) -> tuple[int, ...]:
     sizes = re.split(
         r"[x,\s]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     )
@@ -79,9 +84,9 @@ class Audio(FileJob):
     scale: str = option("db", "db has a floor of -100", choices=("magnitude", "power", "db"))
     classes: tuple[str, ...] = option((), "names in label order (default: sorted)", metavar="NAME")
     shape: tuple[int, ...] | None = option(
-        None, "of existing STFT records that were stored flat", metavar="N", convert=_shape
+        None, "of existing STFT records that were stored flat", metavar="N", convert=_parse_shape
     )
-    representation: str = added_option("stft", "what is stored", choices=tuple(_NOT_FOR))
+    representation: str = added_option("stft", "what is stored", choices=tuple(_UNUSED_OPTIONS))
     mels: int = added_option(80, "bands of a mel spectrogram", metavar="N", minimum=1)
     mel_range: tuple[float, float] | None = added_option(
         None,
@@ -108,7 +113,7 @@ class Audio(FileJob):
 
     def _check_options_apply(self) -> None:
         representation = self._options.representation
-        for name in _NOT_FOR[representation]:
+        for name in _UNUSED_OPTIONS[representation]:
             own = (Audio, type(self))
             defaults = [f.default for c in own for f in dataclasses.fields(c) if f.name == name]
             value = getattr(self._options, name)
@@ -163,16 +168,16 @@ class Audio(FileJob):
             s for s in sources if "/" not in s.name and s.root in parents and not s.is_archive
         ]
         sources, unused = listing.in_order({*sources} - {*strays}), [*unused, *strays]
-        features = audio.features(self._sound, self.windows, num_frames=True)
+        features = audio.features(self._sound_feature, self.windows, num_frames=True)
         schema = Schema.of(features, classes=self.classes or None, labels_are_names=True)
         count = None if any(source.is_archive for source in sources) else len(sources)
         warnings = list(listing.split_out_of_reach(self.input, sources))
-        notices = list(self._empty_bands())
+        notices = list(self._empty_band_notices())
         return Plan(
             sources, schema, unused=unused, max_records=count, warnings=warnings, notices=notices
         )
 
-    def _empty_bands(self) -> Iterator[str]:
+    def _empty_band_notices(self) -> Iterator[str]:
         mel = self._stft.mel
         if mel and (count := np.sum(~mel_weights(mel, self._stft.bins).any(axis=0))):
             yield (
@@ -184,9 +189,9 @@ class Audio(FileJob):
         name = self._options.representation
         sound = schema.features("train")[name]
         if schema.labels_are_names:
-            rows = self._clips(sources, schema, ledger)
+            rows = self._clip_rows(sources, schema, ledger)
         else:
-            rows = self._stored_records(sources, sound.fixed_shape, ledger)
+            rows = self._stft_record_rows(sources, sound.fixed_shape, ledger)
         size = sound.fixed_shape[0] * self._stft.bins if self._stft.mel else sound.fixed_size
         row_bytes = 16 * size + 4 * self._num_samples  # with the FFT's own arrays
         count = max(1, BATCH_BYTES // row_bytes)
@@ -195,13 +200,15 @@ class Audio(FileJob):
                 _, origins, records = zip(*own, strict=True)
                 columns = dict(Batch.of_records(split, origins, records).columns)
                 if schema.labels_are_names:
-                    columns[name] = self._represented(np.stack(columns[name]))
+                    columns[name] = self._to_representation(np.stack(columns[name]))
                 yield Batch(split, origins, columns)
 
-    def _represented(self, windows: np.ndarray) -> np.ndarray:
+    def _to_representation(self, windows: np.ndarray) -> np.ndarray:
         return as_16_bit(windows)[..., None] if self._is_waveform else self._stft(windows)
 
-    def _clips(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[_Row]:
+    def _clip_rows(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[_Row]:
         """The sound is still a window of samples."""
         from transforms.audio.clips import read_clip
 
@@ -238,7 +245,7 @@ class Audio(FileJob):
             return self.split_of(source), source.given["label"]
         return splits.split_and_class(source.lineage, classes)
 
-    def _stored_records(
+    def _stft_record_rows(
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger
     ) -> Iterator[_Row]:
         for source in sources:
@@ -296,7 +303,7 @@ class Audio(FileJob):
         return bool(self._options.representation == "waveform")
 
     @property
-    def _sound(self) -> Feature:
+    def _sound_feature(self) -> Feature:
         if self._is_waveform:
             return audio.waveform(self._num_samples)
         shape = self._stft.shape(self._num_samples)

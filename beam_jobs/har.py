@@ -64,7 +64,7 @@ class Har(FileJob):
         )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        for origins, numbers in self._numbers(sources, ledger):
+        for origins, numbers in self._read_lines(sources, ledger):
             values = numbers.astype(np.float32, copy=False)
             faults = find_faults(values, len(self.classes), origins)
             rows: dict[str, list[int]] = {}
@@ -80,7 +80,7 @@ class Har(FileJob):
                 chosen = columns if len(own) == len(origins) else cols.take(columns, own)
                 yield Batch(split, [origins[row] for row in own], {**chosen, **ids})
 
-    def _numbers(
+    def _read_lines(
         self, sources: Sequence[Source], ledger: Ledger
     ) -> Iterator[tuple[list[Origin], np.ndarray]]:
         """Where a label is given, a line need not have one. It is lent one until that is set."""

@@ -18,7 +18,7 @@ from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.yt8m.videos import Layout, learn_layout
-from transforms.yt8m.views import LENGTHS, ViewMaker
+from transforms.yt8m.views import VIDEO_LENGTHS, ViewMaker
 from transforms.yt8m.vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
@@ -118,8 +118,12 @@ class Yt8m(Job):
         )
         unused = [source for source in found if not self.takes(source)]
         paths = {source.path for source in files}
-        twins = [source for source in files if f"{source.path}.gz" in paths]
-        notices = [f"both the plain file and its .gz are read: {first_few(twins)}"] if twins else []
+        plain_copies = [source for source in files if f"{source.path}.gz" in paths]
+        notices = (
+            [f"both the plain file and its .gz are read: {first_few(plain_copies)}"]
+            if plain_copies
+            else []
+        )
         parts, warnings = list(tfrecord_input.divided(files)), list(self._split_warnings(files))
         return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
@@ -152,7 +156,7 @@ class Yt8m(Job):
         return batches  # videos are chosen by their ids, before they are pooled
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-        lengths = seen.get(LENGTHS, Counter())
+        lengths = seen.get(VIDEO_LENGTHS, Counter())
         copies = len({*self._views} & {*yt8m.POOLED_VIEWS})
         if self.short_videos == "whole" and copies > 1 and lengths["short"] > lengths["long"]:
             message = (

@@ -19,7 +19,7 @@ from transforms.io import read_failures
 from transforms.io.sources import Source
 
 # libsndfile reads a cut file as a shorter one, and only its log says so.
-_CUT = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_CUT_IN_LOG = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _PLAIN_WAV = struct.Struct("<4s4x14sHi4xHH4sI")
 _UNKNOWN_FRAMES = 1 << 62  # and above
 
@@ -84,23 +84,23 @@ def _read_plain_wav(data: ByteRange, mixdown: Mixdown) -> bool:
     offset, end = len(head), len(head) + size
     if channels not in (1, 2) or frame_bytes != 2 * channels or rate <= 0 or end > data.size:
         return False
-    while count := min((end - offset) // frame_bytes, mixdown.wanted(rate, channels)):
+    while count := min((end - offset) // frame_bytes, mixdown.frames_wanted(rate, channels)):
         block = np.frombuffer(data.at(offset, count * frame_bytes), "<i2").astype(np.float32)
         block *= 1 / FULL_SCALE
         mixdown.add(block.reshape(-1, channels), rate)
         offset += count * frame_bytes
-    mixdown.pass_over((end - offset) // frame_bytes / rate, rate)
+    mixdown.count_duration((end - offset) // frame_bytes / rate, rate)
     return True
 
 
 def _read_with_libsndfile(data: ByteRange, mixdown: Mixdown) -> bool:
     """False, with nothing read, if it knows neither the format nor the length."""
     try:
-        sound = _Sequential(data)
+        sound = _SequentialSoundFile(data)
     except soundfile.SoundFileError:
         return False
     with sound:
-        cut = _CUT.search(sound.extra_info)
+        cut = _CUT_IN_LOG.search(sound.extra_info)
         if cut and int(cut[2]) + 1 < int(cut[1]) < UNKNOWN_SIZE:
             raise BadRecord("cut clip", f"{int(cut[2]):,} of {int(cut[1]):,} bytes of sound")
         if not sound.frames and sound.format in ("WAV", "WAVEX"):
@@ -116,7 +116,7 @@ def _read_with_libsndfile(data: ByteRange, mixdown: Mixdown) -> bool:
 
 def _read_blocks(sound: Any, mixdown: Mixdown) -> None:
     left, rate = sound.frames, sound.samplerate
-    while count := min(left, mixdown.wanted(rate, sound.channels)):
+    while count := min(left, mixdown.frames_wanted(rate, sound.channels)):
         block = sound.read(count, "float32", always_2d=True)
         if not len(block):
             break
@@ -126,7 +126,7 @@ def _read_blocks(sound: Any, mixdown: Mixdown) -> None:
     if left and sound.format == "FLAC" and (count or not _has_last_sample(sound)):
         raise BadRecord("cut clip", f"it ends before its {sound.frames:,} samples do")
     if not count:
-        mixdown.pass_over(left / rate, rate)
+        mixdown.count_duration(left / rate, rate)
 
 
 def _has_last_sample(sound: Any) -> bool:
@@ -134,7 +134,7 @@ def _has_last_sample(sound: Any) -> bool:
     return len(sound.read(1)) == 1
 
 
-class _Sequential(soundfile.SoundFile):
+class _SequentialSoundFile(soundfile.SoundFile):
     """`soundfile` seeks around every read, which costs time and upsets lossy decoders."""
 
     def seekable(self) -> bool:

@@ -49,16 +49,16 @@ def _decode_stream(container: Any, stream: Any, mixdown: Mixdown) -> None:
         # Without a stated length, PCM's last packet is short, and is marked for it.
         if packet.is_corrupt and not is_pcm:
             raise BadRecord("cut clip", "it ends within a frame")
-        if rate and packet.duration and not mixdown.wanted(rate, 1):
-            mixdown.pass_over(
-                float(packet.duration * packet.time_base) - _trim(packet) / rate, rate
+        if rate and packet.duration and not mixdown.frames_wanted(rate, 1):
+            mixdown.count_duration(
+                float(packet.duration * packet.time_base) - _end_padding(packet) / rate, rate
             )
             continue
         if is_pcm and 0 < packet.size < codec.channels * codec.format.bytes:
             continue  # the recorder stopped within a sample
         for frame in packet.decode():
             rate = frame.sample_rate
-            mixdown.add(_samples(frame)[: _real_count(container, stream, frame)], rate)
+            mixdown.add(_samples(frame)[: _unpadded_length(container, stream, frame)], rate)
 
 
 def _has_whole_samples(codec: Any) -> bool:
@@ -66,14 +66,14 @@ def _has_whole_samples(codec: Any) -> bool:
     return bool(codec.name[:7] != "pcm_s64" or codec.bit_rate == 64 * codec.channels * codec.rate)
 
 
-def _trim(packet: Any) -> int:
+def _end_padding(packet: Any) -> int:
     """The samples at its end that the encoder added."""
     if not packet.has_sidedata("skip_samples"):
         return 0
     return int(struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))[1])
 
 
-def _real_count(container: Any, stream: Any, frame: Any) -> int | None:
+def _unpadded_length(container: Any, stream: Any, frame: Any) -> int | None:
     """An M4A file's last frame is filled up, and only its stated duration says by how much."""
     if stream.codec_context.name != "aac" or "mov" not in container.format.name:
         return None

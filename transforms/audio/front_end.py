@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from schemas.audio import DB_FLOOR, FULL_SCALE
-from transforms.audio.spectrograms import Stft, mel_weights
+from transforms.audio.representations import Stft, mel_weights
 from transforms.front_end import FrontEnd, all_in_row, required
 
 _SPECS = (

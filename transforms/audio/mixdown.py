@@ -26,23 +26,23 @@ class Mixdown:
         self._rate, self._needed = rate, needed
         self._parts: list[np.ndarray] = []
         self._size = 0
-        self._own_rate = 0
-        self._left = math.inf  # frames at that rate
+        self._input_rate = 0
+        self._frames_left = math.inf  # frames at that rate
         self._resampler: Any = None
 
-    def wanted(self, rate: int, channels: int) -> int:
+    def frames_wanted(self, rate: int, channels: int) -> int:
         """How many frames the next block should have at most; 0 once there are enough."""
-        self._go_on_at(rate)
-        return int(min(self._left, max(1, _BLOCK_VALUES / max(channels, self._rate / rate))))
+        self._switch_to_rate(rate)
+        return int(min(self._frames_left, max(1, _BLOCK_VALUES / max(channels, self._rate / rate))))
 
     def add(self, block: np.ndarray, rate: int) -> None:
         """float32 [frames, channels]."""
-        self.pass_over(len(block) / rate, rate)
-        while len(block) and (count := self.wanted(rate, block.shape[1])):
+        self.count_duration(len(block) / rate, rate)
+        while len(block) and (count := self.frames_wanted(rate, block.shape[1])):
             self._mix(block[:count])
             block = block[count:]
 
-    def pass_over(self, seconds: float, rate: int) -> None:
+    def count_duration(self, seconds: float, rate: int) -> None:
         if seconds > 0:
             self.seconds[rate] = self.seconds.get(rate, 0) + seconds
 
@@ -61,21 +61,21 @@ class Mixdown:
         mono = block[:, 0] if is_mono else block.mean(axis=1)
         self.channel_peak = max(self.channel_peak, peak)
         self.mono_peak = max(self.mono_peak, peak if is_mono else _peak(mono))
-        self._left -= len(block)
+        self._frames_left -= len(block)
         self._keep(self._resampler.resample_chunk(mono) if self._resampler else mono)
 
-    def _go_on_at(self, rate: int) -> None:
-        if rate == self._own_rate or not self._left:
+    def _switch_to_rate(self, rate: int) -> None:
+        if rate == self._input_rate or not self._frames_left:
             return
         self._flush()
-        self._own_rate, ratio = rate, self._rate / rate
+        self._input_rate, ratio = rate, self._rate / rate
         if ratio != 1:
             self._resampler = soxr.ResampleStream(rate, self._rate, 1, quality="HQ")
         if self._needed:
             # The filter looks ahead, so the cut comes after resampling and a little more is read.
             margin = 0 if ratio == 1 else math.ceil(512 / min(ratio, 1))
             missing = self._needed - self._size
-            self._left = math.ceil(missing / ratio) + margin if missing > 0 else 0
+            self._frames_left = math.ceil(missing / ratio) + margin if missing > 0 else 0
 
     def _flush(self) -> None:
         if self._resampler:

@@ -3,15 +3,16 @@
 The decoders stop at the end of the first, or blur the joints, so each gets one at a time.
 """
 
+import math
+import re
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from schemas.errors import BadRecord
-from transforms.audio import frame_runs
+from transforms.audio import frame_streams
 from transforms.audio.byte_range import ByteRange
-from transforms.audio.stated_sizes import flac_goes_on, stated_size
-from transforms.audio.tags import after_tags
+from transforms.audio.frame_streams import after_tags
 
 UNKNOWN_SIZE = 0x7FFF0000  # and above: what a program that writes to a pipe puts in the header
 _STRAY_BYTES = 4096  # so many may lie around the sound without being any
@@ -34,22 +35,22 @@ def recordings(data: ByteRange) -> Iterator[Recording]:
         head = rest.at(0, 12)
         demuxer = None
         if head[:4] == b"RIFF" and head[8:] == b"WAVE":
-            size, demuxer = _wav(rest)
-        elif (stated := stated_size(rest)) is not None:
+            size, demuxer = _wav_size_and_demuxer(rest)
+        elif (stated := _stated_size(rest)) is not None:
             size = _checked_end(rest, stated)
         elif head[:4] == b"OggS":
-            size = _ogg_link(rest)
+            size = _ogg_link_size(rest)
         elif head[:4] == b"fLaC":
             size = min(rest.find(b"fLaC%c\0\0\x22" % last, 4) for last in (0, 128))
-            demuxer = "flac" if flac_goes_on(rest.part(0, size)) else None
+            demuxer = "flac" if _flac_has_more_frames(rest.part(0, size)) else None
         elif head[4:8] == b"ftyp":
-            size, demuxer = _mp4(rest), "mov"
+            size, demuxer = _mp4_size(rest), "mov"
         elif head[:4] in _HEADERS + _OTHER_CONTAINERS:
             size = rest.size
-        elif (start := frame_runs.first_frame(rest, 0, 16 * _STRAY_BYTES)) is not None:
-            for run in frame_runs.runs(rest, start):
-                yield Recording(rest.part(run.start, run.end), run.first.demuxer)
-            size = _joint(rest, run.end)
+        elif (start := frame_streams.first_frame(rest, 0, 16 * _STRAY_BYTES)) is not None:
+            for stream in frame_streams.streams(rest, start):
+                yield Recording(rest.part(stream.start, stream.end), stream.first.demuxer)
+            size = _next_file_start(rest, stream.end)
             offset += size
             continue
         elif offset and _is_filler(rest):
@@ -64,7 +65,7 @@ def _is_filler(data: ByteRange) -> bool:
     return data.size <= _STRAY_BYTES or not any(data.at(0, 256 * _STRAY_BYTES))
 
 
-def _joint(data: ByteRange, stated_end: int) -> int:
+def _next_file_start(data: ByteRange, stated_end: int) -> int:
     """Where the next file begins, or else the size."""
     for end in (stated_end, stated_end + 1) if 12 < stated_end < data.size else ():
         if data.at(after_tags(data, end), 4) in (*_HEADERS, b"OggS", b"fLaC"):
@@ -75,15 +76,18 @@ def _joint(data: ByteRange, stated_end: int) -> int:
 def _checked_end(data: ByteRange, stated: int) -> int:
     if stated > data.size + 8:  # some writers count the header twice
         raise BadRecord("cut clip", f"{data.size:,} of {stated:,} bytes")
-    joint, rest = _joint(data, stated), data.part(after_tags(data, stated), data.size)
-    if joint == data.size and not _is_filler(rest):
+    next_start, rest = (
+        _next_file_start(data, stated),
+        data.part(after_tags(data, stated), data.size),
+    )
+    if next_start == data.size and not _is_filler(rest):
         raise BadRecord(
             "damaged clip", f"it states {stated:,} bytes, and {rest.size:,} more follow"
         )
-    return joint
+    return next_start
 
 
-def _wav(data: ByteRange) -> tuple[int, str | None]:
+def _wav_size_and_demuxer(data: ByteRange) -> tuple[int, str | None]:
     offset = 12
     while len(head := data.at(offset, 8)) == 8:
         size = int.from_bytes(head[4:], "little")
@@ -94,10 +98,10 @@ def _wav(data: ByteRange) -> tuple[int, str | None]:
         return data.size, None
     if offset >= data.size:
         return data.size, None
-    joint = _joint(data, 8 + int.from_bytes(data.at(4, 4), "little"))
+    next_start = _next_file_start(data, 8 + int.from_bytes(data.at(4, 4), "little"))
     # Not every writer pads a chunk to an even size.
-    if joint < data.size or any(_begins_chunk(data, at) for at in (offset, offset - size % 2)):
-        return joint, None
+    if next_start < data.size or any(_begins_chunk(data, at) for at in (offset, offset - size % 2)):
+        return next_start, None
     if not size:  # the recorder never came back to write it
         return data.size, "wav"
     rest = data.part(after_tags(data, offset), data.size)
@@ -113,7 +117,7 @@ def _begins_chunk(data: ByteRange, offset: int) -> bool:
     return len(head) == 8 and fits and all(32 <= byte < 127 for byte in head[:4])
 
 
-def _mp4(data: ByteRange) -> int:
+def _mp4_size(data: ByteRange) -> int:
     offset = 0
     while len(head := data.at(offset, 16)) >= 8:
         if offset and (head[4:8] == b"ftyp" or not head[4:8].isalnum() or head[:3] == b"TAG"):
@@ -128,7 +132,7 @@ def _mp4(data: ByteRange) -> int:
     return data.size
 
 
-def _ogg_link(data: ByteRange) -> int:
+def _ogg_link_size(data: ByteRange) -> int:
     """The size of a chain's first link. Decoders skip a damaged or lost page without a word."""
     offset, has_begun = 0, False
     numbers: dict[bytes, int] = {}
@@ -142,7 +146,7 @@ def _ogg_link(data: ByteRange) -> int:
         has_begun = not is_first
         stream, number = head[14:18], int.from_bytes(head[18:22], "little")
         # A recording of a broadcast goes from the headers, which have no position, to a late page.
-        if numbers.get(stream, number) != number or not _is_intact(data.at(offset, size)):
+        if numbers.get(stream, number) != number or not _has_right_checksum(data.at(offset, size)):
             raise BadRecord("damaged clip", f"a page is lost or altered at byte {offset:,}")
         if any(head[6:14]) and head[6:14] != b"\xff" * 8:
             numbers[stream] = number + 1
@@ -155,8 +159,76 @@ def _ogg_link(data: ByteRange) -> int:
     return offset
 
 
-def _is_intact(page: bytes) -> bool:
+def _has_right_checksum(page: bytes) -> bool:
     """Ogg's checksum is zlib's with the bits in the other order, and without its inversions."""
     blanked = (page[:22] + bytes(4) + page[26:]).translate(_BITS_REVERSED)
     checksum = zlib.crc32(blanked, 0xFFFFFFFF) ^ 0xFFFFFFFF
     return checksum.to_bytes(4).translate(_BITS_REVERSED) == page[22:26]
+
+
+# How long a file says it is, for the containers whose decoders do not mind if it is not.
+
+
+_NIST_FACTORS = (b"sample_count", b"channel_count", b"sample_n_bytes")
+
+
+def _stated_size(data: ByteRange) -> int | None:
+    """In bytes, of AIFF, AU, RF64, Wave64, CAF and NIST. None for others, and if left open."""
+    head = data.at(0, 28)
+    match head[:4]:
+        case b"FORM":
+            return _size_if_known(head[4:8], "big", 8)
+        case b".snd":
+            return _size_if_known(head[8:12], "big", int.from_bytes(head[4:8]))
+        case b"RF64":
+            return _size_if_known(head[20:28], "little", 8)
+        case b"riff":
+            return _size_if_known(head[16:24], "little", 0)
+        case b"caff":
+            return _caf_size(data)
+        case b"NIST":
+            return _nist_size(data.at(0, 1024))
+    return None
+
+
+def _flac_has_more_frames(data: ByteRange) -> bool:
+    """Whether it has the frame that would follow its stated samples."""
+    block, samples = int.from_bytes(data.at(10, 2)), int.from_bytes(data.at(21, 5)) % 2**36
+    offset, is_last = 4, False
+    while not is_last and len(head := data.at(offset, 4)) == 4:
+        offset, is_last = offset + 4 + int.from_bytes(head[1:]), head[0] > 127
+    first, number = data.at(offset, 4), math.ceil(samples / max(block, 1))
+    if first[:2] != b"\xff\xf8" or len(first) < 4 or not 0 < number < 0x110000:
+        return False
+    # The sync code; a full or a last block at this rate; any channels of this width; the number.
+    sizes = bytes([first[2], 0x60 | first[2] & 15, 0x70 | first[2] & 15])
+    channels = bytes(range(first[3] & 15, 0xB0, 16))
+    parts = map(re.escape, (sizes, channels, chr(number).encode("utf-8", "surrogatepass")))
+    frame = re.compile(b"\xff\xf8[%s][%s]%s" % tuple(parts))
+    return any(frame.search(data.at(at, 2**20 + 8)) for at in range(offset, data.size, 2**20))
+
+
+def _size_if_known(field: bytes, order: Literal["big", "little"], header_bytes: int) -> int | None:
+    """A program that writes to a pipe leaves 0 there, or about the largest number that fits."""
+    size = int.from_bytes(field, order)
+    return size + header_bytes if 0 < size < 0x7F << 8 * (len(field) - 1) else None
+
+
+def _caf_size(data: ByteRange) -> int | None:
+    offset, has_sound = 8, False
+    while len(head := data.at(offset, 12)) == 12:
+        if has_sound and (head[:4] == b"caff" or not head[:4].isalpha() or any(head[4:8])):
+            break
+        size = int.from_bytes(head[4:], signed=True)
+        if size < 0:
+            return None
+        offset, has_sound = offset + 12 + size, has_sound or head[:4] == b"data"
+    return offset
+
+
+def _nist_size(head: bytes) -> int | None:
+    fields = dict(re.findall(rb"(\w+) -\w+ (\d{1,15})\s", head))
+    is_stated = head[8:15].strip().isdigit() and fields.keys() >= {*_NIST_FACTORS}
+    if not is_stated or b"shorten" in head:
+        return None
+    return int(head[8:15]) + math.prod(int(fields[name]) for name in _NIST_FACTORS)

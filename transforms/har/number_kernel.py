@@ -6,13 +6,13 @@ import numpy as np
 
 from transforms.kernels import kernel
 
-_LOWEST, _HIGHEST = -60, 38
-_POWERS = np.array([float(f"1e{power}") for power in range(_LOWEST, _HIGHEST + 1)])
+_LOWEST_POWER, _HIGHEST_POWER = -60, 38
+_POWERS = np.array([float(f"1e{power}") for power in range(_LOWEST_POWER, _HIGHEST_POWER + 1)])
 _ZERO, _COMMA, _POINT, _MINUS, _PLUS, _E = b"0,.-+e"
 _ZEROS, _PAST_NINE, _HIGH_BITS = (np.uint64(0x0101010101010101 * b) for b in (_ZERO, 0x46, 0x80))
 _PAIRS, _FOURS, _EIGHTS = map(np.uint64, (0x00FF00FF00FF00FF, 0x0000FFFF0000FFFF, 0xFFFFFFFF))
-_FULL = 10**17  # more digits than this changes no float64 by more than its last bit
-_DOUBT = 1e-14  # far above the error of two roundings and the digits left out
+_ENOUGH_DIGITS = 10**17  # more digits than this changes no float64 by more than its last bit
+_ERROR_MARGIN = 1e-14  # far above the error of two roundings and the digits left out
 
 
 def parse_clean(lines: Sequence[bytes | memoryview], out: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
             is_negative = text[at] == _MINUS
             at += np.uint64(is_negative)
             number, power, begin = 0, 0, at
-            while np.uint8(text[at] - _ZERO) <= 9 and number < _FULL:
+            while np.uint8(text[at] - _ZERO) <= 9 and number < _ENOUGH_DIGITS:
                 number, at = 10 * number + (text[at] - _ZERO), at + one
             if at == begin:
                 break
@@ -54,7 +54,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
                     number, power = 10**8 * number + int(np.int64(eight)), power - 8
                     at += np.uint64(8)
                 while np.uint8(text[at] - _ZERO) <= 9:
-                    if number < _FULL:
+                    if number < _ENOUGH_DIGITS:
                         number, power = 10 * number + (text[at] - _ZERO), power - 1
                     at += one
             if text[at] | 0x20 == _E:
@@ -66,11 +66,11 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
                 if at == begin:
                     break
                 power += exponent * (1 - 2 * (sign == _MINUS))
-            if not _LOWEST <= power <= _HIGHEST:
+            if not _LOWEST_POWER <= power <= _HIGHEST_POWER:
                 break
-            value = number * _POWERS[power - _LOWEST] * (1.0 - 2.0 * is_negative)
-            out[row, cell] = rounded = np.float32(value * (1 - _DOUBT))
-            if rounded != np.float32(value * (1 + _DOUBT)):
+            value = number * _POWERS[power - _LOWEST_POWER] * (1.0 - 2.0 * is_negative)
+            out[row, cell] = rounded = np.float32(value * (1 - _ERROR_MARGIN))
+            if rounded != np.float32(value * (1 + _ERROR_MARGIN)):
                 break
             if text[at] != _COMMA:
                 is_sure[row] = cell == width - 1 and at + one == starts[row + 1]

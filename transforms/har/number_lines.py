@@ -19,8 +19,8 @@ from transforms.io.sources import Source
 from transforms.io.tables import is_remark
 
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
-_DIGITS = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
-_PLAIN = b"0123456789.,eE+-"
+_NUMBER_LIKE = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
+_CLEAN_LINE_BYTES = b"0123456789.,eE+-"
 _MINUS_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-"})
 
 
@@ -35,22 +35,25 @@ def read_numbers(
     """Yields batches of the sound lines as [lines, width], and rejects the others."""
     # Nearly every real file is one clean line, so whole files are tried as such, many at once.
     small = [source for source in sources if source.size <= min(32 * width, limits.LINE)]
-    awkward = set(sources) - set(small)
+    needs_cleaning = set(sources) - set(small)
     whole = (Line(Origin(source, place="line 1"), source.read()) for source in small)
     for lines in _batched(whole):
         for part, values in _parsed_in_parts(lines, width):
             if values is None:
-                awkward.add(part[0].origin.source)
+                needs_cleaning.add(part[0].origin.source)
             else:
                 ledger.read(len(part))
                 yield [line.origin for line in part], values
 
-    cleaned = (line for s in sources if s in awkward for line in _clean_lines(s, width, ledger))
+    cleaned = (
+        line for s in sources if s in needs_cleaning for line in _clean_lines(s, width, ledger)
+    )
     for lines in _batched(cleaned):
         for part, values in _parsed_in_parts(lines, width):
             if values is None:
                 ledger.reject(
-                    part[0].origin, _fault(part[0].text.decode().split(","), width, part[0].origin)
+                    part[0].origin,
+                    _line_fault(part[0].text.decode().split(","), width, part[0].origin),
                 )
             else:
                 yield [line.origin for line in part], values
@@ -68,18 +71,18 @@ def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
         for line in lines
     ]
     values = np.empty((len(lines), width), np.float32)
-    left = list(range(len(lines)))
+    unparsed = list(range(len(lines)))
     if kernels.in_use():
-        left = np.flatnonzero(~parse_clean(bare, values)).tolist()
-    if left:
-        if (exact := _with_arrow([bare[row] for row in left], width)) is None:
+        unparsed = np.flatnonzero(~parse_clean(bare, values)).tolist()
+    if unparsed:
+        if (exact := _parse_with_arrow([bare[row] for row in unparsed], width)) is None:
             return None
         with np.errstate(over="ignore"):
-            values[left] = exact
+            values[unparsed] = exact
     return values
 
 
-def _with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | None:
+def _parse_with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | None:
     """Arrow parses the cells where they lie, with the commas masked as nulls. That is over twice as
     fast as splitting first, and runs outside the interpreter's lock.
     """
@@ -139,7 +142,7 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
         cells = None
         if (
             not count
-            or data.translate(None, _PLAIN)
+            or data.translate(None, _CLEAN_LINE_BYTES)
             or data.count(b",") != width - 1
             or b",," in data
         ):
@@ -158,7 +161,7 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
         count += 1
         ledger.read()
         if cells is not None and (len(cells) != width or data.count(b",") != width - 1):
-            ledger.reject(origin, _fault(cells, width, origin))
+            ledger.reject(origin, _line_fault(cells, width, origin))
         else:
             yield Line(origin, data)
     ledger.note("title and header rows passed over", num_headers if count else 0)
@@ -196,10 +199,10 @@ def _is_header(cells: list[str], width: int) -> bool:
     numbered = len(titles) == width and any(
         all(title == str(number) for number, title in enumerate(titles, first)) for first in (0, 1)
     )
-    return numbered or not any(_NUMBER.fullmatch(c) or _DIGITS.fullmatch(c) for c in cells)
+    return numbered or not any(_NUMBER.fullmatch(c) or _NUMBER_LIKE.fullmatch(c) for c in cells)
 
 
-def _fault(cells: list[str], width: int, origin: Origin) -> BadRecord:
+def _line_fault(cells: list[str], width: int, origin: Origin) -> BadRecord:
     if len(cells) != width:
         place = f"{origin.place}, column {min(len(cells), width) + 1}"
         return BadRecord("wrong count of values", f"{len(cells):,} instead of {width:,}", place)

@@ -59,7 +59,7 @@ class PoolFrames(Rejecting):
             for pattern, group in schema.groups.items()
             for view in self._pooling.views
         }
-        pool = beam.FlatMap(_pooled, self._pooling, schema, self.keeps_rejects)
+        pool = beam.FlatMap(_pool_video, self._pooling, schema, self.keeps_rejects)
         pooled = videos | "Pool" >> pool.with_outputs(REJECTED, main="records")
         result = dequantized_schema(dataclasses.replace(schema, groups=groups, id_feature=None))
         return self.outputs(with_schema(pooled.records, result), pooled[REJECTED])
@@ -72,7 +72,7 @@ class _Pooling:
     skip_short: bool
 
     def features(self, group: Mapping[str, Feature]) -> dict[str, Feature]:
-        lists = _lists(group)
+        lists = _frame_lists(group)
         if not lists:
             raise UsageError(
                 "PoolFrames needs a raw uint8 feature of the shape (None, size), with one scale "
@@ -97,17 +97,17 @@ class _Pooling:
         records = {view: {"num_frames": np.int64(len(view_of(first, view)))} for view in views}
         for name, feature in lists.items():
             features = by_name([self._feature(stat, feature) for stat in self.stats])
-            pooled = pool_frames([frames[name]], views, self.stats, _line(feature))
+            pooled = pool_frames([frames[name]], views, self.stats, _dequantization(feature))
             for view, by_stat in pooled.items():
                 columns = dequantized(features, dict(zip(features, by_stat.values())))
                 records[view] |= {key: column[0] for key, column in columns.items()}
         return records
 
     def _feature(self, stat: str, frames: Feature) -> Feature:
-        return yt8m.pooled_feature(stat, frames.name, frames.fixed_size, *_line(frames))
+        return yt8m.pooled_feature(stat, frames.name, frames.fixed_size, *_dequantization(frames))
 
 
-def _lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
+def _frame_lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
     return {
         name: f
         for name, f in group.items()
@@ -116,14 +116,16 @@ def _lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
     }
 
 
-def _line(frames: Feature) -> tuple[Any, Any]:
+def _dequantization(frames: Feature) -> tuple[Any, Any]:
     return frames.scale, frames.offset
 
 
-def _pooled(element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool) -> Iterator[Any]:
+def _pool_video(
+    element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool
+) -> Iterator[Any]:
     split, video = staging.split_and_record(element)
     try:
-        lists = _lists(staging.features_of(split, schema))
+        lists = _frame_lists(staging.features_of(split, schema))
         if missing := [name for name in lists if name not in video]:
             raise ValueError(f"it has no {first_few(missing)}")
         frames = {name: cols.as_column(f, [video[name]])[0] for name, f in lists.items()}

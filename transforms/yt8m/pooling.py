@@ -12,8 +12,8 @@ from transforms.yt8m import pooling_kernels
 # Up to this many frames, a float32 holds the sum of squared bytes exactly.
 _EXACT_FRAMES = 256
 _ONES = np.ones(_EXACT_FRAMES, np.float32)
-_VIEWS, _BY_SUMS = ("all", "first_half", "second_half"), ("mean", "std", "std_all")
-_MOST_RANKS = 64  # for more, sorting is faster than the kernel
+_VIEWS, _FROM_SUMS = ("all", "first_half", "second_half"), ("mean", "std", "std_all")
+_MAX_KERNEL_RANKS = 64  # for more, sorting is faster than the kernel
 
 
 def view_of(frames: np.ndarray, view: str) -> np.ndarray:
@@ -56,22 +56,22 @@ class Pooling:
         self._dequantization = dequantization
         self._lengths: list[int] = []
         self._rows: dict[tuple[str, str], list[np.ndarray]] = {
-            (view, name): [] for view in views for name in statistics if name not in _BY_SUMS
+            (view, name): [] for view in views for name in statistics if name not in _FROM_SUMS
         }
-        self._sums = self._finished = None
-        if not views or not {*statistics} & {*_BY_SUMS}:
+        self._sums = self._means_and_stds = None
+        if not views or not {*statistics} & {*_FROM_SUMS}:
             return
         if kernels.in_use() and "std_all" not in statistics:
-            self._finished = np.empty((3, 2, capacity, size), np.float32)  # view, statistic
+            self._means_and_stds = np.empty((3, 2, capacity, size), np.float32)  # view, statistic
         else:
             self._sums = np.zeros((2, 2, capacity, size))  # half, power
 
     def add(self, frames: np.ndarray) -> None:
         index, half = len(self._lengths), len(frames) // 2
         self._lengths.append(len(frames))
-        if self._finished is not None:
+        if self._means_and_stds is not None:
             is_short = len(frames) <= SHORT_VIDEO
-            pooling_kernels.means_and_spreads(frames, is_short, self._finished, index)
+            pooling_kernels.means_and_spreads(frames, is_short, self._means_and_stds, index)
         elif self._sums is not None:
             _add_sums(frames[:half], self._sums[0, :, index])
             _add_sums(frames[half:], self._sums[1, :, index])
@@ -82,19 +82,21 @@ class Pooling:
         """View -> statistic -> float32 [videos, ...]."""
         count = len(self._lengths)
         if self._sums is not None:
-            moments = _moments(np.array(self._lengths, np.float64), self._sums[:, :, :count])
+            sums_by_view = _sums_by_view(
+                np.array(self._lengths, np.float64), self._sums[:, :, :count]
+            )
 
         def column(view: str, name: str) -> np.ndarray:
             if (view, name) in self._rows:
                 return np.stack(self._rows[view, name], dtype=np.float32)
-            if self._finished is not None:
-                return self._finished[_VIEWS.index(view), _BY_SUMS.index(name), :count]
-            return _from_sums(name, *moments[view]).astype(np.float32, copy=False)
+            if self._means_and_stds is not None:
+                return self._means_and_stds[_VIEWS.index(view), _FROM_SUMS.index(name), :count]
+            return _from_sums(name, *sums_by_view[view]).astype(np.float32, copy=False)
 
         return {v: {name: column(v, name) for name in self._statistics} for v in self._views}
 
 
-def _moments(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
+def _sums_by_view(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
     """Each view's counts of frames, sums and sums of squares."""
     counts, short = lengths[:, None], lengths <= SHORT_VIDEO
     whole = sums[0] + sums[1]
@@ -147,7 +149,7 @@ def _from_frames(
         return np.asarray(np.cbrt(total / len(frames)))
     # Largest first. A view with fewer than k frames repeats its smallest value.
     ranks = np.minimum(np.arange(int(statistic[3:])), len(frames) - 1)
-    if kernels.in_use() and len(ranks) <= _MOST_RANKS:
+    if kernels.in_use() and len(ranks) <= _MAX_KERNEL_RANKS:
         return np.asarray(pooling_kernels.largest(frames, len(ranks))[ranks])
     return np.asarray(np.sort(frames.T, axis=1, kind="stable").T[-1 - ranks])
 

@@ -91,11 +91,13 @@ def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
 
 
 def parse_video(data: bytes, layout: Layout) -> Video:
-    context, lists = _parsed(data)
+    context, lists = _parse_record(data)
     id_key = _id_key(context)
-    [video_id] = _take(context, id_key, "string", 1)
-    labels = _take(context, "labels", "int64") if "labels" in context else np.zeros(0, np.int64)
-    times = {name: _take(context, name, "float32", 1)[0] for name in layout.clip_times}
+    [video_id] = _pop_feature(context, id_key, "string", 1)
+    labels = (
+        _pop_feature(context, "labels", "int64") if "labels" in context else np.zeros(0, np.int64)
+    )
+    times = {name: _pop_feature(context, name, "float32", 1)[0] for name in layout.clip_times}
 
     pooled = [name for name in context if _is_pooled(name, context[name])]
     present = list(lists) if layout.frame_level else pooled
@@ -107,9 +109,11 @@ def parse_video(data: bytes, layout: Layout) -> Video:
     if missing := [name for name in layout.sizes if name not in present]:
         remedy = f"it has {first_few(present)}; choose what all records have with --features"
         raise BadRecord("missing feature", f"the record has no {missing[0]}: {remedy}")
-    if not layout.narrowed and (others_ := [n for n in present if n not in layout.sizes]):
+    if not layout.narrowed and (unexpected := [n for n in present if n not in layout.sizes]):
         remedy = "choose what all records have with --features"
-        raise BadRecord("unexpected feature", f"the first records have no {others_[0]}: {remedy}")
+        raise BadRecord(
+            "unexpected feature", f"the first records have no {unexpected[0]}: {remedy}"
+        )
 
     if layout.frame_level:
         values = {name: _frames(name, lists[name], size) for name, size in layout.sizes.items()}
@@ -120,17 +124,19 @@ def parse_video(data: bytes, layout: Layout) -> Video:
         if 0 in lengths.values():
             raise BadRecord("no frames", f"{first_few(lengths)}: empty")
     else:
-        values = {name: _take(context, name, "float32", n) for name, n in layout.sizes.items()}
+        values = {
+            name: _pop_feature(context, name, "float32", n) for name, n in layout.sizes.items()
+        }
         context = {name: rest for name, rest in context.items() if name not in pooled}
     return Video(video_id, labels, times, values, context)
 
 
 def _layout_of(data: bytes) -> Layout:
-    context, lists = _parsed(data)
+    context, lists = _parse_record(data)
     if lists:
         sizes = {}
         for name in sorted(lists):
-            steps = _steps(name, lists[name])
+            steps = _parse_steps(name, lists[name])
             if not steps:
                 raise BadRecord("no frames", f"{name}: empty")
             lengths = collections.Counter(
@@ -148,7 +154,7 @@ def _layout_of(data: bytes) -> Layout:
     return Layout(bool(lists), _id_key(context), sizes, times)
 
 
-def _parsed(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _parse_record(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
     try:
         context, lists = protos.parse_in_place(data)
     except ValueError as error:
@@ -171,7 +177,7 @@ def _id_key(context: dict[str, Any]) -> str:
     raise BadRecord("no id", f"neither id nor video_id is among {first_few(sorted(context))}")
 
 
-def _take(context: dict[str, Any], name: str, dtype: str, count: int | None = None) -> Any:
+def _pop_feature(context: dict[str, Any], name: str, dtype: str, count: int | None = None) -> Any:
     if name not in context:
         raise BadRecord("missing feature", f"the record has no {name}")
     values = context.pop(name)
@@ -191,7 +197,7 @@ def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
         if rows[:, : len(head)].view(f"V{len(head)}").tobytes() == head * len(rows):
             return rows[:, len(head) :]
     frames = []
-    for index, step in enumerate(_steps(name, encoded)):
+    for index, step in enumerate(_parse_steps(name, encoded)):
         if not isinstance(step, list) or len(step) != 1:
             detail = f"frame {index} of {name} is not one byte string; --features can leave it out"
             raise BadRecord("frame that is not bytes", detail)
@@ -202,7 +208,7 @@ def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
     return np.frombuffer(b"".join(frames), np.uint8).reshape(len(frames), size)
 
 
-def _steps(name: str, encoded: bytes) -> list[protos.Values]:
+def _parse_steps(name: str, encoded: bytes) -> list[protos.Values]:
     try:
         return protos.parse_feature_list(encoded)
     except ValueError as error:

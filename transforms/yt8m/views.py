@@ -17,7 +17,7 @@ from transforms.yt8m.pooling import Pooling, pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video
 
 _BATCH_VALUES = 1 << 17  # for each view and, of top-k, each rank
-LENGTHS = "videos by length"
+VIDEO_LENGTHS = "videos by length"
 _Rows = Sequence[tuple[Origin, Video]]
 
 
@@ -34,7 +34,7 @@ class ViewMaker:
     sample: float | None = None
 
     def batches(self, split: str, records: Iterable[tuple[Origin, bytes]]) -> Iterator[Batch]:
-        gathering: dict[str, _Gathered] = {}  # by the split that they end up in
+        open_batches: dict[str, _OpenBatch] = {}  # by the split that they end up in
         for origin, data in records:
             try:
                 video = parse_video(data, self.layout)
@@ -43,16 +43,19 @@ class ViewMaker:
             except BadRecord as fault:
                 self.ledger.reject(origin, fault)
                 continue
-            final, kinds = splits.held_out(split, video.key, self.holdout), _context_kinds(video)
-            if final in gathering and not gathering[final].takes(kinds):
-                yield from self._all_views(final, gathering.pop(final))
-            if final not in gathering:
-                gathering[final] = self._new_gathering(kinds)
-            gathering[final].add(origin, video, len(data))
-        for final, gathered in gathering.items():
-            yield from self._all_views(final, gathered)
+            final_split, kinds = (
+                splits.held_out(split, video.key, self.holdout),
+                _context_kinds(video),
+            )
+            if final_split in open_batches and not open_batches[final_split].has_room_for(kinds):
+                yield from self._all_views(final_split, open_batches.pop(final_split))
+            if final_split not in open_batches:
+                open_batches[final_split] = self._new_batch(kinds)
+            open_batches[final_split].add(origin, video, len(data))
+        for final_split, open_batch in open_batches.items():
+            yield from self._all_views(final_split, open_batch)
 
-    def _new_gathering(self, kinds: dict[str, Any]) -> "_Gathered":
+    def _new_batch(self, kinds: dict[str, Any]) -> "_OpenBatch":
         sizes = self.layout.sizes if self.layout.frame_level else {}
         values = sum(sizes.values()) * len(self.statistics)
         capacity = min(_BATCH_VALUES // max(values, 1) + 1, 1024)
@@ -62,7 +65,7 @@ class ViewMaker:
             for name, size in sizes.items()
         }
         keeps_values = not self.layout.frame_level or len(views) < len(self.views)
-        return _Gathered(kinds, capacity, poolings, keeps_values)
+        return _OpenBatch(kinds, capacity, poolings, keeps_values)
 
     @property
     def _pooled_views(self) -> list[str]:
@@ -78,34 +81,36 @@ class ViewMaker:
         segments = _segments(video) if "segments" in self.views else []
         has_halves = "first_half" in self.views or "second_half" in self.views
         is_short = video.num_frames <= yt8m.SHORT_VIDEO
-        self.ledger.observe(LENGTHS, "short" if is_short else "long")
+        self.ledger.observe(VIDEO_LENGTHS, "short" if is_short else "long")
         if has_halves and is_short:
             fate = "left out of the halves" if self.skip_short else "whole in each half"
             self.ledger.note(f"short videos ({yt8m.SHORT_VIDEO} frames or fewer) {fate}")
-        if segments or any(self._is_in(video, view) for view in self.views if view != "segments"):
+        if segments or any(
+            self._is_in_view(video, view) for view in self.views if view != "segments"
+        ):
             return True
         self.ledger.skip("too short to halve" if has_halves else "without rated segments")
         return False
 
-    def _is_in(self, video: Video, view: str) -> bool:
+    def _is_in_view(self, video: Video, view: str) -> bool:
         return not (
             self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
         )
 
-    def _all_views(self, split: str, gathered: "_Gathered") -> Iterator[Batch]:
-        rows = gathered.rows
+    def _all_views(self, split: str, open_batch: "_OpenBatch") -> Iterator[Batch]:
+        rows = open_batch.rows
         videos = [video for _, video in rows]
-        as_they_are = {name: [video.values[name] for video in videos] for name in self.layout.sizes}
+        unpooled = {name: [video.values[name] for video in videos] for name in self.layout.sizes}
         if not self.layout.frame_level:
-            yield self._batch(f"{split}/all", rows, as_they_are)
+            yield self._batch(f"{split}/all", rows, unpooled)
             return
         if "frames" in self.views:
             lengths = [video.num_frames for video in videos]
-            yield self._batch(f"{split}/frames", rows, as_they_are | {"num_frames": lengths})
-        pooled = {name: pooling.result() for name, pooling in gathered.poolings.items()}
+            yield self._batch(f"{split}/frames", rows, unpooled | {"num_frames": lengths})
+        pooled = {name: pooling.result() for name, pooling in open_batch.poolings.items()}
         for view in self._pooled_views:
             columns = _pooled_columns(videos, view, pooled)
-            kept = [index for index, video in enumerate(videos) if self._is_in(video, view)]
+            kept = [index for index, video in enumerate(videos) if self._is_in_view(video, view)]
             if kept:
                 columns = cols.take(columns, kept) if len(kept) < len(rows) else columns
                 yield self._batch(f"{split}/{view}", [rows[index] for index in kept], columns)
@@ -155,7 +160,7 @@ class ViewMaker:
 
 
 @dataclasses.dataclass
-class _Gathered:
+class _OpenBatch:
     """The videos of one batch, which have the same `kinds` of context."""
 
     kinds: dict[str, Any]
@@ -165,7 +170,7 @@ class _Gathered:
     rows: list[tuple[Origin, Video]] = dataclasses.field(default_factory=list)
     size: int = 0
 
-    def takes(self, kinds: dict[str, Any]) -> bool:
+    def has_room_for(self, kinds: dict[str, Any]) -> bool:
         has_room = len(self.rows) < self.capacity and self.size <= 2 * BATCH_BYTES
         return has_room and kinds == self.kinds
 

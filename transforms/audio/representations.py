@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from schemas.audio import DB_FLOOR
+from schemas.audio import DB_FLOOR, FULL_SCALE
 from schemas.errors import BadRecord, first_few
 from shardmill.format import protos
 
@@ -118,3 +118,12 @@ def parse_stft_record(data: bytes, shape: Sequence[int] | None) -> dict[str, Any
         else {}
     )
     return {"stft": stft, "label": label[0], **own_id}
+
+
+# Waveforms as they are stored.
+
+
+def as_16_bit(waveforms: np.ndarray) -> np.ndarray:
+    """What lies beyond full scale is clipped."""
+    steps = np.rint(waveforms.clip(-1, 1) * FULL_SCALE)
+    return np.asarray(steps.clip(max=FULL_SCALE - 1), np.int16)
