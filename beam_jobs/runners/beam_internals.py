@@ -34,13 +34,15 @@ class BundleRunner(fn_runner.FnApiRunner):
     def _get_bundle_manager(self, stage: Any) -> Any:
         descriptor = stage.process_bundle_descriptor
         side_inputs = _side_inputs(stage.worker_handlers[0].state, descriptor)
-        empty = Bundle(_name(descriptor), b"", descriptor.SerializeToString(), b"", side_inputs)
+        template = Bundle(
+            _stage_name(descriptor), b"", descriptor.SerializeToString(), b"", side_inputs
+        )
         for handler in stage.worker_handlers:
-            handler.worker = _Dispatcher(handler.data_conn, empty, self._executor)
+            handler.worker = _Dispatcher(handler.data_conn, template, self._executor)
         return super()._get_bundle_manager(stage)
 
 
-def _name(descriptor: Any) -> str:
+def _stage_name(descriptor: Any) -> str:
     names = sorted(step.unique_name.partition("/")[0] for step in descriptor.transforms.values())
     return str(collections.Counter(names).most_common(1)[0][0])
 
@@ -58,9 +60,9 @@ def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
 class _Dispatcher:
     """Stands in for one of the engine's in-memory workers."""
 
-    def __init__(self, channel: Any, empty: Bundle, executor: Executor) -> None:
+    def __init__(self, channel: Any, template: Bundle, executor: Executor) -> None:
         self._channel = channel
-        self._empty = empty
+        self._template = template
         self._executor = executor
 
     def do_instruction(self, request: Any) -> Any:
@@ -68,7 +70,7 @@ class _Dispatcher:
         self._channel.inverse()._inputs = []
         if not any(element.data for element in inputs.data):  # most stages have one element
             return fn_api.InstructionResponse(instruction_id=request.instruction_id)
-        bundle = self._empty._replace(
+        bundle = self._template._replace(
             request=request.SerializeToString(), inputs=inputs.SerializeToString()
         )
         result = self._executor.run(bundle)

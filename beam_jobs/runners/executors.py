@@ -26,13 +26,13 @@ from schemas.errors import JobError
 from shardmill import storage
 from transforms.io import s3_options
 
-_SPAWNED = (
+_SPAWNED_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; from beam_jobs.runners.executors import serve; "
     "serve(int(sys.argv[1]), int(sys.argv[2]))"
 )
 
 
-class Threads:
+class ThreadExecutor:
     """Runs each bundle in the engine's thread that hands it over."""
 
     def __init__(self, count: int) -> None:
@@ -54,7 +54,7 @@ class Threads:
             harness.close()
 
 
-class Processes:
+class ProcessExecutor:
     """`start` is `fork` or `spawn`. `options` are Beam's, for the object stores."""
 
     def __init__(self, count: int, start: str, options: Mapping[str, Any]) -> None:
@@ -63,11 +63,11 @@ class Processes:
         # Workers are killed, and so cannot remove their temporary files themselves.
         self._temporary = tempfile.TemporaryDirectory(prefix="shardmill-")
         self._lifeline = os.pipe()
-        self._workers: list[_Worker] = []
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._workers: list[_WorkerProcess] = []
+        self._idle: queue.SimpleQueue[_WorkerProcess] = queue.SimpleQueue()
         try:
             for _ in range(count):
-                self._workers.append(_Worker(start, *self._lifeline))
+                self._workers.append(_WorkerProcess(start, *self._lifeline))
                 self._workers[-1].pipe.send((options, self._temporary.name))
                 self._idle.put(self._workers[-1])
         except BaseException:
@@ -98,13 +98,13 @@ class Processes:
         self._temporary.cleanup()
 
 
-class _Worker:
+class _WorkerProcess:
     def __init__(self, start: str, lifeline: int, held_end: int) -> None:
         self.pipe, theirs = Pipe()
         self._spawned = None
         if start == "spawn":
             ends = (theirs.fileno(), lifeline)
-            command = [sys.executable, "-P", "-c", _SPAWNED, *map(str, ends), *sys.path]
+            command = [sys.executable, "-P", "-c", _SPAWNED_PROGRAM, *map(str, ends), *sys.path]
             self._spawned = subprocess.Popen(command, pass_fds=ends, stdin=subprocess.DEVNULL)
             self.pid = self._spawned.pid
         else:
@@ -138,7 +138,7 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
         launcher = Connection(pipe)
         options, tempfile.tempdir = launcher.recv()
         with s3_options.configured(options):
-            _serve(launcher)
+            _run_bundles(launcher)
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -151,19 +151,19 @@ def _end_with_launcher(lifeline: int) -> None:
     os._exit(1)
 
 
-def _serve(launcher: Connection) -> None:
+def _run_bundles(launcher: Connection) -> None:
     harness = beam_internals.Harness()
     while True:
         bundle = launcher.recv()
         try:
             result = harness.run(bundle)
         except Exception as error:
-            launcher.send(portable(error))
+            launcher.send(picklable_error(error))
         else:
             launcher.send(result)
 
 
-def portable(error: BaseException) -> BaseException:
+def picklable_error(error: BaseException) -> BaseException:
     trace = "In a worker process:\n" + "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(storage.io_error_behind(error) or error))

@@ -46,7 +46,11 @@ def review(options: PipelineOptions) -> Iterator[str]:
             "--artifacts_dir with a folder that all of them can read."
         )
         # Workers that are not containers may fetch nothing, and TMPDIR may be a shared folder.
-        if environment == "DOCKER" and not os.environ.get("TMPDIR") and not _is_here(master):
+        if (
+            environment == "DOCKER"
+            and not os.environ.get("TMPDIR")
+            and not _is_this_machine(master)
+        ):
             raise UsageError(message)
         yield message
     if flink.parallelism < 1:
@@ -56,7 +60,7 @@ def review(options: PipelineOptions) -> Iterator[str]:
         )
 
 
-def _is_here(url: str) -> bool:
+def _is_this_machine(url: str) -> bool:
     """Only an address of this machine can be bound."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(urllib.parse.urlsplit(url).hostname, 0)[0]

@@ -81,10 +81,10 @@ class LocalEngine:
 
         executor: Executor
         if self.start == "threads":
-            executor = executors.Threads(self.workers)
+            executor = executors.ThreadExecutor(self.workers)
         else:
             given = self.options.get_all_options(drop_default=True)
-            executor = executors.Processes(self.workers, self.start, given)
+            executor = executors.ProcessExecutor(self.workers, self.start, given)
         with contextlib.closing(executor):
             yield beam_internals.BundleRunner(executor, when_planned)
 

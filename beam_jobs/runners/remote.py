@@ -14,8 +14,8 @@ from transforms.staging.control import RunControl
 
 POLL_SECONDS = 10
 # Polls in a row without an answer. Dataflow's API comes back; a job server that died does not.
-DATAFLOW_PATIENCE = 360
-JOB_SERVER_PATIENCE = 6
+DATAFLOW_UNANSWERED_POLLS = 360
+JOB_SERVER_UNANSWERED_POLLS = 6
 
 
 class RemoteJob:
@@ -38,7 +38,9 @@ class RemoteJob:
         self._is_template = beam_options.is_template(options)
         self._flink = FlinkJob.named(options, control.staging.attempt)
         on_dataflow = beam_options.runner_name(options) == "dataflow"
-        self._patience = DATAFLOW_PATIENCE if on_dataflow else JOB_SERVER_PATIENCE
+        self._max_unanswered = (
+            DATAFLOW_UNANSWERED_POLLS if on_dataflow else JOB_SERVER_UNANSWERED_POLLS
+        )
         # Beam ends the workers in this process as soon as its wait fails.
         self._ends_with_wait = beam_options.environment(options) == "LOOPBACK"
         self._has_ended = False
@@ -80,9 +82,9 @@ class RemoteJob:
             if state is None and self._delivered():
                 return str(PipelineState.DONE)
             unanswered = unanswered + 1 if state is None else 0
-            if unanswered > self._patience:
+            if unanswered > self._max_unanswered:
                 raise JobError(
-                    f"the runner has not answered for {self._patience * POLL_SECONDS} s, so its "
+                    f"the runner has not answered for {self._max_unanswered * POLL_SECONDS} s, so its "
                     "job is told to stop. The same command continues the work."
                 )
             time.sleep(POLL_SECONDS)

@@ -36,7 +36,7 @@ class Digester:
         self._hash = xxhash.xxh3_128()
         self._blocks: list[str] = []
 
-    def show(self, position: int, data: memoryview) -> None:
+    def offer(self, position: int, data: memoryview) -> None:
         """Takes what it can use of the bytes that were read at `position`."""
         if self._position < position <= self._position + BLOCK_BYTES:
             self._read_up_to(position)
@@ -48,8 +48,8 @@ class Digester:
         self._read_up_to(self._stop)
         return self._blocks
 
-    def tapped(self, file: IO[bytes]) -> IO[bytes]:
-        return io.BufferedReader(_Tap(file, self))
+    def wrap(self, file: IO[bytes]) -> IO[bytes]:
+        return io.BufferedReader(_DigestedFile(file, self))
 
     def _read_up_to(self, position: int) -> None:
         while (size := min(min(position, self._stop) - self._position, BLOCK_BYTES)) > 0:
@@ -68,7 +68,7 @@ class Digester:
                 self._hash.reset()
 
 
-class _Tap(io.RawIOBase):
+class _DigestedFile(io.RawIOBase):
     def __init__(self, file: Any, digester: Digester) -> None:
         self._owner = file
         self._file = getattr(file, "raw", file)  # one buffer is enough
@@ -91,18 +91,18 @@ class _Tap(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count: int = self._file.readinto(buffer)
-        self._pass_on(memoryview(buffer)[:count])
+        self._offer(memoryview(buffer)[:count])
         return count
 
     def readall(self) -> bytes:
         data: bytes = self._file.read()
-        self._pass_on(memoryview(data))
+        self._offer(memoryview(data))
         return data
 
     def close(self) -> None:
         self._owner.close()
         super().close()
 
-    def _pass_on(self, data: memoryview) -> None:
-        self._digester.show(self._position, data)
+    def _offer(self, data: memoryview) -> None:
+        self._digester.offer(self._position, data)
         self._position += len(data)

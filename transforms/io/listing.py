@@ -42,14 +42,16 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
                 (_source(files[given], shared or posixpath.dirname(given)), True)
             ]
         else:
-            matches = _expand(given, output)
+            matches = _files_matching(given, output)
         matched = False
         for source, is_named in matches:
             if real.file(source.path).startswith(real_output):
                 continue
             matched = True
-            source.above = _above(source, None if given in files else shared_by_folders)
-            key = real.beside(source.path)
+            source.above = _split_folders_above(
+                source, None if given in files else shared_by_folders
+            )
+            key = real.in_real_folder(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))
             elif key not in named:
@@ -68,7 +70,7 @@ def _shared_folder(paths: Sequence[str]) -> str | None:
     return shared if len(paths) > 1 and shared and not shared.endswith("/") else None
 
 
-def _above(source: Source, shared: str | None) -> list[str]:
+def _split_folders_above(source: Source, shared: str | None) -> list[str]:
     """A split's folder counts from above the input if it is the file's grandparent, as in
     `--input g/test/cat`, or lies between the folders that were given, as in `--input g/*/*`.
     """
@@ -111,14 +113,14 @@ def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Sour
             yield _source(entry, base or folder)
 
 
-def _expand(path: str, output: str) -> Iterator[tuple[Source, bool]]:
+def _files_matching(path: str, output: str) -> Iterator[tuple[Source, bool]]:
     # A name that exists is never a pattern, whatever characters it has.
     base, patterns = _split_pattern(path)
     if not patterns:
         yield from ((source, False) for source in files_in(path, output))
         return
     for source in (
-        files_in(base, output) if not is_local(base) else _candidates(base, patterns, output)
+        files_in(base, output) if not is_local(base) else _local_candidates(base, patterns, output)
     ):
         parts = source.name.split("/")
         if _matches(parts, patterns):
@@ -136,7 +138,7 @@ def _split_pattern(path: str) -> tuple[str, list[str]]:
     return base, patterns
 
 
-def _candidates(base: str, patterns: list[str], output: str) -> Iterator[Source]:
+def _local_candidates(base: str, patterns: list[str], output: str) -> Iterator[Source]:
     for path in glob.iglob("/".join([glob.escape(base), *patterns]), recursive=True):
         if entry := storage.entry(path):
             if not path.startswith(f"{output}/") and not is_hidden(path[len(base) :].lstrip("/")):
@@ -193,13 +195,13 @@ class RealPaths:
             self._folders[path] = storage.real_path(path)
         return self._folders[path]
 
-    def beside(self, path: str) -> str:
+    def in_real_folder(self, path: str) -> str:
         """In its real folder, under its own name."""
         folder, name = posixpath.split(path)
         return f"{self.folder(folder)}/{name}"
 
     def file(self, path: str) -> str:
-        return storage.real_path(path) if storage.is_link(path) else self.beside(path)
+        return storage.real_path(path) if storage.is_link(path) else self.in_real_folder(path)
 
 
 def without_second_paths(sources: Sequence[Source]) -> tuple[list[Source], list[str]]:

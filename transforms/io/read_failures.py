@@ -82,11 +82,11 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failure = _remembered(error, path)
+        failure = _remember(error, path)
         raise failure from failure.__cause__
 
 
-def _remembered(error: Exception, path: str) -> OSError:
+def _remember(error: Exception, path: str) -> OSError:
     """Tells the checks of the error, and returns it as an `OSError` that names the file."""
     if isinstance(error, OSError) and error.errno:
         failure = error
@@ -109,10 +109,10 @@ def opened(path: str, open_file: Callable[[], IO[bytes]], quiet: bool = False) -
             block. This is for a C library, through which an exception cannot pass.
     """
     with reading(path):
-        return io.BufferedReader(_Input(open_file(), path, quiet))
+        return io.BufferedReader(_CheckedFile(open_file(), path, quiet))
 
 
-class _Input(io.RawIOBase):
+class _CheckedFile(io.RawIOBase):
     def __init__(self, file: Any, path: str, quiet: bool) -> None:
         self._owner = file
         self._file = getattr(file, "raw", file)  # one buffer is enough
@@ -136,7 +136,7 @@ class _Input(io.RawIOBase):
             # Damaged content can send a decoder to an impossible position, and the disk is not to
             # blame for that. A network file system can really fail here, when asked for the end.
             if error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
-                self._failure = _remembered(error, self.name)
+                self._failure = _remember(error, self.name)
             if not self._quiet:
                 raise
             # In both cases, the next read must give no bytes.
@@ -157,7 +157,7 @@ class _Input(io.RawIOBase):
             try:
                 return read()
             except Exception as error:
-                self._failure = _remembered(error, self.name)
+                self._failure = _remember(error, self.name)
         if self._quiet:
             return nothing
         raise self._failure

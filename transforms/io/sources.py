@@ -89,7 +89,7 @@ class Source:
 
         def open_file() -> IO[bytes]:
             file = storage.open_read(self.path, stop)
-            return self.digester.tapped(file) if self.digester else file
+            return self.digester.wrap(file) if self.digester else file
 
         return read_failures.opened(self.path, open_file)
 
@@ -103,7 +103,7 @@ class Source:
         with read_failures.reading(self.path):
             data = storage.read(self.path)
         if self.digester:
-            self.digester.show(0, memoryview(data))
+            self.digester.offer(0, memoryview(data))
         return data
 
     def lines(self) -> Iterator[tuple[int, str]]:

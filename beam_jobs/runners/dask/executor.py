@@ -26,7 +26,11 @@ class DaskExecutor:
     """Waits for a first worker, and refuses the cluster if any of its workers is unfit."""
 
     def __init__(
-        self, client: Any, settings: DaskSettings, run: worker.Run, notice: Callable[[str], None]
+        self,
+        client: Any,
+        settings: DaskSettings,
+        run: worker.DaskRun,
+        notice: Callable[[str], None],
     ) -> None:
         self._client = client
         self._settings = settings
@@ -35,14 +39,14 @@ class DaskExecutor:
         self._name = settings.scheduler or "this machine"
         self._running: set[Any] = set()
         self._is_closed = False
-        self._last_look = self._last_worker = time.monotonic()
+        self._last_poll = self._last_worker = time.monotonic()
         self._told_of_waiting = False
-        while not (threads := self._threads()):
+        while not (threads := self._threads_by_worker()):
             time.sleep(_POLL_SECONDS / 4)
-        replies = self._on_every_worker(worker.fault)
+        replies = self._on_every_worker(worker.refusal_reason)
         for address, reply in sorted(replies.items()):
-            if isinstance(reply, bytes) and (fault := pickle.loads(reply)[1]):
-                raise _unfit(address, fault)
+            if isinstance(reply, bytes) and (refusal_reason := pickle.loads(reply)[1]):
+                raise _refusal(address, refusal_reason)
         wanted = max(_BUNDLES_PER_THREAD * sum(threads.values()), _FEWEST_BUNDLES)
         self.bundles_per_stage = settings.bundles or min(wanted, _MOST_BUNDLES)
         notice(f"on {counted(len(threads), 'Dask worker')} at {self._name}")
@@ -51,16 +55,18 @@ class DaskExecutor:
         call = pickle.dumps(functools.partial(worker.run_bundle, self._run, bundle))
         key = f"{bundle.stage}-{uuid.uuid4().hex}"
         try:
-            future = self._client.submit(_entry(), worker_checks.installed(), call, key=key)
+            future = self._client.submit(
+                _task_function(), worker_checks.installed_versions(), call, key=key
+            )
         except Exception as error:
-            raise self._lost() from error
+            raise self._connection_error() from error
         self._running.add(future)
         try:
             address, reply = pickle.loads(self._result(future))
         finally:
             self._running.discard(future)
         if isinstance(reply, str):
-            raise _unfit(address, reply)
+            raise _refusal(address, reply)
         if isinstance(reply, BaseException):
             raise reply
         result: BundleResult = reply
@@ -71,7 +77,7 @@ class DaskExecutor:
         if self._client.status == "running":
             with contextlib.suppress(OSError, JobError):
                 self._client.cancel(list(self._running))
-                self._on_every_worker(worker.forget)
+                self._on_every_worker(worker.end_run)
 
     def _result(self, future: Any) -> bytes:
         # `future.result(timeout)` can fail in Dask's own code when the time runs out.
@@ -83,8 +89,8 @@ class DaskExecutor:
                     return bytes(future.result())
                 has_changed.wait(_POLL_SECONDS)
                 has_changed.clear()
-                if time.monotonic() - self._last_look > _POLL_SECONDS:
-                    self._threads()
+                if time.monotonic() - self._last_poll > _POLL_SECONDS:
+                    self._threads_by_worker()
             except distributed.KilledWorker as error:
                 raise JobError(
                     f"{error.allowed_failures + 1} Dask workers died on the same task, the last at "
@@ -92,18 +98,18 @@ class DaskExecutor:
                     "GB for each thread. The same command continues the work."
                 ) from None
             except (concurrent.futures.CancelledError, OSError, RuntimeError) as error:
-                raise self._lost() from error
+                raise self._connection_error() from error
         raise JobError("the run has ended")
 
-    def _threads(self) -> dict[str, int]:
+    def _threads_by_worker(self) -> dict[str, int]:
         """Of each worker. Raises `JobError` if the scheduler is lost, or none has come for long."""
-        self._last_look = now = time.monotonic()
+        self._last_poll = now = time.monotonic()
         if self._client.status != "running":
-            raise self._lost()
+            raise self._connection_error()
         try:
             threads: dict[str, int] = self._client.nthreads()
         except Exception as error:
-            raise self._lost() from error
+            raise self._connection_error() from error
         if threads:
             self._last_worker, self._told_of_waiting = now, False
         elif now - self._last_worker > self._settings.worker_timeout:
@@ -117,31 +123,33 @@ class DaskExecutor:
             self._notice(f"waiting for a Dask worker to join {self._name}")
         return threads
 
-    def _on_every_worker(self, function: Callable[[worker.Run], Any]) -> dict[str, Any]:
+    def _on_every_worker(self, function: Callable[[worker.DaskRun], Any]) -> dict[str, Any]:
         """A worker that is lost meanwhile gives an exception."""
         call = pickle.dumps(functools.partial(function, self._run))
         try:
             return dict(
-                self._client.run(_entry(), worker_checks.installed(), call, on_error="return")
+                self._client.run(
+                    _task_function(), worker_checks.installed_versions(), call, on_error="return"
+                )
             )
         except OSError as error:
-            raise self._lost() from error
+            raise self._connection_error() from error
 
-    def _lost(self) -> JobError:
+    def _connection_error(self) -> JobError:
         return JobError(
             f"the connection to the Dask scheduler at {self._name} was lost, or it dropped the "
             "run's tasks. Nothing was published. The same command continues the work."
         )
 
 
-def _unfit(address: str, fault: str) -> UsageError:
+def _refusal(address: str, refusal_reason: str) -> UsageError:
     return UsageError(
-        f"the Dask worker {address} is refused: {fault}. Every worker needs the launcher's "
+        f"the Dask worker {address} is refused: {refusal_reason}. Every worker needs the launcher's "
         "shardmill and libraries, and the input and the output at the same paths."
     )
 
 
-def _entry() -> Callable[[dict[str, str], bytes], bytes]:
+def _task_function() -> Callable[[dict[str, str], bytes], bytes]:
     """A nested function travels by value. So the scheduler needs no shardmill, and a worker that
     has none or another can say so.
     """
@@ -152,7 +160,9 @@ def _entry() -> Callable[[dict[str, str], bytes], bytes]:
         import socket
 
         try:
-            found = importlib.import_module("beam_jobs.runners.dask.worker_checks").installed()
+            found = importlib.import_module(
+                "beam_jobs.runners.dask.worker_checks"
+            ).installed_versions()
         except ImportError as error:
             reply = f"it lacks shardmill {expected['shardmill']}: {error}"
         else:

@@ -19,7 +19,7 @@ from apache_beam.runners.runner import PipelineRunner
 from beam_jobs.runners import local
 from beam_jobs.runners.dask import settings as dask_settings
 from beam_jobs.runners.dask.settings import DaskSettings
-from beam_jobs.runners.dask.worker import Run
+from beam_jobs.runners.dask.worker import DaskRun
 from beam_jobs.runners.dask.worker_checks import SharedFiles
 from schemas.errors import JobError, UsageError
 from transforms.io import s3_options
@@ -61,7 +61,7 @@ class DaskRunner(PipelineRunner):
 
         settings, given = DaskSettings.of(options), options.get_all_options(drop_default=True)
         for_stores = {key: value for key, value in given.items() if key.startswith(("s3_", "aws_"))}
-        run = Run(uuid.uuid4().hex, for_stores, self.files)
+        run = DaskRun(uuid.uuid4().hex, for_stores, self.files)
         with s3_options.configured(given):
             self.files.write_markers()
         with self._client(settings) as client:

@@ -12,7 +12,7 @@ from transforms.io import s3_options
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class DaskRun:
     """`options` are Beam's, for the object stores."""
 
     id: str
@@ -21,23 +21,23 @@ class Run:
 
 
 _lock = threading.Lock()
-_fit_for: set[str] = set()
+_checked_runs: set[str] = set()
 _idle_harnesses: dict[str, list[Any]] = {}  # by run
 
 
-def fault(run: Run) -> str | None:
+def refusal_reason(run: DaskRun) -> str | None:
     """Why this worker cannot take part, if it cannot."""
     s3_options.use_in_this_process(run.options)
-    if run.id not in _fit_for:
-        if found := run.files.fault():
+    if run.id not in _checked_runs:
+        if found := run.files.refusal_reason():
             return found
-        _fit_for.add(run.id)
+        _checked_runs.add(run.id)
     return None
 
 
-def run_bundle(run: Run, bundle: Bundle) -> BundleResult | BaseException | str:
-    """Gives the result, what the bundle raised, or the worker's `fault`."""
-    if found := fault(run):
+def run_bundle(run: DaskRun, bundle: Bundle) -> BundleResult | BaseException | str:
+    """Gives the result, what the bundle raised, or the worker's `refusal_reason`."""
+    if found := refusal_reason(run):
         return found
     with _lock:  # threads that import TensorFlow at once can each see half of it
         process_settings.own_the_process()
@@ -49,12 +49,12 @@ def run_bundle(run: Run, bundle: Bundle) -> BundleResult | BaseException | str:
     try:
         return harness.run(bundle)
     except Exception as error:
-        return executors.portable(error)
+        return executors.picklable_error(error)
     finally:
         idle.append(harness)
 
 
-def forget(run: Run) -> None:
-    _fit_for.discard(run.id)
+def end_run(run: DaskRun) -> None:
+    _checked_runs.discard(run.id)
     for harness in _idle_harnesses.pop(run.id, ()):
         harness.close()

@@ -14,11 +14,11 @@ from shardmill import storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
 
-_PROBES = 16  # of the input's files, for each worker
+_SAMPLED_INPUTS = 16  # of the input's files, for each worker
 
 
 @functools.cache
-def installed() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     """Versions. A checkout's does not rise with each change, so shardmill's has its code's hash."""
     root, code = Path(own_packages.ROOT), hashlib.sha256()
     for package in own_packages.PACKAGES:
@@ -43,7 +43,7 @@ class SharedFiles:
             for file in source.parts or [source]
             if file.known_by
         }
-        self.inputs += _spread(list(files.values()))
+        self.inputs += _even_sample(list(files.values()))
 
     def add_staging(self, staging: Staging) -> None:
         self.stagings.append(staging)
@@ -53,7 +53,7 @@ class SharedFiles:
         for staging in self.stagings:
             storage.touch(staging.path("workers/launcher"))
 
-    def fault(self) -> str | None:
+    def refusal_reason(self) -> str | None:
         """Called on a worker."""
         try:
             for file in self.inputs:
@@ -74,6 +74,6 @@ class SharedFiles:
         return None
 
 
-def _spread(files: Sequence[storage.Entry]) -> list[storage.Entry]:
-    steps = min(len(files), _PROBES)
+def _even_sample(files: Sequence[storage.Entry]) -> list[storage.Entry]:
+    steps = min(len(files), _SAMPLED_INPUTS)
     return [files[step * (len(files) - 1) // max(steps - 1, 1)] for step in range(steps)]

@@ -5,7 +5,7 @@ from apache_beam.runners.worker import statesampler
 
 from beam_jobs.cli import synthetic
 from beam_jobs.runners.beam_internals import BundleRunner
-from beam_jobs.runners.executors import Threads
+from beam_jobs.runners.executors import ThreadExecutor
 from tests.outputs import command
 
 
@@ -22,7 +22,7 @@ def test_a_bundle_does_not_wait_long_for_beams_timer(tmp_path):
         period = statesampler.get_current_tracker().sampling_period_ms
         (tmp_path / "period").write_text(str(period))
 
-    executor = Threads(1)
+    executor = ThreadExecutor(1)
     with beam.Pipeline(BundleRunner(executor)) as pipeline:
         _ = pipeline | beam.Impulse() | beam.Map(note)
     executor.close()

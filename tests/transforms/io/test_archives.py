@@ -169,7 +169,7 @@ def test_a_zip_member_is_read_exactly_or_refused(tmp_path, method):
 
     assert read(whole) == files
     for position in range(whole.index(b"text") + 4, whole.index(b"PK\1\2")):
-        with contextlib.suppress(*archives.DAMAGE, OSError):
+        with contextlib.suppress(*archives.DAMAGE_ERRORS, OSError):
             altered = whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :]
             assert read(altered) == files
 

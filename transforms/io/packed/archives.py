@@ -26,7 +26,7 @@ _READ_BYTES = 2 << 20  # after each step, the reader waits for the GIL behind th
 _XZ_READ_BYTES = io.DEFAULT_BUFFER_SIZE
 # An xz stream chooses its dictionary's size: 64 MiB with `xz -9`, and up to 4 GiB.
 _XZ_MEMORY = limits.MEMBER + (1 << 20)
-DAMAGE = (
+DAMAGE_ERRORS = (
     *(tar.TarError, StreamError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile),
     NotImplementedError,  # a ZIP method that Python lacks
 )
@@ -39,7 +39,7 @@ def has_archive_name(name: str) -> bool:
 def is_archive(source: Source) -> bool:
     """Whether the content is that of an archive, whatever the name."""
     with source.open() as file:
-        return _format(file.read(512)) is not None
+        return _format_by_first_bytes(file.read(512)) is not None
 
 
 def archive_units(
@@ -112,7 +112,7 @@ def _taken_members(
                 member.data = read()
                 member.digest = digests.of_bytes(member.data)
                 yield member
-    except (*DAMAGE, OSError) as error:
+    except (*DAMAGE_ERRORS, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # bz2 raises one without, for damage
             raise
         cause = "the archive is cut" if isinstance(error, EOFError) else error
@@ -151,14 +151,14 @@ def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
     return not is_new
 
 
-def kind_of(file: IO[bytes]) -> str | None:
+def format_of(file: IO[bytes]) -> str | None:
     """Of a file that is taken for an archive. A self-extracting ZIP has a program in front."""
-    kind = _format(file.read(512)) or ("zip" if zipfile.is_zipfile(file) else None)
+    kind = _format_by_first_bytes(file.read(512)) or ("zip" if zipfile.is_zipfile(file) else None)
     file.seek(0)
     return kind
 
 
-def _format(head: bytes) -> str | None:
+def _format_by_first_bytes(head: bytes) -> str | None:
     if tar.is_header(head):
         return "tar"
     magic = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", zips.MAGIC: "zip"}
@@ -166,7 +166,7 @@ def _format(head: bytes) -> str | None:
 
 
 def _members(file: IO[bytes]) -> tar.Members:
-    kind = kind_of(file)
+    kind = format_of(file)
     if kind == "zip":
         yield from zips.members(file, zips.index(file))
         return

@@ -113,7 +113,7 @@ def divided(archive: Unit) -> list[Piece] | None:
                     group, size = [], 0
                 group.append(entry)
                 size += entry.member.size
-    except archives.DAMAGE:
+    except archives.DAMAGE_ERRORS:
         return None
     if not group:
         return None
@@ -122,7 +122,7 @@ def divided(archive: Unit) -> list[Piece] | None:
 
 
 def _entries(file: IO[bytes]) -> Iterator[_Entry]:
-    kind = archives.kind_of(file)
+    kind = archives.format_of(file)
     if kind == "zip":
         for info in zips.index(file):
             yield _Entry(zips.member(info), info.header_offset, info)

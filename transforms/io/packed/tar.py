@@ -92,7 +92,11 @@ class TarReader:
             if size is None:
                 raise TarError("a header has no valid size")
             try:
-                sparse = self._old_gnu(block) if kind == b"S" else from_pax(overrides)
+                sparse = (
+                    self._old_gnu_sparse_file(block)
+                    if kind == b"S"
+                    else _sparse_file_from_pax(overrides)
+                )
             except ValueError as error:
                 raise _damaged_sparse_file(error) from None
             overrides, header_bytes = {}, 0
@@ -103,12 +107,12 @@ class TarReader:
 
     def read(self) -> bytes:
         if self._sparse is None:
-            return self._stored()
+            return self._read_stored()
         try:
             # The caller has held only the size with holes against its limit.
-            if self._size > self._sparse.size + MAX_MAP_BYTES:
+            if self._size > self._sparse.size + _MAX_SPARSE_MAP:
                 raise ValueError("it stores more than its size")
-            return expanded(self._sparse, self._stored())
+            return _with_holes_filled(self._sparse, self._read_stored())
         except ValueError as error:
             raise _damaged_sparse_file(error) from None
 
@@ -116,7 +120,7 @@ class TarReader:
         """Where the headers of the member after the current one start."""
         return self._stream.tell() + self._unread
 
-    def _stored(self) -> bytes:
+    def _read_stored(self) -> bytes:
         data = self._stream.read(self._size)
         if len(data) < self._size:
             raise TarError("the archive is cut")
@@ -126,14 +130,14 @@ class TarReader:
     def _start(self, size: int, sparse: SparseFile | None = None) -> None:
         self._size, self._unread, self._sparse = size, size + -size % _BLOCK, sparse
 
-    def _old_gnu(self, header: bytes) -> SparseFile:
+    def _old_gnu_sparse_file(self, header: bytes) -> SparseFile:
         """The map starts in the header, and goes on in blocks that its size does not count."""
         fields, is_continued = bytearray(header[386:482]), header[482]
         while is_continued:
             block = self._stream.read(_BLOCK)
             if len(block) < _BLOCK:
                 raise TarError("the archive is cut")
-            if len(fields) < MAX_MAP_BYTES:  # a larger file can still be skipped
+            if len(fields) < _MAX_SPARSE_MAP:  # a larger file can still be skipped
                 fields += block[:504]
             is_continued = block[504]
         numbers = []
@@ -210,7 +214,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
         if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):  # format 0.0 repeats these
             regions.append(value)
     if regions:
-        records[PAX_MAP] = b",".join(regions)
+        records[_PAX_SPARSE_MAP] = b",".join(regions)
     return records
 
 
@@ -218,11 +222,11 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 
 # Enough for a member at the size limit that changes between hole and data every 512 bytes.
-MAX_MAP_BYTES = 16 << 20
-PAX_MAP = b"GNU.sparse.map"
+_MAX_SPARSE_MAP = 16 << 20
+_PAX_SPARSE_MAP = b"GNU.sparse.map"
 
 
-def from_pax(records: Mapping[bytes, bytes]) -> SparseFile | None:
+def _sparse_file_from_pax(records: Mapping[bytes, bytes]) -> SparseFile | None:
     """For the formats 0.0, 0.1 and 1.0. Raises `ValueError` for any other, and for damage."""
     if not any(key.startswith(b"GNU.sparse.") for key in records):
         return None
@@ -232,11 +236,11 @@ def from_pax(records: Mapping[bytes, bytes]) -> SparseFile | None:
         return SparseFile(size, None)
     if version[0] != b"0":
         raise ValueError("its format is none of 0.0, 0.1 and 1.0")
-    listed = records.get(PAX_MAP)
+    listed = records.get(_PAX_SPARSE_MAP)
     return SparseFile(size, [_decimal(text) for text in listed.split(b",")] if listed else [])
 
 
-def expanded(file: SparseFile, stored: bytes) -> bytes:
+def _with_holes_filled(file: SparseFile, stored: bytes) -> bytes:
     """The content, with zeros in the holes. Raises `ValueError` if the map does not fit."""
     regions, position = _leading_map(stored) if file.regions is None else (file.regions, 0)
     if len(regions) % 2 or position + sum(regions[1::2]) != len(stored):
@@ -253,9 +257,9 @@ def expanded(file: SparseFile, stored: bytes) -> bytes:
 
 def _leading_map(stored: bytes) -> tuple[list[int], int]:
     """Format 1.0: a count, then a number a line, padded to a block. Also gives where that ends."""
-    text = io.BytesIO(stored[:MAX_MAP_BYTES])
+    text = io.BytesIO(stored[:_MAX_SPARSE_MAP])
     numbers = (_decimal(line.removesuffix(b"\n")) for line in text)
-    count = min(2 * next(numbers, 0), MAX_MAP_BYTES)
+    count = min(2 * next(numbers, 0), _MAX_SPARSE_MAP)
     regions = list(itertools.islice(numbers, count))
     if len(regions) < count:
         raise ValueError("its map is cut")

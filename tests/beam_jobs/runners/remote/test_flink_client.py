@@ -112,7 +112,7 @@ def test_artifacts_that_cannot_arrive_are_refused_and_those_that_may_get_a_notic
 
     monkeypatch.delenv("TMPDIR", raising=False)
     assert "--artifacts_dir" in notices()
-    monkeypatch.setattr(flink, "_is_here", lambda url: False)
+    monkeypatch.setattr(flink, "_is_this_machine", lambda url: False)
     with pytest.raises(UsageError, match="--flink_submit_uber_jar, or --artifacts_dir"):
         notices()
     assert "--artifacts_dir" in notices("--environment_type=EXTERNAL")

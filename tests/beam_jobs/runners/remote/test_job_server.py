@@ -101,7 +101,7 @@ def test_a_job_server_that_is_not_there_fails_before_anything_is_staged(tmp_path
 
 
 def test_a_broken_stream_and_missed_polls_do_not_end_the_wait(service, follow, stop):
-    gap = [None] * remote.JOB_SERVER_PATIENCE
+    gap = [None] * remote.JOB_SERVER_UNANSWERED_POLLS
     service.polls = [*gap, "RUNNING", *gap, "DONE"]
     follow()
     assert not service.polls and not service.cancelled and not stop.is_set()
