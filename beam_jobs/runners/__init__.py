@@ -1,1 +1,1 @@
-"""Where a pipeline runs: Beam's options, local workers, and shipping to a cluster's."""
+"""Runs a pipeline on local threads or processes, on Dask, or on a remote runner such as Flink."""

@@ -1,7 +1,8 @@
-"""The one module that uses Beam's internals: it takes bundles out of the direct runner's engine.
+"""Takes bundles out of Beam's direct runner, so that shardmill's own workers can run them.
 
-`FnApiRunner` plans the stages and passes elements between them. Each bundle is packed with all that
-it needs and given to an `Executor`, at whose other end a `Harness` runs it.
+This is the only module that uses the internals of Beam's runners. Beam's `FnApiRunner` still plans
+the stages and passes the elements between them. Each bundle is packed with everything that it needs
+and given to an `Executor`. The executor takes it to a worker, where a `Harness` runs it.
 """
 
 import collections
@@ -19,6 +20,13 @@ from beam_jobs.runners.bundles import Bundle, BundleResult, Executor
 
 
 class BundleRunner(fn_runner.FnApiRunner):
+    """Beam's `FnApiRunner`, except that an executor runs the bundles.
+
+    Args:
+        executor: Runs the bundles. The caller closes it.
+        when_planned: Is called once Beam has planned the stages, just before the first one runs.
+    """
+
     def __init__(
         self, executor: Executor, when_planned: Callable[[], object] = lambda: None
     ) -> None:
@@ -43,11 +51,13 @@ class BundleRunner(fn_runner.FnApiRunner):
 
 
 def _stage_name(descriptor: Any) -> str:
+    """Returns the name of the top-level transform to which most of a stage's steps belong."""
     names = sorted(step.unique_name.partition("/")[0] for step in descriptor.transforms.values())
     return str(collections.Counter(names).most_common(1)[0][0])
 
 
 def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
+    """Returns the encoded side inputs of a stage's steps, by their encoded state keys."""
     found = {}
     for packed, values in list(state._state.items()):
         key = fn_api.StateKey.FromString(packed)
@@ -58,7 +68,10 @@ def _side_inputs(state: Any, descriptor: Any) -> dict[bytes, bytes]:
 
 
 class _Dispatcher:
-    """Stands in for one of the engine's in-memory workers."""
+    """Takes the place of one of Beam's in-memory workers, and sends its bundles to the executor.
+
+    `template` is a bundle of the stage that still lacks its request and its input elements.
+    """
 
     def __init__(self, channel: Any, template: Bundle, executor: Executor) -> None:
         self._channel = channel
@@ -68,7 +81,8 @@ class _Dispatcher:
     def do_instruction(self, request: Any) -> Any:
         inputs = fn_api.Elements(data=self._channel.inverse()._inputs)
         self._channel.inverse()._inputs = []
-        if not any(element.data for element in inputs.data):  # most stages have one element
+        # Most stages have a single element, so most of their bundles are empty.
+        if not any(element.data for element in inputs.data):
             return fn_api.InstructionResponse(instruction_id=request.instruction_id)
         bundle = self._template._replace(
             request=request.SerializeToString(), inputs=inputs.SerializeToString()
@@ -79,7 +93,7 @@ class _Dispatcher:
 
 
 class Harness:
-    """Runs one bundle at a time, and keeps each stage's DoFns for its next bundle."""
+    """Runs one bundle at a time on a worker, and keeps each stage's DoFns for its next bundle."""
 
     def __init__(self) -> None:
         self._state = worker_handlers.StateServicer()
@@ -89,12 +103,13 @@ class Harness:
 
     def run(self, bundle: Bundle) -> BundleResult:
         request = fn_api.InstructionRequest.FromString(bundle.request)
-        # Beam's own ids start anew in each pipeline.
+        # Beam's own ids repeat in each pipeline, so a stage is named by its content.
         name = hashlib.sha256(bundle.descriptor).hexdigest()
         if name not in self._descriptors:
             self._prepare(name, bundle.descriptor)
         request.process_bundle.process_bundle_descriptor_id = name
-        # Beam's cache weighs a side input by walking all that is imported, and ours are small.
+        # This turns off Beam's cache of side inputs. It measures a value's size by walking through
+        # all imported modules, which costs more than decoding our small side inputs again.
         del request.process_bundle.cache_tokens[:]
         self._state._state.clear()
         self._state._state.update({key: [data] for key, data in bundle.side_inputs.items()})
@@ -109,10 +124,9 @@ class Harness:
         self._handler.stop_worker()
 
     def _prepare(self, name: str, encoded: bytes) -> None:
-        cache, parse = (
-            self._handler.bundle_processor_cache,
-            fn_api.ProcessBundleDescriptor.FromString,
-        )
+        """Builds the processor for a stage, and puts it into Beam's cache under `name`."""
+        cache = self._handler.bundle_processor_cache
+        parse = fn_api.ProcessBundleDescriptor.FromString
         state = cache.state_handler_factory.create_state_handler(None)
         processor = _PromptProcessor(
             cache.runner_capabilities, parse(encoded), state, cache.data_channel_factory
@@ -122,7 +136,11 @@ class Harness:
 
 
 class _PromptProcessor(bundle_processor.BundleProcessor):
-    """A bundle ends only when the thread that times its steps wakes, by default every 0.2 s."""
+    """A bundle processor that does not keep a finished bundle waiting.
+
+    A bundle ends only when the thread that times its steps wakes up. By default that happens every
+    0.2 s, and here every 5 ms.
+    """
 
     def create_execution_tree(self, descriptor: Any) -> Any:
         self.state_sampler = statesampler.StateSampler(
@@ -132,6 +150,6 @@ class _PromptProcessor(bundle_processor.BundleProcessor):
 
 
 def after_fork() -> None:
-    """A forked copy of Beam's thread pool would count on threads that were left behind."""
+    """Resets Beam's shared thread pool, whose threads do not exist in a forked process."""
     shared_pool: Any = thread_pool_executor.shared_unbounded_instance()
     shared_pool.__init__()

@@ -1,4 +1,4 @@
-"""Beam's own options: parsed strictly, and checked against the job before anything starts."""
+"""Parses Beam's own options strictly, and checks them against the job before anything starts."""
 
 import argparse
 import dataclasses
@@ -24,7 +24,7 @@ _FLINK_DEFAULTS = ("--number_of_execution_retries=3", "--sdk_worker_parallelism=
 
 
 class _Parser(argparse.ArgumentParser):
-    """As Beam's classes of options expect the parser that they declare their flags to."""
+    """A parser that has the extra method which Beam's option classes need, and never exits."""
 
     def add_value_provider_argument(self, *names: str, **settings: Any) -> None:
         self.add_argument(*names, **settings)
@@ -34,6 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def beam_parser() -> argparse.ArgumentParser:
+    """Returns a parser for all of Beam's options. It raises `UsageError` for a bad value."""
     parser: argparse.ArgumentParser = _Parser(allow_abbrev=False, add_help=False)
     for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
         group._add_argparse_args(parser)
@@ -41,38 +42,57 @@ def beam_parser() -> argparse.ArgumentParser:
 
 
 def parse(arguments: Sequence[str], job: JobDefinition) -> PipelineOptions:
-    """Beam itself would drop an unknown option with a warning."""
+    """Returns Beam's options for a job, with shardmill's defaults for a remote runner.
+
+    Args:
+        arguments: The flags for Beam, such as `["--runner=FlinkRunner"]`.
+        job: The job. Its `--runner-option` settings are passed on even if Beam does not know them.
+
+    Raises:
+        UsageError: A flag is unknown, which Beam itself would only warn of, or the options do not
+            fit the runner or the job's paths.
+    """
     passed = [f"--{setting}" for setting in job.runner_option]
     for_dask = [given for given in (*arguments, *passed) if given.startswith("--dask_")]
     if for_dask:
         dask_settings.declare()
     if arguments:
-        parser = beam_parser()
-        if unknown := parser.parse_known_args(list(arguments))[1]:
-            given = unknown[0].partition("=")[0]
-            ours = [*(flag(field.name) for field in dataclasses.fields(job)), "--json", "--config"]
-            # Beam has hundreds of options, so one of them is a little like any word.
-            close = difflib.get_close_matches(given, ours, n=1, cutoff=0.75)
-            close += difflib.get_close_matches(given, parser._option_string_actions, 1, cutoff=0.85)
-            hint = f"Did you mean {close[0]}?" if close else "See --help."
-            raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
+        _refuse_unknown(arguments, job)
     options = PipelineOptions([*arguments, *passed])
     if is_dask(options):
-        dask_settings.DaskSettings.of(options)
+        dask_settings.DaskSettings.of(options)  # raises if the Dask options are wrong
     elif for_dask:
         raise UsageError(f"{for_dask[0].partition('=')[0]} needs --runner DaskRunner")
     elif not is_direct(options):
         _check_remote(options, job)
-        options = PipelineOptions([*_defaults(options), *arguments, *passed])  # the last one counts
+        # The defaults come first, because the last of two equal flags counts.
+        options = PipelineOptions([*_defaults(options), *arguments, *passed])
     return options
 
 
+def _refuse_unknown(arguments: Sequence[str], job: JobDefinition) -> None:
+    """Raises `UsageError` for the first flag that Beam does not know, and suggests another."""
+    parser = beam_parser()
+    _, unknown = parser.parse_known_args(list(arguments))
+    if not unknown:
+        return
+    given = unknown[0].partition("=")[0]
+    ours = [*(flag(field.name) for field in dataclasses.fields(job)), "--json", "--config"]
+    close = difflib.get_close_matches(given, ours, n=1, cutoff=0.75)
+    # Beam has hundreds of options, and any word resembles one of them, so these must match better.
+    close += difflib.get_close_matches(given, parser._option_string_actions, n=1, cutoff=0.85)
+    hint = f"Did you mean {close[0]}?" if close else "See --help."
+    raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
+
+
 def runner_name(options: PipelineOptions) -> str:
+    """Returns the runner's short name in lower case, such as `flink` for `FlinkRunner`."""
     name: str = options.view_as(beam_options.StandardOptions).runner or "direct"
     return name.rpartition(".")[2].lower().removesuffix("runner")
 
 
 def is_direct(options: PipelineOptions) -> bool:
+    """Returns whether the options name Beam's direct runner, or no runner at all."""
     return runner_name(options) in _DIRECT
 
 
@@ -81,22 +101,21 @@ def is_dask(options: PipelineOptions) -> bool:
 
 
 def is_template(options: PipelineOptions) -> bool:
-    """Whether the pipeline is only described now, and Dataflow starts it after we have exited."""
+    """Returns whether the pipeline is only saved as a template, which Dataflow starts later."""
     return bool(options.view_as(beam_options.GoogleCloudOptions).template_location)
 
 
 def environment(options: PipelineOptions) -> str:
-    """Where a remote runner's Python workers live: DOCKER, PROCESS, EXTERNAL or LOOPBACK."""
+    """Returns where a remote runner's Python workers run: DOCKER, PROCESS, EXTERNAL or LOOPBACK."""
     chosen: str | None = options.view_as(beam_options.PortableOptions).environment_type
-    name, master = (
-        runner_name(options),
-        options.view_as(beam_options.FlinkRunnerOptions).flink_master,
-    )
+    name = runner_name(options)
+    master = options.view_as(beam_options.FlinkRunnerOptions).flink_master
     is_embedded = name == "prism" or (name == "flink" and master in EMBEDDED_FLINK)
     return chosen or ("LOOPBACK" if is_embedded else "DOCKER")
 
 
 def _defaults(options: PipelineOptions) -> list[str]:
+    """Returns the flags that a remote runner gets unless the user sets them."""
     name = runner_name(options)
     if name == "dataflow":
         return []
@@ -104,6 +123,7 @@ def _defaults(options: PipelineOptions) -> list[str]:
 
 
 def _check_remote(options: PipelineOptions, job: JobDefinition) -> None:
+    """Raises `UsageError` if the runner is unknown, lacks an option, or cannot see the files."""
     from apache_beam.runners.runner import create_runner
 
     name = options.view_as(beam_options.StandardOptions).runner

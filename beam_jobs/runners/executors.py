@@ -1,8 +1,8 @@
-"""The executors of bundles on one machine: threads and processes.
+"""Runs bundles on one machine, in threads or in worker processes.
 
-Beam's own parallel modes listen on every network interface, and its worker processes each import
-TensorFlow anew and outlive a killed launcher. These open no socket, and are forked with the
-imports done.
+Beam has parallel modes of its own, but they listen on every network interface, and their worker
+processes each import TensorFlow anew and outlive a killed launcher. The executors here open no
+socket, and their processes can be forked after the imports are done.
 """
 
 import gc
@@ -33,7 +33,7 @@ _SPAWNED_PROGRAM = (
 
 
 class ThreadExecutor:
-    """Runs each bundle in the engine's thread that hands it over."""
+    """Runs up to `count` bundles at once, each in the thread from which Beam hands it over."""
 
     def __init__(self, count: int) -> None:
         self.bundles_per_stage = count
@@ -55,7 +55,13 @@ class ThreadExecutor:
 
 
 class ProcessExecutor:
-    """`start` is `fork` or `spawn`. `options` are Beam's, for the object stores."""
+    """Runs bundles in worker processes, which end when the launcher ends, even if it is killed.
+
+    Args:
+        count: The number of processes.
+        start: How the processes are started, which is `fork` or `spawn`.
+        options: Beam's options, from which the workers take their settings for S3.
+    """
 
     def __init__(self, count: int, start: str, options: Mapping[str, Any]) -> None:
         # Beam divides a stage's tasks in advance. More bundles than processes even out the load.
@@ -99,6 +105,12 @@ class ProcessExecutor:
 
 
 class _WorkerProcess:
+    """Starts a worker process, and holds the launcher's end of the pipe to it.
+
+    `lifeline` and `held_end` are the reading and the writing end of a pipe that is never written
+    to. Only the launcher keeps `held_end` open, so a read of `lifeline` returns when it is gone.
+    """
+
     def __init__(self, start: str, lifeline: int, held_end: int) -> None:
         self.pipe, theirs = Pipe()
         self._spawned = None
@@ -123,18 +135,24 @@ class _WorkerProcess:
             os.waitpid(self.pid, 0)
 
 
-# A local worker process: it runs the bundles that Beam's direct runner hands it over a pipe.
+# The rest of this module runs in the worker process.
 
 
 def serve(pipe: int, lifeline: int) -> NoReturn:
-    """Serves until the launcher is gone, which closes the `lifeline`, however it ended."""
+    """Runs the bundles that the launcher sends, and exits when the launcher is gone.
+
+    Args:
+        pipe: The file descriptor through which bundles arrive and results go back.
+        lifeline: A file descriptor that reaches its end when the launcher ends, however it ends.
+    """
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=_end_with_launcher, args=[lifeline], daemon=True).start()
         beam_internals.after_fork()
         process_settings.own_the_process()
-        gc.freeze()  # looking for garbage among what a fork inherits would copy all its pages
+        # Looking for garbage among the inherited objects would make the kernel copy their pages.
+        gc.freeze()
         launcher = Connection(pipe)
         options, tempfile.tempdir = launcher.recv()
         with s3_options.configured(options):
@@ -164,6 +182,11 @@ def _run_bundles(launcher: Connection) -> None:
 
 
 def picklable_error(error: BaseException) -> BaseException:
+    """Returns a copy of a worker's error that can be sent to the launcher, with its traceback.
+
+    If an I/O error caused the error, the copy is of that cause. An error that cannot be pickled
+    becomes a `RuntimeError` with the same text.
+    """
     trace = "In a worker process:\n" + "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(storage.io_error_behind(error) or error))

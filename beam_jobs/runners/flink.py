@@ -1,4 +1,7 @@
-"""What Beam's Flink runner leaves undone: checking that artifacts can arrive, and cancelling."""
+"""Does two things that Beam's Flink runner leaves undone.
+
+It checks that the workers can get the files that Beam stages, and it cancels a job.
+"""
 
 import dataclasses
 import json
@@ -20,7 +23,7 @@ _REQUEST_SECONDS = 15
 
 
 def master_url(options: PipelineOptions) -> str | None:
-    """Of the cluster's REST API. None unless the job goes to a Flink that runs by itself."""
+    """Returns the URL of the Flink cluster's REST API, or None if the job uses no such cluster."""
     master: str = options.view_as(pipeline_options.FlinkRunnerOptions).flink_master.strip()
     if beam_options.runner_name(options) != "flink" or master in beam_options.EMBEDDED_FLINK:
         return None
@@ -28,7 +31,11 @@ def master_url(options: PipelineOptions) -> str | None:
 
 
 def review(options: PipelineOptions) -> Iterator[str]:
-    """Refuses what cannot work, and gives a notice for what may not."""
+    """Yields a notice for each Flink option that may not work as the user expects.
+
+    Raises:
+        UsageError: The workers certainly cannot get the files that Beam stages for them.
+    """
     master = master_url(options)
     if master is None:
         return
@@ -37,7 +44,8 @@ def review(options: PipelineOptions) -> Iterator[str]:
     artifacts_arrive = (
         flink.flink_submit_uber_jar
         or options.view_as(pipeline_options.JobServerOptions).artifacts_dir
-        or options.view_as(pipeline_options.PortableOptions).job_endpoint  # it has its own folder
+        # A job server that runs by itself has its own folder for the artifacts.
+        or options.view_as(pipeline_options.PortableOptions).job_endpoint
     )
     if not artifacts_arrive and environment != "LOOPBACK":
         message = (
@@ -61,7 +69,7 @@ def review(options: PipelineOptions) -> Iterator[str]:
 
 
 def _is_this_machine(url: str) -> bool:
-    """Only an address of this machine can be bound."""
+    """Returns whether the URL's host is this machine. Only a local address can be bound."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(urllib.parse.urlsplit(url).hostname, 0)[0]
         with socket.socket(family, kind) as probe:
@@ -73,10 +81,10 @@ def _is_this_machine(url: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FlinkJob:
-    """Known by its name, because Beam does not tell Flink's id.
+    """A job on a Flink cluster. It is found by its name, because Beam does not give Flink's id.
 
-    Beam's own `cancel` does not get there. Ctrl-C ends the job server before it can be asked, and
-    with an uber jar the request goes to a path that Flink does not have.
+    Beam's own `cancel` does not reach Flink. Ctrl-C ends Beam's job server before it can be asked,
+    and with an uber jar the request goes to a path that Flink does not have.
     """
 
     master: str
@@ -84,7 +92,10 @@ class FlinkJob:
 
     @classmethod
     def named(cls, options: PipelineOptions, attempt: str) -> "FlinkJob | None":
-        """Gives the job in `options` a name that no other has."""
+        """Makes the job's name in `options` unique by appending the run's id, and returns the job.
+
+        The result is None, and the options stay as they are, if the job uses no Flink cluster.
+        """
         master = master_url(options)
         if master is None:
             return None
@@ -93,6 +104,7 @@ class FlinkJob:
         return cls(master, naming.job_name)
 
     def cancel(self) -> None:
+        """Asks Flink to cancel the job, unless it has already ended."""
         for job in self._request("GET", "jobs/overview")["jobs"]:
             if job["name"] == self.name and job["state"] not in _ENDED:
                 self._request("PATCH", f"jobs/{job['jid']}?mode=cancel")

@@ -1,4 +1,4 @@
-"""The runner on one machine: which executor it has, or Beam's stock engine."""
+"""Chooses how a pipeline runs on one machine: in threads, in processes, or on stock Beam."""
 
 import contextlib
 import dataclasses
@@ -16,16 +16,20 @@ from beam_jobs.runners.bundles import Executor
 
 # The releases whose internals beam_internals.py is known to fit. setup.py allows only these.
 TESTED_BEAM = ("2.78", "2.79")
-# Below this much input, threads finish before processes would have paid for their start.
+# With fewer bytes of input than this, starting processes takes longer than they save.
 _PROCESSES_FROM = {"fork": 16 << 20, "spawn": 1 << 30}
-_MAX_THREADS = 8  # they share one interpreter, and one process's memory limit
+_MAX_THREADS = 8  # threads share one interpreter and the memory limit of one process
 
 
 class RememberingOptions(PipelineOptions):
-    """Beam asks for a view at each transform, and builds an argument parser for each view."""
+    """Beam's options with a cache for `view_as`.
+
+    Beam asks for a view of the options at each transform, and otherwise builds a new argument
+    parser every time.
+    """
 
     def view_as(self, cls: Any) -> Any:
-        views = self.__dict__.setdefault("_views", {})  # they share their values with this one
+        views = self.__dict__.setdefault("_views", {})  # all views share the same values
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]
@@ -33,7 +37,14 @@ class RememberingOptions(PipelineOptions):
 
 @dataclasses.dataclass(frozen=True)
 class LocalEngine:
-    """`start` is `threads`, `fork`, `spawn`, or `stock` for the engine as Beam has it."""
+    """The way in which this machine runs a job's pipelines.
+
+    Attributes:
+        start: `threads` for threads, and `fork` or `spawn` for processes that are started in that
+            way. `stock` is Beam's unchanged runner, for a release of Beam that is not tested.
+        workers: The number of threads or processes.
+        options: Beam's options.
+    """
 
     start: str
     workers: int
@@ -43,6 +54,14 @@ class LocalEngine:
     def choose(
         cls, workers: int | None, input_bytes: int, fork: bool, options: PipelineOptions
     ) -> "LocalEngine":
+        """Returns the engine that suits the size of the input.
+
+        Args:
+            workers: The value of `--workers`. Without it, Beam's `--direct_num_workers` counts, and
+                then the number of usable cores.
+            input_bytes: How much input the run has to decode.
+            fork: Whether this process can safely be forked, as `may_fork` says.
+        """
         asked = options.get_all_options(drop_default=True).get("direct_num_workers")
         workers = workers or asked or usable_cores()
         start = "fork" if fork else "spawn"
@@ -54,10 +73,12 @@ class LocalEngine:
 
     @property
     def threads(self) -> int:
+        """How many threads a single process of this engine may keep busy."""
         return min(self.workers, _MAX_THREADS)
 
     @property
     def notice(self) -> str | None:
+        """The message for the user if the job has to run on Beam's stock engine, or else None."""
         if self.start != "stock":
             return None
         return (
@@ -67,9 +88,11 @@ class LocalEngine:
 
     @contextlib.contextmanager
     def runner(self, when_planned: Callable[[], object] = lambda: None) -> Iterator[Any]:
-        """For one pipeline. No process outlives the block.
+        """Yields the runner for one pipeline. No worker process outlives the block.
 
-        `when_planned` is called before the first stage runs: on the stock engine, at once.
+        Args:
+            when_planned: Is called just before the first stage runs. The stock engine offers no
+                such moment, so there it is called at once.
         """
         if self.start == "stock":
             when_planned()
@@ -90,11 +113,15 @@ class LocalEngine:
 
 
 def beam_is_tested() -> bool:
+    """Returns whether `beam_internals` is known to fit the installed release of Beam."""
     return any(beam.__version__.startswith(f"{release}.") for release in TESTED_BEAM)
 
 
 def may_fork() -> bool:
-    """A fork keeps only the calling thread, so nothing else may be running in the process."""
+    """Returns whether this process can safely be forked.
+
+    A fork keeps only the calling thread, so neither Python nor TensorFlow may have other threads.
+    """
     eager = sys.modules.get("tensorflow.python.eager.context")
     context = eager.context_safe() if eager else None
     tensorflow_runs = context is not None and context._initialized
@@ -102,10 +129,10 @@ def may_fork() -> bool:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within a container's CPU quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """Returns how many cores this process may use, within a container's CPU quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())
         cores = min(cores, math.ceil(quota / period))

@@ -1,4 +1,4 @@
-"""The files of a job of one's own, which travel to a cluster's workers inside the pipeline."""
+"""Finds the source files of a user's own job, and sends their code along with the pipeline."""
 
 import ast
 import contextlib
@@ -18,7 +18,11 @@ _OURS = ("beam_jobs", "shardmill", "builtins")
 
 @contextlib.contextmanager
 def by_value(job_class: type) -> Iterator[None]:
-    """Within the block, Beam pickles what those files define, not only its names."""
+    """Makes Beam pickle the code in the job's own files until the block ends.
+
+    Otherwise Beam would pickle only the names of their classes and functions, which a cluster's
+    workers could not import.
+    """
     paths = {path for base in own_bases(job_class) for path in files_behind(base)}
     with contextlib.ExitStack() as stack:
         for name, module in list(sys.modules.items()):
@@ -31,10 +35,12 @@ def by_value(job_class: type) -> Iterator[None]:
 
 
 def own_bases(job_class: type) -> list[type]:
+    """Returns the job's class and its base classes, except for those of shardmill and Python."""
     return [base for base in job_class.__mro__ if base.__module__.partition(".")[0] not in _OURS]
 
 
 def file_of(thing: Any) -> str | None:
+    """Returns the absolute path of the file that defines a class, function or module, if any."""
     with contextlib.suppress(OSError, TypeError):
         path = os.path.abspath(inspect.getfile(thing))
         return path if os.path.isfile(path) else None
@@ -42,7 +48,10 @@ def file_of(thing: Any) -> str | None:
 
 
 def files_behind(job_class: type) -> set[str]:
-    """The class's file, and those in or below its folder that it imports, directly or not."""
+    """Returns the paths of the class's file and of the user's modules that this file imports.
+
+    Indirect imports count too. Absolute imports are only looked for in and below the file's folder.
+    """
     own = file_of(job_class)
     if not own or not own.endswith(".py"):
         return set()
@@ -55,6 +64,7 @@ def files_behind(job_class: type) -> set[str]:
 
 
 def _imported_files(path: str, folder: Path) -> Iterator[str]:
+    """Yields the files that the imports in `path` name. Absolute imports start at `folder`."""
     names = []
     for node in ast.walk(ast.parse(Path(path).read_bytes())):
         if isinstance(node, ast.Import):
@@ -68,6 +78,8 @@ def _imported_files(path: str, folder: Path) -> Iterator[str]:
         is_ours = (
             str(start) == own_packages.ROOT and name.partition(".")[0] in own_packages.PACKAGES
         )
-        for candidate in () if is_ours else (Path(f"{stem}.py"), stem / "__init__.py"):
+        if is_ours:
+            continue
+        for candidate in (Path(f"{stem}.py"), stem / "__init__.py"):
             if candidate.is_file():
                 yield str(candidate)

@@ -1,6 +1,6 @@
-"""Settings for a process that only runs a job: the command's, or a worker's.
+"""Tunes a process that does nothing but run a job, such as the command or a worker.
 
-A program that calls a job from Python keeps its own settings.
+These settings affect the whole process, so a program that calls a job from Python keeps its own.
 """
 
 import contextlib
@@ -15,18 +15,19 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
-    "TF_NUM_INTEROP_THREADS": "-1",  # in the calling thread
+    "TF_NUM_INTEROP_THREADS": "-1",  # operations run in the calling thread
     # The graphs are a few elementwise steps, for which a GPU or oneDNN costs more than it gives.
     "CUDA_VISIBLE_DEVICES": "-1",
     "TF_ENABLE_ONEDNN_OPTS": "0",
     "TF_USE_LEGACY_KERAS": "1",  # tf.Transform needs Keras 2, and then Keras 3 is not imported
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the parameters of glibc's `mallopt`
 _collects_seldom = False
 
 
 def own_the_process() -> None:
+    """Limits the libraries to one thread each, and tunes Python and glibc for decoding."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     # A thread that comes back from native code waits this long for one that is running Python.
@@ -40,8 +41,10 @@ def own_the_process() -> None:
 
 
 def collect_seldom() -> None:
-    """Importing TensorFlow and Beam makes a million objects that all stay. Looking for garbage
-    among them after every 700 would take a quarter of the start-up time.
+    """Makes Python look for garbage much less often.
+
+    Importing TensorFlow and Beam makes a million objects, none of which is garbage. Searching them
+    after every 700 new objects, as Python does by default, takes a quarter of the start-up time.
     """
     global _collects_seldom
     _collects_seldom = True
@@ -50,7 +53,10 @@ def collect_seldom() -> None:
 
 @contextlib.contextmanager
 def objects_kept() -> Iterator[None]:
-    """None that exists at the block's end is looked at again. Only after `collect_seldom`."""
+    """Turns garbage collection off for the block, and then exempts all existing objects from it.
+
+    It does nothing unless `collect_seldom` has been called.
+    """
     if not _collects_seldom:
         yield
         return
@@ -63,15 +69,16 @@ def objects_kept() -> Iterator[None]:
 
 
 def move_stderr() -> None:
-    """Gives `sys.stderr` a descriptor of its own, so that native code's can be muted apart."""
+    """Gives `sys.stderr` its own file descriptor, so that native code can be muted separately."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
 
 
 @contextlib.contextmanager
 def native_noise_muted() -> Iterator[None]:
-    """While TensorFlow loads, it logs to descriptor 2 before it has read its own log level.
+    """Discards what native code writes to standard error during the block.
 
-    Does nothing unless `move_stderr` has been called.
+    While TensorFlow loads, it logs there before it has read its own log level. This does nothing
+    unless `move_stderr` has been called, or if the user has chosen another log level.
     """
     if sys.stderr is sys.__stderr__ or os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
         yield

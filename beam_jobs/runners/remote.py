@@ -1,4 +1,7 @@
-"""Follow a submitted job to its end. The launcher never leaves one without stopping it."""
+"""Runs a job on a remote runner, such as Flink or Dataflow, and follows it to its end.
+
+Such a job can outlive its launcher, so the launcher stops the job whenever it gives up waiting.
+"""
 
 import time
 from collections.abc import Callable
@@ -12,17 +15,24 @@ from beam_jobs.runners.flink import FlinkJob
 from schemas.errors import JobError
 from transforms.staging.control import RunControl
 
+CONNECT_SECONDS = 60
 POLL_SECONDS = 10
-# Polls in a row without an answer. Dataflow's API comes back; a job server that died does not.
+# The launcher gives up after this many polls in a row have had no answer. It waits longer for
+# Dataflow, whose API comes back after an outage, than for a job server, which has probably died.
 DATAFLOW_UNANSWERED_POLLS = 360
 JOB_SERVER_UNANSWERED_POLLS = 6
 
 
 class RemoteJob:
-    """Make it before the pipeline: it names the job in `options`, and Beam changes them later.
+    """Submits one pipeline to a remote runner, and waits for it.
+
+    Make this object before the pipeline. It gives the job its name in `options`, and it reads
+    options that Beam changes later.
 
     Args:
-        has_delivered: Whether the job's last step has run, as staging shows it.
+        control: Tells the job's workers to stop if the launcher gives up.
+        has_delivered: Returns whether the job's last step has left its result in staging.
+        notice: Receives the messages for the user.
     """
 
     def __init__(
@@ -41,12 +51,12 @@ class RemoteJob:
         self._max_unanswered = (
             DATAFLOW_UNANSWERED_POLLS if on_dataflow else JOB_SERVER_UNANSWERED_POLLS
         )
-        # Beam ends the workers in this process as soon as its wait fails.
+        # LOOPBACK workers run in this process, and Beam ends them as soon as its wait fails.
         self._ends_with_wait = beam_options.environment(options) == "LOOPBACK"
         self._has_ended = False
 
     def run(self, pipeline: Any) -> Any:
-        """Returns Beam's result once the job is done, or None for a template."""
+        """Runs the pipeline, and returns Beam's result when it is done, or None for a template."""
         result = None
         try:
             result = pipeline.run()
@@ -66,7 +76,11 @@ class RemoteJob:
         return result
 
     def _final_state(self, result: Any) -> str:
-        """Beam's wait raises when the job fails, and also when it only loses sight of the job."""
+        """Waits for the job to end, and returns its last state.
+
+        Beam's wait raises when the job fails, but also when it only loses contact with the job. In
+        that case this method goes on by polling.
+        """
         try:
             state: str | None = result.wait_until_finish()
         except Exception as error:
@@ -83,9 +97,10 @@ class RemoteJob:
                 return str(PipelineState.DONE)
             unanswered = unanswered + 1 if state is None else 0
             if unanswered > self._max_unanswered:
+                seconds = self._max_unanswered * POLL_SECONDS
                 raise JobError(
-                    f"the runner has not answered for {self._max_unanswered * POLL_SECONDS} s, so its "
-                    "job is told to stop. The same command continues the work."
+                    f"the runner has not answered for {seconds} s, so its job is told to stop. "
+                    "The same command continues the work."
                 )
             time.sleep(POLL_SECONDS)
             state = _state_of(result)
@@ -94,24 +109,28 @@ class RemoteJob:
     def _delivered(self) -> bool:
         try:
             return self._has_delivered()
-        except Exception:  # what hides the runner may hide the store too
+        except Exception:  # the outage that hides the runner may hide the store too
             return False
 
     def _abandon(self, result: Any) -> None:
-        """Each way is tried whatever became of the others, and none hides why we are leaving."""
+        """Stops the job, both through staging and through the runner.
+
+        Each way is tried even if another has failed. No failure is raised, because that would hide
+        the error for which the launcher is giving up.
+        """
         _failure_of(self._control.stop)
         failure = _failure_of(result.cancel) if result is not None else None
         if self._flink:
             failure = _failure_of(self._flink.cancel)
         if failure:
             self._notice(
-                "the runner's job could not be cancelled. It cannot publish, but see that it "
-                f"has ended: {failure}"
+                "the runner's job could not be cancelled. It cannot publish anything, but make "
+                f"sure that it has ended: {failure}"
             )
 
 
 def _state_of(result: Any) -> str | None:
-    """None if the runner does not answer. Each runner's client has errors of its own."""
+    """Returns the job's state, or None if the runner's client raises an error of any kind."""
     try:
         return str(result.state)
     except Exception:
@@ -119,6 +138,7 @@ def _state_of(result: Any) -> str | None:
 
 
 def _failure_of(action: Callable[[], object]) -> str | None:
+    """Calls the action, and returns its error as one short line, or None if it succeeded."""
     try:
         action()
     except Exception as error:
@@ -126,20 +146,22 @@ def _failure_of(action: Callable[[], object]) -> str | None:
     return None
 
 
-# The checks of a remote runner that wait until there is work to submit.
-
-
-CONNECT_SECONDS = 60
-
-
 def check(options: PipelineOptions, notice: Callable[[str], None]) -> None:
+    """Checks that the remote runner can take a job. It is called only when there is work to do.
+
+    Raises:
+        JobError: The options cannot work on Flink, or the job server does not answer.
+    """
     for text in flink.review(options):
         notice(text)
     _check_job_server(options)
 
 
 def _check_job_server(options: PipelineOptions) -> None:
-    """Beam would wait for the connection as long as we let it wait for the whole job."""
+    """Raises `JobError` if no job server answers at `--job_endpoint`.
+
+    Beam has one timeout for connecting and for the whole job, so by itself it would wait a year.
+    """
     import grpc
 
     portable = options.view_as(PortableOptions)

@@ -1,4 +1,4 @@
-"""Send the running copy of shardmill to a cluster's workers, as a wheel."""
+"""Sends the running copy of shardmill to a cluster's workers, as a wheel."""
 
 import base64
 import contextlib
@@ -27,7 +27,11 @@ _BEAMS_OWN_IMAGE = re.compile(r"(^|/)beam_python[\d.]+_sdk([:@]|$)")
 
 @contextlib.contextmanager
 def shipped(options: PipelineOptions, notice: Callable[[str], None]) -> Iterator[None]:
-    """Adds the wheel to `options`, unless the workers are this process or have their own image."""
+    """Adds a wheel of shardmill to the packages in `options`. The wheel exists during the block.
+
+    No wheel is added if the workers run inside this process, or in a container image of the user's.
+    In the second case, `notice` is told that the image must have shardmill.
+    """
     with contextlib.ExitStack() as stack:
         image = _settle_image(options)
         if image and not _BEAMS_OWN_IMAGE.search(image):
@@ -40,7 +44,11 @@ def shipped(options: PipelineOptions, notice: Callable[[str], None]) -> Iterator
 
 
 def _settle_image(options: PipelineOptions) -> str | None:
-    """The workers' image. Only Dataflow reads --sdk_container_image, so others are told it."""
+    """Returns the workers' container image, or None if the user has named none.
+
+    Only Dataflow reads `--sdk_container_image`. For other runners, this copies the image into
+    `--environment_config` unless the options already name an image for them.
+    """
     image: str | None = options.view_as(WorkerOptions).sdk_container_image
     on_dataflow = beam_options.runner_name(options) == "dataflow"
     if on_dataflow or beam_options.environment(options) != "DOCKER":
@@ -55,9 +63,10 @@ def _settle_image(options: PipelineOptions) -> str | None:
 
 
 def build_wheel(folder: str) -> str:
-    """Packs the imported packages, and pins the libraries at the versions that are installed here.
+    """Writes a wheel of the running shardmill into `folder`, and returns the wheel's path.
 
-    It needs no `setup.py`, so a checkout and an installed copy give the same wheel.
+    The wheel pins the libraries at the versions that are installed here. Building it needs no
+    `setup.py`, so a checkout and an installed copy give the same wheel.
     """
     root = Path(own_packages.ROOT)
     files = {
@@ -67,17 +76,16 @@ def build_wheel(folder: str) -> str:
     }
     stem = f"shardmill-{shardmill.__version__}"
     metadata = ["Metadata-Version: 2.1", "Name: shardmill", f"Version: {shardmill.__version__}"]
-    metadata += [
-        f"Requires-Dist: {n}=={v}" for n, v in library_versions().items() if n != "shardmill"
-    ]
+    for name, version in library_versions().items():
+        if name != "shardmill":
+            metadata.append(f"Requires-Dist: {name}=={version}")
     files[f"{stem}.dist-info/METADATA"] = "\n".join([*metadata, ""]).encode()
     files[f"{stem}.dist-info/WHEEL"] = (
         b"Wheel-Version: 1.0\nGenerator: shardmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     )
     record = [f"{name},sha256={_hash(data)},{len(data)}" for name, data in files.items()]
-    files[f"{stem}.dist-info/RECORD"] = "\n".join(
-        [*record, f"{stem}.dist-info/RECORD,,", ""]
-    ).encode()
+    record.append(f"{stem}.dist-info/RECORD,,")
+    files[f"{stem}.dist-info/RECORD"] = "\n".join([*record, ""]).encode()
     path = os.path.join(folder, f"{stem}-py3-none-any.whl")
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, data in files.items():
@@ -86,4 +94,5 @@ def build_wheel(folder: str) -> str:
 
 
 def _hash(data: bytes) -> str:
+    """Returns the SHA-256 of the data in the form that a wheel's RECORD file uses."""
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

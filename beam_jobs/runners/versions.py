@@ -1,4 +1,4 @@
-"""The versions of shardmill and of the libraries that its workers need."""
+"""Looks up the versions of shardmill and of the libraries that its workers need."""
 
 import contextlib
 import importlib.metadata
@@ -10,11 +10,12 @@ _LIBRARIES = (
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
     *("soundfile", "soxr", "av", "rasterio", "pyogrio", "shapely", "pillow", "ml-dtypes"),
     *("numba", "cattrs", "xxhash", "beautifulsoup4", "charset-normalizer"),
-    *("gcsfs", "s3fs", "aiobotocore", "botocore"),  # the last two fit each other only in pairs
+    *("gcsfs", "s3fs", "aiobotocore", "botocore"),  # each aiobotocore needs a certain botocore
 )
 
 
 def library_versions() -> dict[str, str]:
+    """Returns the version of each installed library by its name, and shardmill's own."""
     versions = {"shardmill": shardmill.__version__}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""A job's input: listing files, and reading archives, text, tables and TFRecords."""
+"""Reads a job's input: it lists the files, and reads archives, text, tables and TFRecords."""
 
 from shardmill import storage
 from transforms.io import s3_options

@@ -1,4 +1,4 @@
-"""Where a record comes from, and the account of every record that a job meets."""
+"""Tracks where each record comes from, and what became of every record that a job has read."""
 
 import collections
 import dataclasses
@@ -11,12 +11,17 @@ from transforms.io.sources import Source
 
 
 class Origin(NamedTuple):
-    """Where an output record comes from.
+    """Says which input record an output record comes from.
 
-    Attributes:
-        number: The input record's number in its source, from 0.
-        part: Tells apart the windows or segments that one input record gives.
-        place: The position in words, such as `line 3`.
+    Together with the seed, the origin decides the record's place in the shuffled split.
+
+        origin = Origin(source, number=2, place="line 3")
+
+    Args:
+        source: The file or archive member that holds the input record.
+        number: The input record's number in its source, counted from 0.
+        part: Tells apart the windows or segments that come from the same input record.
+        place: The position in words, such as `line 3`. Error messages show it.
     """
 
     source: Source
@@ -26,17 +31,39 @@ class Origin(NamedTuple):
 
 
 class TooManyBadRecordsError(Exception):
-    """Stops a unit whose own rejects are past the limit already."""
+    """Stops the decoding of a unit that by itself has more bad records than the run allows."""
 
 
 @dataclasses.dataclass
 class Ledger:
-    """Every record that is `read` must end in a batch, in `skip` or in `reject`.
+    """Counts the input records that a job's `decode` reads, skips and rejects.
+
+    Every record that is counted with `read` must end up in a batch, in `skip` or in `reject`.
+    Otherwise the job fails, because it would have lost records without saying so.
+
+        for number, line in source.lines():
+            ledger.read()
+            if line.startswith("#"):
+                ledger.skip("comment")
+            elif "," not in line:
+                ledger.reject(Origin(source, number - 1), BadRecord("no comma"))
+            else:
+                ...  # The record goes into a batch.
+
+    Args:
+        max_rejects: `reject` raises `TooManyBadRecordsError` once there are more rejects than this.
+        max_kept: How many rejects are described in `rejects`. Later ones are only counted.
+        listeners: Functions that are called with the origin and the description of every reject.
 
     Attributes:
-        rejects: The first `max_kept` of them. `rejected` counts all, by reason.
-        listeners: Are told of every reject.
-        seen: For each kind of thing, the values that were met, for the job's `check_decoded`.
+        num_read: How many input records have been read.
+        skipped: How many records were skipped, by reason.
+        notes: The counts that `note` has received, by their text.
+        rejects: A description of each of the first `max_kept` rejects.
+        rejected: How many records were rejected, by reason.
+        seen: The counts that `observe` has received, by kind and then by value. The job's
+            `check_decoded` gets their sum over the whole input.
+        findings: The warnings that `warn` has received.
     """
 
     max_rejects: float = float("inf")
@@ -54,28 +81,74 @@ class Ledger:
     findings: Findings = dataclasses.field(default_factory=Findings)
 
     def read(self, count: int = 1) -> None:
+        """Counts input records as read. Call it before you yield, skip or reject them.
+
+            ledger.read(len(rows))
+
+        Args:
+            count: How many records were read.
+        """
         self.num_read += count
 
     def skip(self, reason: str) -> None:
-        """A sound record that the options leave out."""
+        """Counts one record that is valid, but that the job's options leave out.
+
+            ledger.skip("shorter than --duration")
+
+        Args:
+            reason: A few words by which the skipped records are counted in the summary.
+        """
         self.skipped[reason] += 1
 
     def note(self, what: str, count: int = 1) -> None:
-        """Counts something that the user should hear of."""
+        """Counts something for the summary that does not change what becomes of a record.
+
+            ledger.note("values that were clipped", 12)
+
+        Args:
+            what: Names the things that are counted, in the plural.
+            count: How many there were. A count of 0 adds no note.
+        """
         if count:
             self.notes[what] += count
 
     def warn(self, warning: DataWarning, source: Source | None = None) -> None:
-        """Warnings of one code are added up, and name their first sources."""
+        """Adds a warning about the data. Warnings with the same code become one warning.
+
+            ledger.warn(DataWarning("gap", "the sensor paused for over a second"), source)
+
+        Args:
+            warning: The code, the message and the count of the warning.
+            source: The file that the warning is about. The first few such files are named.
+        """
         self.findings.add(warning, str(source or ""))
 
     def observe(self, kind: str, value: str, count: int = 1) -> None:
-        """Counts a value of which the input has few different ones, such as a sample rate."""
+        """Counts a value of which the whole input has only a few different ones.
+
+            ledger.observe("sample rate", "16000")
+
+        Args:
+            kind: The name of the property that was observed.
+            value: The value of that property, as text.
+            count: How often the value was seen.
+        """
         if kind not in self.seen:
             self.seen[kind] = collections.Counter()
         self.seen[kind][value] += count
 
     def reject(self, origin: Origin, fault: BadRecord) -> None:
+        """Counts one input record as bad, and notes where it is and what is wrong with it.
+
+            ledger.reject(Origin(source, 2, place="line 3"), BadRecord("too few columns"))
+
+        Args:
+            origin: The input record. It must have been counted with `read`.
+            fault: What is wrong. If it names a place, that place is reported and not the origin's.
+
+        Raises:
+            TooManyBadRecordsError: There are now more than `max_rejects` rejects. Do not catch it.
+        """
         entry = {
             "file": origin.source.path,
             "member": origin.source.name if origin.source.data is not None else None,
@@ -94,5 +167,6 @@ class Ledger:
 
 
 def describe_reject(reject: Mapping[str, Any]) -> str:
+    """Returns an entry of `Ledger.rejects` as one line, such as `a.csv: line 3: no label`."""
     keys = ("file", "member", "position", "reason", "detail")
     return ": ".join(dict.fromkeys(reject[key] for key in keys if reject[key]))

@@ -1,8 +1,7 @@
-"""From the files, folders and globs of `--input` to a sorted list of sources."""
+"""Turns the files, folders and glob patterns of `--input` into a sorted list of sources."""
 
 import fnmatch
 import glob
-import itertools
 import json
 import os
 import posixpath
@@ -17,12 +16,24 @@ from transforms.io.sources import Source
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a relative path is, or lies in, something that a file manager left behind."""
+    """Returns whether any part of a relative path starts with a dot or is `__MACOSX`."""
     return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
 
 
 def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[Source]]:
-    """The files that were named or matched, and the files found in folders; each file once."""
+    """Lists the input files. A file that several inputs lead to is listed only once.
+
+    Args:
+        inputs: The absolute paths of files and folders, and glob patterns.
+        output: The job's output folder, whose files are never input.
+
+    Returns:
+        Two sorted lists. The first has the files that were named or that a pattern matched. The
+        second has the files that were only found inside a folder.
+
+    Raises:
+        JobError: One of the inputs leads to no file.
+    """
     named: dict[str, Source] = {}
     found: dict[str, Source] = {}
     real = RealPaths()
@@ -30,12 +41,11 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
     # The shortest path comes first, so that a file's name does not depend on the flags' order.
     inputs = sorted(inputs, key=lambda path: (len(path), path))
     files = {path: entry for path in inputs if (entry := storage.entry(path))}
-    # A shell may have expanded a pattern. What it matched is read as the pattern would be.
+    # A shell may have expanded a pattern. Its matches get the names that the pattern would give.
     shared = _shared_folder(list(files))
-    siblings = [path for path in inputs if path not in files]
-    shared_by_folders = (
-        _shared_folder(siblings) if len({p.count("/") for p in siblings}) == 1 else None
-    )
+    folders = [path for path in inputs if path not in files]
+    are_equally_deep = len({path.count("/") for path in folders}) == 1
+    shared_by_folders = _shared_folder(folders) if are_equally_deep else None
     for given in inputs:
         if given in files:
             matches: Iterable[tuple[Source, bool]] = [
@@ -64,21 +74,29 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
 
 
 def _shared_folder(paths: Sequence[str]) -> str | None:
-    """The deepest folder above all of several paths, if they are on one disk or in one bucket."""
-    levels = zip(*(path.split("/")[:-1] for path in paths))
-    shared = "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
+    """Returns the deepest folder that holds all of two or more paths, or None if there is none."""
+    shared_names = []
+    for names in zip(*(path.split("/")[:-1] for path in paths)):
+        if len(set(names)) > 1:
+            break
+        shared_names.append(names[0])
+    shared = "/".join(shared_names)
+    # Paths in different buckets share only "gs:/", which is no folder.
     return shared if len(paths) > 1 and shared and not shared.endswith("/") else None
 
 
 def _split_folders_above(source: Source, shared: str | None) -> list[str]:
-    """A split's folder counts from above the input if it is the file's grandparent, as in
-    `--input g/test/cat`, or lies between the folders that were given, as in `--input g/*/*`.
+    """Returns the folders above a source's root that decide its split, outermost first.
+
+    A folder above the input names a split in two cases. It is the file's grandparent, as `test` is
+    in `--input g/test/cat`. Or it lies below `shared`, the folder that holds all the folders that
+    were given, as in `--input g/*/*`.
     """
     folders = source.path.split("/")[:-1]
     reach = len(folders) - shared.count("/") if shared else 0
     above = splits.from_the_split_down(folders[-max(reach, 2) : -len(source.folders)])
     if above and reach < 2 and above[0].lower().startswith("dev"):
-        # Many people keep all their work in ~/dev. As a split it has training data beside it.
+        # Many people keep their work in ~/dev, so it is a split only beside a training folder.
         return above if _has_training_folder("/".join(folders[:-2])) else []
     return above
 
@@ -88,11 +106,12 @@ def _has_training_folder(folder: str) -> bool:
 
 
 def in_order(sources: Iterable[Source]) -> list[Source]:
+    """Returns the sources sorted by name, and by path where the names are equal."""
     return sorted(sources, key=lambda source: (source.name, source.path))
 
 
 def single_file(path: str, option: str) -> Source:
-    """A file that an option names."""
+    """Returns the source for the file at `path`. If it is missing, the error names `option`."""
     entry = storage.entry(storage.absolute(path))
     if entry is None:
         raise JobError(f"{path}: no such file. Check {option}.")
@@ -100,7 +119,10 @@ def single_file(path: str, option: str) -> Source:
 
 
 def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Source]:
-    """The files below a folder that are not hidden, and not in the job's own output."""
+    """Yields the files below a folder, except for hidden files and those in the job's output.
+
+    The sources' names are relative to `base`, which by default is the folder itself.
+    """
 
     real = RealPaths()
 
@@ -114,14 +136,20 @@ def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Sour
 
 
 def _files_matching(path: str, output: str) -> Iterator[tuple[Source, bool]]:
+    """Yields the files of a folder or a pattern, each with whether the pattern matched the file.
+
+    The flag is false for a file that only lies in a matched folder, or that a final `**` matched.
+    """
     # A name that exists is never a pattern, whatever characters it has.
     base, patterns = _split_pattern(path)
     if not patterns:
         yield from ((source, False) for source in files_in(path, output))
         return
-    for source in (
-        files_in(base, output) if not is_local(base) else _local_candidates(base, patterns, output)
-    ):
+    if is_local(base):
+        candidates = _local_candidates(base, patterns, output)
+    else:
+        candidates = files_in(base, output)
+    for source in candidates:
         parts = source.name.split("/")
         if _matches(parts, patterns):
             yield source, patterns[-1] != "**"
@@ -130,7 +158,10 @@ def _files_matching(path: str, output: str) -> Iterator[tuple[Source, bool]]:
 
 
 def _split_pattern(path: str) -> tuple[str, list[str]]:
-    """The longest start of `path` that is a real folder or has no wildcard, and the rest."""
+    """Splits a path into a base folder and the patterns for the levels below that folder.
+
+    The base is the longest start of the path that has no wildcard, or is a folder with files.
+    """
     base, patterns = path, list[str]()
     while glob.has_magic(base) and next(storage.walk(base), None) is None:
         base, last = posixpath.split(base)
@@ -139,6 +170,7 @@ def _split_pattern(path: str) -> tuple[str, list[str]]:
 
 
 def _local_candidates(base: str, patterns: list[str], output: str) -> Iterator[Source]:
+    """Yields the local files that may match, without walking the folders that cannot."""
     for path in glob.iglob("/".join([glob.escape(base), *patterns]), recursive=True):
         if entry := storage.entry(path):
             if not path.startswith(f"{output}/") and not is_hidden(path[len(base) :].lstrip("/")):
@@ -148,6 +180,7 @@ def _local_candidates(base: str, patterns: list[str], output: str) -> Iterator[S
 
 
 def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Returns whether the parts of a path match the patterns. `**` matches any number of parts."""
     if not parts or not patterns:
         return not parts and not patterns
     if patterns[0] == "**":
@@ -158,55 +191,70 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
 def _source(entry: storage.Entry, base: str) -> Source:
     name = entry.path[len(base) :].lstrip("/")
     source = Source(name, entry.path, entry.size, entry.modified, root=posixpath.basename(base))
-    if entry.size or entry.modified:  # a link to nothing has neither
+    if entry.size or entry.modified:  # a broken link has neither a size nor a time
         source.known_by = "content"
     return source
 
 
 def _why_nothing(path: str) -> str:
+    """Returns the reason why an input gave no file, for an error message."""
     if is_local(path) and os.path.isdir(path):
         return "the folder has no files"
     return "the pattern matches nothing" if glob.has_magic(path) else "no such file or folder"
 
 
 def split_out_of_reach(inputs: Sequence[str], sources: Sequence[Source]) -> Iterator[DataWarning]:
-    """A shell's list of files does not tell whether the pattern began in the folder above them."""
-    for source in sources[:1] if len(inputs) > 1 and sources[0].path in inputs else ():
-        *_, outer = ["", *source.path.split("/")[: -1 - len(source.lineage)]]
-        if splits.from_folder(outer) and not splits.from_the_split_down(source.lineage):
-            message = (
-                f"the folder {outer} lies above all the files that were given, so it names no "
-                "split. If it is one, pass the folder, or the pattern in quotes, as --input."
-            )
-            yield DataWarning("split_above_input", message)
+    """Warns if several files were given, and the folder just above their root is a split's.
+
+    A shell replaces a pattern with a list of files, and that list does not show in which folder the
+    pattern began. So the folder is not taken for a split, although the user may have meant it.
+    """
+    if len(inputs) < 2 or sources[0].path not in inputs:
+        return
+    source = sources[0]
+    outer_folders = source.path.split("/")[: -1 - len(source.lineage)]
+    outer = outer_folders[-1] if outer_folders else ""
+    if splits.from_folder(outer) and not splits.from_the_split_down(source.lineage):
+        message = (
+            f"the folder {outer} lies above all the files that were given, so it names no "
+            "split. If it is a split, pass the folder, or the pattern in quotes, as --input."
+        )
+        yield DataWarning("split_above_input", message)
 
 
-# Symbolic links: a file that has several paths is one file.
+# Symbolic links. A file that has several paths counts as one file.
 
 
 class RealPaths:
-    """Resolves each folder once."""
+    """Resolves symbolic links, and remembers the result for each folder."""
 
     def __init__(self) -> None:
         self._folders: dict[str, str] = {}
 
     def folder(self, path: str) -> str:
+        """Returns the folder's path with all links resolved."""
         if path not in self._folders:
             self._folders[path] = storage.real_path(path)
         return self._folders[path]
 
     def in_real_folder(self, path: str) -> str:
-        """In its real folder, under its own name."""
+        """Returns the file's path with its folder resolved, even if the file itself is a link."""
         folder, name = posixpath.split(path)
         return f"{self.folder(folder)}/{name}"
 
     def file(self, path: str) -> str:
+        """Returns the file's path with all links resolved."""
         return storage.real_path(path) if storage.is_link(path) else self.in_real_folder(path)
 
 
 def without_second_paths(sources: Sequence[Source]) -> tuple[list[Source], list[str]]:
-    """The sources with each file once, under its own name if it is listed by that, and the links
-    that were left out. A link stays where planning gave it another meaning, such as a tile's id.
+    """Leaves out the symbolic links that lead to a file which is already among the sources.
+
+    If the file is also listed under its own name, that name is the one that stays. A link stays too
+    if planning gave it other `details` than the file, such as the id of another tile.
+
+    Returns:
+        The remaining sources, and the sorted paths of the links that were left out.
     """
     links = {source for source in sources if source.known_by and storage.is_link(source.path)}
     if not links:

@@ -190,6 +190,7 @@ def _header(
                 )
             return cells, {name: titles.index(_title(title)) for name, title in wanted.items()}
     raise JobError(
-        f"{source}: no row has the title {file_title!r}; the first is {first_few(first, limit=12)}. "
-        "Name the column with --columns file=TITLE, or number the columns if there is no header."
+        f"{source}: no row has the title {file_title!r}; the first is "
+        f"{first_few(first, limit=12)}. Name the column with --columns file=TITLE, or number the "
+        "columns if there is no header."
     )

@@ -1,4 +1,4 @@
-"""A failure to read an input is never a bad record, and never the end of a file.
+"""Makes sure that a failed read is never taken for a bad record or for the end of a file.
 
 Decoders cannot be trusted to pass such a failure on. soundfile takes it for the end of the sound,
 GDAL and `zipfile` take it for a damaged file, and a user's job may catch every exception. So the
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 class _Check:
-    """The first failure of one `checked` block."""
+    """Holds the first read failure that happened in one `checked` block."""
 
     failure: OSError | None = None
 
@@ -26,7 +26,7 @@ class _Check:
             raise self.failure from self.failure.__cause__
 
 
-_open_checks: set[_Check] = set()  # in all threads of this process
+_open_checks: set[_Check] = set()  # the checks of all threads of this process
 _own_checks = contextvars.ContextVar[tuple[_Check, ...]]("own_checks", default=())
 
 
@@ -38,9 +38,9 @@ def checked() -> Iterator[None]:
 
 
 def checked_items(items: Iterable[_T]) -> Iterator[_T]:
-    """Like `checked`, for a generator: no item is passed on once a read has failed.
+    """Yields the items, and raises `OSError` as soon as a read has failed in producing one.
 
-    The caller's own reads between two items are not part of the check.
+    This is `checked` for a generator. The caller's own reads between two items are not checked.
     """
     with _new_check() as check:
         iterator = iter(items)
@@ -65,6 +65,7 @@ def _new_check() -> Iterator[_Check]:
 
 @contextlib.contextmanager
 def _applied(check: _Check) -> Iterator[None]:
+    """Makes the check receive this thread's failures in the block, and raises the first of them."""
     token = _own_checks.set((*_own_checks.get(), check))
     try:
         yield
@@ -87,35 +88,38 @@ def reading(path: str) -> Iterator[None]:
 
 
 def _remember(error: Exception, path: str) -> OSError:
-    """Tells the checks of the error, and returns it as an `OSError` that names the file."""
+    """Hands the error to the open checks, and returns it as an `OSError` that names the file."""
     if isinstance(error, OSError) and error.errno:
         failure = error
         failure.filename = failure.filename or path
     else:
         failure = OSError(errno.EIO, str(error) or type(error).__name__, path)
-    # A thread that a decoder has started is in no block. It may be working for any of them.
+    # A thread that a decoder has started is in no `checked` block of its own. It may be working for
+    # any of the open blocks, so all of them are told.
     for check in _own_checks.get() or _open_checks.copy():
         check.failure = check.failure or failure
     return failure
 
 
 def opened(path: str, open_file: Callable[[], IO[bytes]], quiet: bool = False) -> IO[bytes]:
-    """Opens an input whose failures are remembered. After one failure, every read fails.
+    """Opens an input file whose failures are remembered. After one failure, every read fails.
 
     Args:
-        path: What to call the file in an error.
+        path: The name of the file in an error message.
         open_file: Opens the file for reading.
-        quiet: A failed read gives no bytes and raises nothing, which leaves it to the `checked`
-            block. This is for a C library, through which an exception cannot pass.
+        quiet: A failed read returns no bytes and raises nothing, so only the `checked` block
+            reports it. This is for a C library, through which an exception cannot pass.
     """
     with reading(path):
         return io.BufferedReader(_CheckedFile(open_file(), path, quiet))
 
 
 class _CheckedFile(io.RawIOBase):
+    """An open file that remembers its failures. `opened` describes the arguments."""
+
     def __init__(self, file: Any, path: str, quiet: bool) -> None:
         self._owner = file
-        self._file = getattr(file, "raw", file)  # one buffer is enough
+        self._file = getattr(file, "raw", file)  # the caller adds a buffer of its own
         self._quiet = quiet
         self._failure: OSError | None = None
         self.name = path

@@ -1,4 +1,4 @@
-"""Passes Beam's `--s3_*` and `--aws_*` options on to the client through which we use S3."""
+"""Passes Beam's `--s3_*` and `--aws_*` options on to s3fs, through which shardmill uses S3."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ _beam_options: dict[str, Any] = {}
 
 @contextlib.contextmanager
 def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
-    """Makes Beam's options count in this process until the block ends."""
+    """Applies Beam's options to all of this process's S3 requests until the block ends."""
     before = dict(_beam_options)
     _beam_options.update(beam_options)
     try:
@@ -21,14 +21,14 @@ def configured(beam_options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def use_in_this_process(beam_options: Mapping[str, Any]) -> None:
-    """Makes Beam's options count until others replace them, for a worker that serves many runs."""
+    """Applies Beam's options until the next call. This is for a worker that serves many runs."""
     if _beam_options != beam_options:
         _beam_options.clear()
         _beam_options.update(beam_options)
 
 
 def s3fs_arguments() -> dict[str, Any]:
-    """Returns the arguments of s3fs that stand for the options that count now."""
+    """Returns the options that currently apply, as keyword arguments for s3fs."""
     options = _beam_options or _options_of_a_cluster_worker()
     given = {k: v for k, v in options.items() if k.startswith(("s3_", "aws_")) and v}
     if not given:
@@ -41,6 +41,7 @@ def s3fs_arguments() -> dict[str, Any]:
 
 
 def _options_of_a_cluster_worker() -> Mapping[str, Any]:
-    """On a cluster's worker, Beam hands the pipeline's options to its value providers."""
+    """Returns the pipeline's options if this process is a cluster's worker, and otherwise none."""
+    # Beam's worker hands the pipeline's options to its value providers when it starts.
     providers = sys.modules.get("apache_beam.options.value_provider")
     return (providers and providers.RuntimeValueProvider.runtime_options) or {}

@@ -1,4 +1,4 @@
-"""A piece of an input."""
+"""Defines `Source`, the piece of input that a job's decoder reads."""
 
 import dataclasses
 import io
@@ -17,25 +17,36 @@ ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IG
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Source:
-    """A file, a part of one, or a member of an archive.
+    """One piece of a job's input: a file, a part of a file, or a member of an archive.
 
-    Attributes:
-        name: Its path within the input. With the seed it decides where its records go.
-        path: Where the file, or the archive around it, is.
-        size: In bytes.
+    A job gets its sources from shardmill, and reads each with `lines`, `text`, `read` or `open`. To
+    try a decoder on bytes that are in memory, make a source yourself:
+
+        source = Source("train/a.csv", "train/a.csv", size=4, data=b"1,2\\n")
+        assert list(source.lines()) == [(1, "1,2")]
+
+    Args:
+        name: The path relative to the input folder or within the archive. Together with the seed,
+            it decides where the source's records go in the shards.
+        path: The whole path of the file, or of the archive that holds the member.
+        size: The size in bytes.
         modified: The file's modification time, in seconds since 1970.
         root: The name of the folder or archive that `name` is relative to.
         is_archive: The file is an archive, whose members become sources while it is read.
-        span: Only the records that start within these bytes belong to this source.
-        details: What planning learned about it. It must survive JSON.
-        data: The content of a member.
-        above: Folders above `root` that bear on its split, outermost first.
-        known_by: How a listed file is told from another: by its `content`, or, where it is only
-            read in windows, by its size and `time`. None for a source that a job has made up.
-        parts: The files that it consists of, if `path` is a folder.
-        digest: Of a member's content.
-        given: Its `label`, `split`, `group` and other fields, where its name or a table says.
-        digester: Sees what is read of a file while it is decoded.
+        span: A start and a stop in bytes. Only the records that start between them belong to this
+            source.
+        details: Whatever the job's `plan` wants to tell its `decode` about this source. It is
+            stored as JSON.
+        data: The content, if the source is an archive's member.
+        above: The folders above `root` that decide the split, outermost first.
+        known_by: How a later run recognizes the file. `content` means by its digest. `time` means
+            by its size and modification time, which is for a file that is only read in windows. It
+            is None for a source that a job has made itself.
+        parts: The files that the source consists of, if `path` is a folder.
+        digest: The digest of `data`.
+        digester: Computes the file's digest from the bytes that the decoder reads.
+        given: The `label`, `split`, `group` and other fields that the file's name or a table gives
+            to this source.
     """
 
     name: str
@@ -60,30 +71,39 @@ class Source:
 
     @property
     def file_name(self) -> str:
+        """The last part of `name`, such as `a.csv` for `train/a.csv`."""
         return self.name.rpartition("/")[2]
 
     @property
     def folders(self) -> tuple[str, ...]:
-        """The folders above it, from the input's own folder down."""
+        """The folders from `root` down to the file, such as `("data", "train")`."""
         return (self.root, *self.name.split("/")[:-1])
 
     @property
     def lineage(self) -> tuple[str, ...]:
-        """The folders that its split and class come from, however the input was spelled."""
+        """The folders that decide the split and the class: those in `above`, then `folders`."""
         return (*self.above, *self.folders)
 
     @property
     def unpacked_path(self) -> str:
-        """Its path, with an archive taken for a folder."""
+        """The whole path, as if an archive were a folder: `har/a.csv` for `a.csv` in `har.zip`."""
         return self.path if self.data is None else unpacked_path(self.path, self.name)
 
     @property
     def weight(self) -> int:
-        """The bytes of input that it stands for."""
+        """How many bytes of input the source stands for: those of its span, or else all."""
         return self.span[1] - self.span[0] if self.span else self.size
 
     def open(self, stop: int | None = None) -> IO[bytes]:
-        """Nothing from `stop` on will be read, so an object is not fetched beyond it."""
+        """Opens the source as a binary file in which you can seek.
+
+            with source.open() as file:
+                header = file.read(44)
+
+        Args:
+            stop: A promise that nothing will be read from this byte on, so that an object store
+                need not send the rest.
+        """
         if self.data is not None:
             return io.BytesIO(self.data)
 
@@ -94,6 +114,13 @@ class Source:
         return read_failures.opened(self.path, open_file)
 
     def read(self) -> bytes:
+        """Returns the whole content as bytes. Use `open` for a file that may be large.
+
+            values = np.frombuffer(source.read(), "<f4")
+
+        Raises:
+            JobError: The file is larger than 256 MiB.
+        """
         if self.data is not None:
             return self.data
         if self.size > limits.MEMBER:
@@ -107,24 +134,43 @@ class Source:
         return data
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Its lines, numbered from 1, whatever the encoding and the line endings."""
+        """Yields each line's number, counted from 1, and its text without the line ending.
+
+        The encoding is recognized, and any kind of line ending is accepted.
+
+            for number, line in source.lines():
+                cells = line.split(",")
+        """
         with self.open() as file:
             yield from text.read_lines(file, str(self))
 
     def text(self) -> str:
+        """Returns the whole content as text, which is decoded in the same way as by `lines`.
+
+        settings = json.loads(source.text())
+        """
         return text.decode_text(self.read(), str(self))
 
     def to_json(self) -> list[Any]:
+        """Returns the fields that planning sets, as a list that `from_json` reads back."""
         parts = [part.to_json() for part in self.parts]
         return [*(getattr(self, name) for name in _PLANNED_FIELDS), parts]
 
     @classmethod
     def from_json(cls, entry: Sequence[Any]) -> "Source":
+        """Returns the source that `to_json` has described.
+
+            copy = Source.from_json(source.to_json())
+
+        Args:
+            entry: The result of `to_json`.
+        """
         parts = [cls.from_json(part) for part in entry[-1]]
         return cls(**dict(zip(_PLANNED_FIELDS, entry)), parts=parts)
 
 
 def unpacked_path(archive: str, member: str) -> str:
+    """Returns a member's path as if its archive were a folder, without the archive's ending."""
     return f"{ARCHIVE_ENDING.sub('', archive)}/{member}"
 
 

@@ -1,4 +1,4 @@
-"""TFRecord files as a job's input: dividing large ones, and reading them into a ledger."""
+"""Reads TFRecord files as a job's input, and divides large files among several workers."""
 
 import collections
 import contextlib
@@ -24,6 +24,7 @@ _DATA_SET_SPLIT = "data_set_split"
 
 
 def has_tfrecord_name(source: Source) -> bool:
+    """Returns whether the file's name contains `.tfrecord`, in upper or lower case."""
     return ".tfrecord" in source.file_name.lower()
 
 
@@ -33,15 +34,15 @@ def split_in_data_set(source: Source) -> str | None:
 
 
 def note_data_set_splits(sources: Iterable[Source]) -> None:
-    """Notes in each shard of a shardmill data set the split that its manifest gives it.
+    """Notes in the `details` of each shard of a shardmill data set which split it belongs to.
 
     Raises:
-        UsageError: The manifest lists a shard in several splits, or in none.
+        UsageError: The data set's manifest lists a shard in several splits, or in none.
     """
 
     @functools.cache
     def splits_by_shard(folder: str) -> dict[str, list[str]] | None:
-        """Goes by the nearest manifest in or above the folder. None if there is no manifest."""
+        """Returns each shard's splits by the nearest manifest in or above the folder, if any."""
         if storage.exists(join(folder, MANIFEST_NAME)):
             with contextlib.suppress(ManifestError):  # other tools use that file name too
                 manifest, found = read_manifest(folder), collections.defaultdict(list)
@@ -68,26 +69,27 @@ def note_data_set_splits(sources: Iterable[Source]) -> None:
 
 
 def name_and_folder_disagree(sources: Iterable[Source]) -> Iterator[DataWarning]:
-    """Warns of files such as `train/test-1.tfrecord`, which could be in training or out of it."""
-    torn = []
+    """Warns of files such as `train/test-1.tfrecord`, which may or may not be training data."""
+    ambiguous = []
     for source in sources:
         folder = source.folders[-1]
         split = splits.from_file_name(source.file_name, folder)
         if split and splits.from_folder(folder) and is_training(split) != is_training(folder):
-            torn.append(source)
-    if torn:
+            ambiguous.append(source)
+    if ambiguous:
         message = (
-            f"{first_few(torn, limit=3)}: the file's name gives one split and its folder another, and "
-            "the name counts. If the folder is right, rename the file."
+            f"{first_few(ambiguous, limit=3)}: the file's name gives one split and its folder "
+            "another, and the name counts. If the folder is right, rename the file."
         )
-        yield DataWarning("split_unclear", message, len(torn))
+        yield DataWarning("split_unclear", message, len(ambiguous))
 
 
 def divided(sources: Sequence[Source]) -> Iterator[Source]:
-    """Cuts a plain local file that would keep one worker busy alone into spans.
+    """Yields the sources, with each large, uncompressed local file cut into several spans.
 
-    A span finds its first record by hopping from header to header, which an object store is too
-    slow for and a compressed file does not allow.
+    Otherwise one worker would be busy with that file while the others wait. A span finds its first
+    record by jumping from header to header. An object store is too slow for that, and a compressed
+    file does not allow it.
     """
     span = max(SPAN_BYTES, sum(source.size for source in sources) // 32)
     for source in sources:
@@ -104,15 +106,24 @@ def divided(sources: Sequence[Source]) -> Iterator[Source]:
 
 
 def read_source(source: Source, ledger: Ledger) -> Iterator[tuple[Origin, bytes]]:
-    """Yields the sound records. A wrong data checksum is a bad record; other damage is fatal."""
+    """Yields the origin and the serialized bytes of each intact record, and counts it as read.
+
+    A record whose data has a wrong checksum is rejected in the ledger.
+
+    Raises:
+        JobError: The file has any other damage, which hides the records after it.
+    """
     start, stop = source.span or (0, float("inf"))
     with source.open() as file:
         # Damage in front of a span is reported by the span that holds it.
         first = records.record_at_or_after(file, start) if start else (0, 0)
-        if first is None or first[0] >= stop:
+        if first is None:
+            return
+        first_offset, first_number = first
+        if first_offset >= stop:
             return
         file.seek(0)
-        numbers = itertools.count(first[1])
+        numbers = itertools.count(first_number)
 
         def origin_of(record: records.Record) -> Origin:
             ledger.read()
@@ -128,8 +139,8 @@ def read_source(source: Source, ledger: Ledger) -> Iterator[tuple[Origin, bytes]
             for record in records.read_records(
                 file,
                 str(source),
-                offset=first[0],
-                number=first[1],
+                offset=first_offset,
+                number=first_number,
                 max_record_size=limits.RECORD,
                 on_bad_checksum=reject,
             ):
@@ -144,7 +155,7 @@ def read_source(source: Source, ledger: Ledger) -> Iterator[tuple[Origin, bytes]
 
 
 def first_records(sources: Sequence[Source], ledger: Ledger) -> Iterator[tuple[Origin, bytes]]:
-    """A few records from the start of the input, for planning."""
+    """Yields up to 16 records from the start of the input, for planning. It stops past 16 MiB."""
     count = size = 0
     for source in (source for source in sources if source.size):
         for origin, data in read_source(source, ledger):
@@ -155,5 +166,6 @@ def first_records(sources: Sequence[Source], ledger: Ledger) -> Iterator[tuple[O
 
 
 def _is_plain(source: Source) -> bool:
+    """Returns whether a TFRecord file is uncompressed."""
     with source.open() as file:
         return records.compression_of_records(file.read(12)) is None

@@ -1,4 +1,4 @@
-"""What was read of a file: its digest, and whether it was still the file that was planned."""
+"""Takes the digests of input files as they are read, and notices files that change meanwhile."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -10,7 +10,10 @@ from transforms.io.sources import Source
 
 
 def watched(source: Source) -> Source:
-    """A copy whose reads go into its digest."""
+    """Returns a copy of the source that computes the file's digest while it is read.
+
+    A source that is not a single file known by its content is returned as it is.
+    """
     if source.known_by != "content" or source.parts:
         return source
     digester = digests.Digester(source.path, source.size, source.span)
@@ -18,7 +21,11 @@ def watched(source: Source) -> Source:
 
 
 def block_digests(source: Source) -> list[str] | None:
-    """Of a watched source, reading what is left of it. None if it is not known by its content."""
+    """Returns the block digests of a source from `watched`, after reading what was left unread.
+
+    For a folder, there is one entry for each file, with its name and digest. The result is None if
+    the source is not known by its content.
+    """
     if source.known_by != "content":
         return None
     if source.digester:
@@ -27,7 +34,7 @@ def block_digests(source: Source) -> list[str] | None:
 
 
 def digest_of(source: Source) -> str | None:
-    """Reads the whole file."""
+    """Reads the whole file and returns its digest, or None if it is not known by its content."""
     try:
         blocks = block_digests(watched(dataclasses.replace(source, span=None)))
     finally:
@@ -36,6 +43,7 @@ def digest_of(source: Source) -> str | None:
 
 
 def check_unchanged(sources: Iterable[Source]) -> None:
+    """Raises `JobError` if any of the files is no longer as it was when it was listed."""
     for source in sources:
         check_unchanged(source.parts)
         is_file = source.known_by and not source.parts
@@ -44,5 +52,5 @@ def check_unchanged(sources: Iterable[Source]) -> None:
         ):
             raise JobError(
                 f"{source.path} was changed or removed while the job ran, so nothing is published. "
-                "Run the job again once the file is at rest."
+                "Run the job again when nothing is writing to the file."
             )

@@ -1,1 +1,1 @@
-"""A `dask.distributed` cluster as the executor of a pipeline's bundles."""
+"""Runs the bundles of a pipeline on a `dask.distributed` cluster."""

@@ -17,13 +17,28 @@ from beam_jobs.runners.dask import worker, worker_checks
 from beam_jobs.runners.dask.settings import DaskSettings
 from schemas.errors import JobError, UsageError, counted
 
-# Beam divides a stage in advance, and workers that join later need bundles that are left.
-_BUNDLES_PER_THREAD, _FEWEST_BUNDLES, _MOST_BUNDLES = 4, 64, 2048
+# Beam divides a stage into bundles before it starts. There are many more bundles than threads, so
+# that some are left for workers that join later.
+_BUNDLES_PER_THREAD = 4
+_FEWEST_BUNDLES = 64
+_MOST_BUNDLES = 2048
 _POLL_SECONDS = 1.0
 
 
 class DaskExecutor:
-    """Waits for a first worker, and refuses the cluster if any of its workers is unfit."""
+    """Submits each bundle as one Dask task, and waits for its result.
+
+    Making the executor waits until the cluster has a worker, and then checks every worker.
+
+    Args:
+        client: The `distributed.Client` that is connected to the cluster.
+        run: What the workers need to know about this run.
+        notice: Receives the messages for the user.
+
+    Raises:
+        UsageError: A worker has other code than the launcher, or does not see the run's files.
+        JobError: The scheduler was lost, or no worker joined in time.
+    """
 
     def __init__(
         self,
@@ -45,8 +60,10 @@ class DaskExecutor:
             time.sleep(_POLL_SECONDS / 4)
         replies = self._on_every_worker(worker.refusal_reason)
         for address, reply in sorted(replies.items()):
-            if isinstance(reply, bytes) and (refusal_reason := pickle.loads(reply)[1]):
-                raise _refusal(address, refusal_reason)
+            if isinstance(reply, bytes):  # any other reply is the error of a lost worker
+                _, reason = pickle.loads(reply)
+                if reason:
+                    raise _refusal(address, reason)
         wanted = max(_BUNDLES_PER_THREAD * sum(threads.values()), _FEWEST_BUNDLES)
         self.bundles_per_stage = settings.bundles or min(wanted, _MOST_BUNDLES)
         notice(f"on {counted(len(threads), 'Dask worker')} at {self._name}")
@@ -80,6 +97,7 @@ class DaskExecutor:
                 self._on_every_worker(worker.end_run)
 
     def _result(self, future: Any) -> bytes:
+        """Waits for a task, and meanwhile checks that the cluster is still there."""
         # `future.result(timeout)` can fail in Dask's own code when the time runs out.
         has_changed = threading.Event()
         future.add_done_callback(lambda _: has_changed.set())
@@ -102,7 +120,11 @@ class DaskExecutor:
         raise JobError("the run has ended")
 
     def _threads_by_worker(self) -> dict[str, int]:
-        """Of each worker. Raises `JobError` if the scheduler is lost, or none has come for long."""
+        """Returns the number of threads of each worker, by the worker's address.
+
+        Raises:
+            JobError: The scheduler is lost, or has had no worker for `--dask_worker_timeout`.
+        """
         self._last_poll = now = time.monotonic()
         if self._client.status != "running":
             raise self._connection_error()
@@ -124,7 +146,10 @@ class DaskExecutor:
         return threads
 
     def _on_every_worker(self, function: Callable[[worker.DaskRun], Any]) -> dict[str, Any]:
-        """A worker that is lost meanwhile gives an exception."""
+        """Calls the function on every worker, and returns the pickled replies by address.
+
+        For a worker that is lost during the call, the value is an exception.
+        """
         call = pickle.dumps(functools.partial(function, self._run))
         try:
             return dict(
@@ -142,16 +167,20 @@ class DaskExecutor:
         )
 
 
-def _refusal(address: str, refusal_reason: str) -> UsageError:
+def _refusal(address: str, reason: str) -> UsageError:
     return UsageError(
-        f"the Dask worker {address} is refused: {refusal_reason}. Every worker needs the launcher's "
+        f"the Dask worker {address} is refused: {reason}. Every worker needs the launcher's "
         "shardmill and libraries, and the input and the output at the same paths."
     )
 
 
 def _task_function() -> Callable[[dict[str, str], bytes], bytes]:
-    """A nested function travels by value. So the scheduler needs no shardmill, and a worker that
-    has none or another can say so.
+    """Returns the function that every Dask task runs. It compares versions, and then makes a call.
+
+    It is a nested function because Dask pickles those with their code. So the scheduler needs no
+    shardmill, and a worker that has none, or another version, can still say so. The function
+    returns a pickled pair: the worker's host, and either the reason to refuse the worker or the
+    result of the call.
     """
 
     def shardmill_task(expected: dict[str, str], call: bytes) -> bytes:

@@ -1,7 +1,7 @@
-"""shardmill's `DaskRunner`: the direct runner's engine plans, and a Dask cluster runs the bundles.
+"""Defines shardmill's `DaskRunner`, with which Beam plans the stages and Dask runs the bundles.
 
-Beam's own runner of that name has no `Impulse`, mixes tagged outputs and runs only a pipeline's
-last leaf, all without an error.
+Beam has a runner of the same name, which gives wrong results without an error. It has no `Impulse`,
+mixes up tagged outputs, and runs only the last leaf of a pipeline.
 """
 
 import contextlib
@@ -30,13 +30,23 @@ _log = logging.getLogger("shardmill")
 
 
 class DaskRunner(PipelineRunner):
-    """
+    """A Beam runner that runs a pipeline on a Dask cluster.
+
+    `--dask_client_address` or `--dask_scheduler_file` in the pipeline's options names the cluster.
+    Without either, the runner starts a cluster on this machine for the time of the run.
+
+        options = PipelineOptions(["--dask_client_address=tcp://scheduler:8786"])
+        with beam.Pipeline(beam_jobs.DaskRunner(), options) as pipeline:
+            pipeline | beam_jobs.ReadVideos("videos") | beam_jobs.WriteDataset("out/videos")
+
     Args:
-        workers: Of the cluster that it starts if it is given no scheduler; one a core by default.
-        notice: Is told what a person would want to know.
+        workers: The number of workers of the cluster that the runner starts itself. By default
+            there is one for each core.
+        notice: Receives the messages for the user, such as that no worker has joined yet. By
+            default they are logged.
 
     Attributes:
-        files: What the workers must see. It is checked before anything runs.
+        files: The files that the workers must see. Each worker is checked before it runs a bundle.
     """
 
     def __init__(
@@ -53,13 +63,21 @@ class DaskRunner(PipelineRunner):
         self._notice = notice
 
     def is_fnapi_compatible(self) -> bool:
+        """Tells Beam that this runner takes pipelines in their portable form."""
         return True
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
+        """Runs the pipeline to its end, and returns Beam's result. `pipeline.run()` calls this.
+
+        Args:
+            pipeline: The pipeline to run.
+            options: The pipeline's options, including the `--dask_*` ones.
+        """
         from beam_jobs.runners.beam_internals import BundleRunner
         from beam_jobs.runners.dask.executor import DaskExecutor
 
-        settings, given = DaskSettings.of(options), options.get_all_options(drop_default=True)
+        settings = DaskSettings.of(options)
+        given = options.get_all_options(drop_default=True)
         for_stores = {key: value for key, value in given.items() if key.startswith(("s3_", "aws_"))}
         run = DaskRun(uuid.uuid4().hex, for_stores, self.files)
         with s3_options.configured(given):
@@ -71,6 +89,7 @@ class DaskRunner(PipelineRunner):
 
     @contextlib.contextmanager
     def _client(self, settings: DaskSettings) -> Iterator[Any]:
+        """Yields a client of the cluster. A cluster that is started here ends with the block."""
         import distributed
 
         with contextlib.ExitStack() as stack:
@@ -101,7 +120,7 @@ class DaskRunner(PipelineRunner):
 
 
 def _await_file(path: str, timeout: Any) -> None:
-    """Dask would wait for it for ever."""
+    """Waits for the scheduler's file until the timeout. Dask itself would wait for ever."""
     deadline = time.monotonic() + (timeout if isinstance(timeout, int) else _CONNECT_SECONDS)
     while not os.path.exists(path):
         if time.monotonic() > deadline:
@@ -110,7 +129,13 @@ def _await_file(path: str, timeout: Any) -> None:
 
 
 def shared_files_of(pipeline: beam.Pipeline) -> SharedFiles | None:
-    """Where a transform enters what its workers must see, if the pipeline runs on Dask."""
+    """Returns the object to which a transform adds the files that Dask's workers must see.
+
+    The result is None if the pipeline does not run on Dask.
+
+    Raises:
+        UsageError: The pipeline has Beam's own `DaskRunner`.
+    """
     if type(pipeline.runner).__module__.startswith("apache_beam.runners.dask"):
         raise UsageError(
             "Beam's own DaskRunner gives wrong results. Use --runner=beam_jobs.DaskRunner."

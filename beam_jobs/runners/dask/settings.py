@@ -1,4 +1,8 @@
-"""The `--dask_*` options. They are Beam's, so that both can be imported in one program."""
+"""Reads and checks the `--dask_*` options.
+
+Most of them are declared by Beam's own Dask runner. shardmill uses that declaration, because a
+second one would clash in a program that imports both runners.
+"""
 
 import argparse
 import dataclasses
@@ -8,22 +12,24 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from schemas.errors import UsageError
 
-_WITHOUT_MEANING = ("partition_size", "lazy_side_inputs")
+_UNSUPPORTED_OPTIONS = ("partition_size", "lazy_side_inputs")
 
 
 class DaskWaitOptions(PipelineOptions):
+    """Declares the one Dask option that shardmill adds to Beam's."""
+
     @classmethod
     def _add_argparse_args(cls, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             "--dask_worker_timeout",
             type=float,
             default=3600,
-            help="Seconds to wait while the Dask cluster has no worker.",
+            help="How many seconds to wait while the Dask cluster has no worker.",
         )
 
 
 def declare() -> Any:
-    """Makes the options known to Beam, and gives their class."""
+    """Imports the class of the `--dask_*` options, which declares them to Beam, and returns it."""
     try:
         import distributed  # noqa: F401
         from apache_beam.runners.dask.dask_runner import DaskOptions
@@ -34,11 +40,14 @@ def declare() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class DaskSettings:
-    """
+    """The values of the `--dask_*` options.
+
     Attributes:
-        scheduler: Its address or its file, for messages. None for a cluster of the run's own.
-        client: The arguments of `distributed.Client`.
-        bundles: Into which a stage is divided. None to go by the cluster's size.
+        scheduler: The scheduler's address or file, for messages. It is None if the run starts a
+            cluster of its own.
+        client: The keyword arguments for `distributed.Client`.
+        bundles: The number of bundles for each stage, or None to choose it by the cluster's size.
+        worker_timeout: How many seconds the run waits while the cluster has no worker.
     """
 
     scheduler: str | None
@@ -48,9 +57,14 @@ class DaskSettings:
 
     @classmethod
     def of(cls, options: PipelineOptions) -> "DaskSettings":
+        """Returns the settings in Beam's options, or raises `UsageError` if they cannot work."""
         given = options.view_as(declare())
-        for name in (name for name in _WITHOUT_MEANING if getattr(given, name)):
-            raise UsageError(f"--dask_{name} is an option of Beam's own DaskRunner, not of ours.")
+        for name in _UNSUPPORTED_OPTIONS:
+            if getattr(given, name):
+                raise UsageError(
+                    f"--dask_{name} is an option of Beam's own DaskRunner, which shardmill does "
+                    "not use. Leave it out."
+                )
         if given.address == "" or given.scheduler_file == "":
             raise UsageError("--dask_client_address or --dask_scheduler_file is empty.")
         if given.address and given.scheduler_file:

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker, which may have several threads and serve one run after another."""
+"""Runs bundles on a Dask worker, which may have several threads and may serve many runs."""
 
 import dataclasses
 import threading
@@ -13,7 +13,13 @@ from transforms.io import s3_options
 
 @dataclasses.dataclass(frozen=True)
 class DaskRun:
-    """`options` are Beam's, for the object stores."""
+    """What a worker needs to know about the run to which a bundle belongs.
+
+    Attributes:
+        id: A random id, under which the worker keeps its state for this run.
+        options: Those of Beam's options that configure S3.
+        files: The files that the worker must be able to see.
+    """
 
     id: str
     options: Mapping[str, Any]
@@ -21,12 +27,12 @@ class DaskRun:
 
 
 _lock = threading.Lock()
-_checked_runs: set[str] = set()
-_idle_harnesses: dict[str, list[Any]] = {}  # by run
+_checked_runs: set[str] = set()  # the ids of the runs whose files this worker can see
+_idle_harnesses: dict[str, list[Any]] = {}  # by the id of the run
 
 
 def refusal_reason(run: DaskRun) -> str | None:
-    """Why this worker cannot take part, if it cannot."""
+    """Applies the run's S3 options, and returns why this worker cannot take part, or None."""
     s3_options.use_in_this_process(run.options)
     if run.id not in _checked_runs:
         if found := run.files.refusal_reason():
@@ -36,10 +42,10 @@ def refusal_reason(run: DaskRun) -> str | None:
 
 
 def run_bundle(run: DaskRun, bundle: Bundle) -> BundleResult | BaseException | str:
-    """Gives the result, what the bundle raised, or the worker's `refusal_reason`."""
+    """Runs a bundle. Returns its result, the error that it raised, or the `refusal_reason`."""
     if found := refusal_reason(run):
         return found
-    with _lock:  # threads that import TensorFlow at once can each see half of it
+    with _lock:  # a thread must not see TensorFlow while another is still importing it
         process_settings.own_the_process()
         from beam_jobs.runners import beam_internals, executors
         from transforms.analyze.stage import Analyze  # noqa: F401
@@ -55,6 +61,7 @@ def run_bundle(run: DaskRun, bundle: Bundle) -> BundleResult | BaseException | s
 
 
 def end_run(run: DaskRun) -> None:
+    """Frees everything that this worker has kept for the run."""
     _checked_runs.discard(run.id)
     for harness in _idle_harnesses.pop(run.id, ()):
         harness.close()

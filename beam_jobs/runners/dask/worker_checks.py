@@ -1,4 +1,4 @@
-"""Whether a worker may take part in a run: it has the launcher's code, and sees the same files."""
+"""Checks that a Dask worker has the same code as the launcher, and sees the same files."""
 
 import dataclasses
 import functools
@@ -14,12 +14,16 @@ from shardmill import storage
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
 
-_SAMPLED_INPUTS = 16  # of the input's files, for each worker
+_SAMPLED_INPUTS = 16  # how many of the input files each worker checks
 
 
 @functools.cache
 def installed_versions() -> dict[str, str]:
-    """Versions. A checkout's does not rise with each change, so shardmill's has its code's hash."""
+    """Returns the versions of Python, shardmill and the libraries in this process, by name.
+
+    A checkout's version number stays the same when its code changes, so shardmill's version is
+    followed by a hash of its source files.
+    """
     root, code = Path(own_packages.ROOT), hashlib.sha256()
     for package in own_packages.PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
@@ -31,12 +35,18 @@ def installed_versions() -> dict[str, str]:
 
 @dataclasses.dataclass
 class SharedFiles:
-    """What every worker must see as the launcher does."""
+    """The files that every worker must see just as the launcher sees them.
+
+    Attributes:
+        inputs: A sample of the input files, with their sizes and times.
+        stagings: The staging folders, which the workers must be able to read and to write.
+    """
 
     inputs: list[storage.Entry] = dataclasses.field(default_factory=list)
     stagings: list[Staging] = dataclasses.field(default_factory=list)
 
     def add_inputs(self, sources: Iterable[Source]) -> None:
+        """Adds a sample of the sources' files to those that each worker checks."""
         files = {
             file.path: storage.Entry(file.path, file.size, file.modified)
             for source in sources
@@ -54,7 +64,7 @@ class SharedFiles:
             storage.touch(staging.path("workers/launcher"))
 
     def refusal_reason(self) -> str | None:
-        """Called on a worker."""
+        """Returns why this process cannot use the files, or None if it can. A worker calls it."""
         try:
             for file in self.inputs:
                 if not storage.exists(file.path):
@@ -75,5 +85,6 @@ class SharedFiles:
 
 
 def _even_sample(files: Sequence[storage.Entry]) -> list[storage.Entry]:
+    """Returns up to `_SAMPLED_INPUTS` files, evenly spaced from the first to the last."""
     steps = min(len(files), _SAMPLED_INPUTS)
     return [files[step * (len(files) - 1) // max(steps - 1, 1)] for step in range(steps)]

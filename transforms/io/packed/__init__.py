@@ -1,1 +1,1 @@
-"""Archives, read as streams."""
+"""Reads the members of tar and ZIP archives without unpacking them to disk."""

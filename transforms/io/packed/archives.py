@@ -1,4 +1,7 @@
-"""An archive, read once, as units of members. Names stay names, and links are not followed."""
+"""Reads an archive once, from its start, and groups its members into units.
+
+Nothing is unpacked to disk. A member's name is never used as a path, and links are not followed.
+"""
 
 import bz2
 import contextlib
@@ -22,7 +25,8 @@ from transforms.io.sources import ARCHIVE_ENDING, Source
 from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
 UNIT_MEMBERS = 10_000
-_READ_BYTES = 2 << 20  # after each step, the reader waits for the GIL behind the decoding threads
+# The reads are large, because after each one the reader waits for the GIL behind decoding threads.
+_READ_BYTES = 2 << 20
 _XZ_READ_BYTES = io.DEFAULT_BUFFER_SIZE
 # An xz stream chooses its dictionary's size: 64 MiB with `xz -9`, and up to 4 GiB.
 _XZ_MEMORY = limits.MEMBER + (1 << 20)
@@ -33,11 +37,12 @@ DAMAGE_ERRORS = (
 
 
 def has_archive_name(name: str) -> bool:
+    """Returns whether a file name has an archive's ending, such as `.tar.gz` or `.zip`."""
     return ARCHIVE_ENDING.search(name) is not None
 
 
 def is_archive(source: Source) -> bool:
-    """Whether the content is that of an archive, whatever the name."""
+    """Returns whether the file starts like a tar, a ZIP or a compressed stream."""
     with source.open() as file:
         return _format_by_first_bytes(file.read(512)) is not None
 
@@ -45,11 +50,21 @@ def is_archive(source: Source) -> bool:
 def archive_units(
     archive: Unit, takes: Callable[[Source], bool], known: KnownMembers | None = None
 ) -> Iterator[Unit]:
-    """Yields the members that `takes` accepts, with their content, a unit's worth at a time."""
+    """Reads an archive, and yields its members with their content, grouped into units.
+
+    Args:
+        archive: A unit whose only source is the archive.
+        takes: Says whether the job wants a member. It is asked before the content is read.
+        known: The members that the data set already has. They are counted and left out.
+
+    Raises:
+        JobError: The archive is damaged, is over a limit, or was changed while it was read.
+    """
     source = watching.watched(archive.sources[0])
     members: list[Source] = []
     unused: list[str] = []
-    seen: dict[int, int] = {}  # hashes of names and of digests, which take less room than those
+    # Maps each name's hash to the hash of its digest. Hashes take less memory than the strings.
+    seen: dict[int, int] = {}
     number = size = reported = num_known = 0
 
     def unit(position: int) -> Unit:
@@ -69,26 +84,37 @@ def archive_units(
                 else:
                     members.append(member)
                     size += member.size
-                # The first units are small, so that every core has work soon.
-                full = size >= min(UNIT_BYTES, (1 << 20) << min(number // 2, 5))
-                if full or len(members) + len(unused) >= UNIT_MEMBERS:
+                if size >= _size_of_unit(number) or len(members) + len(unused) >= UNIT_MEMBERS:
                     position = file.tell()
                     yield unit(position)
                     members, unused, num_known = [], [], 0
                     number, size, reported = number + 1, 0, max(position, reported)
         blocks = watching.block_digests(source) or []
     except (JobError, OSError):
-        watching.check_unchanged([source])  # which would be the real cause
+        watching.check_unchanged([source])  # a file that changed is the real cause of the error
         raise
     watching.check_unchanged([source])
     read = ArchiveRead(source.path, 0, blocks, is_last=True)
     yield dataclasses.replace(unit(source.size), archive_read=read)
 
 
+def _size_of_unit(number: int) -> int:
+    """Returns the bytes at which an archive's unit with this number is full.
+
+    The first units are small, so that every core has work soon. The size starts at 1 MiB and
+    doubles after every second unit.
+    """
+    doublings = min(number // 2, 5)
+    return min((1 << 20) << doublings, UNIT_BYTES)
+
+
 def taken_members(
     archive: Source, members: tar.Members, takes: Callable[[Source], bool]
 ) -> Iterator[Source | str]:
-    """Each member with its content, or what to call it if it is of no use."""
+    """Yields a source for each member that `takes` accepts, and only a name for any other.
+
+    The sources have their content and its digest. Hidden members are left out entirely.
+    """
     return read_failures.checked_items(_taken_members(archive, members, takes))
 
 
@@ -113,23 +139,29 @@ def _taken_members(
                 member.digest = digests.of_bytes(member.data)
                 yield member
     except (*DAMAGE_ERRORS, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # bz2 raises one without, for damage
+        # An OSError with a number is a failed read. bz2 reports damage as one without a number.
+        if isinstance(error, OSError) and error.errno:
             raise
         cause = "the archive is cut" if isinstance(error, EOFError) else error
         raise hidden_rest(f"{archive}: {place}: {cause}") from None
 
 
 def plain_name(name: str) -> str:
+    """Returns a member's name without empty parts and `.` parts, so `./a//b` becomes `a/b`."""
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
-@functools.lru_cache(64)  # asked for each member
+@functools.lru_cache(64)  # it is called for each member
 def stem_of(name: str) -> str:
+    """Returns an archive's file name without its ending, so `in/har.tar.gz` becomes `har`."""
     return ARCHIVE_ENDING.sub("", name.rpartition("/")[2])
 
 
 def _member(archive: Source, name: str, size: int) -> Source:
-    """It has the split that it would have if it were unpacked where the archive lies."""
+    """Returns the source for a member, still without its content.
+
+    The member gets the split that it would have if the archive were unpacked where it lies.
+    """
     member = Source(name, archive.path, size, root=stem_of(archive.name), data=b"")
     depth = name.count("/")
     if "/" in archive.name or depth < 2:
@@ -142,6 +174,11 @@ def _member(archive: Source, name: str, size: int) -> Source:
 
 
 def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
+    """Returns whether the archive has had this member before, and adds the member to `seen`.
+
+    Raises:
+        JobError: An earlier member had the same name and another content.
+    """
     is_new = hash(member.name) not in seen
     if seen.setdefault(hash(member.name), hash(member.digest)) != hash(member.digest):
         raise JobError(
@@ -152,7 +189,10 @@ def _is_repeated(member: Source, seen: dict[int, int]) -> bool:
 
 
 def format_of(file: IO[bytes]) -> str | None:
-    """Of a file that is taken for an archive. A self-extracting ZIP has a program in front."""
+    """Returns `tar`, `zip`, `gzip`, `bzip2`, `xz` or None for an open file, and rewinds the file.
+
+    It also recognizes a self-extracting ZIP, which starts with a program.
+    """
     kind = _format_by_first_bytes(file.read(512)) or ("zip" if zipfile.is_zipfile(file) else None)
     file.seek(0)
     return kind
@@ -182,7 +222,7 @@ def _members(file: IO[bytes]) -> tar.Members:
 
 
 class _XzReader(io.RawIOBase):
-    """The content of one or more xz streams. `lzma.LZMAFile` has no limit on its memory."""
+    """Decompresses one or more xz streams. Unlike `lzma.LZMAFile`, it limits its memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -213,7 +253,7 @@ class _XzReader(io.RawIOBase):
             raise tar.TarError(limits.over("its xz dictionary", limits.MEMBER)) from None
 
     def _after_padding(self) -> bytes:
-        """The start of the next stream, or no bytes at the end. Zeros may follow any stream."""
+        """Skips the zeros after a stream, and returns the next stream's first bytes, if any."""
         packed = self._stream.unused_data.lstrip(b"\0")
         while not packed and (more := self._file.read(_XZ_READ_BYTES)):
             packed = more.lstrip(b"\0")

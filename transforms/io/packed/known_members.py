@@ -1,4 +1,8 @@
-"""For `--append`: which members of an archive the data set has already, at 16 bytes for each."""
+"""Tells `--append` which members of an archive are already in the data set.
+
+The launcher makes keys for the members that the data set has, and stages a sorted table of the
+keys' 16-byte hashes. Each worker then looks up the members that it reads in that table.
+"""
 
 import dataclasses
 import functools
@@ -14,32 +18,47 @@ from transforms.io.sources import Source
 
 
 class Member(NamedTuple):
-    """One that went in, with the count of its input records that did, where that is known."""
+    """An archive's member that a run has read, as the data set's list of inputs describes it.
+
+    Attributes:
+        archive: The path of the archive.
+        name: The member's path within the archive.
+        size: The member's size in bytes.
+        digest: The digest of the member's content.
+        records: How many of its input records went into the data set, or None if that is unknown.
+        table_values: What the user's tables said about the member, and what the split lists said.
+    """
 
     archive: str
     name: str
     size: int
     digest: str
     records: int | None
-    table_values: tuple[str | None, str | None] = (None, None)  # by the tables, and by the lists
+    table_values: tuple[str | None, str | None] = (None, None)
 
 
 def content_key(name: str, folder: str, digest: str, gave_records: bool) -> str:
-    """The same content under the same name is the same file, wherever it lies. One that gave no
-    record gets another try in another folder, which may be what mends it.
+    """Returns the key by which a file with this name and content is recognized.
+
+    A file that gave records is the same file in any folder. For a file that gave none, the folder
+    is part of the key. It then gets another try if it is moved, since the wrong folder may have
+    been the reason why it gave nothing.
     """
     return f"{digest}/{name}" if gave_records else f"{digest}/{folder}/{name}"
 
 
 def undigested_key(name: str, folder: str, size: int) -> str:
+    """Returns the key of a file that went into the data set without a digest."""
     return f"{size}\0\0{folder}/{name}"
 
 
 def place_key(archive: str, name: str) -> str:
+    """Returns the key of a member's place in an archive, whatever the member's content is."""
     return f"{archive}\0{name}"
 
 
 def packed(keys: Iterable[str]) -> bytes:
+    """Returns the table that `KnownMembers` searches: the keys' 16-byte hashes, sorted."""
     table = np.fromiter(map(_hashed, keys), "S16")
     table.sort()
     return table.tobytes()
@@ -47,17 +66,25 @@ def packed(keys: Iterable[str]) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class KnownMembers:
-    """
+    """Looks up whether the data set already has an archive's member.
+
     Attributes:
-        path: Of the `packed` keys: of all content, and of the places of members that gave records.
-        origins: For an archive that has been seen before, the path under which it first went in.
+        path: The file with the `packed` keys. It has a key for the content of every known file, and
+            a `place_key` for every member that gave records.
+        origins: Maps the present path of an archive that the data set knows to the path under which
+            that archive first went in.
     """
 
     path: str
     origins: Mapping[str, str]
 
     def has(self, member: Source) -> bool:
-        """Raises `JobError` for a member that has been edited since its records went in."""
+        """Returns whether the data set has a file with this member's name and content.
+
+        Raises:
+            JobError: The member has been edited since its records went in, or it cannot be told
+                from a file that went in without a digest.
+        """
         assert member.digest
         about = (member.file_name, member.folders[-1], member.digest)
         if any(self._lists(content_key(*about, gave)) for gave in (True, False)):
@@ -75,6 +102,7 @@ class KnownMembers:
 
 
 def changed_input(names: str) -> JobError:
+    """Returns the error for files that were edited after their records went into the data set."""
     return JobError(
         f"{names}: changed since it went into the data set, so its records would be there twice "
         "or out of date. Rebuild the data set with --overwrite. " + REBUILD_CAUTION
@@ -82,10 +110,11 @@ def changed_input(names: str) -> JobError:
 
 
 def look_alike(name: str, earlier: str) -> JobError:
+    """Returns the error for the file `name`, which may or may not be the file `earlier`."""
     return JobError(
         f"{name} has the name and size of {earlier} that went into the data set without a digest "
-        "and is not there to compare. If it is that file, take it out of the input; if it is "
-        "another, rename it."
+        "and is not there to compare. If it is that file, take it out of the input. If it is "
+        "another file, rename it."
     )
 
 

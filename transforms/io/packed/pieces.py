@@ -1,4 +1,4 @@
-"""A plain tar or a ZIP, divided into pieces that any worker can read by itself."""
+"""Divides an uncompressed tar or a ZIP into pieces, each of which a worker can read by itself."""
 
 import dataclasses
 import itertools
@@ -17,18 +17,24 @@ from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id, unit_siz
 
 class _Entry(NamedTuple):
     member: tar.Member
-    start: int  # of its first header
+    start: int  # the byte at which the member's first header starts
     info: zipfile.ZipInfo | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Neighbouring members of an archive, without their content.
+    """Says where a few neighbouring members lie in an archive. It does not hold their content.
 
     Attributes:
-        archive: With the `span` that this piece digests. The spans make the whole.
-        start, stop: Where its first member's headers are, and where the next piece's are.
-        index: A ZIP's entries, packed.
+        id: The id of the unit that `read` returns.
+        order: The sort key of that unit.
+        archive: The archive, with the `span` whose digest this piece computes. The spans of all
+            pieces together cover the whole file.
+        start: The byte at which the headers of the first member start.
+        stop: The byte at which the next piece starts, or the archive's size for the last piece.
+        count: How many members the piece has.
+        index: For a ZIP, the members' index entries, pickled and compressed. It is None for a tar.
+        is_last: Whether this is the archive's last piece.
     """
 
     id: str
@@ -45,6 +51,7 @@ class Piece:
         return self.archive.weight
 
     def read(self, takes: Callable[[Source], bool], known: KnownMembers | None) -> Unit:
+        """Reads the members and returns them as a unit. `archive_units` describes the arguments."""
         source = watching.watched(self.archive)
         try:
             with source.open(self.stop) as file:
@@ -70,19 +77,21 @@ class Piece:
 
 
 def divided(archive: Unit) -> list[Piece] | None:
-    """Reads only the index, or the headers.
+    """Returns the pieces of an archive. It reads only a ZIP's index or a tar's headers.
 
-    None for an archive that one worker has to read from its start: one that is compressed as a
-    whole, has a name twice, or is damaged. That reading tells what is wrong, and where.
+    The result is None if one worker has to read the archive from its start, with `archive_units`.
+    That is so if the archive is compressed as a whole, has a name twice, is empty or is damaged.
+    Reading it from the start then reports what is wrong, and where.
     """
     source = archive.sources[0]
     target = unit_size(source.size)
-    names: set[int] = set()  # hashes, which take less room
+    names: set[int] = set()  # the hashes of the names, which take less memory
     pieces: list[Piece] = []
     group: list[_Entry] = []
     size = begin = 0
 
     def close(end: int, stop: int) -> None:
+        """Makes a piece of `group`, whose span ends at `end` and whose members end at `stop`."""
         nonlocal begin
         number = len(pieces)
         infos = [entry.info for entry in group if entry.info]
@@ -106,7 +115,8 @@ def divided(archive: Unit) -> list[Piece] | None:
                 if name in names or not 0 <= entry.start < source.size:
                     return None
                 names.add(name)
-                # Spans that end where the digest's blocks do need nothing read twice.
+                # Spans end at multiples of the target size where they can. In a large archive, the
+                # digest's blocks end there too, so no block has to be read by two pieces.
                 is_beyond = bool(group) and entry.start // target > group[0].start // target
                 if is_beyond or size >= UNIT_BYTES or len(group) == archives.UNIT_MEMBERS:
                     close(entry.start // target * target if is_beyond else entry.start, entry.start)
@@ -122,6 +132,7 @@ def divided(archive: Unit) -> list[Piece] | None:
 
 
 def _entries(file: IO[bytes]) -> Iterator[_Entry]:
+    """Yields the members of a ZIP or an uncompressed tar, and nothing for any other file."""
     kind = archives.format_of(file)
     if kind == "zip":
         for info in zips.index(file):

@@ -1,4 +1,4 @@
-"""The members of a ZIP."""
+"""Reads the index and the members of a ZIP, in bounded memory and without hiding damage."""
 
 import bz2
 import contextlib
@@ -18,19 +18,26 @@ from transforms.io.packed import tar
 MAGIC = b"PK\x03\x04"
 _MAX_END_BYTES = 66_000  # the end records, with the longest comment
 _EMPTY = b"PK\x05\x06" + bytes(18)
-# The encoder's version, the size of its properties, their packed bit counts, and the dictionary.
+# Its fields are the encoder's version, the size of the properties, three bit counts in one byte,
+# and the size of the dictionary.
 _LZMA_HEADER = struct.Struct("<HHBI")
 _MIN_LZMA_DICTIONARY = 4096
+_ENCRYPTED_FLAG = 0x1
+_UTF8_FLAG = 0x800
 
 
 def index(file: IO[bytes]) -> list[zipfile.ZipInfo]:
-    """The entries that are not folders, in the order in which they are stored."""
+    """Returns the entries that are not folders, in the order in which they are stored.
+
+    Raises:
+        TarError: The index is missing, or does not list all members.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
             entries = sorted(archive.infolist(), key=lambda info: info.header_offset)
     except zipfile.BadZipFile:
         raise tar.TarError("the archive is cut or damaged: its index is missing") from None
-    # `zipfile` reads both of these without a word, as archives with fewer members.
+    # `zipfile` takes both of the following kinds of damage for an archive with fewer members.
     if (_stated_count(file) - len(entries)) % (1 << 16):
         raise tar.TarError(f"its index is damaged: only {len(entries):,} entries can be read")
     file.seek(0)
@@ -42,7 +49,7 @@ def index(file: IO[bytes]) -> list[zipfile.ZipInfo]:
 
 
 def _stated_count(file: IO[bytes]) -> int:
-    """Of entries, from the end record. Some writers let it wrap around at 65,536."""
+    """Returns the count of entries in the end record. Some writers let it wrap at 65,536."""
     file.seek(max(file.seek(0, io.SEEK_END) - _MAX_END_BYTES, 0))
     tail = file.read()
     end = tail.rfind(_EMPTY[:4], 0, len(tail) - len(_EMPTY) + 4)
@@ -52,7 +59,8 @@ def _stated_count(file: IO[bytes]) -> int:
 
 
 def members(file: IO[bytes], entries: Iterable[zipfile.ZipInfo]) -> tar.Members:
-    # Opened on the file itself, it would parse the whole index again for each piece.
+    """Yields the members for some entries of `index`, each with a function that reads it."""
+    # A `ZipFile` that is opened on the file itself would parse the whole index for each piece.
     with zipfile.ZipFile(io.BytesIO(_EMPTY)) as archive:
         archive.fp = file
         for info in entries:
@@ -60,20 +68,21 @@ def members(file: IO[bytes], entries: Iterable[zipfile.ZipInfo]) -> tar.Members:
 
 
 def member(info: zipfile.ZipInfo) -> tar.Member:
+    """Returns an entry of the index in the form that a tar's members have."""
     return tar.Member(_name(info), info.file_size, not stat.S_ISLNK(info.external_attr >> 16))
 
 
 def _name(info: zipfile.ZipInfo) -> str:
     name = info.filename.replace("\\", "/")  # as some Windows tools write them
-    if not info.flag_bits & 0x800:  # macOS and Linux write UTF-8 without saying so
+    if not info.flag_bits & _UTF8_FLAG:  # macOS and Linux write UTF-8 without saying so
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
     return name
 
 
 def _read(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    """The member's content. No more is ever decompressed than the size that the index states."""
-    if info.flag_bits & 1:
+    """Returns a member's content. Decompression stops at the size that the index states."""
+    if info.flag_bits & _ENCRYPTED_FLAG:
         raise tar.TarError("the member is encrypted")
     if info.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
         with archive.open(info) as content:
@@ -89,10 +98,10 @@ def _read(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
 
 
 def _as_stored(info: zipfile.ZipInfo) -> zipfile.ZipInfo:
-    """An entry for which `zipfile` gives the member's compressed bytes."""
+    """Returns a copy of the entry for which `zipfile` gives the member's compressed bytes."""
     stored = copy.copy(info)
     stored.compress_type, stored.file_size = zipfile.ZIP_STORED, info.compress_size
-    del stored.CRC  # which is that of the decompressed bytes
+    del stored.CRC  # this checksum is of the decompressed bytes, so it would not match
     return stored
 
 
