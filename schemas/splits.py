@@ -9,7 +9,7 @@ from schemas.errors import BadRecord
 from shardmill.format import file_names
 from shardmill.format.split_patterns import is_training
 
-_FOLDERS = frozenset(
+_SPLIT_FOLDERS = frozenset(
     {
         "train",
         "training",
@@ -37,7 +37,7 @@ _MAX_NAME_BYTES = 255
 
 
 def from_folder(name: str) -> str | None:
-    return name.lower() if name.lower() in _FOLDERS else None
+    return name.lower() if name.lower() in _SPLIT_FOLDERS else None
 
 
 def from_the_split_down(folders: Sequence[str]) -> list[str]:
@@ -125,7 +125,7 @@ def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
 
 def is_sampled(key: str, share: float | None) -> bool:
     """For `--sample`. It depends on nothing else, and a smaller sample lies within a larger one."""
-    return share is None or _point(f"sample/{key}") < share
+    return share is None or _hash_fraction(f"sample/{key}") < share
 
 
 def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
@@ -151,7 +151,7 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
     """Where a training record with this key goes. It depends on nothing else, not on the seed."""
     if not holdout or not is_training(split):
         return split
-    point = _point(key)
+    point = _hash_fraction(key)
     parent = split.rpartition("/")[0]
     for name, share in _sorted_shares(tuple(holdout)):
         if point < share:
@@ -165,7 +165,7 @@ def of_group(split: str, group: str, assigned: Mapping[str, str], holdout: Seque
     return assigned.get(group) or held_out(split, f"group/{group}", holdout)
 
 
-def _point(key: str) -> float:
+def _hash_fraction(key: str) -> float:
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
     return int.from_bytes(digest, "little") / 2**64
 

@@ -5,12 +5,12 @@ from typing import NoReturn
 
 from beam_jobs.registry import JOBS, job_class
 from beam_jobs.runners import process_settings
-from shardmill.commands.dispatch import INSPECTING, dispatch, run_entry_point
+from shardmill.commands.dispatch import INSPECTING_COMMANDS, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
 _COMMANDS = {
     "demo": ("beam_jobs.cli.demo:main", "make small inputs, run every job and read a batch back"),
-    **INSPECTING,
+    **INSPECTING_COMMANDS,
     "rollback": ("beam_jobs.cli.editing:rollback_command", "take the last append out again"),
     "index": (
         "beam_jobs.cli.editing:index_command",
@@ -22,9 +22,9 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 0 done, 1 failed, 2 wrong usage."""
     description = "Turn raw data sets into sharded TFRecords, and see what is in them."
-    about = {name: job.help for name, job in JOBS.items()}
-    about |= {name: text for name, (_, text) in _COMMANDS.items()}
-    return dispatch(argv, description, about, _run)
+    help_lines = {name: job.help for name, job in JOBS.items()}
+    help_lines |= {name: text for name, (_, text) in _COMMANDS.items()}
+    return dispatch(argv, description, help_lines, _run)
 
 
 def _run(name: str, arguments: list[str]) -> int:

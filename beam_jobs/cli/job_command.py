@@ -29,7 +29,7 @@ def job_command(
         given = vars(namespace)
         if "config" in given:
             configured, beam_config = read_config(given.pop("config"), job_class)
-            given = _overridden(configured, given)
+            given = _overridden_by_flags(configured, given)
             beam_args = [*beam_config, *beam_args]
         as_json = given.pop("json", False)
         required = (
@@ -85,7 +85,7 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
     shared = parser.add_argument_group("options of every job")
     for field in dataclasses.fields(job_class):
         group = shared if field.name in shared_names else own
-        group.add_argument(options.flag(field.name), **_argument(job_class, field))
+        group.add_argument(options.flag(field.name), **_argparse_keywords(job_class, field))
     shared.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     shared.add_argument(
         "--config", metavar="FILE", help="a TOML file of options; flags override it"
@@ -93,24 +93,28 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
     return parser
 
 
-def _argument(job_class: type[JobDefinition], field: "dataclasses.Field[Any]") -> dict[str, Any]:
-    spec = options.declaration_of(field)
+def _argparse_keywords(
+    job_class: type[JobDefinition], field: "dataclasses.Field[Any]"
+) -> dict[str, Any]:
+    declaration = options.declaration_of(field)
     kind, count = options.type_and_count(job_class, field.name)
     default = job_class.default_normalize if field.name == "normalize" else field.default
-    text = spec.help
+    text = declaration.help
     if kind is not bool and default not in (None, (), dataclasses.MISSING):
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
         text += f" (default: {shown})"
     argument: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
         return argument | {"action": argparse.BooleanOptionalAction}
-    argument["metavar"] = spec.metavar or ("|".join(spec.choices) if spec.choices else None)
+    argument["metavar"] = declaration.metavar or (
+        "|".join(declaration.choices) if declaration.choices else None
+    )
     if count is None:
         return argument | {"nargs": "+", "action": "extend"}
     return argument | ({"nargs": count} if count else {})
 
 
-def _overridden(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _overridden_by_flags(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """A flag also replaces the file's choice of an option that it rules out."""
     rivals = (("shard_size", "num_shards"), ("append", "overwrite"), ("append", "force"))
     for pair in rivals:
@@ -150,7 +154,7 @@ def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, An
                 f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}"
             )
         if options.declaration_of(fields[name]).path:
-            value = _beside(path, value, options.declaration_of(fields[name]).is_table)
+            value = _relative_to_config(path, value, options.declaration_of(fields[name]).is_table)
         try:
             configured[name] = options.checked_value(job_class, fields[name], value)
         except UsageError as error:
@@ -164,12 +168,12 @@ def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, An
     return configured, flags
 
 
-def _beside(config: str, value: Any, is_table: bool) -> Any:
+def _relative_to_config(config: str, value: Any, is_table: bool) -> Any:
     if isinstance(value, list):
-        return [_beside(config, item, is_table) for item in value]
+        return [_relative_to_config(config, item, is_table) for item in value]
     if is_table and isinstance(value, str):
         split, path = options.split_and_path(value)
-        return (f"{split}=" if split else "") + str(_beside(config, path, False))
+        return (f"{split}=" if split else "") + str(_relative_to_config(config, path, False))
     if not isinstance(value, str) or not value:
         return value
     return relative_to(posixpath.dirname(config), value)

@@ -33,10 +33,10 @@ def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest
         job_class = _Written
     if job_class is None and manifest["job"] not in registry.JOBS:
         raise ValueError(f"{folder} was made by the job {manifest['job']}: pass its class as job=")
-    maker = job_class or registry.job_class(manifest["job"])
-    known = {f.name for f in dataclasses.fields(maker) if declaration_of(f).serving}
+    job_type = job_class or registry.job_class(manifest["job"])
+    known = {f.name for f in dataclasses.fields(job_type) if declaration_of(f).serving}
     options = {name: value for name, value in manifest["options"].items() if name in known}
-    job = maker(input=(folder,), output=folder, **options)
+    job = job_type(input=(folder,), output=folder, **options)
     assert isinstance(job, Job)
     return manifest, job, Schema.from_json(manifest["schema"]).as_decoded()
 

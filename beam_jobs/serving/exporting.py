@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from beam_jobs.job import Job
-from beam_jobs.serving.module import demanding, serving_module
+from beam_jobs.serving.module import serving_module, with_features_required
 from shardmill.format.features import Feature
 from shardmill.reading.options import lacks_channel_axis
 from shardmill.reading.selection import require_count
@@ -45,7 +45,7 @@ def export(
     demanded = set(module.optional) & set(tf.nest.flatten(names))
 
     def serve(raw: Any) -> Any:
-        values = demanding(module.serve(raw), demanded)
+        values = with_features_required(module.serve(raw), demanded)
         values = _as_loaded(module.features, values, channel_axis, max_frames)
         return model(tf.nest.map_structure(lambda name: values[name], names), training=False)
 

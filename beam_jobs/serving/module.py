@@ -58,7 +58,9 @@ class ServingModule(tf.Module):
 
         def serve(raw: Any) -> dict[str, Any]:
             declared = schema.features(split)
-            decoded = demanding(front_end.decode(raw), used_by_transform & {*front_end.optional})
+            decoded = with_features_required(
+                front_end.decode(raw), used_by_transform & {*front_end.optional}
+            )
             staged = _checked({n: decoded[n] for n in declared if n in decoded}, declared, optional)
             values = _transformed(loader, staged, schema, split)
             return {n: _as_stored(f, values[n]) for n, f in stored.items() if n in values}
@@ -84,7 +86,7 @@ class ServingModule(tf.Module):
         return dict(self.serve(batch))
 
 
-def demanding(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+def with_features_required(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Returns `values` behind a check that every input has the optional features `names`."""
     values = dict(values)
     for name in sorted(names):

@@ -27,9 +27,9 @@ from transforms.io.sources import Source
 
 def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     """Loads a data set's transform once. `job` is needed for a job of one's own."""
-    manifest, maker, schema = open_data_set(path, job)
+    manifest, serving_job, schema = open_data_set(path, job)
     made, rounded = Statistics.of(manifest).step_outputs(), float16.names_in(manifest.features)
-    return Transform(maker, schema, transform_files(manifest), made, rounded)
+    return Transform(serving_job, schema, transform_files(manifest), made, rounded)
 
 
 class Transform:
@@ -43,12 +43,18 @@ class Transform:
         made: Mapping[str, StepOutput],
         rounded: Sequence[str] = (),
     ) -> None:
-        self._rounded = rounded  # the features that are stored as float16
-        self._job, self._schema, self._files, self._made = job, schema, files, made
-        self._saved = SavedTransform(files, schema)
+        self._float16_names = rounded  # the features that are stored as float16
+        self._job, self._schema, self._files, self._step_outputs = job, schema, files, made
+        self._saved_transform = SavedTransform(files, schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self._job, self._schema, self._files, self._made, self._rounded)
+        return Transform, (
+            self._job,
+            self._schema,
+            self._files,
+            self._step_outputs,
+            self._float16_names,
+        )
 
     def __call__(
         self, raw: bytes | str | Sequence[bytes | str] | Mapping[str, Any], view: str | None = None
@@ -69,33 +75,39 @@ class Transform:
             inputs = self._schema.transform_inputs
             if unknown := [name for name in raw if name not in inputs]:
                 raise ValueError(f"the transform takes {', '.join(inputs)}, not {unknown[0]}")
-            return self._applied({name: cols.as_column(inputs[name], raw[name]) for name in raw})
+            return self._apply_transform(
+                {name: cols.as_column(inputs[name], raw[name]) for name in raw}
+            )
         is_list = isinstance(raw, list | tuple | np.ndarray)
-        split, columns = (self._all_decoded if is_list else self._decoded)(raw, view)
+        split, columns = (self._decode_list if is_list else self._decode_one)(raw, view)
         unlabelled = {n: f for n, f in self._schema.features(split).items() if not f.label}
-        transformed = self._applied(columns)
+        transformed = self._apply_transform(columns)
         result = {}
-        for name, feature in finished(unlabelled, self._made).items():
+        for name, feature in finished(unlabelled, self._step_outputs).items():
             if feature.stored:
-                is_transformed = feature.analyzed or name in self._made
+                is_transformed = feature.analyzed or name in self._step_outputs
                 values = transformed[name] if is_transformed else _read_back(feature, columns)
                 result[name] = (
                     np.stack(list(values)) if feature.varies and len(values) == 1 else values
                 )
         return result
 
-    def _applied(self, columns: cols.Columns) -> cols.Columns:
+    def _apply_transform(self, columns: cols.Columns) -> cols.Columns:
         try:
-            values = self._saved(columns)
+            values = self._saved_transform(columns)
         except JobError as error:
             raise ValueError(str(error)) from None
-        return values | {name: _rounded(values[name]) for name in self._rounded if name in values}
+        return values | {
+            name: _rounded_to_float16(values[name])
+            for name in self._float16_names
+            if name in values
+        }
 
-    def _all_decoded(self, raws: Any, view: str | None) -> tuple[str, cols.Columns]:
+    def _decode_list(self, raws: Any, view: str | None) -> tuple[str, cols.Columns]:
         parts = []
         for index, raw in enumerate(raws):
             try:
-                split, columns = self._decoded(raw, view)
+                split, columns = self._decode_one(raw, view)
             except ValueError as error:
                 raise ValueError(f"input {index}: {error}") from None
             parts.append(columns)
@@ -103,7 +115,7 @@ class Transform:
             raise ValueError("the list of inputs is empty")
         return split, {name: np.concatenate([part[name] for part in parts]) for name in columns}
 
-    def _decoded(self, raw: Any, view: str | None) -> tuple[str, cols.Columns]:
+    def _decode_one(self, raw: Any, view: str | None) -> tuple[str, cols.Columns]:
         if not isinstance(raw, str | bytes | bytearray | memoryview):
             raise ValueError(f"raw input is bytes or text, not {type(raw).__name__}")
         raw = raw.encode() if isinstance(raw, str) else bytes(raw)
@@ -111,7 +123,9 @@ class Transform:
         parts: dict[str, list[cols.Columns]] = {}
         try:
             sources = [self._job.source_of(raw)]
-            for batch in DecodeLoop(self._schema, ledger).run(self._with_any_label, sources):
+            for batch in DecodeLoop(self._schema, ledger).run(
+                self._decode_with_blank_labels, sources
+            ):
                 parts.setdefault(batch.split, []).append(batch.columns)
         except (BadRecord, JobError) as error:
             raise ValueError(str(error)) from None
@@ -126,7 +140,7 @@ class Transform:
             name: np.concatenate([part[name] for part in parts[split]]) for name in names
         }
 
-    def _with_any_label(
+    def _decode_with_blank_labels(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
         """Decodes, and fills in a label that file names or tables gave in training."""
@@ -138,7 +152,7 @@ class Transform:
             yield batch
 
 
-def _rounded(column: np.ndarray) -> np.ndarray:
+def _rounded_to_float16(column: np.ndarray) -> np.ndarray:
     held = np.clip(cols.flat_values(column), -float16.LARGEST, float16.LARGEST)
     flat = np.asarray(held, np.float16).astype(np.float32)
     return cols.as_records(flat, column) if column.dtype == object else flat

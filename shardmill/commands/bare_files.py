@@ -17,15 +17,15 @@ _SAMPLE_BYTES = 32 << 20
 
 
 @dataclasses.dataclass
-class _Seen:
+class _FeatureSummary:
     records: int = 0
     dtypes: set[str] = dataclasses.field(default_factory=set)
-    spans: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # lowest and highest
+    ranges: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # lowest and highest
     not_finite: int = 0
 
     def note(self, what: str, *numbers: Any) -> None:
-        known = [*self.spans.get(what, ()), *numbers]
-        self.spans[what] = [min(known), max(known)]
+        known = [*self.ranges.get(what, ()), *numbers]
+        self.ranges[what] = [min(known), max(known)]
 
     def add(self, values: protos.Values) -> None:
         self.note("length", 0 if values is None else len(values))
@@ -46,22 +46,22 @@ class _Seen:
         return {
             "dtype": dtype,
             "records": self.records,
-            **self.spans,
+            **self.ranges,
             "not_finite": self.not_finite,
         }
 
 
 def describe_files(files: Sequence[str]) -> dict[str, Any]:
     """Counts every record, and infers the features from the first ones."""
-    features: dict[str, _Seen] = {}
-    lists: dict[str, _Seen] = {}
+    features: dict[str, _FeatureSummary] = {}
+    lists: dict[str, _FeatureSummary] = {}
     count = sampled = sampled_bytes = parsed = 0
     for record in (record for path in files for record in iter_records(path)):
         count += 1
         if sampled < _SAMPLE_RECORDS and sampled_bytes < _SAMPLE_BYTES:
             sampled, sampled_bytes = sampled + 1, sampled_bytes + len(record.data)
             with contextlib.suppress(ValueError):  # a TFRecord file may hold anything
-                parsed += _add(record.data, features, lists)
+                parsed += _add_record(record.data, features, lists)
     return {
         "num_files": len(files),
         "num_records": count,
@@ -73,14 +73,16 @@ def describe_files(files: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _add(data: bytes, features: dict[str, _Seen], lists: dict[str, _Seen]) -> bool:
+def _add_record(
+    data: bytes, features: dict[str, _FeatureSummary], lists: dict[str, _FeatureSummary]
+) -> bool:
     context, encoded = protos.parse_record(data)
     for name, values in context.items():
-        seen = features.setdefault(name, _Seen())
+        seen = features.setdefault(name, _FeatureSummary())
         seen.records += 1
         seen.add(values)
     for name, steps in ((name, protos.parse_feature_list(e)) for name, e in encoded.items()):
-        seen = lists.setdefault(name, _Seen())
+        seen = lists.setdefault(name, _FeatureSummary())
         seen.records += 1
         seen.note("steps", len(steps))
         for values in steps[:8]:

@@ -33,11 +33,11 @@ def differences(a: Manifest, b: Manifest) -> dict[str, Any]:
     found = {
         "job": _changes({"job": a["job"]}, {"job": b["job"]}).get("job", {}),
         "options": _changes(a["options"], b["options"]),
-        "features": _features(a, b),
-        "classes": _classes(a["classes"] or [], b["classes"] or []),
+        "features": _feature_changes(a, b),
+        "classes": _class_changes(a["classes"] or [], b["classes"] or []),
         "splits": _changes(*({n: s.num_records for n, s in m.splits.items()} for m in (a, b))),
-        "label_counts": _label_counts(a, b),
-        "statistics": _nested_changes(_statistics(a), _statistics(b)),
+        "label_counts": _label_count_changes(a, b),
+        "statistics": _nested_changes(_flat_statistics(a), _flat_statistics(b)),
     }
     return {"a": a.folder, "b": b.folder, "same": not any(found.values()), **found}
 
@@ -51,7 +51,7 @@ def _nested_changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, _Ch
     return {n: found for n in {**a, **b} if (found := _changes(a.get(n, {}), b.get(n, {})))}
 
 
-def _features(a: Manifest, b: Manifest) -> dict[str, Any]:
+def _feature_changes(a: Manifest, b: Manifest) -> dict[str, Any]:
     """By split, because one name can have another shape in each. Alike changes are one entry."""
     everywhere = [{name: f.to_json() for name, f in m.features.items()} for m in (a, b)]
     in_a, in_b = everywhere
@@ -72,12 +72,12 @@ def _features(a: Manifest, b: Manifest) -> dict[str, Any]:
     return found
 
 
-def _classes(a: Sequence[str], b: Sequence[str]) -> _Changes:
+def _class_changes(a: Sequence[str], b: Sequence[str]) -> _Changes:
     """Each class's label. A class that has moved makes the labels mean something else."""
     return _changes(*({name: label for label, name in enumerate(names)} for names in (a, b)))
 
 
-def _label_counts(a: Manifest, b: Manifest) -> dict[str, _Changes]:
+def _label_count_changes(a: Manifest, b: Manifest) -> dict[str, _Changes]:
     """By name where both have names, so that a new order is not taken for new counts."""
     has_names = bool(a["classes"] and b["classes"])
 
@@ -92,7 +92,7 @@ def _label_counts(a: Manifest, b: Manifest) -> dict[str, _Changes]:
     return {s: found for s in shared if (found := _changes(counts(a, s), counts(b, s), 0))}
 
 
-def _statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
+def _flat_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
     return {
         name: {key: value for key, value in statistics.items() if key != "per_channel"}
         | {f"per_channel.{key}": row for key, row in statistics["per_channel"].items()}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import shardmill
 
 # Each command's module, which has a `main`, and its line of help.
-INSPECTING = {
+INSPECTING_COMMANDS = {
     "info": ("shardmill.commands.info:main", "splits, features, ranges and class balance"),
     "verify": ("shardmill.commands.verify:main", "check every shard against the manifest"),
     "head": ("shardmill.commands.head:main", "print the first records"),
@@ -23,22 +23,22 @@ INSPECTING = {
 def dispatch(
     argv: Sequence[str] | None,
     description: str,
-    about: Mapping[str, str],
+    help_lines: Mapping[str, str],
     run: Callable[[str, list[str]], int],
 ) -> int:
-    """Gives `run` one of the names in `about` with its arguments, and returns the exit status."""
+    """Gives `run` one of the names in `help_lines` with its arguments, and returns the exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="shardmill",
         usage="shardmill COMMAND [options]",
         description=description,
         epilog="commands:\n"
-        + "".join(f"  {name:11}{text}\n" for name, text in about.items())
+        + "".join(f"  {name:11}{text}\n" for name, text in help_lines.items())
         + "\n`shardmill COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=shardmill.__version__)
-    parser.add_argument("command", choices=about, metavar="COMMAND", help="one of those below")
+    parser.add_argument("command", choices=help_lines, metavar="COMMAND", help="one of those below")
     try:
         return run(parser.parse_args(arguments[:1]).command, arguments[1:])
     except SystemExit as stop:

@@ -33,10 +33,12 @@ def _head(arguments: argparse.Namespace) -> int:
     if arguments.records < 0:
         raise invocation.WrongUsageError("-n must be 0 or more")
     found = invocation.resolve(arguments.paths)
-    records = _examples(found, arguments.split) if isinstance(found, Manifest) else _bare(found)
+    records = (
+        _examples(found, arguments.split) if isinstance(found, Manifest) else _bare_records(found)
+    )
     shown = list(itertools.islice(records, arguments.records))
     if arguments.json:
-        print(json.dumps([_plain(record) for _, record in shown], allow_nan=False))
+        print(json.dumps([_as_strict_json(record) for _, record in shown], allow_nan=False))
         return 0
     for title, record in shown:
         flat = (
@@ -44,7 +46,7 @@ def _head(arguments: argparse.Namespace) -> int:
             if "feature_lists" in record
             else record
         )
-        rows = [(name, *_described(values)) for name, values in flat.items()]
+        rows = [(name, *_dtype_shape_and_values(values)) for name, values in flat.items()]
         print(printable(title), table(["feature", "dtype", "shape", "values"], rows), "", sep="\n")
     return 0
 
@@ -58,7 +60,7 @@ def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict
     return ((f"{split}, record {number}", example) for number, example in enumerate(examples))
 
 
-def _bare(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _bare_records(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in files:
         for number, record in enumerate(iter_records(path)):
             parsed: dict[str, Any] = {}
@@ -74,11 +76,11 @@ def _bare(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
             )
 
 
-def _described(values: Any) -> tuple[str, str, str]:
+def _dtype_shape_and_values(values: Any) -> tuple[str, str, str]:
     if values is None:
         return "empty", "[0]", ""
     if isinstance(values, list) and values and not isinstance(values[0], bytes):  # a feature list
-        dtype, _, first = _described(values[0])
+        dtype, _, first = _dtype_shape_and_values(values[0])
         return dtype, f"{len(values)} steps", f"first: {first}"
     array = np.array(values, object) if isinstance(values, bytes | list) else np.asarray(values)
     items = [_item_text(item) for item in array.ravel()[:_VALUES_SHOWN].tolist()]
@@ -105,15 +107,15 @@ def _as_text(data: bytes) -> str | None:
     return None
 
 
-def _plain(value: Any) -> Any:
+def _as_strict_json(value: Any) -> Any:
     """As strict JSON: bytes that are no text in base 64, and NaN and the infinities as strings."""
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _as_strict_json(item) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         is_plain = value.dtype != object and np.isfinite(value).all()
-        return value.tolist() if is_plain else _plain(value.tolist())
+        return value.tolist() if is_plain else _as_strict_json(value.tolist())
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_as_strict_json(item) for item in value]
     if isinstance(value, bytes):
         text = _as_text(value)
         return {"base64": base64.b64encode(value).decode()} if text is None else text

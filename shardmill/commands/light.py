@@ -4,21 +4,21 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from shardmill.commands.dispatch import INSPECTING, dispatch, run_entry_point
+from shardmill.commands.dispatch import INSPECTING_COMMANDS, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
 FULL_ONLY = ("yt8m", "har", "audio", "sentinel2", "demo", "rollback", "index")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    about = {name: text for name, (_, text) in INSPECTING.items()}
-    about |= dict.fromkeys(FULL_ONLY, "(needs the full distribution)")
-    return dispatch(argv, "See what is in data sets of sharded TFRecords.", about, _run)
+    help_lines = {name: text for name, (_, text) in INSPECTING_COMMANDS.items()}
+    help_lines |= dict.fromkeys(FULL_ONLY, "(needs the full distribution)")
+    return dispatch(argv, "See what is in data sets of sharded TFRecords.", help_lines, _run)
 
 
 def _run(name: str, arguments: list[str]) -> int:
-    if name in INSPECTING:
-        return run_entry_point(INSPECTING[name][0], arguments)
+    if name in INSPECTING_COMMANDS:
+        return run_entry_point(INSPECTING_COMMANDS[name][0], arguments)
     print(
         f"shardmill {name}: error: this needs the full distribution, and shardmill-reader only "
         "reads and inspects. To switch: `pip uninstall shardmill-reader shardmill`, then "

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-_INSIST_SECONDS = 0.01
+_RAISE_AGAIN_SECONDS = 0.01
 
 _interruption_message = "Nothing was committed. The same command continues the work."
 _ignores_interrupts = False
@@ -39,14 +39,14 @@ class _Interrupts:
     """
 
     def __init__(self) -> None:
-        self._number = 0
+        self._signal_number = 0
 
     def __enter__(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._interrupt)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        number, self._number = self._number, 0
+        number, self._signal_number = self._signal_number, 0
         if number:
             signal.setitimer(signal.ITIMER_REAL, 0)
         if number and error:
@@ -55,16 +55,16 @@ class _Interrupts:
     def _interrupt(self, number: int, _: Any) -> None:
         if _ignores_interrupts:
             return
-        self._number = number
+        self._signal_number = number
         sys.unraisablehook = lambda dropped: None
-        signal.signal(signal.SIGALRM, self._insist)
-        signal.setitimer(signal.ITIMER_REAL, _INSIST_SECONDS, _INSIST_SECONDS)
+        signal.signal(signal.SIGALRM, self._raise_again)
+        signal.setitimer(signal.ITIMER_REAL, _RAISE_AGAIN_SECONDS, _RAISE_AGAIN_SECONDS)
         raise _Signalled(number)
 
-    def _insist(self, *_: Any) -> None:
+    def _raise_again(self, *_: Any) -> None:
         is_cleaning_up = sys.exc_info()[1] is not None
-        if self._number and not is_cleaning_up and not _ignores_interrupts:
-            raise _Signalled(self._number)
+        if self._signal_number and not is_cleaning_up and not _ignores_interrupts:
+            raise _Signalled(self._signal_number)
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:

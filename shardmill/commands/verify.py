@@ -31,7 +31,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         if isinstance(found, Manifest):
             labels = indexed_labels(found)
             results = list(pool.map(lambda s: _check_shard(found, s, labels[s.path]), found.shards))
-            others = list(_check_the_rest(found))
+            others = list(_check_other_files(found))
         else:
             results, others = (
                 list(pool.map(_check_bare_file, found)),
@@ -97,12 +97,12 @@ def _check_records(file: IO[bytes], path: str) -> _Result:
 
 def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Result:
     path = manifest.locate(shard.path)
-    index, of_index = None, []
+    index, index_faults = None, []
     if listed := manifest.index_of(shard):
         try:
             index = IndexCheck(listed, shard, label)
         except DataLossError as error:
-            of_index.append(str(error))
+            index_faults.append(str(error))
     try:
         with storage.open_read(path) as file:
             hashed = HashedFile(file, index.feed if index else None)
@@ -110,12 +110,12 @@ def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Re
             count, damage = _check_records(stream, path)
             faults = list(hashed.faults(path, shard.num_bytes, shard.sha256))
     except FileNotFoundError:
-        return 0, [f"{path}: missing", *of_index]
+        return 0, [f"{path}: missing", *index_faults]
     if count != shard.num_records:
         damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
     if index and not faults and not damage:  # no index fits a damaged shard
-        of_index += index.faults()
-    return count, faults + damage + of_index
+        index_faults += index.faults()
+    return count, faults + damage + index_faults
 
 
 def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
@@ -126,7 +126,7 @@ def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
         yield f"{path}: missing"
 
 
-def _check_the_rest(manifest: Manifest) -> Iterator[str]:
+def _check_other_files(manifest: Manifest) -> Iterator[str]:
     yield from manifest.faults()
     transform = manifest["transform"]
     for name, entry in transform["files"].items():

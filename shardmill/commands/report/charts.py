@@ -14,11 +14,13 @@ from shardmill.commands.display import printable
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
 
-WIDTH, _HEIGHT, LEFT, FLOOR = 340, 150, 52, 130
-_HEAT = np.array([[20, 11, 52], [101, 21, 110], [188, 55, 84], [243, 120, 25], [252, 245, 160]])
+WIDTH, _HEIGHT, _PLOT_LEFT, _PLOT_BOTTOM = 340, 150, 52, 130
+_HEAT_COLOURS = np.array(
+    [[20, 11, 52], [101, 21, 110], [188, 55, 84], [243, 120, 25], [252, 245, 160]]
+)
 
 
-def text(value: object) -> str:
+def as_html(value: object) -> str:
     """Anything, as HTML text."""
     return escape(printable(value))
 
@@ -29,23 +31,23 @@ def colour(index: int) -> str:
 
 def legend(colours: Mapping[str, str]) -> str:
     keys = (
-        f'<span><i style="background:{c}"></i>{text(name)}</span>' for name, c in colours.items()
+        f'<span><i style="background:{c}"></i>{as_html(name)}</span>' for name, c in colours.items()
     )
     return f'<p class="legend">{"".join(keys)}</p>'
 
 
 def figure(content: str, caption: str) -> str:
-    return f"<figure>{content}<figcaption>{text(caption)}</figcaption></figure>"
+    return f"<figure>{content}<figcaption>{as_html(caption)}</figcaption></figure>"
 
 
 def table(titles: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     """The cells are HTML already."""
-    head = "".join(f"<th>{text(title)}</th>" for title in titles)
+    head = "".join(f"<th>{as_html(title)}</th>" for title in titles)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def plot(
+def line_chart(
     x: np.ndarray,
     lines: Sequence[tuple[str, np.ndarray]],
     bands: Sequence[tuple[str, np.ndarray, np.ndarray]] = (),
@@ -54,10 +56,10 @@ def plot(
     """Lines, and bands between two curves, each with its colour. NaN leaves a point out."""
     curves = np.concatenate([*(y for _, y in lines), *(y for _, *ends in bands for y in ends)])
     low, high = (np.nanmin(curves), np.nanmax(curves)) if np.isfinite(curves).any() else (0, 1)
-    across = LEFT + (x - x[0]) / ((x[-1] - x[0]) or 1) * (WIDTH - LEFT - 6)
+    across = _PLOT_LEFT + (x - x[0]) / ((x[-1] - x[0]) or 1) * (WIDTH - _PLOT_LEFT - 6)
 
     def points(y: np.ndarray) -> list[str]:
-        up = FLOOR - (y - low) / ((high - low) or 1) * (FLOOR - 8)
+        up = _PLOT_BOTTOM - (y - low) / ((high - low) or 1) * (_PLOT_BOTTOM - 8)
         return [f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True) if np.isfinite(b)]
 
     parts = [
@@ -66,16 +68,16 @@ def plot(
     ]
     parts += [f'<polyline stroke="{c}" points="{" ".join(points(y))}"/>' for c, y in lines]
     y_ends = (format(low, y_format), format(high, y_format))
-    return framed(parts, (f"{x[0]:.4g}", f"{x[-1]:.4g}"), y_ends)
+    return _with_axes(parts, (f"{x[0]:.4g}", f"{x[-1]:.4g}"), y_ends)
 
 
-def framed(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str, str]) -> str:
+def _with_axes(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str, str]) -> str:
     """SVG elements between two axes, which are labelled at their ends."""
-    parts = [*marks, f'<path class="axis" d="M{LEFT} 4V{FLOOR}H{WIDTH - 4}"/>']
+    parts = [*marks, f'<path class="axis" d="M{_PLOT_LEFT} 4V{_PLOT_BOTTOM}H{WIDTH - 4}"/>']
     labels = (
-        (LEFT - 4, 12, "end", y_ends[1]),
-        (LEFT - 4, FLOOR, "end", y_ends[0]),
-        (LEFT, _HEIGHT - 5, "start", x_ends[0]),
+        (_PLOT_LEFT - 4, 12, "end", y_ends[1]),
+        (_PLOT_LEFT - 4, _PLOT_BOTTOM, "end", y_ends[0]),
+        (_PLOT_LEFT, _HEIGHT - 5, "start", x_ends[0]),
         (WIDTH - 4, _HEIGHT - 5, "end", x_ends[1]),
     )
     parts += [f'<text x="{a}" y="{b}" text-anchor="{side}">{s}</text>' for a, b, side, s in labels]
@@ -85,12 +87,14 @@ def framed(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str, str
 def heat_map(values: np.ndarray, description: str) -> str:
     """A matrix, thinned to what a screen can show, from dark for low to bright for high."""
     values = values[:: math.ceil(len(values) / 260), :: math.ceil(values.shape[1] / 340)]
-    level = stretched(values) * (len(_HEAT) - 1)
-    channels = [np.interp(level, np.arange(len(_HEAT)), _HEAT[:, i]) for i in range(3)]
+    level = contrast_stretched(values) * (len(_HEAT_COLOURS) - 1)
+    channels = [
+        np.interp(level, np.arange(len(_HEAT_COLOURS)), _HEAT_COLOURS[:, i]) for i in range(3)
+    ]
     return image(np.stack(channels, axis=-1), description, "wide")
 
 
-def stretched(values: np.ndarray) -> np.ndarray:
+def contrast_stretched(values: np.ndarray) -> np.ndarray:
     """From 0 to 1 between the 1st and 99th percentile, so that outliers do not flatten the rest."""
     low, high = np.percentile(values, [1, 99])
     return np.asarray(np.clip((values - low) / ((high - low) or 1), 0, 1))
@@ -101,17 +105,17 @@ def image(pixels: np.ndarray, description: str, style: str) -> str:
     png = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
     source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    return f'<img class="{style}" alt="{text(description)}" src="{source}">'
+    return f'<img class="{style}" alt="{as_html(description)}" src="{source}">'
 
 
 # Charts with a column for each run. `runs` maps a run's number to whether it has warnings.
 
 
 ALARM = "#d62728"
-_TOP = 8
+_PLOT_TOP = 8
 
 
-def bars(
+def run_bars(
     runs: Mapping[int, bool],
     layers: Sequence[tuple[str, np.ndarray]],
     high: float,
@@ -119,24 +123,28 @@ def bars(
     limit: float | None = None,
 ) -> str:
     """The layers, each with its colour, are stacked from 0."""
-    middles, step = _columns(len(runs))
+    middles, step = _run_columns(len(runs))
     parts, base = [], np.zeros(len(runs))
     for colour, values in layers:
-        ends = zip(middles, _y(base, 0, high), _y(base + values, 0, high), strict=True)
+        ends = zip(
+            middles, _y_positions(base, 0, high), _y_positions(base + values, 0, high), strict=True
+        )
         path = "".join(f"M{x:.1f} {a:.1f}V{b:.1f}" for x, a, b in ends if b < a)
         parts.append(f'<path stroke="{colour}" stroke-width="{step * 0.7:.1f}" d="{path}"/>')
         base = base + values
     if limit is not None:
-        [y] = _y(np.array([limit]), 0, high)
-        parts.append(f'<path class="axis" stroke-dasharray="4" d="M{LEFT} {y:.1f}H{WIDTH - 4}"/>')
-    return _framed(runs, parts, format(0, y_format), format(high, y_format))
+        [y] = _y_positions(np.array([limit]), 0, high)
+        parts.append(
+            f'<path class="axis" stroke-dasharray="4" d="M{_PLOT_LEFT} {y:.1f}H{WIDTH - 4}"/>'
+        )
+    return _with_run_axes(runs, parts, format(0, y_format), format(high, y_format))
 
 
-def spreads(runs: Mapping[int, bool], mean: np.ndarray, std: np.ndarray) -> str:
+def run_spreads(runs: Mapping[int, bool], mean: np.ndarray, std: np.ndarray) -> str:
     """NaN leaves a run out. One without spread would be the faintest mark, so it gets a cross."""
-    middles, step = _columns(len(runs))
+    middles, step = _run_columns(len(runs))
     low, high = np.nanmin(mean - std), np.nanmax(mean + std)
-    heights = (_y(values, low, high) for values in (mean, mean - std, mean + std))
+    heights = (_y_positions(values, low, high) for values in (mean, mean - std, mean + std))
     parts, blue = [], colour(0)
     for x, spread, y, below, above in zip(middles, std, *heights, strict=True):
         if spread == 0:
@@ -146,20 +154,24 @@ def spreads(runs: Mapping[int, bool], mean: np.ndarray, std: np.ndarray) -> str:
             parts.append(f'<path stroke="{blue}" d="M{x:.1f} {below:.1f}V{above:.1f}"/>')
             radius = min(3.5, step / 2)
             parts.append(f'<circle fill="{blue}" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}"/>')
-    return _framed(runs, parts, f"{low:.3g}", f"{high:.3g}")
+    return _with_run_axes(runs, parts, f"{low:.3g}", f"{high:.3g}")
 
 
-def _columns(count: int) -> tuple[np.ndarray, float]:
-    step = (WIDTH - LEFT - 6) / count
-    return LEFT + step * (np.arange(count) + 0.5), step
+def _run_columns(count: int) -> tuple[np.ndarray, float]:
+    step = (WIDTH - _PLOT_LEFT - 6) / count
+    return _PLOT_LEFT + step * (np.arange(count) + 0.5), step
 
 
-def _y(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    return np.asarray(FLOOR - (values - low) / ((high - low) or 1) * (FLOOR - _TOP))
+def _y_positions(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.asarray(
+        _PLOT_BOTTOM - (values - low) / ((high - low) or 1) * (_PLOT_BOTTOM - _PLOT_TOP)
+    )
 
 
-def _framed(runs: Mapping[int, bool], marks: Iterable[str], low: str, high: str) -> str:
-    middles, step = _columns(len(runs))
-    path = "".join(f"M{x:.1f} 2V{FLOOR}" for x, warns in zip(middles, runs.values()) if warns)
+def _with_run_axes(runs: Mapping[int, bool], marks: Iterable[str], low: str, high: str) -> str:
+    middles, step = _run_columns(len(runs))
+    path = "".join(
+        f"M{x:.1f} 2V{_PLOT_BOTTOM}" for x, warns in zip(middles, runs.values()) if warns
+    )
     ground = f'<path stroke="{ALARM}" opacity=".16" stroke-width="{step:.1f}" d="{path}"/>'
-    return framed([ground, *marks], (f"run {min(runs)}", f"run {max(runs)}"), (low, high))
+    return _with_axes([ground, *marks], (f"run {min(runs)}", f"run {max(runs)}"), (low, high))

@@ -10,7 +10,7 @@ from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.report import sections
-from shardmill.commands.report.charts import text
+from shardmill.commands.report.charts import as_html
 from shardmill.commands.report.samples import gallery, sample_splits
 from shardmill.errors import DataLossError
 from shardmill.format.manifest import Manifest, read_manifest
@@ -84,14 +84,14 @@ def page(manifest: Manifest) -> str:
         raise DataLossError(manifest.folder, fault)
     samples = sample_splits(manifest)
     parts = (
-        [f"<h1>{text(manifest.folder)}</h1>"],
+        [f"<h1>{as_html(manifest.folder)}</h1>"],
         sections.warnings(manifest),
         sections.overview(manifest, list(samples)),
-        sections.over_time(manifest),
-        sections.balance(manifest, list(samples)),
+        sections.run_history(manifest),
+        sections.class_balance(manifest, list(samples)),
         sections.input_histograms(manifest),
         sections.value_histograms(manifest, samples),
-        sections.ranges(manifest),
+        sections.channel_ranges(manifest),
         gallery(manifest, samples),
         sections.rejects(manifest),
     )
@@ -100,7 +100,7 @@ def page(manifest: Manifest) -> str:
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        f"<title>{text(manifest.folder)}</title><style>{_STYLE}</style></head><body>\n"
+        f"<title>{as_html(manifest.folder)}</title><style>{_STYLE}</style></head><body>\n"
         + "\n".join(itertools.chain(*parts))
         + "\n</body></html>\n"
     )

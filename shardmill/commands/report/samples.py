@@ -10,16 +10,16 @@ import numpy as np
 
 from shardmill.commands.info import class_name
 from shardmill.commands.report import charts
-from shardmill.commands.report.charts import table, text
+from shardmill.commands.report.charts import as_html, table
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.format.split_patterns import is_training, training_first
 from shardmill.reading.examples import shard_examples
 
 # From each split. Beyond `_FULL_SPLITS` of them, the splits share what that many would get.
-_RECORDS, _VALUES, _FULL_SPLITS = 2000, 8_000_000, 6
-_SHARDS = 64  # opened in each split
-_COLOURS = 8
+_SAMPLE_RECORDS, _SAMPLE_VALUES, _FULL_SPLITS = 2000, 8_000_000, 6
+_SHARDS_OPENED = 64  # opened in each split
+_MAX_GROUPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +36,14 @@ def sample_splits(manifest: Manifest) -> dict[str, list[Sample]]:
             run_of_shard[name] += [number] * added["num_shards"]
     share = min(1, _FULL_SPLITS / max(len(manifest.splits), 1))
     return {
-        name: list(_sample(manifest, manifest.splits[name], run_of_shard[name], share))
+        name: list(_sample_split(manifest, manifest.splits[name], run_of_shard[name], share))
         for name in training_first(manifest.splits)
     }
 
 
 def split_groups(names: Sequence[str]) -> dict[str, list[str]]:
     """What a chart sets side by side: each split, or two pools where colours would run out."""
-    if len(names) <= _COLOURS:
+    if len(names) <= _MAX_GROUPS:
         return {name: [name] for name in names}
     training = [name for name in names if is_training(name)]
     others = [name for name in names if not is_training(name)]
@@ -51,7 +51,7 @@ def split_groups(names: Sequence[str]) -> dict[str, list[str]]:
     return {f"{kind} splits ({len(pool):,})": pool for kind, pool in pools if pool}
 
 
-def _sample(
+def _sample_split(
     manifest: Manifest, split: Split, runs: Sequence[int], share: float
 ) -> Iterator[Sample]:
     """A shard is in a random order, so its first records are a fair sample of it alone."""
@@ -59,15 +59,15 @@ def _sample(
         return
     first = next(shard for shard in split.shards if shard.num_records)
     [example] = shard_examples(manifest, split, first, 1)
-    values = _VALUES * share
-    count = max(2, int(min(_RECORDS * share, values / max(_size(example), 1))))
+    values = _SAMPLE_VALUES * share
+    count = max(2, int(min(_SAMPLE_RECORDS * share, values / max(_num_values(example), 1))))
     quotas = _quotas(split.shards, count)
     for index, quota in quotas.items():
         # Where lengths vary, the first record may be far shorter than the rest.
         left = 2 * values * quota / quotas.total()
         for example in shard_examples(manifest, split, split.shards[index], quota):
             yield Sample(runs[index], example)
-            left -= _size(example)
+            left -= _num_values(example)
             if left <= 0:
                 break
 
@@ -76,25 +76,25 @@ def _quotas(shards: Sequence[Shard], count: int) -> Counter[int]:
     """The records to take from each shard, in proportion to its size. The last gives some."""
     ends = np.cumsum([shard.num_records for shard in shards])
     count = min(count, int(ends[-1]))
-    probes = count if len(shards) <= _SHARDS else min(count, _SHARDS)
+    probes = count if len(shards) <= _SHARDS_OPENED else min(count, _SHARDS_OPENED)
     places = np.linspace(0, ends[-1] - 1, probes).round()
     hits = Counter(np.searchsorted(ends, places, side="right").tolist())
     return Counter({i: min(n * count // probes, shards[i].num_records) for i, n in hits.items()})
 
 
-def _size(example: dict[str, Any]) -> int:
+def _num_values(example: dict[str, Any]) -> int:
     return sum(np.size(values) for values in example.values())
 
 
 # The report's samples: some records of every split, the oldest and newest among them.
 
 
-_PER_SPLIT, _GALLERY_RECORDS = 3, 24
+_GALLERY_PER_SPLIT, _GALLERY_RECORDS = 3, 24
 _PICTURE_BYTES = 3 << 20
 
 
 def gallery(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
-    each = max(1, min(_PER_SPLIT, _GALLERY_RECORDS // max(len(samples), 1)))
+    each = max(1, min(_GALLERY_PER_SPLIT, _GALLERY_RECORDS // max(len(samples), 1)))
     has_appends = len(manifest.runs) > 1
     size, unpictured = 0, []
     yield '<h2>Samples</h2><div class="row">'
@@ -107,7 +107,9 @@ def gallery(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iter
             newest_first = np.linspace(len(own) - 1, 0, min(each, len(own))).round().astype(int)
             sample, features = own[newest_first[turn]], manifest.splits[split].features
             about = [split, f"run {sample.run}"] if has_appends else [split]
-            title = text(" · ".join([*about, *_names(manifest, features, sample.example)]))
+            title = as_html(
+                " · ".join([*about, *_classes_and_ids(manifest, features, sample.example)])
+            )
             if size < _PICTURE_BYTES:
                 content = "".join(pictures(manifest, features, sample.example))
                 size += len(content)
@@ -121,7 +123,7 @@ def gallery(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iter
         yield table(["without pictures, to keep the page small"], unpictured)
 
 
-def _names(
+def _classes_and_ids(
     manifest: Manifest, features: Mapping[str, Feature], example: dict[str, Any]
 ) -> Iterator[str]:
     """A record's classes and ids."""
@@ -155,7 +157,7 @@ def pictures(
         if not values.size:
             continue
         if values.ndim == 1:
-            chart = charts.plot(np.arange(len(values)), [(charts.colour(0), values)])
+            chart = charts.line_chart(np.arange(len(values)), [(charts.colour(0), values)])
             yield charts.figure(chart, f"{feature.name} by {feature.axes[0]}")
             continue
         values = values.reshape(len(values), -1)
@@ -164,7 +166,7 @@ def pictures(
         elif "frequency" not in feature.axes and not feature.varies and values.shape[1] < 100:
             lines = [(charts.colour(i), trace) for i, trace in enumerate(values.T[:_TRACES])]
             caption = f"{feature.name}: the first {len(lines)} values over {feature.axes[0]}"
-            yield charts.figure(charts.plot(np.arange(len(values)), lines), caption)
+            yield charts.figure(charts.line_chart(np.arange(len(values)), lines), caption)
         else:
             caption = f"{feature.name}: {feature.axes[0]} across, {feature.axes[1]} up"
             yield charts.figure(charts.heat_map(values.T[::-1], caption), caption)
@@ -176,7 +178,7 @@ def _envelope(values: np.ndarray) -> str:
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     blue = charts.colour(0)
     x = np.linspace(0, len(values) - 1, len(starts))
-    return charts.plot(x, [(blue, low), (blue, high)], [(blue, low, high)])
+    return charts.line_chart(x, [(blue, low), (blue, high)], [(blue, low, high)])
 
 
 def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str]) -> str:
@@ -193,7 +195,7 @@ def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str])
         bands = [0, 1, 2] if values.shape[-1] >= 3 else [0, 0, 0]
         if names:
             caption += f", {' '.join(names[band] for band in bands)}"
-    pixels = np.stack([charts.stretched(values[..., band]) for band in bands], axis=-1)
+    pixels = np.stack([charts.contrast_stretched(values[..., band]) for band in bands], axis=-1)
     return charts.figure(charts.image(255 * pixels, caption, "square"), caption)
 
 

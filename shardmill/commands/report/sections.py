@@ -14,14 +14,14 @@ from shardmill.commands import runs
 from shardmill.commands.display import number_text, shape_text, size_text
 from shardmill.commands.info import class_name, commonest_labels
 from shardmill.commands.report import charts
-from shardmill.commands.report.charts import table, text
+from shardmill.commands.report.charts import as_html, table
 from shardmill.commands.report.samples import Sample, split_groups
 from shardmill.commands.runs import Run
 from shardmill.format import padding
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 
-_CHARTED, _LISTED, _LABELS, _FEATURES_LISTED = 90, 12, 7, 4
+_RUNS_CHARTED, _RUNS_LISTED, _LABELS_CHARTED, _FEATURES_LISTED = 90, 12, 7, 4
 _DRIFT_LIMIT, _DRIFT_TOP = 1.0, 4.0
 
 
@@ -29,7 +29,9 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     found = runs.warnings_of(manifest)
     if found:
         title = "1 warning" if len(found) == 1 else f"{len(found):,} warnings"
-        items = (f"<li><code>{text(w['code'])}</code> {text(w['message'])}</li>" for w in found)
+        items = (
+            f"<li><code>{as_html(w['code'])}</code> {as_html(w['message'])}</li>" for w in found
+        )
         yield f'<section class="warnings"><h2>{title}</h2>'
         yield f'<ul class="scroll">{"".join(items)}</ul></section>'
     elif manifest.current["warnings"] is not None:
@@ -38,19 +40,19 @@ def warnings(manifest: Manifest) -> Iterator[str]:
         yield "<p>Not checked for warnings: the data set is in format 1.</p>"
 
 
-def over_time(manifest: Manifest) -> Iterator[str]:
+def run_history(manifest: Manifest) -> Iterator[str]:
     numbered = list(enumerate(manifest.runs, start=1))
     step = "the job's preprocessing_fn and " if runs.has_own_step(manifest) else ""
     yield f"<h2>Runs</h2><p>Each run's own records, before {step}normalization."
     if len(numbered) > 1:
         yield "A run with warnings has a red ground."
-        if len(numbered) > _CHARTED:
-            yield f"The charts have the first run and the latest {_CHARTED - 1}."
+        if len(numbered) > _RUNS_CHARTED:
+            yield f"The charts have the first run and the latest {_RUNS_CHARTED - 1}."
         yield '</p><div class="row">'
-        yield from _charts(manifest, dict(numbered[:1] + numbered[1:][1 - _CHARTED :]))
+        yield from _run_charts(manifest, dict(numbered[:1] + numbered[1:][1 - _RUNS_CHARTED :]))
         yield "</div><p>"
-    if len(numbered) > _LISTED:
-        yield f"The latest {_LISTED} of {len(numbered):,} runs:"
+    if len(numbered) > _RUNS_LISTED:
+        yield f"The latest {_RUNS_LISTED} of {len(numbered):,} runs:"
     yield "</p>"
     names = list(manifest["statistics"])[:_FEATURES_LISTED]
     rows = (
@@ -62,10 +64,10 @@ def over_time(manifest: Manifest) -> Iterator[str]:
             runs.drift_text(run),
             runs.warning_codes(run),
         )
-        for number, run in numbered[-_LISTED:]
+        for number, run in numbered[-_RUNS_LISTED:]
     )
     titles = ["run", "time", "records", *names, "drift", "warnings"]
-    yield f'<div class="runs">{table(titles, (map(text, row) for row in rows))}</div>'
+    yield f'<div class="runs">{table(titles, (map(as_html, row) for row in rows))}</div>'
 
 
 def _mean_text(run: Run, name: str) -> str:
@@ -73,11 +75,11 @@ def _mean_text(run: Run, name: str) -> str:
     return f"{own['mean']:.4g} ± {own['std']:.4g}" if own else "-"
 
 
-def _charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
+def _run_charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
     axis = {number: bool(run["warnings"]) for number, run in shown.items()}
     own, blue = list(shown.values()), charts.colour(0)
     records = np.array([runs.num_records(run) for run in own], float)
-    chart = charts.bars(axis, [(blue, records)], max(records.max(), 1), ",.0f")
+    chart = charts.run_bars(axis, [(blue, records)], max(records.max(), 1), ",.0f")
     yield charts.figure(chart, "records")
     yield from _label_shares(manifest, axis, own)
 
@@ -86,7 +88,7 @@ def _charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
     # A dead feature scores in the hundreds, which would flatten every other bar and the limit.
     cut = drift.clip(max=_DRIFT_TOP)
     layers = [(blue, cut * ~above), (charts.ALARM, cut * above)]
-    chart = charts.bars(axis, layers, _DRIFT_TOP, "g", _DRIFT_LIMIT)
+    chart = charts.run_bars(axis, layers, _DRIFT_TOP, "g", _DRIFT_LIMIT)
     yield charts.figure(chart, f"drift, cut at {number_text(_DRIFT_TOP)}; dashes mark the limit")
 
     for name in dict.fromkeys(name for run in own for name in run["statistics"]):
@@ -97,7 +99,7 @@ def _charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
         caption = f"{name}: mean ± std"
         if (std == 0).any():
             caption += "; a cross is a run with one value"
-        yield charts.figure(charts.spreads(axis, mean, std), caption)
+        yield charts.figure(charts.run_spreads(axis, mean, std), caption)
 
 
 def _label_shares(manifest: Manifest, axis: Mapping[int, bool], own: list[Run]) -> Iterator[str]:
@@ -111,42 +113,43 @@ def _label_shares(manifest: Manifest, axis: Mapping[int, bool], own: list[Run]) 
             ranks[label] = max(ranks[label], round(share * 1e6))
     if not ranks:
         return
-    labels = sorted((label for label, _ in ranks.most_common(_LABELS)), key=int)
+    labels = sorted((label for label, _ in ranks.most_common(_LABELS_CHARTED)), key=int)
     layers = {
         f"{label} {class_name(manifest, label)}": np.array([s.get(label, 0) for s in shares])
         for label in labels
     }
-    if len(ranks) > _LABELS:
+    if len(ranks) > _LABELS_CHARTED:
         layers["others"] = np.array([sum(s.values()) for s in shares]) - sum(layers.values())
     colours = {name: charts.colour(index) for index, name in enumerate(layers)}
-    chart = charts.bars(axis, [(colours[name], y) for name, y in layers.items()], 1, ".0%")
+    chart = charts.run_bars(axis, [(colours[name], y) for name, y in layers.items()], 1, ".0%")
     yield charts.figure(chart + charts.legend(colours), "label shares")
 
 
 # The report's tables of splits, features, classes and rejects.
 
 
-_CLASSES, _REJECTS = 20, 50
+_CLASSES_LISTED, _REJECTS_LISTED = 20, 50
 
 
 def overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {what}" for what, count in manifest["counts"].items())
     normalize = manifest["options"]["normalize"]
     about = f"Job {manifest['job']}, normalize {normalize}. Input records: {counts}."
-    yield f"<h2>Contents</h2><p>{text(about)}</p>"
+    yield f"<h2>Contents</h2><p>{as_html(about)}</p>"
     splits = [(name, manifest.splits[name]) for name in names]
     sizes = [
-        (text(n), f"{s.num_records:,}", str(len(s.shards)), size_text(s.num_bytes))
+        (as_html(n), f"{s.num_records:,}", str(len(s.shards)), size_text(s.num_bytes))
         for n, s in splits
     ]
     shapes = [
-        map(text, (n, f.dtype, shape_text(f.shape, f.axes))) for n, f in manifest.features.items()
+        map(as_html, (n, f.dtype, shape_text(f.shape, f.axes)))
+        for n, f in manifest.features.items()
     ]
     yield f'<div class="row">{table(["split", "records", "shards", "size"], sizes)}'
     yield f"{table(['feature', 'dtype', 'shape'], shapes)}</div>"
 
 
-def balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
+def class_balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
     labels = commonest_labels(manifest)
     if not labels:
         return
@@ -165,13 +168,15 @@ def balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
 
     rows = [
         (
-            text(f"{label} {class_name(manifest, label)}"),
+            as_html(f"{label} {class_name(manifest, label)}"),
             *(bar(i, label) for i in range(len(groups))),
         )
-        for label in sorted(labels[:_CLASSES], key=int)
+        for label in sorted(labels[:_CLASSES_LISTED], key=int)
     ]
     which = (
-        f"The {_CLASSES} commonest of {len(labels):,} labels. " if len(labels) > _CLASSES else ""
+        f"The {_CLASSES_LISTED} commonest of {len(labels):,} labels. "
+        if len(labels) > _CLASSES_LISTED
+        else ""
     )
     yield f"<h2>Class balance</h2><p>{which}A bar is the label's share of its column.</p>"
     yield table(["label", *groups], rows)
@@ -184,13 +189,13 @@ def rejects(manifest: Manifest) -> Iterator[str]:
         yield "<p>None.</p>"
         return
     yield table(
-        ["reason", "records"], ((text(r), f"{n:,}") for r, n in rejected["reasons"].items())
+        ["reason", "records"], ((as_html(r), f"{n:,}") for r, n in rejected["reasons"].items())
     )
     with storage.open_read(manifest.locate(rejected["path"])) as file:
-        first = [json.loads(line) for line in itertools.islice(file, _REJECTS)]
+        first = [json.loads(line) for line in itertools.islice(file, _REJECTS_LISTED)]
     keys = ("file", "member", "position", "reason", "detail")
-    yield f"<p>The first {len(first)} of {rejected['count']:,} in {text(rejected['path'])}:</p>"
-    yield table(keys, ([text(reject[key] or "") for key in keys] for reject in first))
+    yield f"<p>The first {len(first)} of {rejected['count']:,} in {as_html(rejected['path'])}:</p>"
+    yield table(keys, ([as_html(reject[key] or "") for key in keys] for reject in first))
 
 
 # The report's histograms of the input, as the job counted it.
@@ -211,13 +216,13 @@ def input_histograms(manifest: Manifest) -> Iterator[str]:
     for title, counts in pooled.items():
         largest = max(counts.values(), default=0) or 1
         # Runs have different bins, so the job's order holds only within one.
-        names = sorted(counts, key=_numbers) if counted[1:] else list(counts)
-        rows = ((text(name), _bar(counts[name], largest)) for name in names)
+        names = sorted(counts, key=_bin_order) if counted[1:] else list(counts)
+        rows = ((as_html(name), _bar(counts[name], largest)) for name in names)
         yield table([title, "input records"], rows)
     yield "</div>"
 
 
-def _numbers(name: str) -> list[float]:
+def _bin_order(name: str) -> list[float]:
     """The last comes first: `up to 1`, `1 to 2`, `over 2`."""
     numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", name)]
     return [*reversed(numbers), float("inf")]
@@ -253,10 +258,10 @@ def value_histograms(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]
                 if (own := manifest.splits[split].features.get(name))
                 for sample in samples[split]
             ]
-            whole[colours[group]] = _real_values(found)
+            whole[colours[group]] = _unpadded_values(found)
             # One name can have another shape in another split.
             alike = [pair for pair in found if pair[0].num_channels == len(channels)]
-            parts[colours[group]] = [_real_values(alike, i) for i in range(len(channels))]
+            parts[colours[group]] = [_unpadded_values(alike, i) for i in range(len(channels))]
         yield from _histogram(whole, name)
         for index, channel in enumerate(channels):
             values = {colour: own[index] for colour, own in parts.items()}
@@ -274,7 +279,7 @@ def _channel_names(feature: Feature) -> Sequence[str]:
     return feature.channels or [f"{feature.axes[-1]} {i}" for i in range(feature.num_channels)]
 
 
-def _real_values(
+def _unpadded_values(
     examples: Sequence[tuple[Feature, dict[str, Any]]], channel: int | None = None
 ) -> np.ndarray:
     parts = [np.zeros(0, np.float32)]
@@ -298,11 +303,11 @@ def _histogram(by_colour: Mapping[str, np.ndarray], caption: str) -> Iterator[st
     for colour, own in values.items():
         counts, _ = np.histogram(own.astype(float).clip(edges[0], edges[-1]), edges)
         lines.append((colour, counts.repeat(2) / own.size))
-    yield charts.figure(charts.plot(edges.repeat(2)[1:-1], lines, y_format=".0%"), caption)
+    yield charts.figure(charts.line_chart(edges.repeat(2)[1:-1], lines, y_format=".0%"), caption)
 
 
-def ranges(manifest: Manifest) -> Iterator[str]:
-    yield f"<h2>Ranges by channel</h2><p>Of {text(runs.analyzed_text(manifest))}."
+def channel_ranges(manifest: Manifest) -> Iterator[str]:
+    yield f"<h2>Ranges by channel</h2><p>Of {as_html(runs.analyzed_text(manifest))}."
     yield "Before normalization: the mean, a"
     yield 'standard deviation around it, and the extremes.</p><div class="row">'
     features, blue = manifest.features, charts.colour(0)
@@ -312,7 +317,9 @@ def ranges(manifest: Manifest) -> Iterator[str]:
             for key in ("min", "max", "mean", "std")
         )
         x = np.arange(len(low) // 2 + 1).repeat(2)[1:-1]
-        chart = charts.plot(x, [(blue, mean)], [(blue, low, high), (blue, mean - std, mean + std)])
+        chart = charts.line_chart(
+            x, [(blue, mean)], [(blue, low, high), (blue, mean - std, mean + std)]
+        )
         channels = features[name].channels if name in features else None
         caption = f"{name} ({', '.join(channels)})" if channels else name
         extent = f"{number_text(statistics['min'])} to {number_text(statistics['max'])}"
