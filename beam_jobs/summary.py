@@ -100,6 +100,6 @@ class Summary:
             lines += [printable(f"  {name}: {how}") for name, how in self.changed_scaling.items()]
             lines.append(
                 "A model that was trained on the old data set does not fit the new values. To keep "
-                f"the scaling when you rebuild, add --transform-from {output}."
+                f"the present scaling through later rebuilds, add --transform-from {output}."
             )
         return "\n".join(lines)

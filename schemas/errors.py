@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 
 # Every message that advises --overwrite or --force ends with this.
-REBUILD_CAUTION = "A rebuild keeps only the records of the files that are in --input then."
+REBUILD_CAUTION = (
+    "A rebuild keeps only the records of the files that are in --input then, and it computes the "
+    "scaling anew."
+)
 
 
 class JobError(Exception):

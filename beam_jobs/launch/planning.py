@@ -17,7 +17,7 @@ from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import Plan
-from transforms.io import listing, read_failures
+from transforms.io import listing, read_failures, tfrecord_input
 from transforms.io.sources import Source
 
 
@@ -44,6 +44,12 @@ def plan_input(
     if second_paths:
         count, names = counted(len(second_paths), "link"), first_few(second_paths)
         notices.append(f"{count} to files that are read anyway, left out: {names}")
+
+    if any(map(tfrecord_input.split_in_data_set, sources)):
+        notices.append(
+            "the input is a shardmill data set. Its records keep their splits, and are read as "
+            "they are stored: values that were scaled stay scaled, and class names are not taken."
+        )
 
     # A file that an option names is a side file, and is not decoded even if it lies in --input.
     named = {path for paths in settings.path_options.values() for path in paths}

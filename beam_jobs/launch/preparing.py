@@ -115,6 +115,11 @@ def prepare(job: JobDefinition, notice: Callable[[str], None]) -> PreparedRun:
     decision = decide(previous, plan, settings, state)
     for text in decision.notices:
         notice(text)
+    if intact and decision.action == "write" and not taken_from and _scales_values(intact):
+        notice(
+            "the scaling is computed anew, so a model that was trained on the old data set may not "
+            f"fit the new one. To keep the scaling, stop now and add --transform-from {folder.path}"
+        )
     baseline = _baseline(taken_from, settings, decision.schema, notice) if taken_from else None
     return PreparedRun(job, settings, folder, previous, taken_from, baseline, plan, state, decision)
 
@@ -183,6 +188,10 @@ class RunSetup:
 
 def _if_intact(manifest: Manifest | None) -> Manifest | None:
     return None if manifest and any(manifest.faults()) else manifest
+
+
+def _scales_values(manifest: Manifest) -> bool:
+    return bool(manifest["statistics"]) and manifest["options"]["normalize"] != "none"
 
 
 def _has_step(settings: Settings, schema: Schema) -> bool:

@@ -48,8 +48,8 @@ class ManifestSwap:
 
     def _report_committed(self) -> None:
         process.say_if_interrupted(
-            f"The change to {self._folder} was committed. The same command only clears up, unless "
-            "it has --force, which always rebuilds."
+            f"The change to {self._folder} was committed. Run the same command again to clear up, "
+            "but leave out --force if it had that."
         )
 
     def _report_interrupted(self, data: bytes) -> None:

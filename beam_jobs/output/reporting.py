@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 from typing import Protocol
 
 
@@ -28,14 +29,17 @@ LOGGED = Logged()
 
 
 def explain_io_error(error: BaseException, output: str) -> str:
-    """Returns the message for an error of the disk or the store, with a remedy if it is full."""
-    code = getattr(error, "errno", None)
+    """Returns the message for an error of the disk or the store, with a remedy."""
+    code, cause = getattr(error, "errno", None), getattr(error, "strerror", None)
+    if not code:
+        return str(getattr(error, "message", error))
     if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
-            f"{output}: {getattr(error, 'strerror', error)}. Make room, and the same command "
-            "continues the work. Staging lies in the output folder, and needs up to the "
-            "uncompressed size of what is written."
+            f"{output}: {cause}. Make room, and the same command continues the work. New files are "
+            "prepared inside the output folder, and need up to their uncompressed size."
         )
-    if code:
-        return f"{getattr(error, 'filename', None) or output}: {getattr(error, 'strerror', '')}"
-    return str(getattr(error, "message", error))
+    # A store's client often gives a code and a text of its own that does not say what it means.
+    if code in errno.errorcode and cause != os.strerror(code):
+        cause = f"{cause} ({os.strerror(code)})"
+    path = getattr(error, "filename", None) or output
+    return f"{path}: {cause}. When that is mended, the same command continues the work."

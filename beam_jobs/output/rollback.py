@@ -59,10 +59,11 @@ def rolling_back(path: str) -> Iterator[Rollback]:
             yield Rollback(manifest.runs[-1], left, was_interrupted=False)
         elif begun["run"] in manifest.runs[begun["number"] - 1 : begun["number"]]:
             storage.delete(unfinished)
+            needed = len(manifest.runs) - begun["number"] + 1
             raise UsageError(
-                f"an interrupted rollback did not take the append of {begun['run']['time']} out "
-                f"of {path}, and another append has followed it. Nothing was changed. Each "
-                "further rollback takes out the last append."
+                f"the append of {begun['run']['time']} is still in {path}: its rollback was "
+                "interrupted, and another append has followed it. Nothing was changed. Each "
+                f"rollback takes out the last append, so it takes {needed} to remove that one."
             )
         else:
             folder.tidy(manifest, LOGGED)

@@ -365,7 +365,9 @@ def _keep_and_add(
 
     inputs = [*(old for old in state.seen if not is_superseded(old)), *copies, *new]
     notices = []
-    if moved := [f"{copy.path} (as {copy.origin})" for copy in copies if not seen.at(copy.path)]:
+    side_files = {source.path for source in plan.side_files}
+    renamed = [copy for copy in copies if copy.path not in side_files and not seen.at(copy.path)]
+    if moved := [f"{copy.path} (as {copy.origin})" for copy in renamed]:
         notices.append(f"{counted(len(moved), 'file')} went in before: {first_few(moved, limit=3)}")
     sources = [source for source in plan.sources if source.path in new_paths or plan.parts]
     if not sources:
