@@ -1,12 +1,24 @@
-"""Staged runs without a pipeline. A record's `x` is its key's top bits, so orders can be seen."""
+"""Writes sorted chunks without a pipeline.
+
+A record's `x` holds the top bits of its sort key, so a test can see that both stay together.
+"""
 
 import numpy as np
 
 from beam_jobs import Feature
 from shardmill import storage
 from transforms.staging import chunks
+from transforms.staging.control import RunControl
+from transforms.staging.folder import Staging
 
 FEATURES = {"x": Feature("x", "int64", (500,))}
+
+
+def claimed_staging(folder):
+    """Returns a staging folder in which tasks are allowed to work."""
+    staging = Staging(str(folder))
+    RunControl(staging).claim()
+    return staging
 
 
 def random_keys(seed, count):
@@ -21,8 +33,8 @@ def write_chunk(folder, name, keys):
         return chunks.write_chunk(file, 5, name, name, FEATURES, columns)
 
 
-def keys_read(folder, staged_runs, bounds=(0, chunks.NUM_BUCKETS)):
-    chunks = list(chunks.read_sorted(str(folder), staged_runs, FEATURES, bounds))
-    for chunk in chunks:
-        assert (chunk["x"][:, -1] == chunk[chunks.KEY] >> np.uint64(8)).all()
-    return [key for chunk in chunks for key in chunk[chunks.KEY].tolist()]
+def keys_read(folder, staged, bounds=(0, chunks.NUM_BUCKETS)):
+    batches = list(chunks.read_sorted(str(folder), staged, FEATURES, bounds))
+    for batch in batches:
+        assert (batch["x"][:, -1] == batch[chunks.KEY] >> np.uint64(8)).all()
+    return [key for batch in batches for key in batch[chunks.KEY].tolist()]

@@ -10,7 +10,7 @@ from shardmill import iter_examples
 from tests import inputs
 from tests.outputs import manifest
 from transforms.decode import totals
-from transforms.decode.totals import Moments, merged
+from transforms.decode.totals import Moments, merge_moments
 
 
 def moments_of(values):
@@ -22,7 +22,7 @@ def moments_of(values):
 @pytest.mark.parametrize("cuts", [[500], [0, 0, 1, 999], range(1, 1000)])
 def test_merged_parts_are_the_whole(cuts):
     values = np.random.default_rng(0).normal([0, 1e6], [1, 0.1], (1000, 2))
-    whole = functools.reduce(merged, map(moments_of, np.split(values, cuts)))
+    whole = functools.reduce(merge_moments, map(moments_of, np.split(values, cuts)))
     np.testing.assert_allclose(whole, moments_of(values), rtol=1e-8)
 
 

@@ -7,9 +7,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from beam_jobs import JobError
 from tests.inputs import write_files, write_tar
 from tests.words import Words, words
-from transforms import tasks
 from transforms.io import units
 from transforms.io.packed import archives
+from transforms.spreading import OnePerKey
 
 CLUSTER = ["--runner=tests.transforms.test_tasks.OneMachineCluster"]
 FILES = {f"cat/{n}.txt": f"w{n}\n" for n in range(4)}
@@ -32,13 +32,13 @@ def doubled_and_dropped(keyed):
 
 
 def run_with(monkeypatch, tmp_path, step, fault, packed):
-    expand = tasks.OnePerKey.expand
+    expand = OnePerKey.expand
 
     def faulty(self, keyed):
         is_step = step in keyed.producer.full_label
         return expand(self, fault(keyed) if is_step else keyed)
 
-    monkeypatch.setattr(tasks.OnePerKey, "expand", faulty)
+    monkeypatch.setattr(OnePerKey, "expand", faulty)
     monkeypatch.setattr(units, "UNIT_FILES", 1)
     monkeypatch.setattr(archives, "UNIT_MEMBERS", 1)
     source = write_tar(tmp_path / "a.tgz", FILES) if packed else write_files(tmp_path / "in", FILES)
@@ -50,7 +50,11 @@ def run_with(monkeypatch, tmp_path, step, fault, packed):
     ("step", "packed", "message"),
     [
         ("Decode/Units", False, "of 4 units of input, the runner lost 1"),
-        ("Decode/Key", True, "of 5 units of input, the runner lost 1 and counted 1 too often"),
+        (
+            "Decode/DivideArchives",
+            True,
+            "of 5 units of input, the runner lost 1 and counted 1 too often",
+        ),
         ("WriteShards/Tasks", False, "of 4 shards, the runner lost 1 and counted 1 too often"),
     ],
 )

@@ -7,8 +7,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that
 
 from schemas.errors import JobError
+from tests.transforms.staged import claimed_staging
 from transforms.analyze import percentiles
-from transforms.staging.folder import DamagedStagingError, Staging
+from transforms.staging.folder import DamagedStagingError
 
 
 def hard_columns(rows):
@@ -40,12 +41,12 @@ def test_percentiles_are_exact_whatever_else_a_column_holds(rows, percents, tmp_
         np.testing.assert_allclose(table, expected, rtol=1e-9)
 
     with beam.Pipeline(FnApiRunner()) as pipeline:
-        select = percentiles.Select(10, percents, Staging(str(tmp_path)))
+        select = percentiles.Select(10, percents, claimed_staging(tmp_path))
         assert_that(pipeline | beam.Create(batches) | select, check)
 
 
 def test_a_batch_that_is_counted_twice_or_damaged_is_an_error(tmp_path):
-    staging = Staging(str(tmp_path))
+    staging = claimed_staging(tmp_path)
     _, path = percentiles._spilled([hard_columns(100)], staging)
     wanted = percentiles._narrowed(
         [percentiles._counted((0, [path]), 8, staging, 0)], (2, 98), staging

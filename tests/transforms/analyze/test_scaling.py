@@ -1,5 +1,8 @@
 """Statistics and normalization, on video-level records, whose floats arrive as they are."""
 
+import functools
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -41,13 +44,27 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def build(source, tmp_path_factory):
+    """Builds each data set once. TensorFlow would take the name of its folder for a pattern."""
+
+    @functools.cache
+    def built(normalize, per_channel):
+        output = tmp_path_factory.mktemp("scaled") / "data [1]"
+        options = {"normalize": normalize, "per_channel": per_channel, "workers": 1}
+        if normalize == "minmax":
+            options["range"] = (2, 6)
+        Yt8m(input=source, output=output, **options).run()
+        return output
+
+    return built
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("normalize", ["minmax", "zscore"])
-def test_scaling_goes_by_the_training_split(source, tmp_path, normalize, per_channel):
-    options = {"range": (2, 6)} if normalize == "minmax" else {}
-    Yt8m(
-        input=source, output=tmp_path, normalize=normalize, per_channel=per_channel, **options
-    ).run()
+def test_scaling_goes_by_the_training_split(build, tmp_path, normalize, per_channel):
+    shutil.copytree(build(normalize, per_channel), tmp_path, dirs_exist_ok=True)
+    saved = import_tft().TFTransformOutput(str(tmp_path))
     exact, axis = TRAIN.astype(float), 0 if per_channel else None
     middle = 4 if normalize == "minmax" else 0
     for split, values in (("train", TRAIN), ("validate", EVAL)):
@@ -59,7 +76,6 @@ def test_scaling_goes_by_the_training_split(source, tmp_path, normalize, per_cha
         found = read(tmp_path, split)
         np.testing.assert_allclose(found, np.nan_to_num(expected, nan=middle), atol=1e-5)
         assert (read(tmp_path, split, "mean_audio") == middle).all()
-        saved = import_tft().TFTransformOutput(str(tmp_path))
         np.testing.assert_array_equal(
             saved.transform_raw_features({"mean_rgb": tf.constant(values)})["mean_rgb"], found
         )
@@ -81,16 +97,15 @@ def test_analyze_chooses_the_splits(source, tmp_path):
     with pytest.raises(
         UsageError, match="--analyze tset matches none of the splits: train/all, validate/all"
     ):
-        Yt8m(input=source, output=tmp_path, analyze="tset").run()
-    Yt8m(input=source, output=tmp_path, analyze="validate").run()
+        Yt8m(input=source, output=tmp_path, analyze="tset", workers=1).run()
+    Yt8m(input=source, output=tmp_path, analyze="validate", workers=1).run()
     assert manifest(tmp_path)["statistics"]["mean_rgb"]["max"] == EVAL.max()
 
 
-def test_transform_from_reuses_the_statistics(source, tmp_path):
-    first, same, other = (tmp_path / name for name in ("first [1]", "same", "other"))
-    Yt8m(input=source, output=first, normalize="minmax", per_channel=True).run()
+def test_transform_from_reuses_the_statistics(source, build, tmp_path):
+    first, same, other = build("minmax", True), tmp_path / "same", tmp_path / "other"
     evaluation = source / "validate0.tfrecord"
-    summary = Yt8m(input=evaluation, output=same, transform_from=first).run()
+    summary = Yt8m(input=evaluation, output=same, transform_from=first, workers=1).run()
     assert shard_hashes(same)["validate/all"] == shard_hashes(first)["validate/all"]
     assert summary.outside_range == {
         "mean_audio": 0,
@@ -104,6 +119,7 @@ def test_transform_from_reuses_the_statistics(source, tmp_path):
         normalize="zscore",
         per_channel=False,
         features="rgb",
+        workers=1,
     ).run()
     exact = TRAIN.astype(float)
     np.testing.assert_allclose(

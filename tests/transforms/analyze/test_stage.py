@@ -1,55 +1,62 @@
-"""Each staged record is analyzed once, in pieces of a bounded size."""
+"""Each staged record is analyzed once, in pieces of a bounded size, and tracings take turns."""
 
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import apache_beam as beam
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from beam_jobs import JobError, Yt8m
 from tests import inputs
 from tests.outputs import manifest
-from transforms.analyze import stage
+from transforms.analyze.feeding import Feed
+from transforms.analyze.stage import tft, tft_beam, trace_one_at_a_time
 from transforms.decode import totals
 from transforms.write import ranges
 
-listed_runs = stage._tasks
+list_tasks = Feed.list_tasks
 
 
-def one_view_for_the_other(chosen, feed, staging):
-    first, second = listed_runs(chosen, feed, staging)  # the same videos, so the same keys
-    assert (first.run.num_records, first.run.num_bytes) == (
-        second.run.num_records,
-        second.run.num_bytes,
-    )
-    return [first, first]
+def one_view_for_the_other(feed, state):
+    [task] = list_tasks(feed, state)
+    first, second = task.work  # they hold the same videos, so they have the same sort keys
+    assert first.chunk.num_records == second.chunk.num_records
+    assert first.chunk.num_bytes == second.chunk.num_bytes
+    return [task._replace(work=[first, first])]
 
 
-def no_runs(chosen, feed, staging):
-    return listed_runs(chosen, feed, staging)[:0]
+def no_chunks(feed, state):
+    return []
 
 
-def damaged_runs(chosen, feed, staging):
-    tasks = listed_runs(chosen, feed, staging)
-    with open(staging.locate(tasks[0].run.path), "r+b") as file:
-        file.seek(tasks[0].run.end - 512)
+def damaged_chunk(feed, state):
+    [task] = list_tasks(feed, state)
+    chunk = task.work[0].chunk
+    with open(feed.preprocessing.staging.locate(chunk.path), "r+b") as file:
+        file.seek(chunk.end - 512)
         file.write(bytes(512))
-    return tasks
+    return [task]
 
 
-@pytest.mark.parametrize(
-    ("faulty", "message"),
-    [
-        (one_view_for_the_other, r"^of 2 runs to analyze, the runner lost .*\(2 were counted"),
-        (no_runs, r"^of 2 runs to analyze, the runner lost .*\(0 were counted"),
-        (damaged_runs, r"^\S+\.runs: this staged file is damaged"),
-    ],
-)
-def test_a_fault_reaches_the_user_and_the_rerun_works(tmp_path, monkeypatch, faulty, message):
+FAULTS = [
+    (one_view_for_the_other, r"^of 2 chunks to analyze, the runner lost .*\(2 were counted"),
+    (no_chunks, r"^of 2 chunks to analyze, the runner lost .*\(0 were counted"),
+    (damaged_chunk, r"^\S+\.chunks: this staged file is damaged"),
+]
+
+
+def test_each_fault_reaches_the_user_and_the_rerun_works(tmp_path, monkeypatch):
     source = inputs.write_videos(tmp_path / "train0.tfrecord", 5)
     job = Yt8m(input=source, output=tmp_path / "out", views=["all", "first_half"], workers=1)
-    with monkeypatch.context() as patch, pytest.raises(JobError, match=message) as caught:
-        patch.setattr(stage, "_tasks", faulty)
-        job.run()
-    assert caught.type is JobError  # the mailbox's copy, which is all that a cluster leaves
-    assert not (tmp_path / "out" / "manifest.json").exists()
+    for faulty, message in FAULTS:
+        with monkeypatch.context() as patch, pytest.raises(JobError, match=message) as caught:
+            patch.setattr(Feed, "list_tasks", faulty)
+            job.run()
+        assert caught.type is JobError  # the copy in staging, which is all that a cluster leaves
+        assert not (tmp_path / "out" / "manifest.json").exists()
     job.run()
     assert manifest(tmp_path / "out")["statistics"]["mean_rgb"]["count"] == 10 * 8
 
@@ -86,3 +93,32 @@ def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeyp
     summary = Yt8m(input=source, append=True, **options).run()
     assert summary.outside_range == {"rgb": ((later < 64) | (later > 191)).mean()}
     assert max(sizes["analyze"]) <= 2 << 20 and max(sizes["write"]) <= 2 << 20
+
+
+@tf.autograph.experimental.do_not_convert
+def slow_step(inputs):
+    time.sleep(0.2)  # so that the other thread begins meanwhile
+    return {"y": inputs["x"] + 1}
+
+
+class Tracings(beam.pipeline.PipelineVisitor):
+    def __init__(self):
+        self.steps = []
+
+    def visit_transform(self, node):
+        if node.full_label.endswith("/CreateSavedModel"):
+            self.steps.append(node.transform)
+
+
+def test_two_tracings_at_once_each_save_their_model(tmp_path):
+    pipeline, found = beam.Pipeline(), Tracings()
+    records = pipeline | beam.Create([{"x": 1.0}])
+    metadata = tft.DatasetMetadata.from_feature_spec({"x": tf.io.FixedLenFeature([], tf.float32)})
+    for name in ("one", "two"):
+        with tft_beam.Context(temp_dir=str(tmp_path / name)):
+            (records, metadata) | name >> tft_beam.AnalyzeDataset(slow_step)
+        trace_one_at_a_time(pipeline)
+    pipeline.visit(found)
+    with ThreadPoolExecutor(2) as threads:
+        saved = list(threads.map(lambda step: step.fn.process(None, *step.args), found.steps))
+    assert [os.path.isfile(f"{folder}/saved_model.pb") for [folder] in saved] == [True, True]

@@ -11,23 +11,24 @@ SCHEMA = Schema.of(
 )
 
 
-def admitted(x, y, numbers=None, split="train"):
+def checked(x, y, numbers=None, split="train"):
     ledger = Ledger()
     origins = [Origin(SOURCE, number) for number in numbers or range(len(x))]
-    _, columns = DecodeLoop(SCHEMA, ledger).admit(Batch(split, origins, {"x": x, "y": y}))
-    return columns["y"].tolist(), [(r["record"], r["reason"]) for r in ledger.rejects]
+    batch = Batch(split, origins, {"x": x, "y": y})
+    [passed] = DecodeLoop(SCHEMA, ledger).run(lambda *_: [batch], [SOURCE])
+    return passed.columns["y"].tolist(), [(r["record"], r["reason"]) for r in ledger.rejects]
 
 
 def test_bad_records_are_rejected_and_the_others_stay():
     x = [[1, 2], [1, float("nan")], [1e60, 0], [0, 0], [0, 0], [0, 0]]
-    assert admitted(x, ["dog", "cat", "cat", "bird", 2, 0]) == (
+    assert checked(x, ["dog", "cat", "cat", "bird", 2, 0]) == (
         [1, 0],
         [(1, "not finite"), (2, "not finite"), (3, "unknown class"), (4, "label out of range")],
     )
 
 
 def test_an_input_record_goes_in_whole_or_not_at_all():
-    assert admitted([[0, 0]] * 4, [0, 5, 6, 1], numbers=[0, 0, 0, 1]) == (
+    assert checked([[0, 0]] * 4, [0, 5, 6, 1], numbers=[0, 0, 0, 1]) == (
         [1],
         [(0, "label out of range")],
     )
@@ -44,4 +45,4 @@ def test_an_input_record_goes_in_whole_or_not_at_all():
 )
 def test_a_fault_of_the_job_fails_it(arguments, message):
     with pytest.raises(JobError, match=f"/in/a: .*{message}"):
-        admitted(*arguments)
+        checked(*arguments)

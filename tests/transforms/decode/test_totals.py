@@ -18,7 +18,7 @@ def test_channels_and_records_agree_with_masked_float64(varies, monkeypatch):
     given = [record[:n] for record, n in zip(VALUES, LENGTHS)] if varies else VALUES
     columns = {"x": cols.as_column(feature, given), "n": LENGTHS}
     halves = (totals.of_records({"x": feature}, cols.take(columns, s)) for s in np.s_[:9, 9:])
-    found = measurement_of(totals.joined(*halves), {"x": feature})
+    found = measurement_of(totals.merge(*halves), {"x": feature})
 
     hidden = (VALUES == 4) | (np.arange(6) >= LENGTHS[:, None])[..., None]
     real = np.ma.array(VALUES * RAW["scale"] + RAW["offset"], mask=hidden)

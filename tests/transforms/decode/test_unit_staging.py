@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from beam_jobs import BadRecord, Batch, Feature, Origin, Schema, Source
-from transforms.decode.decoder import DecodeSettings, RejectLimit
-from transforms.decode.unit_staging import stage_unit
+from schemas.shared_options import SharedOptions
+from tests.transforms.staged import claimed_staging
+from transforms.decode.stage import Decode, RejectLimit
 from transforms.io.units import Unit
 from transforms.staging import chunks
-from transforms.staging.folder import Staging
 from transforms.staging.values import inflated_blocks
 
 SCHEMA = Schema.of([Feature("x")])
@@ -37,19 +37,20 @@ class Windows:
                     )
 
 
-def staged(folder, decoder):
-    return stage_unit(
-        UNIT, SCHEMA, Staging(str(folder)), DecodeSettings(decoder, 0, RejectLimit(1e9))
-    )
+def staged(folder, decoder, unit=UNIT):
+    """Runs a unit through the decode stage, which reuses an earlier try if that is intact."""
+    settings = SharedOptions(input="in", output="out")
+    stage = Decode(claimed_staging(folder), settings, decoder, RejectLimit(1e9))
+    return stage.run_unit(unit, SCHEMA)
 
 
 def values(folder, tally):
-    own = tally.splits["train"].runs
-    chunks = chunks.read_sorted(str(folder), own, SCHEMA.analyzed, [0, chunks.NUM_BUCKETS])
-    return sorted(x for chunk in chunks for x in chunk["x"].tolist())
+    own = tally.splits["train"].chunks
+    batches = chunks.read_sorted(str(folder), own, SCHEMA.analyzed, [0, chunks.NUM_BUCKETS])
+    return sorted(x for batch in batches for x in batch["x"].tolist())
 
 
-@pytest.mark.parametrize("fault", ["found by admission", "found by the job"])
+@pytest.mark.parametrize("fault", ["found by the loop", "found by the job"])
 def test_a_record_that_goes_bad_late_is_one_reject_and_none_of_it_is_staged(
     tmp_path, monkeypatch, fault
 ):
@@ -59,14 +60,14 @@ def test_a_record_that_goes_bad_late_is_one_reject_and_none_of_it_is_staged(
     assert values(tmp_path, tally) == [0, 0, 0, 2, 2, 2] and not tally.failures
 
 
-@pytest.mark.parametrize("ending", [".runs", ".json", ".jsonl.gz"])
+@pytest.mark.parametrize("ending", [".chunks", ".json", ".jsonl.gz"])
 @pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
 def test_a_unit_whose_files_are_damaged_is_done_again(tmp_path, ending, share):
     job = Windows("found by the job")
     committed = staged(tmp_path, job)
     assert staged(tmp_path, job).resumed_units == 1
-    named = {".runs": committed.splits["train"].runs[0].path, ".json": "units/unit.json"}
-    path = tmp_path / named.get(ending, committed.reject_files[0][1])
+    named = {".chunks": committed.splits["train"].chunks[0].path, ".json": "units/unit.json"}
+    path = tmp_path / named.get(ending, committed.reject_files[0].path)
     data = bytearray(path.read_bytes())
     data[int(share * len(data))] ^= 1
     path.write_bytes(data)
@@ -86,7 +87,7 @@ def test_rejects_are_listed_and_not_held(tmp_path):
     tally = staged(tmp_path, AllBad())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    lines = b"".join(inflated_blocks(str(tmp_path / tally.reject_files[0][1]))).splitlines()
+    lines = b"".join(inflated_blocks(str(tmp_path / tally.reject_files[0].path))).splitlines()
     assert [json.loads(line)["record"] for line in lines] == list(range(20_000))
     assert peak < 2_000_000
 
@@ -96,13 +97,10 @@ def test_a_finished_unit_lets_go_of_its_members_without_a_garbage_collection(tmp
         """Can be referred to weakly."""
 
     unit = Unit("unit", "", 1, [Member("a", "a", 1, data=b"a")])
-    member, settings = (
-        weakref.ref(unit.sources[0]),
-        DecodeSettings(Windows(None), 0, RejectLimit(0)),
-    )
+    member = weakref.ref(unit.sources[0])
     gc.disable()
     try:
-        assert stage_unit(unit, SCHEMA, Staging(str(tmp_path)), settings).accepted == 3
+        assert staged(tmp_path, Windows(None), unit).accepted == 3
         del unit
         assert member() is None
     finally:

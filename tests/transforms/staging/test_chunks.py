@@ -10,9 +10,9 @@ from transforms.staging import chunks
 @pytest.mark.parametrize(
     "bounds", [(0, 65536), (0, 1, 9000, 9001, 65536), (20_000, 30_000), (5, 5)]
 )
-def test_a_range_of_buckets_comes_from_all_runs_in_key_order(tmp_path, bounds):
+def test_a_range_of_buckets_comes_from_all_chunks_in_key_order(tmp_path, bounds):
     keys = [random_keys(seed, count) for seed, count in enumerate((300, 1, 77))]
-    staged = [write_chunk(tmp_path, f"run{index}", own) for index, own in enumerate(keys)]
+    staged = [write_chunk(tmp_path, f"chunk{index}", own) for index, own in enumerate(keys)]
     assert staged[0].num_pages > 10 and staged[0].num_records == 300
     expected = [k for k in np.concatenate(keys).tolist() if bounds[0] <= k >> 48 < bounds[-1]]
     assert keys_read(tmp_path, staged, bounds) == sorted(expected)
@@ -20,7 +20,7 @@ def test_a_range_of_buckets_comes_from_all_runs_in_key_order(tmp_path, bounds):
 
 def test_batches_hold_each_record_once(tmp_path):
     keys = random_keys(0, 300)
-    reader = chunks.ChunkReader(str(tmp_path), write_chunk(tmp_path, "run", keys), FEATURES)
+    reader = chunks.ChunkReader(str(tmp_path), write_chunk(tmp_path, "chunk", keys), FEATURES)
     batches = [batch[chunks.KEY] for batch in reader.batches(200_000)]
     assert len(batches) > 4
     assert np.concatenate(batches).tolist() == sorted(keys.tolist())
@@ -35,7 +35,7 @@ def test_a_key_depends_on_the_name_and_the_seed_and_not_on_the_path():
 
 
 @pytest.mark.parametrize("rows", [None, 1, 7])
-def test_runs_with_different_lists_are_mixed(tmp_path, rows):
+def test_chunks_with_different_lists_are_mixed(tmp_path, rows):
     tags = {"tags": Feature("tags", "int64", (None,))}
     staged, expected = [], {}
     for number, extra in enumerate([tags, {}, {}, tags]):

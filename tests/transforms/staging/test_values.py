@@ -1,10 +1,12 @@
+import json
 from collections import Counter
+
+import pytest
 
 from beam_jobs import Feature
 from transforms.decode.tally import SplitTally, Tally
-from transforms.staging.control import Marks
 from transforms.staging.folder import Staging
-from transforms.staging.values import stage_value
+from transforms.staging.values import LineFile, inflated_blocks, stage_value
 
 
 def test_a_value_comes_back_with_its_types(tmp_path):
@@ -14,11 +16,12 @@ def test_a_value_comes_back_with_its_types(tmp_path):
     assert loaded == tally and loaded.splits["train"].buckets.total() == 2
 
 
-def test_a_task_that_runs_twice_is_marked_once(tmp_path):
-    marks = Marks(Staging(str(tmp_path)), "decode")
-    marks.begin(10)
-    for task in ("a_1", "a_1", "b"):
-        marks.finish_task(task, 3, rejects=1)
-    assert marks.read() == (6, 10, 2, False)
-    marks.end()
-    assert marks.read().has_ended
+@pytest.mark.parametrize("count", [1, 20_000])
+def test_every_line_comes_back(tmp_path, count):
+    lines = [["member", number] for number in range(count)]
+    file = LineFile(str(tmp_path / "lines"))
+    for line in lines:
+        file.add(line)
+    assert file.close() and file.close()
+    text = b"".join(inflated_blocks(str(tmp_path / "lines")))
+    assert list(map(json.loads, text.splitlines())) == lines
