@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
-from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
+from tfx_bsl.tfxio.tensor_adapter import TensorAdapter, TensorAdapterConfig
 
 from schemas.errors import JobError
 from shardmill.format.features import Feature
@@ -70,6 +71,13 @@ class Feed:
                 next_id += count
                 arrays = {n: _as_lists(f, columns.get(n), count) for n, f in self.inputs.items()}
                 yield pa.record_batch(arrays)
+
+    def one_record(self, state: Measured) -> dict[str, Any]:
+        """Returns the first staged record as tensors, from an analyzed split if there is one."""
+        split = (state.parts_of(state.analyzed_splits) or list(state.splits))[0]
+        batch = next(self.batches(state, [SplitChunk(split, state.splits[split].chunks[0])]))
+        tensors = TensorAdapter(self.adapter_config()).ToBatchTensors(batch)
+        return {name: tf.gather(tensor, [0]) for name, tensor in tensors.items()}
 
     def check_counted_once(self, state: Measured, counted: RowCount) -> None:
         """Raises `JobError` unless the analyzer has counted every row exactly once."""

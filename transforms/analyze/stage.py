@@ -88,7 +88,7 @@ def _stage_transform(state: Any, saved_model: str, metadata: Any, feed: Feed) ->
     preprocessing, staging = feed.preprocessing, feed.preprocessing.staging
     control = RunControl(staging)
     with control.supervising():
-        results = _read_results(saved_model)
+        results = _read_results(saved_model, state, feed)
         if graph.FOUND_ROW_COUNT in results:
             counted = analyzers.RowCount(*map(int, results[graph.FOUND_ROW_COUNT]))
             feed.check_counted_once(state, counted)
@@ -106,13 +106,22 @@ def _stage_transform(state: Any, saved_model: str, metadata: Any, feed: Feed) ->
     return Analyzed.of(state, StagedTransform(folder, statistics))
 
 
-def _read_results(saved_model: str) -> dict[str, np.ndarray]:
-    """Returns those of the graph's `RESULT_OUTPUTS` that the saved transform has."""
+def _read_results(saved_model: str, state: Measured, feed: Feed) -> dict[str, np.ndarray]:
+    """Runs the saved transform on one row, and returns those `RESULT_OUTPUTS` that it has.
+
+    tf.Transform makes up the inputs that it is not given, and runs the whole graph on them. A user's
+    step may fail on such values, for example on an empty string, so a step gets a real record.
+    """
+    inputs = {graph.ROW_IDS: tf.constant([0], tf.int64)}
+    if feed.preprocessing.step and state.splits:
+        inputs = feed.one_record(state)
     loader = tft.saved.saved_transform_io_v2.SavedModelLoader(saved_model)
-    names = [name for name in graph.RESULT_OUTPUTS if name in loader.structured_outputs]
-    loader.finalize([graph.ROW_IDS], names)  # a user's step may fail on made-up records, so cut it
-    outputs = loader.apply_transform_model({graph.ROW_IDS: tf.constant([0], tf.int64)})
-    return {name: tf.io.parse_tensor(outputs[name][0], tf.float64).numpy() for name in names}
+    outputs = loader.apply_transform_model(inputs)
+    return {
+        name: tf.io.parse_tensor(outputs[name][0], tf.float64).numpy()
+        for name in graph.RESULT_OUTPUTS
+        if name in outputs
+    }
 
 
 def _statistics(preprocessing: Preprocessing, results: Mapping[str, np.ndarray]) -> Statistics:
