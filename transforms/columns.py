@@ -20,11 +20,13 @@ def as_column(feature: Feature, values: Any) -> np.ndarray:
     """Converts what a job handed over. Raises `ValueError` if it does not fit the feature."""
     if feature.dtype == "string":
         if feature.varies:
-            return _objects([[_bytes(feature, item) for item in row] for row in values])
-        return _objects([item if type(item) is bytes else _bytes(feature, item) for item in values])
+            return _object_array([[_as_bytes(feature, item) for item in row] for row in values])
+        return _object_array(
+            [item if type(item) is bytes else _as_bytes(feature, item) for item in values]
+        )
     if feature.varies:
-        return _objects([_numbers(feature, row, feature.fixed_shape) for row in values])
-    return _numbers(feature, values, feature.fixed_shape)
+        return _object_array([_as_numbers(feature, row, feature.fixed_shape) for row in values])
+    return _as_numbers(feature, values, feature.fixed_shape)
 
 
 def empty_lists(feature: Feature, count: int) -> np.ndarray:
@@ -49,7 +51,7 @@ def as_records(flat: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def with_lengths(flat: np.ndarray, lengths: Any) -> np.ndarray:
-    return _objects(np.split(flat, np.cumsum(lengths)[:-1]))
+    return _object_array(np.split(flat, np.cumsum(lengths)[:-1]))
 
 
 def size_of(columns: Columns) -> int:
@@ -86,11 +88,11 @@ def from_arrow(features: Mapping[str, Feature], batch: pa.RecordBatch) -> Column
             continue
         array = batch.column(name)
         if feature.dtype == "string":
-            columns[name] = _objects(array.to_pylist())
+            columns[name] = _object_array(array.to_pylist())
         elif feature.varies:
             values = array.values.to_numpy().reshape(-1, *feature.fixed_shape)
             bounds = (array.offsets.to_numpy() // feature.fixed_size).tolist()
-            columns[name] = _objects([values[a:b] for a, b in itertools.pairwise(bounds)])
+            columns[name] = _object_array([values[a:b] for a, b in itertools.pairwise(bounds)])
         else:
             columns[name] = array.flatten().to_numpy().reshape(-1, *feature.fixed_shape)
     return columns
@@ -114,7 +116,7 @@ def gather(features: Mapping[str, Feature], parts: Sequence[Columns], order: np.
     return joined
 
 
-def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _as_numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarray:
     given = np.asarray(values)
     if not given.size and given.ndim == 1:
         return np.zeros((0, *shape), feature.staged_dtype)
@@ -131,12 +133,12 @@ def _numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.ndarra
     return converted
 
 
-def _bytes(feature: Feature, item: Any) -> bytes:
+def _as_bytes(feature: Feature, item: Any) -> bytes:
     if not isinstance(item, (bytes, str)):
         remedy = ". A list of texts needs shape=(None,)" * isinstance(item, list | tuple)
         raise ValueError(f"{feature.name} must be text here, and it is {item!r}{remedy}")
     return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
 
 
-def _objects(items: Sequence[Any]) -> np.ndarray:
+def _object_array(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))

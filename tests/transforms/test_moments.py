@@ -54,7 +54,7 @@ class Far(FileJob):
 
 
 def test_statistics_do_not_depend_on_the_offset(tmp_path, monkeypatch):
-    monkeypatch.setattr(totals, "_CHUNK_VALUES", 100)  # several batches, each cut into pieces
+    monkeypatch.setattr(totals, "_SLICE_VALUES", 100)  # several batches, each cut into pieces
     source = inputs.write_files(tmp_path / "in", {"a": "\n".join(map(str, range(400)))})
     Far(input=source, output=tmp_path / "out", normalize="zscore", workers=1).run()
     examples = sorted(iter_examples(tmp_path / "out", "train"), key=lambda e: e["n"])

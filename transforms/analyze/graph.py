@@ -25,8 +25,8 @@ from transforms.analyze import analyzers
 from transforms.analyze.analysis import percentiles_to_find
 from transforms.analyze.percentiles import exact_percentiles
 from transforms.analyze.saved_transform import import_tft
-from transforms.analyze.step_inputs import Inputs, dequantized
-from transforms.analyze.step_tracing import TracedStep, real_places, results_of
+from transforms.analyze.step_inputs import dequantized
+from transforms.analyze.step_tracing import Inputs, TracedStep, call_step, mask_of_output
 from transforms.decode import totals
 from transforms.staging.folder import Staging
 
@@ -187,14 +187,14 @@ class Preprocessing:
         from_step: dict[str, FeatureBatch] = {}
         if self.step:
             dequantized_inputs = Inputs(self.schema, inputs)
-            results = results_of(self.step.step, dequantized_inputs)
+            results = call_step(self.step.step, dequantized_inputs)
             for name, output in self.step_outputs.items():
                 if output.feature:
                     from_step[name] = FeatureBatch(
                         dataclasses.replace(output.feature, length=None, mask=None, nodata=None),
                         {name: results[name]},
                         self._records_with(output.needs, inputs),
-                        real_places(output, dequantized_inputs),
+                        mask_of_output(output, dequantized_inputs),
                     )
         to_analyze = [
             from_step.get(name) or FeatureBatch(feature, inputs, self._records_with([name], inputs))

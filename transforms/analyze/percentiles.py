@@ -42,7 +42,7 @@ def exact_percentiles(
     widths = [table.shape[1] for table in tables]
     [found] = tft.experimental.ptransform_analyzer(
         list(tables),
-        Select(sum(widths), percents, staging),
+        FindPercentiles(sum(widths), percents, staging),
         output_dtypes=[tf.float64],
         output_shapes=[[len(percents), sum(widths)]],
         name="percentiles",
@@ -50,7 +50,7 @@ def exact_percentiles(
     return list(tf.split(found, widths, 1))
 
 
-class _Wanted(NamedTuple):
+class _Search(NamedTuple):
     """The two values on either side of each percentile, as far as they are known.
 
     Attributes:
@@ -67,7 +67,7 @@ class _Wanted(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Select(beam.PTransform):
+class FindPercentiles(beam.PTransform):
     """Batches, each a sequence of tables, to the percentiles of all their columns."""
 
     columns: int
@@ -75,20 +75,21 @@ class Select(beam.PTransform):
     staging: Staging
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        groups = batches | beam.Map(_spilled, self.staging) | beam.GroupByKey()
+        groups = batches | beam.Map(_stage_batch, self.staging) | beam.GroupByKey()
         sides: list[object] = []
         for known in range(4):
             wanted = (
                 groups
-                | f"Count{known}" >> beam.Map(_counted, self.columns, self.staging, known, *sides)
+                | f"Count{known}"
+                >> beam.Map(_count_next_bytes, self.columns, self.staging, known, *sides)
                 | f"Gather{known}" >> beam.combiners.ToList().without_defaults()
-                | f"Narrow{known}" >> beam.Map(_narrowed, self.percents, self.staging, *sides)
+                | f"Narrow{known}" >> beam.Map(_narrow_search, self.percents, self.staging, *sides)
             )
             sides = [beam.pvalue.AsSingleton(wanted)]
         return wanted | beam.Map(_interpolated)
 
 
-def _spilled(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
+def _stage_batch(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
     """A group, which is the same when the runner does this again, and the path."""
 
     def sortable(values: np.ndarray) -> np.ndarray:
@@ -99,12 +100,12 @@ def _spilled(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
     return sum(map(checksum, arrays)) % _GROUPS, _saved(arrays, staging)
 
 
-def _counted(
+def _count_next_bytes(
     group: tuple[int, Iterable[str]],
     columns: int,
     staging: Staging,
     known: int,
-    wanted: _Wanted | None = None,
+    wanted: _Search | None = None,
 ) -> str:
     """Stages [wanted values, columns, 256]: how often each byte follows the `known` ones."""
     leading = wanted.leading.reshape(-1, columns) if wanted else np.zeros((1, columns), np.uint32)
@@ -121,12 +122,12 @@ def _counted(
     return _saved([counts.astype(np.min_scalar_type(counts.max()))], staging)
 
 
-def _narrowed(
+def _narrow_search(
     paths: Iterable[str],
     percents: Sequence[float],
     staging: Staging,
-    wanted: _Wanted | None = None,
-) -> _Wanted:
+    wanted: _Search | None = None,
+) -> _Search:
     """By one more byte."""
     counts = sum(own.astype(np.int64) for path in paths for own in _loaded(path, staging))
     wanted = wanted or _unknown(np.sum(counts, (0, 2)), percents)
@@ -139,7 +140,7 @@ def _narrowed(
             )
     is_before = counts.cumsum(-1) <= wanted.ranks[..., None]
     byte = is_before.argmin(-1)
-    return _Wanted(
+    return _Search(
         wanted.leading << 8 | byte.astype(np.uint32),
         np.take_along_axis(counts, byte[..., None], -1)[..., 0],
         wanted.ranks - counts.sum(-1, where=is_before),
@@ -147,15 +148,15 @@ def _narrowed(
     )
 
 
-def _unknown(sizes: np.ndarray, percents: Sequence[float]) -> _Wanted:
+def _unknown(sizes: np.ndarray, percents: Sequence[float]) -> _Search:
     places = np.outer(percents, np.maximum(sizes - 1, 0)) / 100
     ranks = np.stack([np.floor(places), np.ceil(places)]).astype(np.int64)
-    return _Wanted(
+    return _Search(
         np.zeros(ranks.shape, np.uint32), np.resize(sizes, ranks.shape), ranks, places % 1
     )
 
 
-def _interpolated(wanted: _Wanted) -> np.ndarray:
+def _interpolated(wanted: _Search) -> np.ndarray:
     bits = np.where(wanted.sizes > 0, wanted.leading, _SIGN)
     low, high = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(np.float64)
     return np.asarray(low + (high - low) * wanted.weights)

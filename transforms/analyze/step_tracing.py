@@ -3,18 +3,19 @@
 import dataclasses
 import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.step_outputs import StepOutput, finished
+from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms.analyze.saved_transform import import_tft
-from transforms.analyze.step_inputs import Inputs, tensor_spec
-from transforms.analyze.step_paths import is_computed_from, is_vouched_for, keeps_steps
+from transforms.analyze.step_inputs import dequantized, tensor_spec
 from transforms.analyze.user_step import UserStep
 
 tft = import_tft()
@@ -29,7 +30,7 @@ class TracedStep:
     analyzes: Sequence[str]
 
 
-def results_of(step: UserStep, inputs: Inputs) -> dict[str, Any]:
+def call_step(step: UserStep, inputs: Inputs) -> dict[str, Any]:
     """Without the inputs that come back as they were, in the types that records can hold."""
     given = dict(inputs)
     returned = step(inputs)
@@ -48,7 +49,7 @@ def results_of(step: UserStep, inputs: Inputs) -> dict[str, Any]:
     return results
 
 
-def real_places(output: StepOutput, inputs: Inputs) -> tf.Tensor | None:
+def mask_of_output(output: StepOutput, inputs: Inputs) -> tf.Tensor | None:
     """bool that broadcasts to the output: False for its padding."""
     assert output.feature
     shape, real = (None, *output.feature.shape), None
@@ -70,7 +71,7 @@ def traced(step: UserStep, schema: Schema) -> TracedStep:
 
     @tf.autograph.experimental.do_not_convert
     def function(staged: Mapping[str, Any]) -> dict[str, Any]:
-        results = results_of(step, Inputs(schema, staged))
+        results = call_step(step, Inputs(schema, staged))
         dropped.update(name for name, tensor in results.items() if tensor is None)
         # tf.Transform refuses a function without outputs.
         return {n: t for n, t in results.items() if t is not None} | {"": tf.constant([0])}
@@ -180,3 +181,96 @@ def _check(
 
 def _fault(step: UserStep, name: object, text: str) -> JobError:
     return JobError(f"{step.path}: preprocessing_fn gives {name!r}, which {text}.")
+
+
+class Inputs(dict[str, Any]):
+    """Batched tensors by name, dequantized, with zero for padding and no-data."""
+
+    def __init__(self, schema: Schema, staged: Mapping[str, Any]) -> None:
+        self._features, self._staged = schema.transform_inputs, staged
+        names = [*schema.analyzed, *schema.step_inputs]
+        super().__init__({name: dequantized(self._features[name], staged) for name in names})
+
+    def mask(self, name: str) -> Any:
+        """bool, in the shape of the input `name`: False for padding and no-data."""
+        feature, values = self._features[name], self._staged[name]
+        batch = scaling.flattened(feature, self._staged) if feature.varies else self._staged
+        real = padding.real_values(feature, batch, tf)
+        real = tf.broadcast_to(True if real is None else real, tf.shape(batch[name]))
+        real.set_shape(batch[name].shape)
+        return values.with_flat_values(real) if feature.varies else real
+
+    def without_padding(self, name: str, values: Any = None) -> tf.Tensor:
+        """For an analyzer: [rows, channels], of the rows in which every channel is real.
+
+        Args:
+            values: In place of the input `name`, what has been computed from it, in its shape.
+        """
+        pair = (self[name] if values is None else values), self.mask(name)
+        channels = self._features[name].num_channels
+        rows, real = (tf.reshape(getattr(t, "flat_values", t), [-1, channels]) for t in pair)
+        return tf.boolean_mask(rows, tf.reduce_all(real, 1))
+
+    def with_padding_of(self, name: str, values: tf.Tensor) -> tf.Tensor:
+        """Declares that an output has the steps of the input `name`, and so its padding."""
+        if values.shape[1:2] != self[name].shape[1:2]:
+            raise ValueError(f"{values.shape} does not have the steps of {name}")
+        return tf.identity(values, f"{KEEPS_STEPS}/{name.encode().hex()}/steps")
+
+
+KEEPS_STEPS = "with_padding_of"  # the name of an operation by which the user vouches for it
+
+_OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+_REORDERING = {"ReverseV2", "ReverseSequence", "Roll", "Transpose", "TopKV2"}
+_REDUCING = {"Sum", "Mean", "Max", "Min", "Prod", "Any", "All", "ArgMax", "ArgMin", "EuclideanNorm"}
+
+
+def is_computed_from(output: Any, source: Any) -> bool:
+    """Of dense or ragged tensors. An order among stateful operations does not count."""
+    behind = _behind(tf.nest.flatten(output, expand_composites=True), lambda tensor: True)
+    return any(part.name in behind for part in tf.nest.flatten(source, expand_composites=True))
+
+
+def is_vouched_for(output: tf.Tensor, name: str) -> bool:
+    return any(
+        f"{KEEPS_STEPS}/{name.encode().hex()}/" in key for key in _behind([output], _is_a_copy)
+    )
+
+
+def keeps_steps(output: tf.Tensor, source: tf.Tensor) -> bool:
+    """Whether the source's second axis stays the second, in order, on each way to the output."""
+    behind = _behind([output], lambda tensor: tensor.op.type not in _OF_SHAPES)
+    reached = {source.name}
+    for operation in output.graph.get_operations():  # each comes after its inputs
+        if operation.type in _OF_SHAPES or reached.isdisjoint(t.name for t in operation.inputs):
+            continue
+        for tensor in (tensor for tensor in operation.outputs if tensor.name in behind):
+            if tensor.shape[1:2] != source.shape[1:2] or _moves_steps(operation):
+                return False
+            reached.add(tensor.name)
+    return output.name in reached
+
+
+def _behind(tensors: list[tf.Tensor], goes_on: Callable[[tf.Tensor], bool]) -> set[str]:
+    names: set[str] = set()
+    while tensors:
+        tensor = tensors.pop()
+        if tensor.name not in names:
+            names.add(tensor.name)
+            tensors += tensor.op.inputs if goes_on(tensor) else ()
+    return names
+
+
+def _is_a_copy(tensor: tf.Tensor) -> bool:
+    return tensor.op.type in ("Identity", "Cast")
+
+
+def _moves_steps(operation: tf.Operation) -> bool:
+    if operation.type in _REDUCING or operation.type == "GatherV2":
+        axes, rank = tf.get_static_value(operation.inputs[-1]), operation.inputs[0].shape.rank
+        return axes is None or not rank or 1 in np.ravel(axes) % rank
+    if operation.type == "StridedSlice":
+        strides = tf.get_static_value(operation.inputs[3])
+        is_behind_ellipsis = operation.get_attr("ellipsis_mask") & 1
+        return strides is None or (not is_behind_ellipsis and bool((strides[1:2] < 0).any()))
+    return operation.type in _REORDERING

@@ -17,8 +17,8 @@ from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
-_ROWS, _GROUPS = "rows of members", "groups by split"
-_FEW_GROUPS = 30
+_SEEN_ROWS, _SEEN_GROUPS = "rows of members", "groups by split"
+_MAX_GROUPS_LISTED = 30
 _NO_ROW = "no row of --metadata is about it, so it is left out. Check the table and --columns."
 
 
@@ -65,7 +65,7 @@ class Placement:
         """Sets each source's `given`. One that nothing is known of counts as one input record."""
         for source in sources:
             try:
-                source.given = self._given(source, schema, ledger)
+                source.given = self._fields_of(source, schema, ledger)
             except BadRecord as fault:
                 ledger.read()
                 ledger.reject(Origin(source), fault)
@@ -85,7 +85,7 @@ class Placement:
         for name in dict.fromkeys(name for own in given for name in own if name != "split"):
             values: list[Any] = [own.get(name, "") for own in given]
             if name == "label" and label:
-                columns[label.name] = [_label(value, schema) for value in values]
+                columns[label.name] = [_parse_label(value, schema) for value in values]
             else:
                 columns[name] = values
         for name in schema.given_features:
@@ -94,32 +94,34 @@ class Placement:
         groups = fingerprints.texts(columns[group]) if group else [""] * len(given)
         rows: dict[str, list[int]] = {}
         for row, origin in enumerate(batch.origins):
-            split = self._split(given[row].get("split") or batch.split, groups[row], origin.source)
+            split = self._final_split(
+                given[row].get("split") or batch.split, groups[row], origin.source
+            )
             rows.setdefault(split, []).append(row)
             if groups[row] and (self.holdout or self.assign):
-                self._observe(split, groups[row], ledger)
+                self._observe_group(split, groups[row], ledger)
         whole = dataclasses.replace(batch, columns=columns)
         yield from (whole.take(own, split) for split, own in rows.items())
 
     def notices(self, seen: Mapping[str, Counter[str]]) -> Iterator[str]:
-        pairs = sorted(key.split("\0", 1) for key in seen.get(_GROUPS, ()))
+        pairs = sorted(key.split("\0", 1) for key in seen.get(_SEEN_GROUPS, ()))
         if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):
             yield f"--assign: no record of this run has the group {first_few(absent)}"
-        if 0 < len(pairs) < _FEW_GROUPS:
+        if 0 < len(pairs) < _MAX_GROUPS_LISTED:
             by_split: dict[str, list[str]] = {}
             for split, group in pairs:
                 by_split.setdefault(split, []).append(group)
             lists = (f"{split}: {', '.join(groups)}" for split, groups in by_split.items())
             yield f"the groups went to {'; '.join(lists)}"
 
-    def _given(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
+    def _fields_of(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
         given: dict[str, str] = {}
         if tables := schema.tables:
             indices = tables.rows_of(source.unpacked_path, source.name)
             for index in indices:
                 given |= tables.rows[index].values
                 if source.data is not None:
-                    ledger.observe(_ROWS, str(index))
+                    ledger.observe(_SEEN_ROWS, str(index))
             if tables.has_metadata and all(tables.rows[index].is_listed for index in indices):
                 return None
             needed = {"label", "group"} & {*tables.columns}
@@ -134,17 +136,17 @@ class Placement:
         except ValueError as error:
             raise BadRecord("not a split", str(error)) from None
         if "label" in given:
-            _label(given["label"], schema)
+            _parse_label(given["label"], schema)
         return given
 
-    def _split(self, split: str, group: str, source: Source) -> str:
+    def _final_split(self, split: str, group: str, source: Source) -> str:
         if group:
             return splits.of_group(split, group, self._assigned, self.holdout)
         return splits.held_out(split, file_key(source), self.holdout)
 
-    def _observe(self, split: str, group: str, ledger: Ledger) -> None:
-        if group in self._assigned or len(ledger.seen.get(_GROUPS, ())) < _FEW_GROUPS:
-            ledger.observe(_GROUPS, f"{split}\0{group}")
+    def _observe_group(self, split: str, group: str, ledger: Ledger) -> None:
+        if group in self._assigned or len(ledger.seen.get(_SEEN_GROUPS, ())) < _MAX_GROUPS_LISTED:
+            ledger.observe(_SEEN_GROUPS, f"{split}\0{group}")
 
     @functools.cached_property
     def _assigned(self) -> dict[str, str]:
@@ -158,7 +160,7 @@ def file_key(source: Source) -> str:
 
 def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
     """Once every archive is read: no row may be about two members, and each should be about one."""
-    members = seen.get(_ROWS, Counter())
+    members = seen.get(_SEEN_ROWS, Counter())
     for index, count in members.items():
         if count > 1:
             raise ambiguous_row(tables.rows[int(index)], f"{count} members of archives")
@@ -169,7 +171,7 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
         yield DataWarning("row_without_file", message, len(rows))
 
 
-def _label(text: str, schema: Schema) -> str | int:
+def _parse_label(text: str, schema: Schema) -> str | int:
     """As the job's own labels are handed over: a name or an index."""
     if schema.labels_are_names:
         return text

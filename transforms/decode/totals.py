@@ -19,7 +19,7 @@ from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms import kernels
-from transforms.decode import totals_kernels
+from transforms.kernels import kernel
 
 
 class Moments(NamedTuple):
@@ -44,7 +44,7 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
 NUM_ROWS = 5
 MINIMUM, MAXIMUM, COUNT, MEAN_ABOVE_MINIMUM, M2 = range(NUM_ROWS)
 RECORD_COLUMNS = 2
-_CHUNK_VALUES = 1 << 17  # stay in the cache as float64
+_SLICE_VALUES = 1 << 17  # stay in the cache as float64
 _COMPILED_CHUNK_VALUES = 1 << 19
 _PIECE_VALUES = 384
 
@@ -100,11 +100,11 @@ def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
     channels = empty(feature.num_channels)
     by_row = np.zeros((3, num_rows))  # count, mean and M2, dequantized
     is_compiled = kernels.in_use() and _suits_the_kernels(feature, flat)
-    reduce_rows = _reduce_rows_compiled if is_compiled else _reduce_rows
-    step = max(1, (_COMPILED_CHUNK_VALUES if is_compiled else _CHUNK_VALUES) // feature.fixed_size)
+    totals_of_rows = _reduce_rows_compiled if is_compiled else _totals_of_rows
+    step = max(1, (_COMPILED_CHUNK_VALUES if is_compiled else _SLICE_VALUES) // feature.fixed_size)
     for start in range(0, num_rows, step):
         rows = slice(start, start + step)
-        part, by_row[:, rows] = reduce_rows(feature, cols.take(flat, rows))
+        part, by_row[:, rows] = totals_of_rows(feature, cols.take(flat, rows))
         channels = merge(channels, part) if start else part
     count, mean, m2 = _by_record(by_row, columns[feature.name]) if feature.varies else by_row
     has_values = count > 0
@@ -112,7 +112,7 @@ def _reduce_feature(feature: Feature, columns: cols.Columns) -> np.ndarray:
     return np.hstack([channels, _of_columns(records)])
 
 
-def _reduce_rows(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.ndarray]:
+def _totals_of_rows(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.ndarray]:
     """The channels' reduction, and each row's count, mean and M2."""
     values = (
         scaling.shifted(feature, piece, "float64", np) if feature.shift else piece[feature.name]
@@ -153,7 +153,7 @@ def _suits_the_kernels(feature: Feature, flat: cols.Columns) -> bool:
 
 
 def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.ndarray, np.ndarray]:
-    """As `_reduce_rows`, but for the last digits of the sums."""
+    """As `_totals_of_rows`, but for the last digits of the sums."""
     rows, channels = len(piece[feature.name]), feature.num_channels
     steps = feature.fixed_shape[0] if feature.companions and not feature.varies else 1
     width = _piece_width(feature.fixed_size // steps, channels)
@@ -164,13 +164,13 @@ def _reduce_rows_compiled(feature: Feature, piece: cols.Columns) -> tuple[np.nda
     if feature.shift:
         shift[:] = piece[feature.shift].reshape(rows, -1)
     given = values, real, shift, np.nan if feature.nodata is None else float(feature.nodata)
-    lows, highs = totals_kernels.extremes(*given).reshape(2, -1, channels)
+    lows, highs = extremes(*given).reshape(2, -1, channels)
     low, high = lows.min(0), highs.max(0)
     start = np.where(np.isfinite(low), low, 0)
     ends = start * feature.scale + feature.offset
     line = np.tile(np.stack(np.broadcast_arrays(start, feature.scale, ends - ends[0])), len(lows))
     by_column, by_row = np.zeros(line.shape), np.zeros((3, rows))
-    totals_kernels.add_to_sums(*given, line, by_column, by_row)
+    add_to_sums(*given, line, by_column, by_row)
     by_channel = _moments(*by_column.reshape(3, -1, channels).sum(1))
     count, mean, m2 = _moments(*by_row)
     return np.stack([low, high, *by_channel]), np.stack([count, mean + ends[0], m2])
@@ -203,3 +203,65 @@ def _of_columns(values: np.ndarray) -> np.ndarray:
         return empty(values.shape[1])
     low, count = values.min(0), np.full(values.shape[1], len(values))
     return np.stack([low, values.max(0), count, (values - low).mean(0), count * values.var(0)])
+
+
+# The two passes of a reduction, over values as they are stored.
+#
+# `values` is [rows, steps, pieces, columns]. `real` and `shift` are [rows, steps], and `nodata` is
+# NaN where there is none.
+
+
+@kernel()
+def extremes(values: np.ndarray, real: np.ndarray, shift: np.ndarray, nodata: float) -> np.ndarray:
+    """[2, columns]"""
+    rows, steps, pieces, columns = values.shape
+    low, high = np.full(columns, np.inf), np.full(columns, -np.inf)
+    for row in range(rows):
+        for step in range(steps):
+            for piece in range(pieces if real[row, step] else 0):
+                own, added = values[row, step, piece], shift[row, step]
+                for i in range(columns):
+                    stored = np.float64(own[i])
+                    value = np.nan if stored == nodata else stored + added
+                    low[i] = value if value < low[i] else low[i]
+                    high[i] = value if value > high[i] else high[i]
+    return np.stack((low, high))
+
+
+@kernel(reorders_sums=True)
+def add_to_sums(
+    values: np.ndarray,
+    real: np.ndarray,
+    shift: np.ndarray,
+    nodata: float,
+    line: np.ndarray,
+    by_column: np.ndarray,
+    by_row: np.ndarray,
+) -> None:
+    """Counts, sums and sums of squares. `line` is [3, columns]: a start, a scale and an offset.
+
+    `by_column` is of the values above the start, and `by_row` of those scaled and offset.
+    """
+    rows, steps, pieces, columns = values.shape
+    start, scale, offset = line[0], line[1], line[2]
+    counts, totals, squares = by_column[0], by_column[1], by_column[2]
+    above, weights = np.empty(columns), np.empty(columns)
+    for row in range(rows):
+        count = total = square = 0.0
+        for step in range(steps):
+            for piece in range(pieces if real[row, step] else 0):
+                own, added = values[row, step, piece], shift[row, step]
+                for i in range(columns):
+                    stored = np.float64(own[i])
+                    weights[i] = stored != nodata
+                    above[i] = (stored + added) - start[i] if stored != nodata else 0.0
+                for i in range(columns):
+                    counts[i] += weights[i]
+                    totals[i] += above[i]
+                    squares[i] += above[i] * above[i]
+                for i in range(columns):
+                    value = above[i] * scale[i] + offset[i] * weights[i]
+                    count += weights[i]
+                    total += value
+                    square += value * value
+        by_row[0, row], by_row[1, row], by_row[2, row] = count, total, square

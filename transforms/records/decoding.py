@@ -78,21 +78,21 @@ class DecodeRecords(beam.PTransform):
 
     def expand(self, begin: Any) -> Any:
         context = _Context(self.decoder, self.schema, self.keeps_rejects)
-        decode = beam.FlatMap(_decoded, context)
+        decode = beam.FlatMap(_decode_unit, context)
         decoded = (
             begin
             | beam.Create([self.units])
             | "Units" >> SpreadTasks(list)
-            | "OpenArchives" >> beam.FlatMap(_parts, context)
+            | "OpenArchives" >> beam.FlatMap(_keyed_parts, context)
             | "FanOut" >> OnePerKey()
             | "Decode" >> decode.with_outputs(REJECTED, _TALLIES, main="records")
         )
         records = decoded.records
         total = decoded[_TALLIES] | "Sum" >> beam.CombineGlobally(SumTallies())
         if self.waits_for_checks:
-            checked = total | "Check" >> beam.Map(_check, context)
-            records |= "Wait" >> beam.Map(_after, beam.pvalue.AsSingleton(checked))
-        _ = total | "Warn" >> beam.Map(_warn)
+            checked = total | "Check" >> beam.Map(_check_whole_input, context)
+            records |= "Wait" >> beam.Map(_pass_on, beam.pvalue.AsSingleton(checked))
+        _ = total | "Warn" >> beam.Map(_log_warnings)
         # One input record may give several elements, so an id that comes twice is no fault.
         passed_on = dataclasses.replace(
             dequantized_schema(self.schema),
@@ -120,11 +120,11 @@ def divide_unit(unit: Unit, decoder: Decoder) -> Iterable[Unit | Piece]:
     return divided(unit) or archive_units(unit, decoder.takes)
 
 
-def _parts(unit: Any, context: _Context) -> Iterator[tuple[str, Any]]:
+def _keyed_parts(unit: Any, context: _Context) -> Iterator[tuple[str, Any]]:
     return ((part.id, part) for part in divide_unit(unit, context.decoder))
 
 
-def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
+def _decode_unit(unit: Any, context: _Context) -> Iterator[Any]:
     """Yields a unit's elements, then its rejects, and last its tally."""
     if isinstance(unit, Piece):
         unit = unit.read(context.decoder.takes, None)
@@ -168,17 +168,17 @@ def _decoded(unit: Any, context: _Context) -> Iterator[Any]:
     )
 
 
-def _check(total: Tally, context: _Context) -> bool:
+def _check_whole_input(total: Tally, context: _Context) -> bool:
     for warning in whole_input_warnings(context.decoder, context.schema, total):
         _log.warning(warning.message)
     return True
 
 
-def _after(element: Any, _: bool) -> Any:
+def _pass_on(element: Any, _: bool) -> Any:
     return element
 
 
-def _warn(total: Tally) -> None:
+def _log_warnings(total: Tally) -> None:
     for warning in total.findings.warnings():
         _log.warning(warning.message)
     if total.notes:

@@ -35,14 +35,14 @@ from transforms.staging.folder import (
 )
 
 
-class Fitted(NamedTuple):
+class FittedRecord(NamedTuple):
     split: str
     digest: int
     size: int
     record: dict[str, Any]
 
 
-def fitted(element: Any, schema: Schema) -> Fitted:
+def fitted(element: Any, schema: Schema) -> FittedRecord:
     split, record = split_and_record(element)
     try:
         features = features_of(splits.checked(split), schema)
@@ -50,7 +50,7 @@ def fitted(element: Any, schema: Schema) -> Fitted:
             raise ValueError(f"it has no {first_few(missing)}")
         if unknown := [name for name in record if name not in features]:
             raise ValueError(f"it has {first_few(unknown)}, and the schema has not")
-        values = {name: _value(f, record[name], schema) for name, f in features.items()}
+        values = {name: _convert_value(f, record[name], schema) for name, f in features.items()}
     except ValueError as error:
         raise misfit(split, record, error) from None
     digest, size = xxhash.xxh3_128(split.encode()), 0
@@ -59,7 +59,7 @@ def fitted(element: Any, schema: Schema) -> Fitted:
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
         size += len(data) + 100  # about what Python adds
-    return Fitted(split, digest.intdigest(), size, values)
+    return FittedRecord(split, digest.intdigest(), size, values)
 
 
 def split_and_record(element: Any) -> tuple[str, Mapping[str, Any]]:
@@ -85,7 +85,7 @@ def place_of(split: str, record: Mapping[str, Any]) -> str:
     return f"{named} of {split}"
 
 
-def _value(feature: Feature, value: Any, schema: Schema) -> Any:
+def _convert_value(feature: Feature, value: Any, schema: Schema) -> Any:
     if feature.label and schema.labels_are_names and np.asarray(value).dtype.kind in "OSU":
         return texts(value) if np.ndim(value) else texts([value])[0]
     if feature.varies and (isinstance(value, str | bytes) or not np.iterable(value)):
@@ -127,7 +127,7 @@ class _Spill:
 
 @dataclasses.dataclass(eq=False)
 class GroupRecords(beam.PTransform):
-    """`Fitted` records to `(number, records)` for each unit, and to their count and size in all.
+    """`FittedRecord` records to `(number, records)` for each unit, and to their count and size in all.
 
     Attributes:
         spill_to: If given, the records wait there and only their places cross the shuffle. That
@@ -144,15 +144,15 @@ class GroupRecords(beam.PTransform):
             | "Sizes" >> beam.Map(_count_and_size)
             | "Total" >> beam.CombineGlobally(beam.combiners.TupleCombineFn(sum, sum))
         )
-        keyed = beam.FlatMap(_keyed, beam.pvalue.AsSingleton(totals), UNIT_BYTES)
+        keyed = beam.FlatMap(_key_by_unit, beam.pvalue.AsSingleton(totals), UNIT_BYTES)
         units = records | "Key" >> keyed.with_output_types(tuple[int, Any]) | beam.GroupByKey()
         return units, totals
 
 
-def records_of(values: Iterable[Any]) -> Iterator[Fitted]:
+def _read_group(values: Iterable[Any]) -> Iterator[FittedRecord]:
     """Of a unit that `GroupRecords` gave."""
     for value in values:
-        if isinstance(value, Fitted):
+        if isinstance(value, FittedRecord):
             yield value
             continue
         start = value.blocks[0].start
@@ -168,20 +168,20 @@ class _SpillRecords(beam.DoFn):
         self._staging = staging
 
     def start_bundle(self) -> None:
-        self._records: list[Fitted] = []
+        self._records: list[FittedRecord] = []
         self._size = 0
 
     def process(self, record: Any) -> Iterator[Any]:
         self._records.append(record)
         self._size += record.size
         if self._size >= _SPILL_BYTES:
-            yield self._spilled()
+            yield self._write_spill()
 
     def finish_bundle(self) -> Iterator[Any]:
         if self._records:
-            yield GlobalWindows.windowed_value(self._spilled())
+            yield GlobalWindows.windowed_value(self._write_spill())
 
-    def _spilled(self) -> _Spill:
+    def _write_spill(self) -> _Spill:
         path = self._staging.locate(self._staging.new_name("records"))
         spill, position = _Spill(path, [], len(self._records), self._size), 0
         with storage.create(path) as file:
@@ -195,7 +195,7 @@ class _SpillRecords(beam.DoFn):
         return spill
 
 
-def _bucket(record: Fitted) -> int:
+def _bucket(record: FittedRecord) -> int:
     return record.digest >> (128 - _BUCKET_BITS)
 
 
@@ -203,9 +203,9 @@ def _count_and_size(item: Any) -> tuple[int, int]:
     return (item.num_records if isinstance(item, _Spill) else 1), item.size
 
 
-def _keyed(item: Any, totals: tuple[int, int], unit_bytes: int) -> Iterator[tuple[int, Any]]:
+def _key_by_unit(item: Any, totals: tuple[int, int], unit_bytes: int) -> Iterator[tuple[int, Any]]:
     count = totals[1] // unit_bytes + 1
-    if isinstance(item, Fitted):
+    if isinstance(item, FittedRecord):
         yield _bucket(item) * count >> _BUCKET_BITS, item
         return
     for unit, blocks in itertools.groupby(item.blocks, lambda b: b.bucket * count >> _BUCKET_BITS):
@@ -239,21 +239,21 @@ class StageRecords(beam.PTransform):
         records = (
             elements
             | beam.WindowInto(beam.window.GlobalWindows())
-            | "Fit" >> beam.Map(_fitted, self.planned, self.opened)
+            | "Fit" >> beam.Map(_fit_element, self.planned, self.opened)
         )
         units, sums = records | GroupRecords(self.stage.staging if self.spills else None)
         totals = beam.pvalue.AsSingleton(sums)
         return (
             units
-            | "Stage" >> beam.Map(_staged, self.stage, self.planned)
+            | "Stage" >> beam.Map(_stage_group, self.stage, self.planned)
             | "Sum" >> beam.CombineGlobally(SumTallies())
-            | "Check" >> beam.Map(_checked, totals, self.stage, self.planned, self.opened)
+            | "Check" >> beam.Map(_finish_staging, totals, self.stage, self.planned, self.opened)
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class _UnitDecoder:
-    records: Sequence[Fitted]
+    records: Sequence[FittedRecord]
 
     def takes(self, source: Source) -> bool:
         return True
@@ -276,13 +276,13 @@ class _UnitDecoder:
         return {}
 
 
-def _fitted(element: Any, planned: Any, opened: Any) -> Any:
+def _fit_element(element: Any, planned: Any, opened: Any) -> Any:
     return fitted(element, planned.schema.load())
 
 
-def _staged(group: Any, stage: Any, planned: Any) -> Tally:
+def _stage_group(group: Any, stage: Any, planned: Any) -> Tally:
     number, values = group
-    records = sorted(records_of(values), key=lambda record: (record.split, record.digest))
+    records = sorted(_read_group(values), key=lambda record: (record.split, record.digest))
     size, order = sum(record.size for record in records), f"{number:09d}"
     unit_id = digest(stage.staging.attempt, [record.digest for record in records])[:20]
     unit = Unit(unit_id, order, size, [Source(order, PIPELINE, size)])
@@ -290,7 +290,9 @@ def _staged(group: Any, stage: Any, planned: Any) -> Tally:
     return with_records.run_unit(unit, planned.schema.load())
 
 
-def _checked(tally: Tally, totals: tuple[int, int], stage: Any, planned: Any, opened: Any) -> Any:
+def _finish_staging(
+    tally: Tally, totals: tuple[int, int], stage: Any, planned: Any, opened: Any
+) -> Any:
     control, (num_records, _) = RunControl(stage.staging), totals
     if not control.has_claim():
         raise JobError(

@@ -95,12 +95,12 @@ class FindRepeats(Stage[Merged, Compared]):
             return Repeats(findings, [])
         start, stop = work
         old = [
-            _matching(listed, new[chunks.KEY])
+            _read_matching(listed, new[chunks.KEY])
             for listed in self.earlier.load()
             if listed.buckets[0] < stop and listed.buckets[1] > start
         ]
-        for before, now in _collisions(old, new):
-            _judge(before, now, findings)
+        for before, now in _shared_values(old, new):
+            _warn_of_repeats(before, now, findings)
         data, path = encode_list(new), self.staging.locate(self.staging.new_name("fingerprints"))
         storage.write(path, data)
         return Repeats(findings, [FingerprintList.of(path, data, work)])
@@ -125,7 +125,7 @@ def encode_list(columns: cols.Columns) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
-def _matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
+def _read_matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
     """An earlier run's fingerprints that have one of the sorted `keys`."""
     data = storage.read(listed.path)
     if hashlib.sha256(data).hexdigest() != listed.sha256:
@@ -139,7 +139,7 @@ def _matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
     return columns | {chunks.KEY: found["key"].to_numpy()}
 
 
-def _collisions(
+def _shared_values(
     old: Sequence[cols.Columns], new: cols.Columns
 ) -> Iterator[tuple[list[Fingerprint], list[Fingerprint]]]:
     """The earlier and the new fingerprints of each value that has several."""
@@ -155,7 +155,7 @@ def _collisions(
     yield from (pair for pair in by_value.values() if pair[1])
 
 
-def _judge(before: list[Fingerprint], now: list[Fingerprint], findings: Findings) -> None:
+def _warn_of_repeats(before: list[Fingerprint], now: list[Fingerprint], findings: Findings) -> None:
     both, (kind, value, _, _) = before + now, now[0]
 
     def warn(code: str, count: int, places: set[str]) -> None:
@@ -164,7 +164,7 @@ def _judge(before: list[Fingerprint], now: list[Fingerprint], findings: Findings
         message = f"{_MESSAGES[code, kind]}, and rebuild with --overwrite. {REBUILD_CAUTION}"
         findings.add(DataWarning(code, message, count), place, kind)
 
-    copies = _count(both) - max(_count(before), 1)
+    copies = _count_copies(both) - max(_count_copies(before), 1)
     if kind != "group" and copies > 0:
         warn("duplicates", copies, {found.file for found in both})
     # One file's records may be divided between the sides on purpose.
@@ -172,7 +172,7 @@ def _judge(before: list[Fingerprint], now: list[Fingerprint], findings: Findings
         warn("leak", 1, {f.file if kind == "file" else f.split for f in both})
 
 
-def _count(prints: list[Fingerprint]) -> int:
+def _count_copies(prints: list[Fingerprint]) -> int:
     """A file has a fingerprint for each of its splits."""
     is_file = prints and prints[0].kind == "file"
     return len({found.file for found in prints}) if is_file else len(prints)

@@ -97,18 +97,18 @@ def read_value(path: str, kind: type[_T]) -> _T:
 
 
 @functools.lru_cache(8)
-def _load(stored: StagedValue[Any]) -> Any:
-    return read_value(stored.path, stored.kind)
+def _load(staged: StagedValue[Any]) -> Any:
+    return read_value(staged.path, staged.kind)
 
 
-def _is_stored(kind: Any) -> bool:
+def _is_staged_value(kind: Any) -> bool:
     return typing.get_origin(kind) is StagedValue
 
 
 _converter = make_converter(detailed_validation=False)
-_converter.register_unstructure_hook_func(_is_stored, lambda stored: stored.path)
+_converter.register_unstructure_hook_func(_is_staged_value, lambda staged: staged.path)
 _converter.register_structure_hook_func(
-    _is_stored, lambda path, kind: StagedValue(path, typing.get_args(kind)[0])
+    _is_staged_value, lambda path, kind: StagedValue(path, typing.get_args(kind)[0])
 )
 # A split's buckets, which are many.
 _converter.register_unstructure_hook_func(lambda kind: kind == Counter[int], dict)

@@ -31,7 +31,7 @@ from transforms.staging.values import StagedValue, stage_value
 from transforms.tasks import Stage, Task
 from transforms.write.example_encoder import encode_examples
 from transforms.write.half_precision import size_ratio, to_float16
-from transforms.write.ranges import Ranges
+from transforms.write.range_check import RangeCheck
 from transforms.write.shard_file import ShardFile
 
 DEFAULT_SHARD_SIZE = 128 << 20
@@ -227,7 +227,7 @@ class WriteShards(Stage[Analyzed, Written]):
         scaled: cols.Columns,
         counts: Mapping[str, collections.Counter[str]],
     ) -> None:
-        ranges = Ranges(state.transform.statistics.load(), bool(self.settings.per_channel))
+        ranges = RangeCheck(state.transform.statistics.load(), bool(self.settings.per_channel))
         for name, feature in features.items():
             if feature.analyzed:
                 counts[name].update(ranges.counts(feature, staged, scaled.get(name)))

@@ -41,20 +41,20 @@ def test_percentiles_are_exact_whatever_else_a_column_holds(rows, percents, tmp_
         np.testing.assert_allclose(table, expected, rtol=1e-9)
 
     with beam.Pipeline(FnApiRunner()) as pipeline:
-        select = percentiles.Select(10, percents, claimed_staging(tmp_path))
+        select = percentiles.FindPercentiles(10, percents, claimed_staging(tmp_path))
         assert_that(pipeline | beam.Create(batches) | select, check)
 
 
 def test_a_batch_that_is_counted_twice_or_damaged_is_an_error(tmp_path):
     staging = claimed_staging(tmp_path)
-    _, path = percentiles._spilled([hard_columns(100)], staging)
-    wanted = percentiles._narrowed(
-        [percentiles._counted((0, [path]), 8, staging, 0)], (2, 98), staging
+    _, path = percentiles._stage_batch([hard_columns(100)], staging)
+    wanted = percentiles._narrow_search(
+        [percentiles._count_next_bytes((0, [path]), 8, staging, 0)], (2, 98), staging
     )
-    counts = percentiles._counted((0, [path]), 8, staging, 1, wanted)
+    counts = percentiles._count_next_bytes((0, [path]), 8, staging, 1, wanted)
     with pytest.raises(JobError, match="lost or repeated values"):
-        percentiles._narrowed([counts, counts], (2, 98), staging, wanted)
+        percentiles._narrow_search([counts, counts], (2, 98), staging, wanted)
     with open(path, "r+b") as file:
         file.write(b"\0")
     with pytest.raises(DamagedStagingError):
-        percentiles._counted((0, [path]), 8, staging, 1, wanted)
+        percentiles._count_next_bytes((0, [path]), 8, staging, 1, wanted)

@@ -15,7 +15,7 @@ from tests.outputs import manifest
 from transforms.analyze.feeding import Feed
 from transforms.analyze.stage import tft, tft_beam, trace_one_at_a_time
 from transforms.decode import totals
-from transforms.write import ranges
+from transforms.write import range_check
 
 list_tasks = Feed.list_tasks
 
@@ -69,18 +69,18 @@ def write_video(path, frames):
 def test_a_long_record_is_analyzed_and_range_checked_in_pieces(tmp_path, monkeypatch):
     first, later = inputs.frames(0, 6000, 1024) // 2 + 64, inputs.frames(1, 6000, 1024)
     sizes = {"analyze": [], "write": []}
-    reduce_rows, range_counts = totals._reduce_rows, ranges.Ranges._counts
+    totals_of_rows, range_counts = totals._totals_of_rows, range_check.RangeCheck._count_scaled
 
     def measured_rows(feature, piece):
         sizes["analyze"].append(piece[feature.name].size)
-        return reduce_rows(feature, piece)
+        return totals_of_rows(feature, piece)
 
     def measured_counts(own, name, values, real):
         sizes["write"].append(values.size)
         return range_counts(own, name, values, real)
 
-    monkeypatch.setattr(totals, "_reduce_rows", measured_rows)
-    monkeypatch.setattr(ranges.Ranges, "_counts", measured_counts)
+    monkeypatch.setattr(totals, "_totals_of_rows", measured_rows)
+    monkeypatch.setattr(range_check.RangeCheck, "_count_scaled", measured_counts)
     options = {"output": tmp_path / "out", "views": "frames", "normalize": "minmax", "workers": 1}
     Yt8m(input=write_video(tmp_path / "train0.tfrecord", first), **options).run()
     statistics = manifest(tmp_path / "out")["statistics"]["rgb"]["per_channel"]

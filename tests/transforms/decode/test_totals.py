@@ -13,7 +13,7 @@ LENGTHS = np.arange(40) % 7
 
 @pytest.mark.parametrize("varies", [False, True])
 def test_channels_and_records_agree_with_masked_float64(varies, monkeypatch):
-    monkeypatch.setattr(totals, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(totals, "_SLICE_VALUES", 50)
     feature = Feature("x", shape=(None if varies else 6, 2), length="n", nodata=4, **RAW)
     given = [record[:n] for record, n in zip(VALUES, LENGTHS)] if varies else VALUES
     columns = {"x": cols.as_column(feature, given), "n": LENGTHS}

@@ -14,7 +14,7 @@ _PIECE_VALUES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Ranges:
+class RangeCheck:
     analyzed: Statistics
     per_channel: bool
 
@@ -30,11 +30,11 @@ class Ranges:
                 return collections.Counter()
             values = cols.flat_values(finished)
             real = padding.real_values_after_scaling(feature, staged | {name: values}, np)
-            return self._counts(name, values, real)
+            return self._count_scaled(name, values, real)
         flat = cols.flattened(feature, staged)
         if finished is None or is_clipped:
             return self._of_staged(feature, flat)
-        return self._counts(
+        return self._count_scaled(
             name, cols.flat_values(finished), padding.real_values(feature, flat, np)
         )
 
@@ -49,11 +49,11 @@ class Ranges:
             piece = cols.take(flat, slice(start, start + rows))
             values = scaling.scaled(feature, piece, np.asarray(scale), np.asarray(offset), np)
             counts.update(
-                self._counts(feature.name, values, padding.real_values(feature, piece, np))
+                self._count_scaled(feature.name, values, padding.real_values(feature, piece, np))
             )
         return counts
 
-    def _counts(
+    def _count_scaled(
         self, name: str, values: np.ndarray, real: np.ndarray | None
     ) -> collections.Counter[str]:
         statistics = self.analyzed.features[name]
