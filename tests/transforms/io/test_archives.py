@@ -19,6 +19,7 @@ from transforms.io.packed import archives, tar, zips
 from transforms.io.packed.tar import TarError, TarReader
 
 LINE = inputs.csv_line(inputs.har_values(0))
+HEADER_TOO_LARGE = "an extended header of 4,294,967,296 bytes is over the limit of 1 MiB"
 FILES = {
     "deep/er/TRAIN/a.CSV": LINE,
     f"deep/{'long' * 30}/Validation/ü.csv": LINE,
@@ -117,7 +118,11 @@ def test_links_are_not_followed_and_names_never_become_paths(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [(tarfile.REGTYPE, "limit of 256 MiB"), (tarfile.XHDTYPE, "extended header")],
+    [
+        (tarfile.REGTYPE, "limit of 256 MiB"),
+        (tarfile.XHDTYPE, HEADER_TOO_LARGE),
+        (tarfile.GNUTYPE_LONGNAME, HEADER_TOO_LARGE),
+    ],
 )
 def test_a_small_file_that_inflates_to_gigabytes_is_refused_in_little_memory(
     tmp_path, kind, message
@@ -200,8 +205,14 @@ def extended_header(content):
 @pytest.mark.parametrize(
     ("headers", "message"),
     [
-        (extended_header(bytes(1 << 20)) * 5, "extended headers of 5,242,880 bytes for one member"),
-        (extended_header(b"20012 path=" + b"n" * 20_000 + b"\n"), "name of 20,000 bytes"),
+        (
+            extended_header(bytes(1 << 20)) * 5,
+            "extended headers of 5,242,880 bytes for one member are over the limit of 4 MiB",
+        ),
+        (
+            extended_header(b"20012 path=" + b"n" * 20_000 + b"\n"),
+            "name of 20,000 bytes is over the limit of 16 KiB",
+        ),
         (extended_header(b"9" * 5000 + b" a=b\n"), "extended header is damaged"),
         (extended_header(b"5011 size=" + b"9" * 5000 + b"\n"), "no valid size"),
     ],

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
+from schemas import limits
+
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_HEADER = 1 << 20  # for one header with a long name or with pax records
@@ -105,10 +107,15 @@ class TarReader:
             kind, size = block[156:157], _number(block[124:136])
             if size is not None and kind in _EXTENDED_HEADER_TYPES:
                 if size > _MAX_HEADER:
-                    raise TarError(f"an extended header of {size:,} bytes")
+                    raise TarError(
+                        limits.over(f"an extended header of {size:,} bytes", _MAX_HEADER)
+                    )
                 header_bytes += size
                 if header_bytes > _MAX_HEADERS:
-                    raise TarError(f"extended headers of {header_bytes:,} bytes for one member")
+                    raise TarError(
+                        f"extended headers of {header_bytes:,} bytes for one member are over the "
+                        f"limit of {_MAX_HEADERS >> 20} MiB"
+                    )
                 self._start(size)
                 if kind in _PAX_TYPES:
                     overrides |= _pax_records(self.read())
@@ -117,7 +124,10 @@ class TarReader:
                 continue
             name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or _name(block)
             if len(name) > _MAX_NAME:
-                raise TarError(f"a member's name of {len(name):,} bytes")
+                raise TarError(
+                    f"a member's name of {len(name):,} bytes is over the limit of "
+                    f"{_MAX_NAME >> 10} KiB"
+                )
             if (stated := overrides.get(b"size")) is not None:
                 size = int(stated) if stated.isdigit() and len(stated) <= 20 else None
             if size is None:
