@@ -1,4 +1,4 @@
-"""`shardmill audio`"""
+"""Defines `shardmill audio`, the job for audio clips and for existing STFT records."""
 
 import dataclasses
 import itertools
@@ -35,20 +35,23 @@ from transforms.io.sources import Source
 if TYPE_CHECKING:
     from transforms.front_end import FrontEnd
 
+# Under this name, the ledger counts the folders in which the clips of each archive lie.
 _PACKED_FOLDERS = "folders of clips in archives"
 _MEL_OPTIONS = ("mels", "mel_range")
+# These are the options that have no use with each representation.
 _UNUSED_OPTIONS = {
     "stft": _MEL_OPTIONS,
     "mel": ("shape",),
     "waveform": (*_MEL_OPTIONS, "frame_length", "frame_step", "fft_length", "scale", "shape"),
 }
-_Row = tuple[str, Origin, dict[str, Any]]  # the split, the origin and the record
+# A row is a record's split, its origin, and its values by feature.
+_Row = tuple[str, Origin, dict[str, Any]]
 
 
 def _parse_shape(value: Any) -> tuple[int, ...]:
-    sizes = re.split(
-        r"[x,\s]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    )
+    """Returns the value of `--shape`, which may be a sequence or a string such as `124x257`."""
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    sizes = re.split(r"[x,\s]+", text)
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise ValueError(f"{value!r} is not a shape, such as 124 257")
     if 4 * math.prod(map(int, sizes)) > limits.RECORD:
@@ -57,50 +60,102 @@ def _parse_shape(value: Any) -> tuple[int, ...]:
 
 
 class Audio(FileJob):
-    """Clips in class folders, or existing STFT TFRecords, to spectrograms or waveforms."""
+    """Turns clips in class folders, or existing STFT TFRecords, into spectrograms or waveforms.
+
+    Each clip is mixed down to mono, resampled, and cut or padded to `duration`. The folder that
+    holds a clip names its class. The job also takes the options that every job shares, such as
+    `input` and `output`, and those that assign labels and splits, such as `holdout` and `metadata`.
+
+        summary = Audio(input="clips", output="out/audio", representation="mel").run()
+
+    Args:
+        sample_rate: The rate in Hz to which clips are resampled.
+        duration: The length of a record in seconds. A shorter clip is padded with silence.
+        windows: Whether a longer clip gives a record for each window of `duration` seconds.
+            Otherwise only its first window is kept.
+        frame_length: The number of samples in an STFT frame.
+        frame_step: The number of samples from the start of one frame to the start of the next.
+        fft_length: The length of the FFT. The default is `frame_length`, rounded up to a power of
+            two.
+        scale: Whether a spectrogram holds the `magnitude`, the `power`, or `db`: decibels, with a
+            floor of -100.
+        classes: The class names in the order of their labels. The default is the sorted names.
+        shape: The frames and bins of existing STFT records whose tensors were stored flat.
+        representation: The feature that is stored, which is `stft`, `mel` or `waveform`.
+        mels: The number of bands of a mel spectrogram.
+        mel_range: The low and high end of the mel bands in Hz. The default is from 0 to half the
+            sample rate.
+    """
 
     name = "audio"
     patterns = tuple(f"*{ending}" for ending in audio.CLIP_ENDINGS)
     later_features = ("num_frames",)
 
     sample_rate: int = option(
-        16000, "clips are resampled to this", metavar="HZ", minimum=1, maximum=audio.MAX_SAMPLE_RATE
+        16000,
+        "the rate to which clips are resampled",
+        metavar="HZ",
+        minimum=1,
+        maximum=audio.MAX_SAMPLE_RATE,
     )
     duration: float = option(
-        2.0, "clips are cut or padded to this", metavar="SECONDS", minimum=0, maximum=86_400
+        2.0,
+        "the length to which clips are cut or padded",
+        metavar="SECONDS",
+        minimum=0,
+        maximum=86_400,
     )
     windows: bool = option(False, "keep every window of a long clip, not only the first")
-    frame_length: int = option(512, "samples in an STFT frame", metavar="N", minimum=2)
+    frame_length: int = option(
+        512, "the number of samples in an STFT frame", metavar="N", minimum=2
+    )
     frame_step: int = option(
-        256, "samples from frame to frame", metavar="N", minimum=1, maximum=1 << 31
+        256,
+        "the number of samples from one frame's start to the next",
+        metavar="N",
+        minimum=1,
+        maximum=1 << 31,
     )
     fft_length: int | None = option(
         None,
-        "default: the frame length, up to a power of two",
+        "the length of the FFT (default: the frame length, rounded up to a power of two)",
         metavar="N",
         minimum=2,
         maximum=1 << 24,
     )
-    scale: str = option("db", "db has a floor of -100", choices=("magnitude", "power", "db"))
-    classes: tuple[str, ...] = option((), "names in label order (default: sorted)", metavar="NAME")
-    shape: tuple[int, ...] | None = option(
-        None, "of existing STFT records that were stored flat", metavar="N", convert=_parse_shape
+    scale: str = option(
+        "db",
+        "the scale of a spectrogram's values; db has a floor of -100",
+        choices=("magnitude", "power", "db"),
     )
-    representation: str = added_option("stft", "what is stored", choices=tuple(_UNUSED_OPTIONS))
-    mels: int = added_option(80, "bands of a mel spectrogram", metavar="N", minimum=1)
+    classes: tuple[str, ...] = option(
+        (), "the class names, in the order of their labels (default: sorted)", metavar="NAME"
+    )
+    shape: tuple[int, ...] | None = option(
+        None,
+        "the frames and bins of existing STFT records that were stored flat",
+        metavar="N",
+        convert=_parse_shape,
+    )
+    representation: str = added_option(
+        "stft", "the form in which the sound is stored", choices=tuple(_UNUSED_OPTIONS)
+    )
+    mels: int = added_option(80, "the number of bands of a mel spectrogram", metavar="N", minimum=1)
     mel_range: tuple[float, float] | None = added_option(
         None,
-        "of the mel bands, in Hz (default: 0 to half the sample rate)",
+        "the range of the mel bands, in Hz (default: 0 to half the sample rate)",
         metavar=("LO", "HI"),
         minimum=0,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._is_waveform:  # it is within -1 and 1 as it is, and minmax would move silence off 0
+        if self._is_waveform:
+            # A waveform already lies between -1 and 1, and minmax would move silence away from 0.
             object.__setattr__(self, "default_normalize", "none")
 
     def check(self) -> None:
+        """Raises `ValueError` if the options conflict, or give records that are too large."""
         super().check()
         self._check_options_apply()
         if 4 * self._num_samples > limits.RECORD:
@@ -112,10 +167,12 @@ class Audio(FileJob):
             raise ValueError("--duration gives no samples")
 
     def _check_options_apply(self) -> None:
+        """Refuses an option that has no use with the representation, unless it has its default."""
         representation = self._options.representation
         for name in _UNUSED_OPTIONS[representation]:
-            own = (Audio, type(self))
-            defaults = [f.default for c in own for f in dataclasses.fields(c) if f.name == name]
+            # A subclass may have changed the default, and either default counts as not given.
+            fields = (*dataclasses.fields(Audio), *dataclasses.fields(self))
+            defaults = [field.default for field in fields if field.name == name]
             value = getattr(self._options, name)
             if value not in defaults:
                 raise ValueError(f"{flag(name)} has no use with --representation {representation}")
@@ -138,13 +195,16 @@ class Audio(FileJob):
                 raise ValueError(limits.over("the STFT behind the mel bands", limits.RECORD))
 
     def takes(self, source: Source) -> bool:
+        """Returns whether `source` is named like a clip, or is a TFRecord file in no archive."""
         is_file = source.data is None
         return super().takes(source) or (is_file and tfrecord_input.has_tfrecord_name(source))
 
     def what_is_taken(self) -> str:
+        """Returns a description of the input, for the error when no input is found."""
         return "WAV, FLAC, OGG, MP3 or M4A clips in class folders, packed or not, or STFT TFRecords"
 
     def plan(self) -> Plan:
+        """Lists the input, which must be either all clips or all STFT TFRecords."""
         sources, unused = self.list_sources()
         stored = [s for s in sources if tfrecord_input.has_tfrecord_name(s) and not s.is_archive]
         if len(stored) == len(sources):
@@ -157,10 +217,14 @@ class Audio(FileJob):
             parts = list(tfrecord_input.divided(stored))
             return Plan(parts, schema, unused=unused, warnings=warnings)
         if stored:
-            raise UsageError(f"{stored[0]} is a TFRecord file among clips. Convert the two apart.")
+            raise UsageError(
+                f"{stored[0]} is a TFRecord file among clips. Convert the clips and the TFRecord "
+                "files in separate runs."
+            )
         if self.shape:
             raise UsageError("--shape is for existing STFT TFRecords, and the input is clips.")
-        # A clip beside the class folders would make the input's own folder a class.
+        # A clip that lies beside the class folders is left unused. Otherwise the input's own folder
+        # would become a class.
         parents = {s.root for s in sources if "/" in s.name} - {*self.classes}
         if self.is_placed_by_options:
             parents = set()
@@ -178,6 +242,7 @@ class Audio(FileJob):
         )
 
     def _empty_band_notices(self) -> Iterator[str]:
+        """Yields a notice if some mel bands are too narrow to hold any frequency of the STFT."""
         mel = self._stft.mel
         if mel and (count := np.sum(~mel_weights(mel, self._stft.bins).any(axis=0))):
             yield (
@@ -186,30 +251,34 @@ class Audio(FileJob):
             )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Yields batches of records from the clips or the STFT TFRecords in `sources`."""
         name = self._options.representation
         sound = schema.features("train")[name]
-        if schema.labels_are_names:
+        has_clips = schema.labels_are_names  # Existing STFT records have numbers as labels.
+        if has_clips:
             rows = self._clip_rows(sources, schema, ledger)
         else:
             rows = self._stft_record_rows(sources, sound.fixed_shape, ledger)
         size = sound.fixed_shape[0] * self._stft.bins if self._stft.mel else sound.fixed_size
-        row_bytes = 16 * size + 4 * self._num_samples  # with the FFT's own arrays
+        # A row takes memory for its window of samples, and for the FFT's temporary arrays.
+        row_bytes = 16 * size + 4 * self._num_samples
         count = max(1, BATCH_BYTES // row_bytes)
         while chunk := sorted(itertools.islice(rows, count), key=lambda row: row[0]):
             for split, own in itertools.groupby(chunk, lambda row: row[0]):
                 _, origins, records = zip(*own, strict=True)
                 columns = dict(Batch.of_records(split, origins, records).columns)
-                if schema.labels_are_names:
+                if has_clips:
                     columns[name] = self._to_representation(np.stack(columns[name]))
                 yield Batch(split, origins, columns)
 
     def _to_representation(self, windows: np.ndarray) -> np.ndarray:
+        """Returns float32 [windows, samples] as spectrograms, or as int16 [windows, samples, 1]."""
         return as_16_bit(windows)[..., None] if self._is_waveform else self._stft(windows)
 
     def _clip_rows(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[_Row]:
-        """The sound is still a window of samples."""
+        """Yields a row for each window of each clip. Its sound is still float32 [samples]."""
         from transforms.audio.clips import read_clip
 
         classes = schema.classes or schema.first_classes
@@ -241,6 +310,7 @@ class Audio(FileJob):
                 yield self.held_out(split, source), Origin(source, part=index), record
 
     def _split_and_class(self, source: Source, classes: Sequence[str]) -> tuple[str, str]:
+        """Returns a clip's split and class. A label from a table or a name overrides folders."""
         if source.given and "label" in source.given:
             return self.split_of(source), source.given["label"]
         return splits.split_and_class(source.lineage, classes)
@@ -248,6 +318,7 @@ class Audio(FileJob):
     def _stft_record_rows(
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger
     ) -> Iterator[_Row]:
+        """Yields a row for each good record of existing STFT TFRecord files."""
         for source in sources:
             split = splits.from_file_name(source.file_name, source.folders[-1])
             if not split or tfrecord_input.split_in_data_set(source):
@@ -264,7 +335,12 @@ class Audio(FileJob):
                 yield splits.held_out(split, key, holdout), origin, record
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterable[DataWarning]:
-        """In an archive, a clip beside the class folders shows only when all of it is read."""
+        """Returns the warnings about sound that was cut off, and about padding.
+
+        Raises:
+            JobError: An archive has clips beside its class folders. Planning does not read
+                archives, so this shows only when all clips have been decoded.
+        """
         folders: dict[str, list[list[str]]] = {}
         for archive, *path in (key.split("\0") for key in seen.get(_PACKED_FOLDERS, ())):
             folders.setdefault(archive, []).append(path)
@@ -279,19 +355,21 @@ class Audio(FileJob):
         return list(survey.warnings(seen))
 
     def histograms_of(self, seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
+        """Returns the counts of clips by duration and by sample rate."""
         return survey.histograms(seen)
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        """Returns the TensorFlow decoding of waveforms, for `serving_module`."""
         from transforms.audio.front_end import for_waveforms
 
-        if (
-            not schema.labels_are_names
-        ):  # existing STFT records, which do not say how they were made
+        if not schema.labels_are_names:
+            # The input was existing STFT records, which do not say how they were computed.
             return super().front_end(schema, split)
         stft = None if self._is_waveform else self._stft
         return for_waveforms(self._options.representation, self._num_samples, self.windows, stft)
 
     def source_of(self, raw: bytes) -> Source:
+        """Returns an audio file's bytes as a source, in a made-up class, for `load_transform`."""
         return Source("class/input", "class/input", len(raw), root="train", data=raw)
 
     @property
@@ -320,9 +398,9 @@ class Audio(FileJob):
 
 
 def _stored_shape(sources: Sequence[Source]) -> tuple[int, ...]:
-    """The shape that most of the first records have."""
+    """Returns the shape that `stft` has in most of the first records of TFRecord files."""
     shapes: Counter[tuple[int, ...]] = Counter()
-    fault = f"{sources[0]}: there is no sound record"
+    fault = f"{sources[0]}: the file holds no usable STFT record"
     for origin, data in tfrecord_input.first_records(sources, Ledger()):
         try:
             shapes[parse_stft_record(data, None)["stft"].shape] += 1

@@ -1,4 +1,4 @@
-"""`shardmill har`"""
+"""Defines `shardmill har`, the job for DeepSense HHAR and data sets of the same form."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -22,24 +22,42 @@ if TYPE_CHECKING:
 
 
 class Har(FileJob):
-    """The DeepSense HHAR tarball, or data of its form, to accelerometer and gyroscope records."""
+    """Turns the DeepSense HHAR tarball, or data of its form, into sensor records.
+
+    Each line of a CSV file is one sample: `steps` time steps of `step_size` readings each, and then
+    a one-hot label. A record has the features `acc`, `gyro`, `label`, `length` and `id`. The job
+    also takes the options that every job shares, such as `input` and `output`, and those that
+    assign labels and splits, such as `holdout` and `metadata`.
+
+        summary = Har(input="har.tar.gz", output="out/har", holdout="test=0.1").run()
+
+    Args:
+        layout: With `steps`, the first half of each step goes to `acc` and the second half to
+            `gyro`. With `blocks`, the whole line is halved instead, for models that expect that.
+        steps: The number of time steps in a sample.
+        step_size: The number of readings in a step, for both sensors together. It must be even.
+        classes: The class names, in the order of the one-hot label's columns.
+    """
 
     name = "har"
     patterns = ("*.csv", "*.tsv")
 
     layout: str = option(
         "steps",
-        "steps parts each step into its two sensors; blocks halves the line, as a converter in "
-        "circulation does",
+        "how a line is cut into the two sensors: steps halves each time step, and blocks halves "
+        "the whole line, as some other converters do",
         choices=("steps", "blocks"),
     )
-    steps: int = option(20, "time steps in a sample", metavar="N", minimum=1)
+    steps: int = option(20, "the number of time steps in a sample", metavar="N", minimum=1)
     step_size: int = option(
-        120, "values in a step, half of them each sensor's", metavar="N", minimum=2
+        120, "the number of values in a time step, half for each sensor", metavar="N", minimum=2
     )
-    classes: tuple[str, ...] = option(har.CLASSES, "names in the label's order", metavar="NAME")
+    classes: tuple[str, ...] = option(
+        har.CLASSES, "the class names, in the order of the one-hot label", metavar="NAME"
+    )
 
     def check(self) -> None:
+        """Raises `ValueError` if the options do not describe a line that can be read."""
         super().check()
         if self.step_size % 2:
             raise ValueError("--step-size must be even: each of the two sensors has half a step")
@@ -47,23 +65,30 @@ class Har(FileJob):
             what = f"--steps and --step-size: a line of {self.steps * self.step_size:,} values"
             raise ValueError(limits.over(what, limits.LINE))
         if not self.classes:
-            raise ValueError("--classes names nothing")
+            raise ValueError("--classes needs the name of at least one class")
 
     def schema(self) -> Schema:
+        """Returns the features and the classes, which follow from the options alone."""
         return Schema.of(
             har.features(self.steps, self.step_size, self.layout), classes=self.classes
         )
 
     def takes(self, source: Source) -> bool:
+        """Returns whether `source` is a CSV or TSV file whose split is known.
+
+        The file must lie below a split's folder, unless options such as `metadata` place the files.
+        """
         has_split = bool(splits.from_the_split_down(source.lineage)) or self.is_placed_by_options
         return super().takes(source) and has_split
 
     def what_is_taken(self) -> str:
+        """Returns a description of the input, for the error when no input is found."""
         return (
             ".csv files in folders named train, eval, test, dev, val or validation, packed or not"
         )
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Yields the samples in `sources` as batches, and rejects the bad lines in `ledger`."""
         for origins, numbers in self._read_lines(sources, ledger):
             values = numbers.astype(np.float32, copy=False)
             faults = find_faults(values, len(self.classes), origins)
@@ -83,22 +108,36 @@ class Har(FileJob):
     def _read_lines(
         self, sources: Sequence[Source], ledger: Ledger
     ) -> Iterator[tuple[list[Origin], np.ndarray]]:
-        """Where a label is given, a line need not have one. It is lent one until that is set."""
+        """Yields batches of lines as their origins and [lines, readings + classes] values.
+
+        If a table or the file's name gives the label, the file's lines may lack a one-hot label.
+        They get the first class as a placeholder, which the given label replaces later.
+        """
         size = self.steps * self.step_size
-        bare = {s for s in sources if "label" in (s.given or ()) and has_line_of(s, size)}
-        yield from read_numbers(
-            [s for s in sources if s not in bare], size + len(self.classes), ledger
-        )
-        for origins, numbers in read_numbers([s for s in sources if s in bare], size, ledger):
-            yield origins, np.hstack([numbers, np.eye(len(self.classes))[[0] * len(numbers)]])
+        labelled: list[Source] = []
+        unlabelled: list[Source] = []
+        for source in sources:
+            if "label" in (source.given or ()) and has_line_of(source, size):
+                unlabelled.append(source)
+            else:
+                labelled.append(source)
+        yield from read_numbers(labelled, size + len(self.classes), ledger)
+        for origins, numbers in read_numbers(unlabelled, size, ledger):
+            placeholders = np.zeros((len(numbers), len(self.classes)))
+            placeholders[:, 0] = 1
+            yield origins, np.hstack([numbers, placeholders])
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        """Returns the TensorFlow decoding of CSV lines, for `serving_module`."""
         from transforms.har.front_end import for_lines
 
         return for_lines(self.steps, self.step_size, self.layout, len(self.classes))
 
     def source_of(self, raw: bytes) -> Source:
-        """A line to be classified has no label, so it is lent one."""
+        """Returns one CSV line as a source, for `load_transform`.
+
+        A line that is to be classified has no label, so it gets the first class as a placeholder.
+        """
         cells = split_cells(decode_text(raw, "the line").strip())
         if len(cells) == self.steps * self.step_size:
             raw = ",".join([*cells, "1", *["0"] * (len(self.classes) - 1)]).encode()

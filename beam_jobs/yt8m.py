@@ -1,4 +1,4 @@
-"""`shardmill yt8m`"""
+"""Defines `shardmill yt8m`, the job for YouTube-8M and AudioSet."""
 
 import re
 from collections import Counter
@@ -24,12 +24,34 @@ from transforms.yt8m.vocabulary import read_vocabulary
 if TYPE_CHECKING:
     from transforms.front_end import FrontEnd
 
-# Such as 2026-03-01, 20260301, 01.03.2026 or 2026-03, or the `01` of 2026/03/01.
+# This matches a folder that is named for a date, such as 2026-03-01, 20260301, 01.03.2026 or
+# 2026-03, and also the `01` of 2026/03/01.
 _DATE = re.compile(r"(19|20)\d\d[-_.]?[01]\d|\d\d?[-_.]\d\d?[-_.](19|20)\d\d|^\d\d$")
 
 
 class Yt8m(Job):
-    """Frame-level YouTube-8M or AudioSet to video-level records: whole, first half, second half."""
+    """Turns frame-level YouTube-8M or AudioSet into video-level records.
+
+    The job computes statistics over each video's frames, such as `mean_rgb`. Each view of the
+    videos becomes a split of its own, such as `train/all` and `train/first_half`. The job also
+    takes the options that every job shares, such as `input` and `output`.
+
+        summary = Yt8m(input="frames", output="out/yt8m", stats=["mean", "top5"]).run()
+
+    Args:
+        split: The split of all input. Without it, the names of the files and folders decide.
+        features: The feature lists to keep, such as `rgb`. Without it, all lists are kept.
+        views: The views to write. The default is `all`, `first_half` and `second_half`. The view
+            `frames` keeps the frames, and `segments` pools each rated segment.
+        stats: The statistics to compute, among `mean`, `std`, `min`, `max`, `x3`, `std_all` and
+            `topK`, such as `top5`.
+        quantized_range: The low and high end of the values that the bytes 0 to 255 stand for.
+        short_videos: With `whole`, each half of a video of 10 frames or fewer is the whole video.
+            With `skip`, such a video is left out of the halves.
+        vocabulary: The path of a CSV file of class names, with the columns Index and Name.
+        holdout: Shares of the training videos to move to other splits, such as `eval=0.1`. A hash
+            of the id decides, so all views of a video stay together.
+    """
 
     name = "yt8m"
     default_normalize = "none"
@@ -42,43 +64,50 @@ class Yt8m(Job):
     )
     views: tuple[str, ...] = option(
         (),
-        f"among {', '.join(yt8m.VIEWS)} (default: the first three)",
+        f"the views to write, among {', '.join(yt8m.VIEWS)} (default: the first three)",
         metavar="VIEW",
         choices=yt8m.VIEWS,
     )
     stats: tuple[str, ...] = option(
-        ("mean", "std"), "among mean, std, min, max, x3, std_all and topK (top5)", metavar="STAT"
+        ("mean", "std"),
+        "the statistics over the frames, among mean, std, min, max, x3, std_all and topK, "
+        "such as top5",
+        metavar="STAT",
     )
     quantized_range: tuple[float, float] = option(
         (-2.0, 2.0),
-        "what the bytes 0 to 255 stand for",
+        "the range of values that the bytes 0 to 255 stand for",
         metavar=("LO", "HI"),
         minimum=-1e30,
         maximum=1e30,
     )
     short_videos: str = option(
-        "whole", "what the halves hold of a video of 10 frames or fewer", choices=("whole", "skip")
+        "whole",
+        "whether a video of 10 frames or fewer goes whole into each half, or is skipped there",
+        choices=("whole", "skip"),
     )
     vocabulary: str | None = option(None, "a CSV file of class names", metavar="FILE", path=True)
 
     holdout: tuple[str, ...] = added_option(
         (),
-        "move shares of the training videos, by id, to other splits: eval=0.1",
+        "move shares of the training videos, by id, to other splits, such as eval=0.1",
         metavar="NAME=SHARE",
         serving=False,
     )
 
     def check(self) -> None:
+        """Raises `ValueError` if an option has a value that the job cannot use."""
         splits.parse_holdout(self._options.holdout)
         yt8m.check_statistics(self.stats)
         if not self.stats:
-            raise ValueError("--stats names nothing")
+            raise ValueError("--stats needs the name of at least one statistic")
         if not self.quantized_range[0] < self.quantized_range[1]:
             raise ValueError("--quantized-range: LO must be below HI")
         if self.split:
             splits.checked(self.split)
 
     def plan(self) -> Plan:
+        """Lists the input files, and learns the schema from their first records."""
         named, found = listing.list_inputs(self.input, self.output)
         files = listing.in_order([*named, *filter(self.takes, found)])
         if not files:
@@ -128,14 +157,17 @@ class Yt8m(Job):
         return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
     def expected_splits(self) -> Sequence[str]:
+        """Returns the splits, or patterns of splits, that the options ask to have records."""
         halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
         held_out = splits.parse_holdout(self._options.holdout)
         return [*(f"*/{view}" for view in self.views or halved), *held_out]
 
     def takes(self, source: Source) -> bool:
+        """Returns whether a file that was found in a folder has the name of a TFRecord file."""
         return tfrecord_input.has_tfrecord_name(source)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Yields the batches of every view of the videos in `sources`."""
         maker = ViewMaker(
             Layout.from_details(schema.details),
             schema.analyzed.keys(),
@@ -153,9 +185,11 @@ class Yt8m(Job):
             yield from maker.batches(split, records)
 
     def _sampled(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[Batch]:
+        """Returns all batches, because `ViewMaker` has sampled the videos before pooling them."""
         return batches  # videos are chosen by their ids, before they are pooled
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+        """Yields a warning if most videos are so short that their views are all the same."""
         lengths = seen.get(VIDEO_LENGTHS, Counter())
         copies = len({*self._views} & {*yt8m.POOLED_VIEWS})
         if self.short_videos == "whole" and copies > 1 and lengths["short"] > lengths["long"]:
@@ -167,6 +201,7 @@ class Yt8m(Job):
             yield DataWarning("identical_views", message, lengths["short"])
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        """Returns the TensorFlow decoding of records into the view that `split` ends in."""
         from transforms.front_end import STRINGS, FrontEnd
         from transforms.yt8m.front_end import ViewDecoder
 
@@ -180,6 +215,7 @@ class Yt8m(Job):
         return FrontEnd([STRINGS], decoder, optional=decoder.layout.clip_times)
 
     def source_of(self, raw: bytes) -> Source:
+        """Returns one serialized record as a TFRecord file in memory, for `load_transform`."""
         return super().source_of(b"".join(framed(raw)))
 
     @property
@@ -187,7 +223,7 @@ class Yt8m(Job):
         return self.views or yt8m.POOLED_VIEWS
 
     def _split_of(self, source: Source) -> str:
-        """Goes by `--split`, a manifest, the file's name or its folders, in that order."""
+        """Returns a file's split, from `--split`, a manifest, its name or its folders, in order."""
         if self.split:
             return self.split
         if listed := tfrecord_input.split_in_data_set(source):
@@ -205,23 +241,26 @@ class Yt8m(Job):
         return next(filter(splits.names_a_split, below_input), source.folders[-1])
 
     def _split_warnings(self, files: Sequence[Source]) -> Iterator[DataWarning]:
+        """Yields warnings about files whose split is probably not the one that the user meant."""
         if self.split:
             return
         yield from tfrecord_input.name_and_folder_disagree(files)
         names = sorted({self._split_of(source) for source in files})
         unusual = [n for n in names if not splits.names_a_split(n) and not splits.from_file_name(n)]
         holdout_moves_nothing = self._options.holdout and not any(map(is_training, names))
-        if not holdout_moves_nothing:  # any name may be meant as a split's, but hardly a date
+        if not holdout_moves_nothing:
+            # The user may mean any name as that of a split, but hardly a date.
             unusual = [name for name in unusual if _DATE.search(name)]
         if unusual:
             message = (
-                f"{first_few(unusual)}: each of these folders has become a split of its own. None is a "
-                "training split, so --holdout moves nothing out of them. If they hold training "
-                "data, pass --split train."
+                f"{first_few(unusual)}: each of these folders has become a split of its own. "
+                "None is a training split, so --holdout moves nothing out of them. If they hold "
+                "training data, pass --split train."
             )
             yield DataWarning("split_from_folder", message, len(unusual))
 
     def _check_video_level(self, source: Source) -> None:
+        """Raises `UsageError` if an option needs frames, which the video-level `source` lacks."""
         needs_frames = {
             "--views": set(self.views) - {"all"},
             "--stats": self.stats != Yt8m.stats,

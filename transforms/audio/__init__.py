@@ -1,1 +1,1 @@
-"""Decoding clips and STFT records."""
+"""Decodes audio clips and existing STFT records for `shardmill audio`."""

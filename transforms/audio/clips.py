@@ -1,4 +1,9 @@
-"""Audio files as mono waveforms at one sample rate."""
+"""Reads an audio file as windows of a mono waveform at a chosen sample rate.
+
+`read_clip` divides the file into its recordings. Each recording goes to the first decoder that can
+read it: NumPy for plain 16-bit WAV, then libsndfile, then FFmpeg. All three hand their samples to
+one `Mixdown`.
+"""
 
 import dataclasses
 import math
@@ -18,21 +23,26 @@ from transforms.audio.recordings import UNKNOWN_SIZE, recordings
 from transforms.io import read_failures
 from transforms.io.sources import Source
 
-# libsndfile reads a cut file as a shorter one, and only its log says so.
+# libsndfile reads a file that was cut short without an error. Only its log tells of the loss.
 _CUT_IN_LOG = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+# The fields of the usual WAV header, which `_read_plain_wav` names.
 _PLAIN_WAV = struct.Struct("<4s4x14sHi4xHH4sI")
-_UNKNOWN_FRAMES = 1 << 62  # and above
+# libsndfile reports this many frames, or more, when it cannot tell a file's length.
+_UNKNOWN_FRAMES = 1 << 62
 
 
 @dataclasses.dataclass(frozen=True)
 class Clip:
-    """
+    """The sound that is kept of one audio file, and some facts about the whole file.
+
     Attributes:
-        windows: float32 [windows, length]. The last one is padded with silence.
-        num_samples: Those of the windows that are not padding.
-        seconds: Of the whole file, kept or not.
-        rate: The file's own. Of several, the one that lasts longest.
-        channel_peak, mono_peak: Before and after the channels are mixed.
+        windows: The sound as float32 [windows, length]. The last window is padded with silence.
+        num_samples: How many samples of `windows` are not padding.
+        seconds: The duration of the whole file, including any part that is not kept.
+        rate: The file's own sample rate in Hz. If the file joins recordings of several rates, this
+            is the rate that lasts longest.
+        channel_peak: The largest absolute sample of the kept sound, before the channels are mixed.
+        mono_peak: The largest absolute sample of the kept sound, after the channels are mixed.
     """
 
     windows: np.ndarray
@@ -44,7 +54,17 @@ class Clip:
 
 
 def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Clip:
-    """The first window of `length` samples, or all."""
+    """Returns the file's sound, mixed down to mono, resampled and cut into windows.
+
+    Args:
+        source: The audio file. Its content tells the format, and its name plays no part.
+        rate: The sample rate of the result, in Hz.
+        length: The count of samples in a window.
+        every_window: Whether to keep the whole sound. Otherwise only the first window is kept.
+
+    Raises:
+        BadRecord: The file is empty, cut short, damaged, or in no known format.
+    """
     if not source.size:
         raise BadRecord("empty clip", "the file has no bytes")
     mixdown = Mixdown(rate, None if every_window else length)
@@ -53,7 +73,8 @@ def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Cli
             if not demuxer and _read_plain_wav(data, mixdown):
                 continue
             if demuxer or not _read_with_libsndfile(data, mixdown):
-                from transforms.audio import ffmpeg  # slow to load, and most input needs none of it
+                # FFmpeg is slow to load, and most inputs never need it.
+                from transforms.audio import ffmpeg
 
                 ffmpeg.decode(data, demuxer, mixdown)
     waveform = mixdown.waveform()
@@ -71,9 +92,10 @@ def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Cli
 
 
 def _read_plain_wav(data: ByteRange, mixdown: Mixdown) -> bool:
-    """16-bit sound behind the usual header, whose size is right. Otherwise False.
+    """Reads a 16-bit WAV file with the usual 44-byte header, and returns whether `data` is one.
 
-    Most clips are this, and libsndfile takes longer to open one than NumPy takes to read it.
+    Most clips have this form, and libsndfile takes longer to open such a file than NumPy takes to
+    read it. A file that is shorter than its header states is left to the other decoders.
     """
     head = data.at(0, _PLAIN_WAV.size)
     if len(head) < _PLAIN_WAV.size:
@@ -94,17 +116,24 @@ def _read_plain_wav(data: ByteRange, mixdown: Mixdown) -> bool:
 
 
 def _read_with_libsndfile(data: ByteRange, mixdown: Mixdown) -> bool:
-    """False, with nothing read, if it knows neither the format nor the length."""
+    """Reads a recording with libsndfile, and returns whether libsndfile could read it.
+
+    The result is False, and nothing is read, if libsndfile cannot tell the format or the length.
+    """
     try:
         sound = _SequentialSoundFile(data)
     except soundfile.SoundFileError:
         return False
     with sound:
         cut = _CUT_IN_LOG.search(sound.extra_info)
-        if cut and int(cut[2]) + 1 < int(cut[1]) < UNKNOWN_SIZE:
-            raise BadRecord("cut clip", f"{int(cut[2]):,} of {int(cut[1]):,} bytes of sound")
+        if cut:
+            stated, present = int(cut[1]), int(cut[2])
+            if present + 1 < stated < UNKNOWN_SIZE:
+                detail = f"the file has only {present:,} of {stated:,} bytes of sound"
+                raise BadRecord("cut clip", detail)
         if not sound.frames and sound.format in ("WAV", "WAVEX"):
-            return True  # `recordings` has sent those with an unfinished header to FFmpeg
+            # The file is really empty: `recordings` sends one with an unfinished header to FFmpeg.
+            return True
         if not 0 < sound.frames < _UNKNOWN_FRAMES:
             return False
         try:
@@ -115,6 +144,7 @@ def _read_with_libsndfile(data: ByteRange, mixdown: Mixdown) -> bool:
 
 
 def _read_blocks(sound: Any, mixdown: Mixdown) -> None:
+    """Gives `mixdown` the samples that it wants from the file, and the duration of the rest."""
     left, rate = sound.frames, sound.samplerate
     while count := min(left, mixdown.frames_wanted(rate, sound.channels)):
         block = sound.read(count, "float32", always_2d=True)
@@ -122,9 +152,12 @@ def _read_blocks(sound: Any, mixdown: Mixdown) -> None:
             break
         mixdown.add(block, rate)
         left -= len(block)
-    # The other formats' lengths have been checked against their bytes.
+    # Only FLAC needs this check. For the other formats, the stated length has already been
+    # compared with the size of the file.
     if left and sound.format == "FLAC" and (count or not _has_last_sample(sound)):
-        raise BadRecord("cut clip", f"it ends before its {sound.frames:,} samples do")
+        raise BadRecord(
+            "cut clip", f"the file has fewer samples than the {sound.frames:,} it states"
+        )
     if not count:
         mixdown.count_duration(left / rate, rate)
 
@@ -135,7 +168,10 @@ def _has_last_sample(sound: Any) -> bool:
 
 
 class _SequentialSoundFile(soundfile.SoundFile):
-    """`soundfile` seeks around every read, which costs time and upsets lossy decoders."""
+    """A sound file that claims it cannot seek.
+
+    Otherwise `soundfile` seeks around every read, which costs time and upsets lossy decoders.
+    """
 
     def seekable(self) -> bool:
         return False

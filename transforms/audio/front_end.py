@@ -1,4 +1,4 @@
-"""Waveforms to what the audio job stages, in TensorFlow operations."""
+"""Turns waveforms into the audio job's staged features with TensorFlow operations, for serving."""
 
 from typing import Any
 
@@ -16,7 +16,16 @@ _SPECS = (
 
 
 def for_waveforms(name: str, length: int, every_window: bool, stft: Stft | None) -> FrontEnd:
-    """The feature `name` holds windows of `length` samples, or their spectrograms."""
+    """Returns a front end for float32 [clips, samples], which may be ragged.
+
+    The clips must be mono, and at the data set's sample rate.
+
+    Args:
+        name: The name of the feature that holds the sound.
+        length: The count of samples in a window.
+        every_window: Whether a long clip gives a record for each window, or only for the first.
+        stft: How to compute a window's spectrogram, or None to store the window as int16 samples.
+    """
 
     def decode(clips: Any) -> dict[str, tf.Tensor]:
         if not isinstance(clips, tf.RaggedTensor):
@@ -27,20 +36,26 @@ def for_waveforms(name: str, length: int, every_window: bool, stft: Stft | None)
             sound = tf.cast(tf.minimum(steps, FULL_SCALE - 1), tf.int16)[..., None]
         else:
             sound = _spectrograms(windows, stft)
-            real = tf.minimum(-(-real // stft.frame_step), stft.shape(length)[0])
+            real = tf.minimum(_divide_up(real, stft.frame_step), stft.shape(length)[0])
         return {name: sound, "window": numbers, "num_frames": real}
 
     return FrontEnd(_SPECS, decode)
 
 
 def _windows(clips: Any, length: int, every_window: bool) -> tuple[tf.Tensor, ...]:
-    """[windows, length], each one's number in its clip, and its samples that are not padding."""
+    """Cuts ragged float32 [clips, samples] into windows that are padded with silence.
+
+    Returns:
+        The windows as float32 [windows, length], each window's number within its clip, and each
+            window's count of samples that are not padding.
+    """
     sizes = clips.row_lengths()
     with (
         required(sizes > 0, "the waveform has no samples"),
         required(all_in_row(tf.math.is_finite(clips)), "the waveform is not finite"),
     ):
-        numbers = tf.ragged.range(-(-sizes // length) if every_window else tf.ones_like(sizes))
+        windows_per_clip = _divide_up(sizes, length) if every_window else tf.ones_like(sizes)
+        numbers = tf.ragged.range(windows_per_clip)
     owners, before = numbers.value_rowids(), numbers.flat_values * length
     real = tf.minimum(tf.gather(sizes, owners) - before, length)
     starts = tf.gather(clips.row_starts(), owners) + before
@@ -48,9 +63,16 @@ def _windows(clips: Any, length: int, every_window: bool) -> tuple[tf.Tensor, ..
     return samples.to_tensor(shape=[None, length]), numbers.flat_values, real
 
 
+def _divide_up(counts: tf.Tensor, divisor: int) -> tf.Tensor:
+    """Divides whole numbers, and rounds the quotients up."""
+    return -(-counts // divisor)
+
+
 def _spectrograms(windows: tf.Tensor, stft: Stft) -> tf.Tensor:
+    """Returns float32 [windows, frames, bins or mel bands], as `Stft` computes it with NumPy."""
     frames = tf.signal.frame(windows, stft.frame_length, stft.frame_step)
-    # Scaled up and down as in `Stft`, to round alike: in dB, a faint bin shows every last bit.
+    # The values are scaled up and down again as in `Stft`, so that both round in the same way.
+    # In decibels, a faint bin shows even the smallest difference in rounding.
     spectra = tf.signal.rfft(frames * np.float32(stft.window * stft.fft_length), [stft.fft_length])
     values = tf.abs(spectra * np.complex64(1 / stft.fft_length))
     if stft.scale == "power":

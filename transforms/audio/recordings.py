@@ -1,6 +1,8 @@
-"""The recordings that one file holds: usually one, and several if files were joined.
+"""Finds the recordings in an audio file, and checks that each is as long as it states.
 
-The decoders stop at the end of the first, or blur the joints, so each gets one at a time.
+A file usually holds one recording, but it holds several if files were joined end to end. The
+decoders would stop after the first recording or blur the joints, so they are given one recording at
+a time. Many decoders also accept a file that was cut short, so the sizes are checked here.
 """
 
 import math
@@ -14,21 +16,37 @@ from transforms.audio import frame_streams
 from transforms.audio.byte_range import ByteRange
 from transforms.audio.frame_streams import after_tags
 
-UNKNOWN_SIZE = 0x7FFF0000  # and above: what a program that writes to a pipe puts in the header
-_STRAY_BYTES = 4096  # so many may lie around the sound without being any
+# A program that writes to a pipe puts this size, or a larger one, into the header.
+UNKNOWN_SIZE = 0x7FFF0000
+# This many unknown bytes may follow a recording before the file counts as damaged.
+_STRAY_BYTES = 4096
 _HEADERS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"dns.", b"caff", b"NIST")
-_OTHER_CONTAINERS = (b"\x1aE\xdf\xa3", b"0&\xb2u")  # Matroska and ASF, which may hold MP3 frames
+# Matroska and ASF files begin with these bytes. They may hold MP3 frames, but are not MP3 files.
+_OTHER_CONTAINERS = (b"\x1aE\xdf\xa3", b"0&\xb2u")
+# The product of these fields of a NIST header is the size of the sound in bytes.
+_NIST_FACTORS = (b"sample_count", b"channel_count", b"sample_n_bytes")
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class Recording(NamedTuple):
-    """`demuxer` is FFmpeg's, where libsndfile is not to try."""
+    """One recording of a file.
+
+    Attributes:
+        data: The recording's bytes.
+        demuxer: FFmpeg's name for the format, if only FFmpeg may decode the recording. With None,
+            the faster decoders are tried first.
+    """
 
     data: ByteRange
     demuxer: str | None = None
 
 
 def recordings(data: ByteRange) -> Iterator[Recording]:
+    """Yields the recordings of the file `data` in order.
+
+    Raises:
+        BadRecord: A recording is cut short or damaged.
+    """
     offset = 0
     while (offset := after_tags(data, offset)) < data.size:
         rest = data.part(offset, data.size)
@@ -41,6 +59,7 @@ def recordings(data: ByteRange) -> Iterator[Recording]:
         elif head[:4] == b"OggS":
             size = _ogg_link_size(rest)
         elif head[:4] == b"fLaC":
+            # A joined FLAC file begins with the same mark, and the header of its first block.
             size = min(rest.find(b"fLaC%c\0\0\x22" % last, 4) for last in (0, 128))
             demuxer = "flac" if _flac_has_more_frames(rest.part(0, size)) else None
         elif head[4:8] == b"ftyp":
@@ -62,32 +81,40 @@ def recordings(data: ByteRange) -> Iterator[Recording]:
 
 
 def _is_filler(data: ByteRange) -> bool:
+    """Returns whether bytes after a recording can be ignored: they are few, or begin with zeros."""
     return data.size <= _STRAY_BYTES or not any(data.at(0, 256 * _STRAY_BYTES))
 
 
 def _next_file_start(data: ByteRange, stated_end: int) -> int:
-    """Where the next file begins, or else the size."""
-    for end in (stated_end, stated_end + 1) if 12 < stated_end < data.size else ():
+    """Returns where a joined file begins after `stated_end`, or `data.size` if none does.
+
+    One byte of padding may lie between the two files.
+    """
+    if not 12 < stated_end < data.size:
+        return data.size
+    for end in (stated_end, stated_end + 1):
         if data.at(after_tags(data, end), 4) in (*_HEADERS, b"OggS", b"fLaC"):
             return end
     return data.size
 
 
 def _checked_end(data: ByteRange, stated: int) -> int:
-    if stated > data.size + 8:  # some writers count the header twice
-        raise BadRecord("cut clip", f"{data.size:,} of {stated:,} bytes")
+    """Returns the end of a recording that states its size, or raises if the size is wrong."""
+    if stated > data.size + 8:  # Some writers count the header twice.
+        raise BadRecord("cut clip", f"the file has only {data.size:,} of {stated:,} bytes")
     next_start, rest = (
         _next_file_start(data, stated),
         data.part(after_tags(data, stated), data.size),
     )
     if next_start == data.size and not _is_filler(rest):
         raise BadRecord(
-            "damaged clip", f"it states {stated:,} bytes, and {rest.size:,} more follow"
+            "damaged clip", f"the header states {stated:,} bytes, and {rest.size:,} more follow"
         )
     return next_start
 
 
 def _wav_size_and_demuxer(data: ByteRange) -> tuple[int, str | None]:
+    """Returns the size in bytes of the WAV file at the start of `data`, and its demuxer or None."""
     offset = 12
     while len(head := data.at(offset, 8)) == 8:
         size = int.from_bytes(head[4:], "little")
@@ -102,50 +129,57 @@ def _wav_size_and_demuxer(data: ByteRange) -> tuple[int, str | None]:
     # Not every writer pads a chunk to an even size.
     if next_start < data.size or any(_begins_chunk(data, at) for at in (offset, offset - size % 2)):
         return next_start, None
-    if not size:  # the recorder never came back to write it
+    if not size:  # The recorder never came back to write the size into the header.
         return data.size, "wav"
     rest = data.part(after_tags(data, offset), data.size)
     if size < UNKNOWN_SIZE and not _is_filler(rest):
-        detail = f"its header states {size:,} bytes of sound, and {rest.size:,} more follow"
+        detail = f"the header states {size:,} bytes of sound, and {rest.size:,} more follow"
         raise BadRecord("damaged clip", detail)
     return data.size, None
 
 
 def _begins_chunk(data: ByteRange, offset: int) -> bool:
+    """Returns whether a RIFF chunk begins at `offset`: a printable name, and a size that fits."""
     head = data.at(offset, 8)
     fits = offset + 8 + int.from_bytes(head[4:], "little") <= data.size + 1
     return len(head) == 8 and fits and all(32 <= byte < 127 for byte in head[:4])
 
 
 def _mp4_size(data: ByteRange) -> int:
+    """Returns the size in bytes of the MP4 file at the start of `data`, by walking its boxes."""
     offset = 0
     while len(head := data.at(offset, 16)) >= 8:
         if offset and (head[4:8] == b"ftyp" or not head[4:8].isalnum() or head[:3] == b"TAG"):
             return offset
         size = int.from_bytes(head[:4])
         size = int.from_bytes(head[8:]) if size == 1 else size
-        if size < 8:  # the box runs to the end
+        if size < 8:  # The box runs to the end of the file.
             break
         offset += size
         if offset > data.size and head[4:8] in (b"mdat", b"moof", b"moov"):
-            raise BadRecord("cut clip", f"{data.size:,} of {offset:,} bytes")
+            raise BadRecord("cut clip", f"the file has only {data.size:,} of {offset:,} bytes")
     return data.size
 
 
 def _ogg_link_size(data: ByteRange) -> int:
-    """The size of a chain's first link. Decoders skip a damaged or lost page without a word."""
+    """Returns the size in bytes of the first recording, or link, of a chained Ogg file.
+
+    Every page's number and checksum is checked here, because decoders skip a damaged or lost page
+    without an error.
+    """
     offset, has_begun = 0, False
     numbers: dict[bytes, int] = {}
     while (head := data.at(offset, 27 + 255))[:4] == b"OggS":
         size = 27 + head[26] + sum(head[27 : 27 + head[26]]) if len(head) > 26 else 27
         if offset + size > data.size:
-            raise BadRecord("cut clip", "it ends within a page")
+            raise BadRecord("cut clip", "the file ends within a page")
         is_first = head[5] & 2
         if is_first and has_begun:
             break
         has_begun = not is_first
         stream, number = head[14:18], int.from_bytes(head[18:22], "little")
-        # A recording of a broadcast goes from the headers, which have no position, to a late page.
+        # A recording of a broadcast jumps from the header pages, which state no position, to a
+        # late page. So page numbers must be consecutive only from the first page with a position.
         if numbers.get(stream, number) != number or not _has_right_checksum(data.at(offset, size)):
             raise BadRecord("damaged clip", f"a page is lost or altered at byte {offset:,}")
         if any(head[6:14]) and head[6:14] != b"\xff" * 8:
@@ -160,20 +194,20 @@ def _ogg_link_size(data: ByteRange) -> int:
 
 
 def _has_right_checksum(page: bytes) -> bool:
-    """Ogg's checksum is zlib's with the bits in the other order, and without its inversions."""
+    """Returns whether an Ogg page matches its checksum.
+
+    Ogg's checksum is zlib's CRC-32 with the bits in reverse order, and without zlib's inversions.
+    """
     blanked = (page[:22] + bytes(4) + page[26:]).translate(_BITS_REVERSED)
     checksum = zlib.crc32(blanked, 0xFFFFFFFF) ^ 0xFFFFFFFF
     return checksum.to_bytes(4).translate(_BITS_REVERSED) == page[22:26]
 
 
-# How long a file says it is, for the containers whose decoders do not mind if it is not.
-
-
-_NIST_FACTORS = (b"sample_count", b"channel_count", b"sample_n_bytes")
-
-
 def _stated_size(data: ByteRange) -> int | None:
-    """In bytes, of AIFF, AU, RF64, Wave64, CAF and NIST. None for others, and if left open."""
+    """Returns the size in bytes that an AIFF, AU, RF64, Wave64, CAF or NIST file states.
+
+    The result is None for other formats, and for a header that leaves the size open.
+    """
     head = data.at(0, 28)
     match head[:4]:
         case b"FORM":
@@ -192,7 +226,7 @@ def _stated_size(data: ByteRange) -> int | None:
 
 
 def _flac_has_more_frames(data: ByteRange) -> bool:
-    """Whether it has the frame that would follow its stated samples."""
+    """Returns whether a FLAC file has another frame after the samples that its header states."""
     block, samples = int.from_bytes(data.at(10, 2)), int.from_bytes(data.at(21, 5)) % 2**36
     offset, is_last = 4, False
     while not is_last and len(head := data.at(offset, 4)) == 4:
@@ -200,7 +234,8 @@ def _flac_has_more_frames(data: ByteRange) -> bool:
     first, number = data.at(offset, 4), math.ceil(samples / max(block, 1))
     if first[:2] != b"\xff\xf8" or len(first) < 4 or not 0 < number < 0x110000:
         return False
-    # The sync code; a full or a last block at this rate; any channels of this width; the number.
+    # The pattern matches a frame header: the sync code, the size of a full or a last block at this
+    # sample rate, any channels of this sample width, and the frame's number, encoded like UTF-8.
     sizes = bytes([first[2], 0x60 | first[2] & 15, 0x70 | first[2] & 15])
     channels = bytes(range(first[3] & 15, 0xB0, 16))
     parts = map(re.escape, (sizes, channels, chr(number).encode("utf-8", "surrogatepass")))
@@ -209,12 +244,17 @@ def _flac_has_more_frames(data: ByteRange) -> bool:
 
 
 def _size_if_known(field: bytes, order: Literal["big", "little"], header_bytes: int) -> int | None:
-    """A program that writes to a pipe leaves 0 there, or about the largest number that fits."""
+    """Returns the number in a header's size field plus `header_bytes`, or None if it is left open.
+
+    A program that writes to a pipe cannot go back to fill in the size. It leaves 0 in the field, or
+    about the largest number that fits.
+    """
     size = int.from_bytes(field, order)
     return size + header_bytes if 0 < size < 0x7F << 8 * (len(field) - 1) else None
 
 
 def _caf_size(data: ByteRange) -> int | None:
+    """Returns the size in bytes of a CAF file, or None if a chunk leaves its size open."""
     offset, has_sound = 8, False
     while len(head := data.at(offset, 12)) == 12:
         if has_sound and (head[:4] == b"caff" or not head[:4].isalpha() or any(head[4:8])):
@@ -227,6 +267,7 @@ def _caf_size(data: ByteRange) -> int | None:
 
 
 def _nist_size(head: bytes) -> int | None:
+    """Returns the size in bytes of a NIST file, or None if it is compressed or states no size."""
     fields = dict(re.findall(rb"(\w+) -\w+ (\d{1,15})\s", head))
     is_stated = head[8:15].strip().isdigit() and fields.keys() >= {*_NIST_FACTORS}
     if not is_stated or b"shorten" in head:

@@ -1,4 +1,7 @@
-"""Short-time Fourier transforms: computing them, and reading those that exist as TFRecords."""
+"""Computes the forms in which sound is stored: spectrograms, mel spectrograms and waveforms.
+
+The module also parses spectrograms that already exist as TFRecords.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +18,7 @@ from shardmill.format import protos
 
 @dataclasses.dataclass(frozen=True)
 class MelBands:
-    """`low` and `high` are in Hz."""
+    """Describes `count` mel bands from `low` to `high` Hz, for sound at `sample_rate` Hz."""
 
     count: int
     low: float
@@ -25,9 +28,9 @@ class MelBands:
 
 @functools.lru_cache(maxsize=4)
 def mel_weights(bands: MelBands, bins: int) -> np.ndarray:
-    """float32 [bins, bands], as `tf.signal.linear_to_mel_weight_matrix` gives them.
+    """Returns the float32 [bins, bands] weights of `tf.signal.linear_to_mel_weight_matrix`.
 
-    Decoding does not import TensorFlow, which takes seconds.
+    They are computed with NumPy, because importing TensorFlow would cost each worker seconds.
     """
 
     def mel(hertz: Any) -> Any:
@@ -46,7 +49,17 @@ def _hann(length: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Stft:
-    """As `tf.signal.stft` with its defaults: a periodic Hann window, and no padding at the end."""
+    """A short-time Fourier transform, as `tf.signal.stft` computes it with its defaults.
+
+    The window is a periodic Hann window, and the end of the waveform is not padded.
+
+    Attributes:
+        frame_length: The count of samples in a frame.
+        frame_step: The count of samples from the start of one frame to the start of the next.
+        fft_length: The length to which a frame is padded for the FFT.
+        scale: One of `magnitude`, `power` and `db`.
+        mel: The mel bands into which the frequency bins are summed, or None to keep the bins.
+    """
 
     frame_length: int
     frame_step: int
@@ -63,19 +76,21 @@ class Stft:
         return _hann(self.frame_length)
 
     def shape(self, num_samples: int) -> tuple[int, int]:
+        """Returns (frames, bins or mel bands) for a waveform of `num_samples` samples."""
         frames = 1 + (num_samples - self.frame_length) // self.frame_step
         return frames, self.mel.count if self.mel else self.bins
 
     def real_frames(self, real_samples: int, num_samples: int) -> int:
-        """Those that begin before the padding does."""
+        """Returns how many frames begin in the first `real_samples` of `num_samples` samples."""
         return min(math.ceil(real_samples / self.frame_step), self.shape(num_samples)[0])
 
     def __call__(self, waveforms: np.ndarray) -> np.ndarray:
-        """float32 [clips, samples] to [clips, frames, bins or mel bands]."""
+        """Returns float32 [clips, frames, bins or mel bands] for float32 [clips, samples]."""
         frames = np.lib.stride_tricks.sliding_window_view(waveforms, self.frame_length, axis=1)
-        with np.errstate(over="ignore", invalid="ignore"):  # what overflows is rejected later
+        # A spectrogram that overflows needs no warning, because the decode loop rejects it.
+        with np.errstate(over="ignore", invalid="ignore"):
             # Without a `norm`, NumPy takes a detour through float64 that is ten times as slow.
-            # The window makes up for the division.
+            # "forward" divides by the FFT length, so the window is multiplied by that length.
             windowed = frames[:, :: self.frame_step] * np.float32(self.window * self.fft_length)
             values: np.ndarray = np.abs(np.fft.rfft(windowed, self.fft_length, norm="forward"))
             if self.scale == "power":
@@ -84,18 +99,27 @@ class Stft:
                 values = values @ mel_weights(self.mel, self.bins)
             if self.scale == "db":
                 np.log(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
-                values *= np.float32(20 / np.log(10))  # `log10` has no vectorized kernel
+                values *= np.float32(20 / np.log(10))  # `np.log10` is not vectorized.
         return values
 
 
 def parse_stft_record(data: bytes, shape: Sequence[int] | None) -> dict[str, Any]:
-    """`stft`, `label` and, if the record has one, `id`. A flat tensor is given `shape`."""
+    """Returns `stft`, `label` and, if the record has one, `id` from a serialized Example.
+
+    Args:
+        shape: The shape that `stft` must have. A tensor that was stored flat is reshaped to it.
+            With None, any shape is accepted.
+
+    Raises:
+        BadRecord: The record is not an STFT record, or its tensor does not fit `shape`.
+    """
     try:
         features, _ = protos.parse_record(data)
         stft, label = features.get("stft"), features.get("label")
         if stft is None or label is None:
             raise BadRecord(
-                "not an STFT record", f"it needs stft and label, and has {first_few(features)}"
+                "not an STFT record",
+                f"the record needs stft and label, and has {first_few(features)}",
             )
         if isinstance(stft, list) and len(stft) == 1:
             stft = protos.parse_tensor(stft[0])
@@ -106,24 +130,19 @@ def parse_stft_record(data: bytes, shape: Sequence[int] | None) -> dict[str, Any
     if protos.kind_of(label) != "int64" or len(label) != 1:
         raise BadRecord("not an STFT record", "label is not one int64")
     if shape:
-        # A tensor that has its own rows and columns is never cut anew: that would scramble it.
+        # A tensor that already has other rows and columns would be scrambled by reshaping.
         fits = stft.squeeze().ndim <= 1 or stft.squeeze().shape == tuple(n for n in shape if n > 1)
         if stft.size != math.prod(shape) or not fits:
             raise BadRecord("wrong shape", f"stft is {list(stft.shape)}, not {list(shape)}")
         stft = stft.reshape(shape)
     ids = features.get("id")
-    own_id = (
-        {"id": ids[0].decode(errors="surrogateescape")}
-        if isinstance(ids, list) and len(ids) == 1
-        else {}
-    )
-    return {"stft": stft, "label": label[0], **own_id}
-
-
-# Waveforms as they are stored.
+    record = {"stft": stft, "label": label[0]}
+    if isinstance(ids, list) and len(ids) == 1:
+        record["id"] = ids[0].decode(errors="surrogateescape")
+    return record
 
 
 def as_16_bit(waveforms: np.ndarray) -> np.ndarray:
-    """What lies beyond full scale is clipped."""
+    """Returns float samples as int16 of the same shape. Samples beyond -1 and 1 are clipped."""
     steps = np.rint(waveforms.clip(-1, 1) * FULL_SCALE)
     return np.asarray(steps.clip(max=FULL_SCALE - 1), np.int16)

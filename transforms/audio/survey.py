@@ -1,4 +1,8 @@
-"""What a run's clips are like: their durations and rates, and the warnings about them."""
+"""Counts the durations and sample rates of a run's clips, and warns of lost or silent sound.
+
+Workers call `observe` for each clip. When all clips are decoded, `warnings` and `histograms` read
+the counts of all workers, which they receive as `seen`.
+"""
 
 import bisect
 import itertools
@@ -15,25 +19,34 @@ if TYPE_CHECKING:
     from transforms.audio.clips import Clip
 
 _DURATIONS, _RATES, _TOTALS = "clip durations", "clip sample rates", "clip totals"
-_EDGES = (0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 300)  # seconds
+# These are the edges, in seconds, between the bins of the histogram of durations.
+_EDGES = (0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 300)
 _BINS = (
     f"up to {_EDGES[0]} s",
     *(f"{low} to {high} s" for low, high in itertools.pairwise(_EDGES)),
     f"over {_EDGES[-1]} s",
 )
-_SILENCE = 1e-4  # -80 dB, which is above the dither of 16-bit sound
-_CANCELLED = 0.01  # of the channels' peak
-_ENCODER_SLACK = 0.05  # of a window: lossy encoders add a little to a clip
+# A peak below this level is silence. It is -80 dB, which is above the dither of 16-bit sound.
+_SILENCE = 1e-4
+# The channels cancel if the peak of their mix is below this share of their own peak.
+_CANCELLED = 0.01
+# Lossy encoders lengthen a clip a little, so losing this share of a window is not counted as a cut.
+_ENCODER_SLACK = 0.05
+# The job warns if more than this share of all sound was cut off.
 _CUT_SHARE = 0.01
 
 
 def observe(clip: "Clip", rate: int, source: Source, ledger: Ledger) -> None:
-    """`rate` is the windows'."""
+    """Counts one clip in the ledger, and warns if its kept sound is silent.
+
+    Args:
+        rate: The sample rate of `clip.windows` in Hz, which may differ from the file's own.
+    """
     ledger.observe(_DURATIONS, _BINS[bisect.bisect_left(_EDGES, round(clip.seconds, 6))])
     ledger.observe(_RATES, str(clip.rate))
     left_out = clip.seconds - clip.num_samples / rate
     is_cut = left_out > min(0.1, _ENCODER_SLACK * clip.windows.shape[1] / rate)
-    # Whole numbers, so that the sums do not depend on their order.
+    # The totals are whole numbers, so that their sums do not depend on the order of the clips.
     totals = {
         "microseconds": round(1e6 * clip.seconds),
         "microseconds cut": round(1e6 * left_out) if is_cut else 0,
@@ -45,14 +58,18 @@ def observe(clip: "Clip", rate: int, source: Source, ledger: Ledger) -> None:
     for name, count in totals.items():
         ledger.observe(_TOTALS, name, count)
     if clip.channel_peak < _SILENCE:
-        message = "the sound that is kept is silence. Check what made it, or take it out."
+        message = "the sound that is kept is silence. Check how the clip was made, or remove it."
         ledger.warn(DataWarning("silent", message), source)
     elif clip.mono_peak < _CANCELLED * clip.channel_peak:
-        message = "the channels cancel when they are mixed to mono. Invert one, or keep only one."
+        message = (
+            "the channels cancel when they are mixed to mono. Invert one channel, or keep only "
+            "one channel."
+        )
         ledger.warn(DataWarning("silent", message), source)
 
 
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+    """Yields a warning if much sound was cut off, and another if the records are mostly padding."""
     totals = seen.get(_TOTALS, Counter())
     cut, whole = totals["microseconds cut"] / 1e6, totals["microseconds"] / 1e6
     if cut > _CUT_SHARE * whole:
@@ -72,6 +89,7 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
 
 
 def histograms(seen: Mapping[str, Counter[str]]) -> dict[str, dict[str, int]]:
+    """Returns the counts of clips by duration and by sample rate, for the summary and report."""
     if _RATES not in seen:
         return {}
     durations, rates = seen[_DURATIONS], seen[_RATES]

@@ -1,1 +1,1 @@
-"""Decoding DeepSense HHAR."""
+"""Decodes the CSV files of DeepSense HHAR for `shardmill har`."""

@@ -1,4 +1,4 @@
-"""HAR lines to sensors, in TensorFlow operations."""
+"""Turns HAR lines into the job's staged features with TensorFlow operations, for serving."""
 
 import tensorflow as tf
 
@@ -7,6 +7,11 @@ from transforms.front_end import STRINGS, FrontEnd, all_in_row, required
 
 
 def for_lines(steps: int, step_size: int, layout: str, num_classes: int) -> FrontEnd:
+    """Returns a front end for a batch of CSV lines, each with or without its one-hot label.
+
+    `steps`, `step_size` and `layout` are the options of `beam_jobs.Har`.
+    """
+
     def decode(lines: tf.Tensor) -> dict[str, tf.Tensor]:
         values = _numbers(lines, steps * step_size, num_classes)
         return _sensors(values, steps, step_size // 2, layout)
@@ -15,7 +20,7 @@ def for_lines(steps: int, step_size: int, layout: str, num_classes: int) -> Fron
 
 
 def _numbers(lines: tf.Tensor, size: int, num_classes: int) -> tf.Tensor:
-    """float32 [lines, size], without the labels."""
+    """Parses and checks the lines, and returns float32 [lines, size] without the labels."""
     plain = tf.strings.regex_full_match(lines, r"[-+0-9eE., \t]*\s*")
     with required(plain, "the line is not numbers between commas"):
         cells = tf.strings.split(tf.strings.strip(lines), ",")
@@ -31,6 +36,10 @@ def _numbers(lines: tf.Tensor, size: int, num_classes: int) -> tf.Tensor:
 
 
 def _sensors(values: tf.Tensor, steps: int, width: int, layout: str) -> dict[str, tf.Tensor]:
+    """Returns each sensor as float32 [lines, steps, width], with its mask, and `length`.
+
+    The result equals that of `sensors.cut_sensors`, without the label.
+    """
     readings = tf.reshape(values, [-1, steps, 2, width])
     real = tf.cast(tf.reduce_any(readings != 0, [2, 3]), tf.int64)
     masks = tf.stack([real, real], 2)

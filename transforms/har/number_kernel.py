@@ -1,4 +1,7 @@
-"""Clean lines of decimal numbers as float32, in one compiled pass."""
+"""Parses clean lines of decimal numbers into float32, in one pass that Numba compiles.
+
+A clean line has only numbers, such as `-1.25e+01`, with a single comma between each two.
+"""
 
 from collections.abc import Sequence
 
@@ -9,28 +12,46 @@ from transforms.kernels import kernel
 _LOWEST_POWER, _HIGHEST_POWER = -60, 38
 _POWERS = np.array([float(f"1e{power}") for power in range(_LOWEST_POWER, _HIGHEST_POWER + 1)])
 _ZERO, _COMMA, _POINT, _MINUS, _PLUS, _E = b"0,.-+e"
+# These constants repeat a byte eight times, to test at once whether eight bytes are all digits.
 _ZEROS, _PAST_NINE, _HIGH_BITS = (np.uint64(0x0101010101010101 * b) for b in (_ZERO, 0x46, 0x80))
+# These masks keep the partial results while eight digits are combined into one number.
 _PAIRS, _FOURS, _EIGHTS = map(np.uint64, (0x00FF00FF00FF00FF, 0x0000FFFF0000FFFF, 0xFFFFFFFF))
-_ENOUGH_DIGITS = 10**17  # more digits than this changes no float64 by more than its last bit
-_ERROR_MARGIN = 1e-14  # far above the error of two roundings and the digits left out
+# Once a number is this large, further digits change a float64 by no more than its last bit.
+_ENOUGH_DIGITS = 10**17
+# This relative error is far above that of two roundings and of the digits that are left out.
+_ERROR_MARGIN = 1e-14
 
 
 def parse_clean(lines: Sequence[bytes | memoryview], out: np.ndarray) -> np.ndarray:
-    """Fills the rows of `out` with what float64 and then float32 would give.
+    """Parses each line into its row of `out`, and returns bool [lines]: which rows are right.
 
-    Gives False for a line where it is not sure: for any other form or count of numbers, and for a
-    value that lies so near the middle of two float32s that it takes all digits to round it.
+    A row that is right has the bits that parsing to float64 and rounding to float32 would give. The
+    caller must parse the other lines in another way. Those are lines that are not clean, that have
+    the wrong count of numbers, or that hold a value so near the middle between two float32 values
+    that all of its digits are needed to round it.
+
+    Args:
+        lines: The lines, without their line endings.
+        out: The float32 [lines, numbers in a line] array to fill.
     """
-    # Every loop stops at the zero behind a line, so none needs to look for the end.
+    # Every loop stops at the zero byte after a line, so no loop has to check for the line's end.
     text = b"\0".join([*lines, bytes(8)])
     starts = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.uint64)
-    words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # the 8 bytes from each position
+    words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
     return _parse(np.frombuffer(text, np.uint8), words, starts, out)
 
 
 @kernel()
 def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndarray) -> np.ndarray:
-    (rows, width), one = out.shape, np.uint64(1)
+    """Does the work of `parse_clean`. Each cell is read as a whole `number` times 10 ** `power`.
+
+    Args:
+        text: The lines as uint8, with a zero byte after each line.
+        words: For each position in `text`, the eight bytes from there on as one uint64.
+        starts: The position at which each line begins, and the position after the last line.
+    """
+    rows, width = out.shape
+    one = np.uint64(1)  # Adding a plain 1 would change the type of an unsigned position.
     is_sure = np.zeros(rows, np.bool_)
     for row in range(rows):
         at = starts[row]
@@ -44,6 +65,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
                 break
             if text[at] == _POINT:
                 at += one
+                # The fraction is read eight digits at a time for as long as that is possible.
                 while number < 10**10:
                     eight = words[at] - _ZEROS
                     if (eight | (words[at] + _PAST_NINE)) & _HIGH_BITS:
@@ -57,7 +79,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
                     if number < _ENOUGH_DIGITS:
                         number, power = 10 * number + (text[at] - _ZERO), power - 1
                     at += one
-            if text[at] | 0x20 == _E:
+            if text[at] | 0x20 == _E:  # Setting this bit makes a letter lower case.
                 sign = text[at + one]
                 at += one + np.uint64((sign == _MINUS) | (sign == _PLUS))
                 exponent, begin = 0, at
@@ -69,6 +91,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
             if not _LOWEST_POWER <= power <= _HIGHEST_POWER:
                 break
             value = number * _POWERS[power - _LOWEST_POWER] * (1.0 - 2.0 * is_negative)
+            # The rounding is certain if both ends of the margin round to the same float32.
             out[row, cell] = rounded = np.float32(value * (1 - _ERROR_MARGIN))
             if rounded != np.float32(value * (1 + _ERROR_MARGIN)):
                 break

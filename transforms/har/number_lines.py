@@ -1,4 +1,9 @@
-"""Lines of numbers in CSV files, however they were saved, as float32 arrays."""
+"""Reads lines of numbers from CSV files into float32 arrays, however the files were saved.
+
+A clean line has only numbers, with a single comma between each two. Clean lines are parsed in large
+batches. Any other line, such as one with semicolons and decimal commas, is first rewritten as a
+clean line.
+"""
 
 import csv
 import itertools
@@ -19,21 +24,29 @@ from transforms.io.sources import Source
 from transforms.io.tables import is_remark
 
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
-_NUMBER_LIKE = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")  # a number in any spelling, so no title
+# This matches a number in any spelling, such as 1'234,5. Such a cell is never taken for a title.
+_NUMBER_LIKE = re.compile(r"[-+(]?\d[\d\s.,'eE+)-]*")
 _CLEAN_LINE_BYTES = b"0123456789.,eE+-"
 _MINUS_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-"})
 
 
 class Line(NamedTuple):
+    """The text of one line that is expected to be clean, and the place that it comes from."""
+
     origin: Origin
-    text: bytes  # bare cells between commas
+    text: bytes
 
 
 def read_numbers(
     sources: Sequence[Source], width: int, ledger: Ledger
 ) -> Iterator[tuple[list[Origin], np.ndarray]]:
-    """Yields batches of the sound lines as [lines, width], and rejects the others."""
-    # Nearly every real file is one clean line, so whole files are tried as such, many at once.
+    """Yields batches of good lines, as their origins and float32 [lines, width].
+
+    Every line of data is counted in `ledger`. A line that does not hold `width` numbers is rejected
+    there, and so is a file without any line of data.
+    """
+    # Nearly every real file is one clean line. So small files are first parsed as single lines,
+    # many at once, and only the files for which that fails are read line by line.
     small = [source for source in sources if source.size <= min(32 * width, limits.LINE)]
     needs_cleaning = set(sources) - set(small)
     whole = (Line(Origin(source, place="line 1"), source.read()) for source in small)
@@ -60,12 +73,12 @@ def read_numbers(
 
 
 def has_line_of(source: Source, width: int) -> bool:
-    """Whether one of the file's first lines has that many cells."""
+    """Returns whether one of the file's first eight lines has exactly `width` cells."""
     return any(len(split_cells(line)) == width for _, line in itertools.islice(source.lines(), 8))
 
 
 def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
-    """float32 [lines, width]; None unless each line has `width` bare numbers between commas."""
+    """Returns float32 [lines, width], or None unless each line is `width` clean numbers."""
     bare = [
         memoryview(line)[: len(line) - line.endswith(b"\n") - line.endswith(b"\r\n")]
         for line in lines
@@ -83,8 +96,11 @@ def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
 
 
 def _parse_with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | None:
-    """Arrow parses the cells where they lie, with the commas masked as nulls. That is over twice as
-    fast as splitting first, and runs outside the interpreter's lock.
+    """Returns float64 [lines, width] for clean lines without endings, or None if one is not clean.
+
+    The lines become one Arrow array of byte strings, in which cells and commas alternate and the
+    commas are marked as nulls. Arrow then parses the cells where they lie. That is over twice as
+    fast as splitting the lines first, and it runs outside the interpreter's lock.
     """
     data = b",".join([*bare, b""])
     commas = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(","))
@@ -94,7 +110,7 @@ def _parse_with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | No
     offsets = np.zeros(2 * len(commas) + 1, np.int32)
     offsets[1::2] = commas
     offsets[2::2] = commas + 1
-    every_other = b"\x55" * (len(commas) // 4 + 1)
+    every_other = b"\x55" * (len(commas) // 4 + 1)  # The bits 01010101 mark the commas as nulls.
     buffers = [pa.py_buffer(part) for part in (every_other, offsets, data)]
     try:
         numbers = pa.Array.from_buffers(pa.binary(), 2 * len(commas), buffers).cast(pa.float64())
@@ -107,7 +123,10 @@ def _parse_with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | No
 def _parsed_in_parts(
     lines: Sequence[Line], width: int
 ) -> Iterator[tuple[Sequence[Line], np.ndarray | None]]:
-    """Halves a batch that does not parse, until each line that is to blame stands alone."""
+    """Yields runs of lines with their values, and each line that does not parse alone with None.
+
+    A batch that does not parse is halved again and again, until the bad lines stand alone.
+    """
     values = parse_lines([line.text for line in lines], width)
     if values is not None or len(lines) == 1:
         yield lines, values
@@ -117,6 +136,7 @@ def _parsed_in_parts(
 
 
 def _batched(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    """Groups lines into batches of about `BATCH_BYTES` of text."""
     batch: list[Line] = []
     size = 0
     for line in lines:
@@ -130,7 +150,11 @@ def _batched(lines: Iterator[Line]) -> Iterator[list[Line]]:
 
 
 def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
-    """A file's samples, each rewritten as a clean line. Enters them in the ledger."""
+    """Yields the file's lines of data, rewritten as clean lines, and counts them in the ledger.
+
+    Blank lines, comments, titles and header rows are passed over. A line with the wrong count of
+    cells is rejected.
+    """
     headers: set[tuple[str, ...]] = set()
     first_title = ""
     num_headers = 0
@@ -140,12 +164,7 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
         origin = Origin(source, count, place=f"line {number}")
         data = text.encode()
         cells = None
-        if (
-            not count
-            or data.translate(None, _CLEAN_LINE_BYTES)
-            or data.count(b",") != width - 1
-            or b",," in data
-        ):
+        if not count or not _looks_clean(data, width):  # The first row may number the columns.
             cells = [] if is_remark(text) else split_cells(text)
             if not cells:
                 continue
@@ -171,12 +190,23 @@ def _clean_lines(source: Source, width: int, ledger: Ledger) -> Iterator[Line]:
         ledger.reject(Origin(source), BadRecord("no samples", f"no row holds numbers; {found}"))
 
 
+def _looks_clean(line: bytes, width: int) -> bool:
+    """Returns whether a line has `width` cells between commas, and only the bytes of numbers."""
+    has_other_bytes = bool(line.translate(None, _CLEAN_LINE_BYTES))
+    return not has_other_bytes and line.count(b",") == width - 1 and b",," not in line
+
+
 def split_cells(line: str) -> list[str]:
-    """The trimmed cells, with decimal points, and without empty ones at the end."""
+    """Returns the cells of a line, whichever separator it uses.
+
+    Spaces and quotes around a cell are removed, decimal commas become points, and empty cells at
+    the end of the line are dropped. For example, `1,5; 2;` gives `["1.5", "2"]`.
+    """
     line = line.translate(_MINUS_SIGNS).replace(",\t", ",").strip(" ")
-    if line.count('"') == 2 and line[0] == line[-1] == '"':  # the whole row in one cell
+    if line.count('"') == 2 and line[0] == line[-1] == '"':  # The whole row is quoted.
         line = line[1:-1]
-    # Decimal commas are as many as the separators, so any other separator goes first.
+    # A line can have as many decimal commas as separators, so another mark that is frequent
+    # enough is taken for the separator before the comma is.
     others = [mark for mark in ";\t|" if 4 * line.count(mark) > line.count(",")]
     separator = max(others, key=line.count, default="," if "," in line else None)
     if separator and '"' in line:
@@ -189,12 +219,14 @@ def split_cells(line: str) -> list[str]:
     cells = [cell.strip().strip("\"'").strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    if not any("." in cell for cell in cells):  # beside a point, a comma could mark thousands
+    # In a line that also has decimal points, a comma could mark thousands, so it is left alone.
+    if not any("." in cell for cell in cells):
         cells = [cell.replace(",", ".") for cell in cells]
     return cells
 
 
 def _is_header(cells: list[str], width: int) -> bool:
+    """Returns whether a row holds titles: it has no number, or it only numbers the columns."""
     titles = cells[-width:]
     numbered = len(titles) == width and any(
         all(title == str(number) for number, title in enumerate(titles, first)) for first in (0, 1)
@@ -203,6 +235,7 @@ def _is_header(cells: list[str], width: int) -> bool:
 
 
 def _line_fault(cells: list[str], width: int, origin: Origin) -> BadRecord:
+    """Returns the reason why a line did not parse, with the column in which it goes wrong."""
     if len(cells) != width:
         place = f"{origin.place}, column {min(len(cells), width) + 1}"
         return BadRecord("wrong count of values", f"{len(cells):,} instead of {width:,}", place)

@@ -1,4 +1,4 @@
-"""From lines of HAR values to accelerometer and gyroscope arrays."""
+"""Checks parsed HAR lines, and cuts them into accelerometer and gyroscope arrays."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,12 @@ from transforms.io.ledger import Origin
 def find_faults(
     values: np.ndarray, num_classes: int, origins: Sequence[Origin]
 ) -> dict[int, BadRecord]:
-    """By row of float32 [samples, values + classes]: not finite, or a label that is not one-hot."""
+    """Returns a fault for each row that is not finite, or whose label is not one-hot.
+
+    Args:
+        values: The samples as float32 [samples, readings + classes].
+        origins: Where each sample comes from, for the messages.
+    """
     hot = values[:, -num_classes:]
     finite = np.asarray(np.isfinite(values).all(axis=1))
     one_hot = ((hot == 0) | (hot == 1)).all(axis=1) & ((hot == 1).sum(axis=1) == 1)
@@ -36,11 +41,20 @@ def find_faults(
 
 
 def cut_sensors(values: np.ndarray, steps: int, step_size: int, layout: str) -> Columns:
-    """Cuts float32 [samples, steps * step_size + classes] into the features of `schemas.har`."""
+    """Returns the features of `schemas.har`, apart from `id`, for a batch of samples.
+
+    Each sensor is float32 [samples, steps, step_size // 2], and has an int64 [samples, steps] mask
+    that is 0 for padding. A step is padding if all of its readings are zero.
+
+    Args:
+        values: The samples as float32 [samples, steps * step_size + classes].
+        layout: `steps` gives each sensor half of every step. `blocks` gives the first half of the
+            line to `acc`, and the second half to `gyro`.
+    """
     readings = values[:, : steps * step_size].reshape(-1, steps, 2, step_size // 2)
     real = np.asarray(readings.any(axis=(2, 3)))
     masks = np.repeat(real[:, :, None], 2, axis=2).astype(np.int64)
-    if layout == "blocks":  # the first half of the line, then the second
+    if layout == "blocks":
         readings = readings.reshape(-1, 2, steps, step_size // 2).swapaxes(1, 2)
         masks = masks.reshape(-1, 2, steps).swapaxes(1, 2)
     columns = {"label": values[:, steps * step_size :].argmax(axis=1), "length": real.sum(axis=1)}

@@ -1,1 +1,1 @@
-"""Decoding YouTube-8M and AudioSet."""
+"""Decodes YouTube-8M and AudioSet records for `shardmill yt8m`."""

@@ -1,4 +1,4 @@
-"""Serialized videos to one view's features, in TensorFlow operations."""
+"""Turns serialized videos into a view's staged features with TensorFlow operations, for serving."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,6 +14,16 @@ from transforms.yt8m.videos import Layout
 
 @dataclasses.dataclass(frozen=True)
 class ViewDecoder:
+    """Computes one view with TensorFlow, as `views.ViewMaker` computes it with NumPy.
+
+    Attributes:
+        layout: The features that the input records hold.
+        view: The name of the view, such as `first_half`.
+        statistics: The statistics to compute over the frames, such as `mean`.
+        dequantization: The scale and offset that turn a byte into its value.
+        skip_short: Whether a short video is refused in the half views, instead of used whole.
+    """
+
     layout: Layout
     view: str
     statistics: Sequence[str]
@@ -21,6 +31,10 @@ class ViewDecoder:
     skip_short: bool
 
     def __call__(self, records: tf.Tensor) -> dict[str, Any]:
+        """Returns the features for a batch of serialized records.
+
+        The view `segments` has a row for each rated segment. Other views have a row for each video.
+        """
         context, lists = self._parsed(records)
         first, second = (context.pop(key) for key in yt8m.ID_KEYS)
         context["id"] = tf.where(first != "", first, second)
@@ -43,7 +57,7 @@ class ViewDecoder:
         return context | {"num_frames": counts}
 
     def _parsed(self, records: tf.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The context, and each feature list as ragged strings [videos, frames]."""
+        """Returns the context features, and each list as ragged strings [videos, frames]."""
         layout = self.layout
         wanted = {
             "labels": tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64),
@@ -64,7 +78,7 @@ class ViewDecoder:
         return context, {n: tf.RaggedTensor.from_tensor(lists[n], counts[n]) for n in lists}
 
     def _frames(self, lists: dict[str, Any]) -> dict[str, Any]:
-        """Ragged uint8 [videos, frames, size] for each list."""
+        """Checks the feature lists, and returns each as ragged uint8 [videos, frames, size]."""
         counts = next(iter(lists.values())).row_lengths()
         frames = {}
         for name, size in self.layout.sizes.items():
@@ -80,6 +94,7 @@ class ViewDecoder:
         return frames
 
     def _half(self, starts: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the first frame and the count of frames of this view's half of each video."""
         long = counts > yt8m.SHORT_VIDEO
         fault = f"the data set has no halves of videos of {yt8m.SHORT_VIDEO} frames or fewer"
         with required(long | (not self.skip_short), fault):
@@ -89,7 +104,11 @@ class ViewDecoder:
         return tf.where(long, starts + half, starts), tf.where(long, counts - half, counts)
 
     def _pooled(self, frames: tf.Tensor, starts: tf.Tensor, counts: tf.Tensor) -> Any:
-        """Record by record, because a whole batch of frames as float64 would be large."""
+        """Returns each statistic as float32 [records, ...], from uint8 [all frames, size].
+
+        A record covers `counts` frames from `starts` on. The records are pooled one at a time,
+        because the frames of a whole batch would take much memory as float64.
+        """
 
         def pool(span: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
             own = tf.cast(frames[span[0] : span[0] + span[1]], tf.float64)
@@ -99,7 +118,7 @@ class ViewDecoder:
         return tf.map_fn(pool, (starts, counts), fn_output_signature=dtypes)
 
     def _statistic(self, name: str, frames: tf.Tensor) -> tf.Tensor:
-        """As `pooling.pool_frames` defines it."""
+        """Returns one statistic of float64 [frames, size], as `pooling.Pooling` defines it."""
         if name in ("mean", "std", "min", "max"):
             return getattr(tf.math, f"reduce_{name}")(frames, 0)
         if name == "std_all":
@@ -117,7 +136,10 @@ class ViewDecoder:
 def _segments(
     context: dict[str, Any], starts: tf.Tensor, counts: tf.Tensor
 ) -> tuple[dict[str, Any], tf.Tensor, tf.Tensor]:
-    """The context, the first frame and the count of frames, of each rated segment."""
+    """Returns the context, the first frame and the count of frames of each rated segment.
+
+    The arguments give the same three things for each video.
+    """
     lists = {name: context[name] for name in yt8m.SEGMENT_LISTS}
     begins = lists["segment_start_times"]
     sizes = tf.stack([values.row_lengths() for values in lists.values()], 1)

@@ -1,4 +1,4 @@
-"""`PoolFrames`: the pooling of `shardmill yt8m` as a step of any pipeline."""
+"""Offers the pooling of `shardmill yt8m` as `PoolFrames`, a step for any Beam pipeline."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,10 +22,32 @@ from transforms.yt8m.pooling import pool_frames, view_of
 
 
 class PoolFrames(Rejecting):
-    """Gives `("<split>/<view>", record)` for each view of each video.
+    """Computes statistics over the frames of each video, for the whole video and for its halves.
 
-    Each uint8 [frames, size] list becomes `<stat>_<list>`, dequantized. The rest passes through.
-    The arguments are those of `shardmill yt8m`, and `schema` is that of the videos.
+    The input elements are `(split, video)` pairs, as `ReadVideos` gives them. The output has a
+    `("<split>/<view>", record)` pair for each view of each video. Each uint8 [frames, size]
+    feature, such as `rgb`, is replaced by dequantized float32 statistics, such as `mean_rgb`.
+    `num_frames` counts the frames of the view, and all other features pass through unchanged.
+
+        with beam.Pipeline() as pipeline:
+            (
+                pipeline
+                | ReadVideos("frames")
+                | PoolFrames(stats=["mean", "top5"], views=["all"])
+                | WriteDataset("out/videos")
+            )
+
+    Args:
+        stats: The statistics to compute, among `mean`, `std`, `min`, `max`, `x3`, `std_all` and
+            `topK`, such as `top5`.
+        views: The views to give, among `all`, `first_half` and `second_half`.
+        short_videos: With `whole`, each half of a video of 10 frames or fewer is the whole video.
+            With `skip`, such a video is left out of the halves.
+        schema: The schema of the input videos. It is needed only if no earlier step of the
+            pipeline, such as `ReadVideos`, has supplied the schema.
+
+    Raises:
+        UsageError: An argument has a value that is not listed above.
     """
 
     def __init__(
@@ -37,22 +59,20 @@ class PoolFrames(Rejecting):
         schema: Schema | None = None,
     ) -> None:
         super().__init__()
-        stats, views = (
-            list(dict.fromkeys(names.split(",") if isinstance(names, str) else names))
-            for names in (stats, views)
-        )
+        stats, views = _distinct_names(stats), _distinct_names(views)
         try:
             yt8m.check_statistics(stats or [""])
         except ValueError as error:
             raise UsageError(f"PoolFrames: stats: {error}") from None
         if not views or {*views} - {*yt8m.POOLED_VIEWS}:
-            raise UsageError(f"PoolFrames: views are among {first_few(yt8m.POOLED_VIEWS)}")
+            raise UsageError(f"PoolFrames: the views are among {first_few(yt8m.POOLED_VIEWS)}.")
         if short_videos not in ("whole", "skip"):
-            raise UsageError("PoolFrames: short_videos is whole or skip")
+            raise UsageError("PoolFrames: short_videos must be 'whole' or 'skip'.")
         self._pooling = _Pooling(stats, views, short_videos == "skip")
         self._schema = schema
 
     def expand(self, videos: beam.PCollection) -> Any:
+        """Adds the pooling step. Beam calls this method for `videos | PoolFrames()`."""
         schema = schema_of(videos, self._schema, "PoolFrames")
         groups = {
             f"{pattern}/{view}": self._pooling.features(group)
@@ -67,11 +87,14 @@ class PoolFrames(Rejecting):
 
 @dataclasses.dataclass(frozen=True)
 class _Pooling:
+    """The checked arguments of `PoolFrames`, and the work that it does for one video."""
+
     stats: Sequence[str]
     views: Sequence[str]
     skip_short: bool
 
     def features(self, group: Mapping[str, Feature]) -> dict[str, Feature]:
+        """Returns the features of the output records, given those of the input videos."""
         lists = _frame_lists(group)
         if not lists:
             raise UsageError(
@@ -85,6 +108,12 @@ class _Pooling:
     def views_of(
         self, lists: Mapping[str, Feature], frames: Mapping[str, np.ndarray]
     ) -> dict[str, dict[str, Any]]:
+        """Returns the statistics and `num_frames` of each view of one video.
+
+        Args:
+            lists: The features that hold frames, by name.
+            frames: The video's uint8 [frames, size] values for each of those features.
+        """
         lengths = {name: len(values) for name, values in frames.items()}
         if len(set(lengths.values())) > 1:
             detail = ", ".join(f"{name} has {count} frames" for name, count in lengths.items())
@@ -107,7 +136,13 @@ class _Pooling:
         return yt8m.pooled_feature(stat, frames.name, frames.fixed_size, *_dequantization(frames))
 
 
+def _distinct_names(names: Sequence[str]) -> list[str]:
+    """Returns each name once, from a sequence or from a string such as `"mean,std"`."""
+    return list(dict.fromkeys(names.split(",") if isinstance(names, str) else names))
+
+
 def _frame_lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
+    """Returns the features that can be pooled: uint8 [frames, size] with one scale and offset."""
     return {
         name: f
         for name, f in group.items()
@@ -123,6 +158,7 @@ def _dequantization(frames: Feature) -> tuple[Any, Any]:
 def _pool_video(
     element: Any, pooling: _Pooling, schema: Schema, keeps_rejects: bool
 ) -> Iterator[Any]:
+    """Yields an element for each view of a video, or a reject if the video cannot be pooled."""
     split, video = staging.split_and_record(element)
     try:
         lists = _frame_lists(staging.features_of(split, schema))

@@ -1,4 +1,4 @@
-"""Statistics over a video's frames, for the whole video and for each half."""
+"""Computes statistics over a video's frames, for the whole video and for each half."""
 
 import functools
 from collections.abc import Sequence
@@ -12,11 +12,18 @@ from transforms.yt8m import pooling_kernels
 # Up to this many frames, a float32 holds the sum of squared bytes exactly.
 _EXACT_FRAMES = 256
 _ONES = np.ones(_EXACT_FRAMES, np.float32)
-_VIEWS, _FROM_SUMS = ("all", "first_half", "second_half"), ("mean", "std", "std_all")
-_MAX_KERNEL_RANKS = 64  # for more, sorting is faster than the kernel
+# The kernel stores its results in the order of these views, and of these statistics.
+_VIEWS = ("all", "first_half", "second_half")
+_FROM_SUMS = ("mean", "std", "std_all")
+# For a topK with a larger K than this, sorting is faster than the kernel.
+_MAX_KERNEL_RANKS = 64
 
 
 def view_of(frames: np.ndarray, view: str) -> np.ndarray:
+    """Returns the frames of the view `all`, `first_half` or `second_half`.
+
+    A video of `SHORT_VIDEO` frames or fewer is returned whole for every view.
+    """
     if view == "all" or len(frames) <= SHORT_VIDEO:
         return frames
     half = len(frames) // 2
@@ -29,7 +36,10 @@ def pool_frames(
     statistics: Sequence[str],
     dequantization: tuple[float, float],
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Pools uint8 [frames, size] videos into view -> statistic -> float32 [videos, ...]."""
+    """Returns `result[view][statistic]` as float32 [videos, ...], for uint8 [frames, size] videos.
+
+    `Pooling` describes the arguments and the units of the result.
+    """
     pooling = Pooling(views, statistics, dequantization, len(videos), videos[0].shape[1])
     for frames in videos:
         pooling.add(frames)
@@ -37,10 +47,18 @@ def pool_frames(
 
 
 class Pooling:
-    """Takes up to `capacity` videos one by one, each while it is still in the cache.
+    """Pools a batch of videos one at a time, while each video is still in the processor's cache.
 
-    The results are in the bytes' own units, for the transform to dequantize. Only `x3`, which is
-    not linear, is dequantized here. One pass of exact sums over the halves serves all views.
+    The results are in the units of the bytes, from 0 to 255, and the transform dequantizes them
+    later. Only `x3` is dequantized here, because it is not linear. The mean and the standard
+    deviation of all three views follow from one pass of exact sums over the two halves.
+
+    Args:
+        views: The views to compute, among `all`, `first_half` and `second_half`.
+        statistics: The statistics to compute, such as `mean` and `top5`.
+        dequantization: The scale and offset that turn a byte into its value.
+        capacity: The largest number of videos that will be added.
+        size: The count of bytes in a frame.
     """
 
     def __init__(
@@ -55,6 +73,7 @@ class Pooling:
         self._statistics = statistics
         self._dequantization = dequantization
         self._lengths: list[int] = []
+        # The statistics that do not follow from sums get a row for each video.
         self._rows: dict[tuple[str, str], list[np.ndarray]] = {
             (view, name): [] for view in views for name in statistics if name not in _FROM_SUMS
         }
@@ -62,11 +81,14 @@ class Pooling:
         if not views or not {*statistics} & {*_FROM_SUMS}:
             return
         if kernels.in_use() and "std_all" not in statistics:
-            self._means_and_stds = np.empty((3, 2, capacity, size), np.float32)  # view, statistic
+            # The axes are the view, the statistic (mean or std), the video and the channel.
+            self._means_and_stds = np.empty((3, 2, capacity, size), np.float32)
         else:
-            self._sums = np.zeros((2, 2, capacity, size))  # half, power
+            # The axes are the half, the power (values or squares), the video and the channel.
+            self._sums = np.zeros((2, 2, capacity, size))
 
     def add(self, frames: np.ndarray) -> None:
+        """Pools one video of uint8 [frames, size]. No reference to `frames` is kept."""
         index, half = len(self._lengths), len(frames) // 2
         self._lengths.append(len(frames))
         if self._means_and_stds is not None:
@@ -79,7 +101,7 @@ class Pooling:
             rows.append(_from_frames(view_of(frames, view), name, self._dequantization))
 
     def result(self) -> dict[str, dict[str, np.ndarray]]:
-        """View -> statistic -> float32 [videos, ...]."""
+        """Returns `result[view][statistic]` as float32 [videos, ...], for the videos added."""
         count = len(self._lengths)
         if self._sums is not None:
             sums_by_view = _sums_by_view(
@@ -97,7 +119,11 @@ class Pooling:
 
 
 def _sums_by_view(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
-    """Each view's counts of frames, sums and sums of squares."""
+    """Returns each view's counts of frames [videos, 1], sums and sums of squares [videos, size].
+
+    `sums` is float64 [half, power, videos, size]. For a short video, both of its halves are
+    overwritten with the sums of the whole video.
+    """
     counts, short = lengths[:, None], lengths <= SHORT_VIDEO
     whole = sums[0] + sums[1]
     sums[:, :, short] = whole[:, short]
@@ -111,6 +137,7 @@ def _sums_by_view(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.n
 def _from_sums(
     statistic: str, count: np.ndarray, total: np.ndarray, squares: np.ndarray
 ) -> np.ndarray:
+    """Returns `mean`, `std` or `std_all` for each video, from one view's sums."""
     if statistic == "mean":
         return np.asarray(total / count)
     if statistic == "std":
@@ -119,16 +146,18 @@ def _from_sums(
 
 
 def _add_sums(frames: np.ndarray, sums: np.ndarray) -> None:
+    """Adds the frames' exact sums and sums of squares to `sums`, which is float64 [2, size]."""
     for start in range(0, len(frames), _EXACT_FRAMES):
         block = frames[start : start + _EXACT_FRAMES].astype(np.float32)
-        ones = _ONES[: len(block)]  # BLAS adds up columns faster than `sum`
+        ones = _ONES[: len(block)]  # A matrix product adds up columns faster than `sum` does.
         sums[0] += ones @ block
         block *= block
         sums[1] += ones @ block
 
 
 def _std(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    # Both products are the same whole number for a constant, so its spread is exactly 0.
+    """Returns the population standard deviation, from exact sums and sums of squares."""
+    # For constant values, both products are the same whole number, so the result is exactly 0.
     spread = count * squares
     spread -= total * total
     return np.asarray(np.sqrt(np.maximum(spread.astype(np.float32), 0)) / np.float32(count))
@@ -137,6 +166,7 @@ def _std(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarra
 def _from_frames(
     frames: np.ndarray, statistic: str, dequantization: tuple[float, float]
 ) -> np.ndarray:
+    """Returns `min`, `max`, `x3` or `topK` of one view's uint8 [frames, size]."""
     if statistic in ("min", "max"):
         return np.asarray(getattr(frames, statistic)(axis=0))
     if statistic == "x3":
@@ -147,7 +177,7 @@ def _from_frames(
         else:
             total = sum(cubes[block].sum(axis=0) for block in blocks)
         return np.asarray(np.cbrt(total / len(frames)))
-    # Largest first. A view with fewer than k frames repeats its smallest value.
+    # topK lists the largest value first. A view with fewer than K frames repeats its smallest.
     ranks = np.minimum(np.arange(int(statistic[3:])), len(frames) - 1)
     if kernels.in_use() and len(ranks) <= _MAX_KERNEL_RANKS:
         return np.asarray(pooling_kernels.largest(frames, len(ranks))[ranks])
@@ -156,4 +186,5 @@ def _from_frames(
 
 @functools.lru_cache(4)
 def _cubes(scale: float, offset: float) -> np.ndarray:
+    """Returns the cube of the dequantized value of each of the 256 bytes."""
     return (np.arange(256) * scale + offset) ** 3

@@ -1,15 +1,24 @@
-"""The loops over a video's bytes, which give the same bits as `pooling`'s NumPy."""
+"""Holds the Numba kernels for pooling. They give the same bits as the NumPy code in `pooling`."""
 
 import numpy as np
 
 from transforms.kernels import kernel
 
-_BLOCK_FRAMES = 1 << 15  # whose squares a uint32 can add up
+# A uint32 can hold the sum of the squared bytes of this many frames.
+_BLOCK_FRAMES = 1 << 15
 
 
 @kernel()
 def means_and_spreads(frames: np.ndarray, is_short: bool, out: np.ndarray, video: int) -> None:
-    """Fills `out[view, statistic, video]` for all frames, the first half and the second."""
+    """Writes one video's mean and standard deviation for each of the three views into `out`.
+
+    Args:
+        frames: The video as uint8 [frames, size].
+        is_short: Whether each half is to be the whole video.
+        out: A float32 [3, 2, videos, size] array. Its first axis is the whole video, the first half
+            and the second half. Its second axis is the mean and the standard deviation.
+        video: The video's index on the third axis of `out`.
+    """
     count, size = frames.shape
     sums = np.zeros((3, 2, size))
     totals, squares = np.empty(size, np.uint32), np.empty(size, np.uint32)
@@ -18,7 +27,8 @@ def means_and_spreads(frames: np.ndarray, is_short: bool, out: np.ndarray, video
             stop = min(start + _BLOCK_FRAMES, last)
             totals[:] = 0
             squares[:] = 0
-            # Told that a row is contiguous, the compiler takes many bytes at a time.
+            # `ascontiguousarray` tells the compiler that it can take many bytes of a row at a time.
+            # The first loop adds four frames in each round, and the second adds the frames left.
             for at in range(start, stop - 3, 4):
                 a, b = np.ascontiguousarray(frames[at]), np.ascontiguousarray(frames[at + 1])
                 c, d = np.ascontiguousarray(frames[at + 2]), np.ascontiguousarray(frames[at + 3])
@@ -49,7 +59,11 @@ def means_and_spreads(frames: np.ndarray, is_short: bool, out: np.ndarray, video
 
 @kernel()
 def largest(frames: np.ndarray, count: int) -> np.ndarray:
-    """uint8 [count, size], largest first. Each frame sinks through the rows that are kept."""
+    """Returns each channel's `count` largest bytes as uint8 [count, size], the largest first.
+
+    Each frame is compared with the kept rows in turn. A row keeps the larger byte of each channel,
+    and passes the smaller byte on to the next row.
+    """
     size = frames.shape[1]
     top, rest = np.zeros((count, size), np.uint8), np.empty(size, np.uint8)
     for at in range(len(frames)):
@@ -65,7 +79,7 @@ def largest(frames: np.ndarray, count: int) -> np.ndarray:
 
 @kernel()
 def looked_up_sums(frames: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`table[frames].sum(axis=0)`"""
+    """Returns `table[frames].sum(axis=0)` as float64 [size], without building `table[frames]`."""
     sums = np.zeros(frames.shape[1])
     for at in range(len(frames)):
         frame = np.ascontiguousarray(frames[at])

@@ -1,4 +1,8 @@
-"""YouTube-8M and AudioSet records: learning their layout, and parsing one into a video."""
+"""Learns the layout of YouTube-8M and AudioSet records, and parses each record into a `Video`.
+
+A frame-level record is a SequenceExample whose feature lists, such as `rgb`, have a byte string for
+each frame. A video-level record is an Example with pooled floats, such as `mean_rgb`.
+"""
 
 import collections
 import dataclasses
@@ -17,12 +21,16 @@ from transforms.io.tfrecord_input import first_records
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What the records of an input hold.
+    """The features that the records of an input hold.
 
     Attributes:
-        sizes: The bytes a frame of each feature list has or, at video level, the floats that
-            each pooled feature has.
-        narrowed: The user chose among them, so any others are left out on purpose.
+        frame_level: Whether the records hold frames, and not features that are already pooled.
+        id_key: The name of the feature that holds a video's id, which is `id` or `video_id`.
+        sizes: The count of bytes in a frame of each feature list. For video-level records, it is
+            the count of floats in each pooled feature.
+        clip_times: The names of AudioSet's start and end times, if the records have them.
+        narrowed: Whether the user chose features with `--features`. If so, a record may have other
+            features too, and they are left out.
     """
 
     frame_level: bool
@@ -32,18 +40,31 @@ class Layout:
     narrowed: bool = False
 
     def to_details(self) -> dict[str, Any]:
-        """For the manifest, with the units in which the saved transform takes `mean_rgb`."""
+        """Returns the layout for the manifest's `schema.details`.
+
+        The extra key `transform_takes` gives the units in which the saved transform takes features
+        such as `mean_rgb`.
+        """
         units = "quantized" if self.frame_level else "dequantized"
         return dataclasses.asdict(self) | {"transform_takes": units}
 
     @classmethod
     def from_details(cls, details: Mapping[str, Any]) -> "Layout":
+        """Returns the layout that `to_details` has described."""
         return cls(**{key: value for key, value in details.items() if key != "transform_takes"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    """`values` has uint8 [frames, size] for each list or, at video level, float32 [size]."""
+    """One parsed record.
+
+    Attributes:
+        labels: The class indices as int64 [labels].
+        clip_times: AudioSet's start and end time in seconds, by name.
+        values: Each feature list as uint8 [frames, size]. For a video-level record, each pooled
+            feature as float32 [size].
+        context: The record's other context features, which are carried over to the output.
+    """
 
     id: bytes
     labels: np.ndarray
@@ -53,6 +74,7 @@ class Video:
 
     @property
     def key(self) -> str:
+        """The id as text, whose hash decides on sampling and holding out."""
         return self.id.decode(errors="surrogateescape")
 
     @property
@@ -61,7 +83,11 @@ class Video:
 
 
 def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
-    """The layout that most of the first records have, so that one odd record misleads nobody."""
+    """Returns the layout that most of the first records have, so one odd record does no harm.
+
+    Args:
+        chosen: The names given with `--features`. If there are none, all features are kept.
+    """
     ledger = Ledger()
     seen: list[Layout] = []
     try:
@@ -71,7 +97,9 @@ def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
             except BadRecord as fault:
                 ledger.reject(origin, fault)
     except JobError:
-        if not seen:  # otherwise decoding reports it, after any bad record in front of it
+        # If there were good records, decoding reports this error later, after any bad record that
+        # comes before it in the file.
+        if not seen:
             raise
     if not seen:
         faults = [describe_reject(reject) for reject in ledger.rejects[:3]]
@@ -91,6 +119,7 @@ def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
 
 
 def parse_video(data: bytes, layout: Layout) -> Video:
+    """Parses a serialized record, and raises `BadRecord` if the record does not fit `layout`."""
     context, lists = _parse_record(data)
     id_key = _id_key(context)
     [video_id] = _pop_feature(context, id_key, "string", 1)
@@ -132,6 +161,7 @@ def parse_video(data: bytes, layout: Layout) -> Video:
 
 
 def _layout_of(data: bytes) -> Layout:
+    """Returns the layout of one serialized record."""
     context, lists = _parse_record(data)
     if lists:
         sizes = {}
@@ -147,7 +177,8 @@ def _layout_of(data: bytes) -> Layout:
         sizes = {n: len(context[n]) for n in sorted(context) if _is_pooled(n, context[n])}
         if not sizes:
             detail = (
-                f"no feature lists and nothing like mean_rgb, only {first_few(sorted(context))}"
+                "the record has no feature lists and no feature like mean_rgb, only "
+                f"{first_few(sorted(context))}"
             )
             raise BadRecord("no frames", detail)
     times = [name for name in yt8m.CLIP_TIMES if name in context]
@@ -155,6 +186,7 @@ def _layout_of(data: bytes) -> Layout:
 
 
 def _parse_record(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Returns a record's context features, and its feature lists, which are still serialized."""
     try:
         context, lists = protos.parse_in_place(data)
     except ValueError as error:
@@ -178,6 +210,7 @@ def _id_key(context: dict[str, Any]) -> str:
 
 
 def _pop_feature(context: dict[str, Any], name: str, dtype: str, count: int | None = None) -> Any:
+    """Removes a feature from `context` and returns its values, after checking type and count."""
     if name not in context:
         raise BadRecord("missing feature", f"the record has no {name}")
     values = context.pop(name)
@@ -189,8 +222,9 @@ def _pop_feature(context: dict[str, Any], name: str, dtype: str, count: int | No
 
 
 def _frames(name: str, encoded: bytes, size: int) -> np.ndarray:
-    # Frames of one size lie at a fixed stride, each behind the same few bytes. Checking those and
-    # viewing the rest in place saves making a bytes object for each frame.
+    """Returns a serialized feature list as uint8 [frames, size], if possible without a copy."""
+    # Frames of one size lie at a fixed stride, and the same few protobuf bytes come before each.
+    # Checking those bytes and viewing the frames in place saves making an object for each frame.
     head = protos.frame_head(size)
     if size and len(encoded) % (len(head) + size) == 0:
         rows = np.frombuffer(encoded, np.uint8).reshape(-1, len(head) + size)

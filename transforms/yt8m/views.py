@@ -1,4 +1,4 @@
-"""From parsed videos to the batches of each view."""
+"""Turns YouTube-8M records into batches, with a split of its own for each view of the videos."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,15 +16,32 @@ from transforms.io.ledger import Ledger, Origin
 from transforms.yt8m.pooling import Pooling, pool_frames, view_of
 from transforms.yt8m.videos import Layout, Video, parse_video
 
-_BATCH_VALUES = 1 << 17  # for each view and, of top-k, each rank
+# A batch has about this many pooled values in each view. A topK counts as a single statistic.
+_BATCH_VALUES = 1 << 17
+# Under this name, the ledger counts how many videos are short and how many are long.
 VIDEO_LENGTHS = "videos by length"
 _Rows = Sequence[tuple[Origin, Video]]
 
 
 @dataclasses.dataclass(frozen=True)
 class ViewMaker:
+    """Parses videos, pools their frames, and gives the batches of every view.
+
+    Attributes:
+        layout: The features that the input records hold.
+        analyzed: The names of the analyzed features of all views. A context feature with one of
+            these names is stored with the prefix `source_`.
+        views: The views to give, among `schemas.yt8m.VIEWS`.
+        statistics: The statistics to compute over the frames, such as `mean`.
+        dequantization: The scale and offset that turn a byte into its value.
+        skip_short: Whether a short video is left out of the halves, instead of used whole in each.
+        ledger: Receives the videos that are rejected or skipped.
+        holdout: The values of `--holdout`, such as `eval=0.1`.
+        sample: The share of the videos to keep, or None to keep all.
+    """
+
     layout: Layout
-    analyzed: Collection[str]  # the names of all views' analyzed features
+    analyzed: Collection[str]
     views: Sequence[str]
     statistics: Sequence[str]
     dequantization: tuple[float, float]
@@ -34,7 +51,11 @@ class ViewMaker:
     sample: float | None = None
 
     def batches(self, split: str, records: Iterable[tuple[Origin, bytes]]) -> Iterator[Batch]:
-        open_batches: dict[str, _OpenBatch] = {}  # by the split that they end up in
+        """Yields batches of the splits `<split>/<view>`, from serialized records of `split`.
+
+        A video that `holdout` moves goes to the views of its new split instead.
+        """
+        open_batches: dict[str, _OpenBatch] = {}  # There is one for each final split.
         for origin, data in records:
             try:
                 video = parse_video(data, self.layout)
@@ -43,10 +64,8 @@ class ViewMaker:
             except BadRecord as fault:
                 self.ledger.reject(origin, fault)
                 continue
-            final_split, kinds = (
-                splits.held_out(split, video.key, self.holdout),
-                _context_kinds(video),
-            )
+            final_split = splits.held_out(split, video.key, self.holdout)
+            kinds = _context_kinds(video)
             if final_split in open_batches and not open_batches[final_split].has_room_for(kinds):
                 yield from self._all_views(final_split, open_batches.pop(final_split))
             if final_split not in open_batches:
@@ -72,7 +91,7 @@ class ViewMaker:
         return [view for view in self.views if view in yt8m.POOLED_VIEWS]
 
     def _is_wanted(self, video: Video) -> bool:
-        """Whether any view gets a record from this video. Counts it if none does."""
+        """Returns whether any view gets a record from the video, and counts it in the ledger."""
         if not splits.is_sampled(video.key, self.sample):
             self.ledger.skip(sampling.SKIPPED)
             return False
@@ -93,11 +112,13 @@ class ViewMaker:
         return False
 
     def _is_in_view(self, video: Video, view: str) -> bool:
+        """Returns False if the view is a half and the video is skipped for being short."""
         return not (
             self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
         )
 
     def _all_views(self, split: str, open_batch: "_OpenBatch") -> Iterator[Batch]:
+        """Yields a batch for each view in which any of the collected videos has a record."""
         rows = open_batch.rows
         videos = [video for _, video in rows]
         unpooled = {name: [video.values[name] for video in videos] for name in self.layout.sizes}
@@ -118,6 +139,7 @@ class ViewMaker:
             yield from self._segment_batches(f"{split}/segments", rows)
 
     def _segment_batches(self, split: str, rows: _Rows) -> Iterator[Batch]:
+        """Yields one batch with a record for each rated segment, unless there are no segments."""
         parts, ratings = [], []
         for origin, video in rows:
             context = {n: v for n, v in video.context.items() if n not in yt8m.SEGMENT_LISTS}
@@ -125,7 +147,7 @@ class ViewMaker:
                 frames = {
                     n: v[start : start + yt8m.SEGMENT_FRAMES] for n, v in video.values.items()
                 }
-                # A rater who gave 0 saw that the class is absent, so it is no label to train on.
+                # A score of 0 means that the rater found the class absent from the segment.
                 labels = np.array([label] if score >= 0.5 else [], np.int64)
                 segment = Video(video.id, labels, video.clip_times, frames, context)
                 parts.append((origin._replace(part=index), segment))
@@ -133,14 +155,15 @@ class ViewMaker:
         if parts:
             names = ("segment_label", "segment_score", "segment_start_time", "segment_end_time")
             rated = dict(zip((*names, "video_labels"), zip(*ratings, strict=True), strict=True))
-            segments, how = [own for _, own in parts], (self.statistics, self.dequantization)
-            pooled = {
-                name: pool_frames([segment.values[name] for segment in segments], ["all"], *how)
-                for name in self.layout.sizes
-            }
+            segments = [segment for _, segment in parts]
+            pooled = {}
+            for name in self.layout.sizes:
+                values = [segment.values[name] for segment in segments]
+                pooled[name] = pool_frames(values, ["all"], self.statistics, self.dequantization)
             yield self._batch(split, parts, _pooled_columns(segments, "all", pooled) | rated)
 
     def _batch(self, split: str, rows: _Rows, own: dict[str, Any]) -> Batch:
+        """Returns a batch of a view's `own` columns, with the videos' ids, labels and context."""
         videos = [video for _, video in rows]
         columns = own | {
             "id": [video.id for video in videos],
@@ -152,7 +175,7 @@ class ViewMaker:
         }
         extra = {}
         for name, dtype in _context_kinds(videos[0]).items():
-            # The official extractor puts a `mean_rgb` of its own into the context.
+            # Names can clash: YouTube-8M's feature extractor puts a `mean_rgb` into the context.
             stored = f"source_{name}" if name in columns or name in self.analyzed else name
             extra[stored] = yt8m.carried_feature(stored, dtype)
             columns[stored] = [video.context[name] for video in videos]
@@ -161,7 +184,16 @@ class ViewMaker:
 
 @dataclasses.dataclass
 class _OpenBatch:
-    """The videos of one batch, which have the same `kinds` of context."""
+    """The videos that have been collected for one batch.
+
+    Attributes:
+        kinds: The type of each context feature, by name. All videos of a batch have the same ones.
+        capacity: The largest number of videos that the batch may have.
+        poolings: The pooled statistics so far, for each feature list.
+        keeps_values: Whether the videos' values are still needed after they have been pooled.
+        rows: The videos, each with its origin.
+        size: Roughly how many bytes the videos take.
+    """
 
     kinds: dict[str, Any]
     capacity: int
@@ -171,13 +203,17 @@ class _OpenBatch:
     size: int = 0
 
     def has_room_for(self, kinds: dict[str, Any]) -> bool:
+        """Returns whether a video with these kinds of context features can join the batch."""
         has_room = len(self.rows) < self.capacity and self.size <= 2 * BATCH_BYTES
         return has_room and kinds == self.kinds
 
     def add(self, origin: Origin, video: Video, size: int) -> None:
+        """Pools a video and adds it to the batch. `size` is the record's size in bytes."""
         for name, pooling in self.poolings.items():
             pooling.add(video.values[name])
-        if not self.keeps_values:  # so the next record is read into memory that is in the cache
+        if not self.keeps_values:
+            # Freeing the frames lets the next record reuse memory that is in the processor's cache.
+            # An empty array takes their place, so that the count of frames is still known.
             for name, frames in video.values.items():
                 size -= frames.size
                 video.values[name] = np.empty((len(frames), 0), np.uint8)
@@ -186,7 +222,10 @@ class _OpenBatch:
 
 
 def _pooled_columns(videos: Sequence[Video], view: str, pooled: dict[str, Any]) -> dict[str, Any]:
-    """`pooled` has each feature list's result."""
+    """Returns a view's `num_frames` and its columns of statistics, such as `mean_rgb`.
+
+    `pooled` holds the result of `Pooling` for each feature list.
+    """
     first = next(iter(pooled))
     lengths = np.array([len(view_of(video.values[first], view)) for video in videos])
     return {"num_frames": lengths} | {
@@ -197,11 +236,12 @@ def _pooled_columns(videos: Sequence[Video], view: str, pooled: dict[str, Any]) 
 
 
 def _context_kinds(video: Video) -> dict[str, Any]:
+    """Returns the type of each of the video's context features, by name."""
     return {name: kind_of(values) for name, values in video.context.items()}
 
 
 def _segments(video: Video) -> list[tuple[int, int, int, float]]:
-    """Each rated segment's label, start, end and score."""
+    """Returns each rated segment's label, start, end and score, or raises `BadRecord`."""
     lists = {name: video.context.get(name, ()) for name in yt8m.SEGMENT_LISTS}
     if len({len(values) for values in lists.values()}) > 1:
         detail = ", ".join(f"{name} has {len(values)}" for name, values in lists.items())

@@ -1,4 +1,4 @@
-"""Class names from YouTube-8M's `vocabulary.csv` or AudioSet's `class_labels_indices.csv`."""
+"""Reads class names from YouTube-8M's `vocabulary.csv` or AudioSet's `class_labels_indices.csv`."""
 
 import re
 
@@ -9,7 +9,13 @@ from transforms.io.tables import read_rows, whole_number
 
 
 def read_vocabulary(source: Source) -> list[str]:
-    """The names by index. An index that the file gives no name has an empty one."""
+    """Returns the class names in the order of their indices.
+
+    An index that the file does not list gets an empty name.
+
+    Raises:
+        JobError: The file lacks the columns Index and Name (or display_name), or a row is wrong.
+    """
     rows = read_rows(source, long_cells=True)
     for _, cells in rows:
         titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
@@ -23,7 +29,7 @@ def read_vocabulary(source: Source) -> list[str]:
 
     names: dict[int, str] = {}
     for line, cells in rows:
-        if cells == header:  # files that were joined
+        if cells == header:  # Files that were joined repeat the header.
             continue
         if any(cells[len(header) :]):
             raise JobError(
