@@ -1,6 +1,8 @@
-"""Read the data sets that shardmill writes, and any other TFRecord file.
+"""Reads the data sets that shardmill writes, and any other TFRecord file.
 
-Nothing here imports Beam or tf.Transform, and only `load` imports TensorFlow.
+There are three readers. `load` returns a `tf.data.Dataset`, `iter_examples` streams NumPy arrays,
+and `source` returns NumPy examples by their position. This package never imports Beam or
+tf.Transform, and only `load` imports TensorFlow.
 """
 
 import importlib
@@ -37,7 +39,7 @@ __all__ = [
     "write_geotiff",
 ]
 
-# Imported on first use, so that the commands start quickly.
+# The module of each exported name. It is imported on first use, so that the commands start quickly.
 _MODULES = {
     "Follower": "reading.follower",
     "Record": "format.records",
@@ -65,10 +67,14 @@ def __getattr__(name: str) -> Any:
 
 
 def _load_without_tensorflow(*arguments: Any, **options: Any) -> NoReturn:
-    """Fails only when called, so that `help(shardmill)` and `from shardmill import *` work."""
+    """Takes the place of `load` where TensorFlow is not installed.
+
+    The error is raised by the call, and not by the import, so that `help(shardmill)` and `from
+    shardmill import *` still work.
+    """
     raise ModuleNotFoundError(
-        "shardmill.load needs TensorFlow: pip install tensorflow. "
-        "shardmill.iter_examples and shardmill.source read without it.",
+        "shardmill.load needs TensorFlow: pip install tensorflow. To read a data set without "
+        "TensorFlow, use shardmill.iter_examples or shardmill.source.",
         name="tensorflow",
     )
 

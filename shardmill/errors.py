@@ -1,8 +1,23 @@
-"""What the readers raise."""
+"""The exceptions that the readers raise."""
 
 
 class DataLossError(Exception):
-    """A file is damaged. `record` counts from 0; `offset` is in uncompressed bytes."""
+    """A file is damaged or missing, or it does not match the manifest.
+
+    Each argument is also an attribute.
+
+    Args:
+        path: The path or URL of the file.
+        cause: What is wrong with the file.
+        record: The number of the damaged record, counted from 0, if it is known.
+        offset: Where that record starts, in uncompressed bytes.
+
+    Example:
+        try:
+            records = list(shardmill.iter_records("events.tfrecord"))
+        except shardmill.DataLossError as error:
+            print(error.path, error.record, error.cause)
+    """
 
     def __init__(
         self, path: str, cause: str, record: int | None = None, offset: int | None = None
@@ -20,12 +35,19 @@ class DataLossError(Exception):
 
 
 class TruncatedError(DataLossError):
-    """A file ends too early: it was cut, or it is still being written."""
+    """A file ends too early, because it was cut or is still being written."""
 
 
 class ManifestError(ValueError):
-    """A `manifest.json` that this release cannot read."""
+    """A `manifest.json` is malformed, or has a format that this release cannot read.
+
+    Example:
+        try:
+            manifest = shardmill.read_manifest("out/har")
+        except shardmill.ManifestError as error:
+            print(error)
+    """
 
 
 class NewerFormatError(ManifestError):
-    """A data set that a later release has written."""
+    """A later release has written the data set, in a format that this release does not know."""

@@ -1,4 +1,7 @@
-"""The names of a data set's own files, by which a folder that has lost its manifest is known."""
+"""The patterns of the names of a data set's files.
+
+They also make it possible to recognize a data set's files in a folder that has lost its manifest.
+"""
 
 import re
 
@@ -14,5 +17,8 @@ INDEX = re.compile(rf"{INDEX_FOLDER}/.+-\d{{5,}}-of-\d{{5,}}\.index")
 
 
 def index_of(shard: str) -> str:
-    """In a folder of its own, so that a pattern such as `train/*` still finds only shards."""
+    """Returns the relative path of the index for the shard with the relative path `shard`.
+
+    Indexes have a folder of their own, so that a glob such as `train/*` finds only shards.
+    """
     return f"{INDEX_FOLDER}/{shard.rpartition('.tfrecord')[0]}.index"

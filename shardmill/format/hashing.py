@@ -1,4 +1,4 @@
-"""A file's size and hash, taken while it is read for another purpose."""
+"""Measures a file's size and SHA-256 while the file is being read for another purpose."""
 
 import hashlib
 import io
@@ -9,7 +9,14 @@ _BUFFER_BYTES = 1 << 20
 
 
 class HashedFile(io.RawIOBase):
-    """Its reader may go back but not skip. `listener` gets each byte once, in order."""
+    """A readable file that hashes each byte the first time that it is read.
+
+    The caller may seek backwards, but must not seek past bytes that it has not read yet.
+
+    Args:
+        file: The open file, at its start.
+        listener: A function that gets every byte of the file once, in order.
+    """
 
     def __init__(
         self, file: IO[bytes], listener: Callable[[memoryview], None] | None = None
@@ -20,7 +27,11 @@ class HashedFile(io.RawIOBase):
         self._size = 0
 
     def buffered(self) -> IO[bytes]:
-        """Keep it until `faults` is done: dropping it closes this file."""
+        """Returns a buffered reader of this file.
+
+        Keep a reference to the reader until `faults` has finished, because Python closes this file
+        when it discards the reader.
+        """
         return io.BufferedReader(self, _BUFFER_BYTES)
 
     def readable(self) -> bool:
@@ -44,7 +55,7 @@ class HashedFile(io.RawIOBase):
         return len(data)
 
     def faults(self, path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
-        """Reads what is left."""
+        """Reads the rest of the file, and yields a message if its size or hash is not as given."""
         while self.read(_BUFFER_BYTES):
             pass
         if self._size != num_bytes:

@@ -1,7 +1,8 @@
-"""A shard's index: where its blocks start, and each record's labels.
+"""Reads and writes a shard's index, which lists where its blocks start and each record's labels.
 
-A block is a run of whole records. In a GZIP shard all but the last end with a full flush, so each
-inflates by itself, and the shard is still one ordinary GZIP member.
+A block is a sequence of whole records. In a GZIP shard, every block but the last ends with a full
+flush. Each block can therefore be inflated by itself, while the shard is still one ordinary GZIP
+member.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ _NUMBER = np.dtype("<i8")
 
 
 class IndexFile(NamedTuple):
-    """An index as the manifest lists it."""
+    """The path, size and hash of an index file, as the manifest lists them."""
 
     path: str
     num_bytes: int
@@ -30,17 +31,21 @@ class IndexFile(NamedTuple):
 
     @classmethod
     def of(cls, shard: str, data: bytes) -> "IndexFile":
+        """Returns the entry for the index `data` of the shard with the relative path `shard`."""
         return cls(file_names.index_of(shard), len(data), hashlib.sha256(data).hexdigest())
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Each array has an entry for the start of every block, and one for the end of the last.
+    """The boundaries of a shard's blocks.
+
+    Each array is int64 [blocks + 1]. It has an entry for the start of every block, and one for the
+    end of the last block.
 
     Attributes:
-        records: The number of records before that point.
-        offsets: Its place in the file.
-        plain_offsets: Its place in the uncompressed records.
+        records: The number of records before the boundary.
+        offsets: The boundary's byte offset in the file.
+        plain_offsets: The boundary's byte offset in the uncompressed records.
     """
 
     records: np.ndarray
@@ -50,52 +55,77 @@ class Blocks:
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """How many labels each record has, and all of them in a row."""
+    """The labels of consecutive records.
+
+    Attributes:
+        counts: The number of labels that each record has, as int64 [records].
+        values: The labels of all records, one record after another, as int64 [sum of counts].
+    """
 
     counts: np.ndarray
     values: np.ndarray
 
     @classmethod
     def of(cls, column: Any, label: Feature) -> "Labels":
-        """Of some records, with a row for each."""
+        """Returns the labels in `column`, which has the value of `label` for each record."""
         if not label.varies:
             return cls(np.ones(len(column), np.int64), np.asarray(column, np.int64))
         return cls(np.array(list(map(len, column))), np.concatenate(column).astype(np.int64))
 
 
 def lists_labels(label: Feature | None) -> bool:
-    """Whether an index has this label: one for a record, or a list. It has no map of them."""
+    """Returns whether an index stores this label feature.
+
+    An index stores one label for each record, or a list of labels for each record. It does not
+    store labels for each pixel or for each time step.
+    """
     if label is None or label.encoding != "list":
         return False
     return label.shape == () or (label.varies and label.axes != ("time",))
 
 
 def listed_label(features: Mapping[str, Feature]) -> Feature | None:
-    """The label that the index of a shard with these features has, if any."""
-    return label if lists_labels(label := label_among(features)) else None
+    """Returns the label feature that the index of a shard with these features stores, or None."""
+    label = label_among(features)
+    return label if lists_labels(label) else None
 
 
 def to_bytes(blocks: Blocks, labels: Sequence[Labels]) -> bytes:
-    """`labels` are those of all records in turn, or none."""
+    """Returns the content of an index file.
+
+    The file is a line that names the format, followed by compressed int64 numbers. These are the
+    numbers of boundaries and of labelled records, the arrays of `blocks` as differences, all counts
+    of labels, and all labels.
+
+    Args:
+        blocks: The boundaries of the shard's blocks.
+        labels: The labels of all of the shard's records, batch by batch. The sequence is empty if
+            the index stores no labels.
+    """
     steps = [np.diff(array, prepend=0) for array in dataclasses.astuple(blocks)]
-    listed = [
-        *(some.counts for some in labels),
-        *(some.values for some in labels),
-    ]
-    head = [len(blocks.records), sum(len(some.counts) for some in labels)]
-    numbers = np.concatenate([head, *steps, *listed]).astype(_NUMBER)
+    counts = [batch.counts for batch in labels]
+    values = [batch.values for batch in labels]
+    head = [len(blocks.records), sum(map(len, counts))]
+    numbers = np.concatenate([head, *steps, *counts, *values]).astype(_NUMBER)
     return _MAGIC + bytes(isal_zlib.compress(numbers.tobytes(), 1))
 
 
 def read_index(file: IndexFile) -> tuple[Blocks, Labels | None]:
-    """`file` has the whole path. Raises `DataLossError` unless it is what the manifest lists."""
-    remedy = "`shardmill index` writes it anew"
+    """Returns a shard's block boundaries, and its labels if the index stores any.
+
+    Args:
+        file: The index with its full path, as `Manifest.index_of` returns it.
+
+    Raises:
+        DataLossError: The file is missing, or is not the file that the manifest lists.
+    """
+    remedy = "Run `shardmill index` to write it again."
     try:
         data = storage.read(file.path)
     except FileNotFoundError:
-        raise DataLossError(file.path, f"this index is missing; {remedy}") from None
+        raise DataLossError(file.path, f"this index is missing. {remedy}") from None
     if hashlib.sha256(data).hexdigest() != file.sha256 or not data.startswith(_MAGIC):
-        raise DataLossError(file.path, f"this index is not the one in the manifest; {remedy}")
+        raise DataLossError(file.path, f"this index is not the one in the manifest. {remedy}")
     numbers = np.frombuffer(isal_zlib.decompress(data[len(_MAGIC) :]), _NUMBER)
     points, labelled = numbers[:2]
     steps, counts, values = np.split(numbers[2:], [3 * points, 3 * points + labelled])

@@ -1,4 +1,4 @@
-"""GZIP and ZLIB streams that raise when they are cut or damaged."""
+"""Reads GZIP and ZLIB streams, and raises an error when one is cut short or damaged."""
 
 import io
 from typing import IO, Any
@@ -10,17 +10,18 @@ _READ_SIZE = 1 << 18
 
 
 class StreamError(Exception):
-    """Compressed data that does not inflate."""
+    """Compressed data cannot be inflated."""
 
 
 class StreamCutError(StreamError):
-    """Compressed data that ends before its end marker."""
+    """Compressed data ends before its end marker."""
 
 
 def compression_of(head: bytes) -> str | None:
-    """`gzip` or `zlib`, if a stream that starts with `head` has that header."""
+    """Returns `gzip` or `zlib` if `head` starts with that format's header, and otherwise None."""
     if head[:2] == b"\x1f\x8b":
         return "gzip"
+    # A ZLIB header names the deflate method, and its two bytes are a multiple of 31 (RFC 1950).
     is_deflate = len(head) >= 2 and head[0] & 0x8F == 0x08
     return "zlib" if is_deflate and (head[0] << 8 | head[1]) % 31 == 0 else None
 
@@ -28,7 +29,14 @@ def compression_of(head: bytes) -> str | None:
 def inflated(
     source: IO[bytes], compression: str, head: bytes = b"", read_size: int = _READ_SIZE
 ) -> IO[bytes]:
-    """The uncompressed bytes of `source`, from which `head` has been read already."""
+    """Returns a file that gives the uncompressed bytes of `source`.
+
+    Args:
+        source: The compressed file. It may hold several streams, one after another.
+        compression: `gzip` or `zlib`.
+        head: The first bytes of the stream, if the caller has already read them from `source`.
+        read_size: The number of compressed bytes to read from `source` at a time.
+    """
     return io.BufferedReader(_Inflater(source, compression, head, read_size), 4 * read_size)
 
 
@@ -61,6 +69,7 @@ class _Inflater(io.RawIOBase):
         return 0
 
     def _start_next_member(self) -> bool:
+        """Prepares to inflate the next stream in the file. Returns False if there is none."""
         # Tape archivers and some stores pad a file with zeros, which gzip itself accepts.
         self._pending = self._pending.lstrip(b"\0")
         while not self._pending:

@@ -1,4 +1,4 @@
-"""`manifest.json`: the one file that says what a data set consists of."""
+"""Reads `manifest.json`, the one file that says what a data set consists of."""
 
 import dataclasses
 import functools
@@ -23,15 +23,29 @@ _REQUIRED = ("job", "options", "inputs", "splits", "statistics", "classes", "rej
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    path: str  # relative to the data set's folder
+    """One TFRecord file of a split.
+
+    Attributes:
+        path: The file's path, relative to the data set's folder.
+        num_bytes: The file's size on disk.
+        index: The shard's index file, or None if it has none, as in format 1.
+    """
+
+    path: str
     num_records: int
     num_bytes: int
     sha256: str
-    index: IndexFile | None = None  # format 1 has none
+    index: IndexFile | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """One split of a data set.
+
+    Attributes:
+        label_counts: How often each label occurs. The keys are the labels as strings.
+    """
+
     num_records: int
     label_counts: dict[str, int]
     features: dict[str, Feature]
@@ -44,7 +58,13 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Manifest(Mapping[str, Any]):
-    """A read-only mapping of a manifest's JSON. Its attributes give parts of that as objects."""
+    """A data set's manifest, which is a read-only mapping of the keys in its JSON.
+
+    Attributes:
+        folder: The data set's folder or URL.
+        json: The content of `manifest.json`, as it is stored.
+        splits: The splits by name, with their features and shards as objects.
+    """
 
     folder: str
     json: dict[str, Any]
@@ -60,7 +80,7 @@ class Manifest(Mapping[str, Any]):
         return len(self.json)
 
     def __eq__(self, other: object) -> bool:
-        """Equal to a mapping with the same items, but not to the manifest of another folder."""
+        """Compares the items. The manifests of two different folders are never equal."""
         if isinstance(other, Manifest) and self.folder != other.folder:
             return False
         return super().__eq__(other)
@@ -71,28 +91,33 @@ class Manifest(Mapping[str, Any]):
         return upgraded(self.json)
 
     def locate(self, relative: str) -> str:
+        """Returns the full path or URL for a path that is relative to the data set's folder."""
         return storage.join(self.folder, relative)
 
     def index_of(self, shard: Shard) -> IndexFile | None:
-        """With its whole path."""
+        """Returns the shard's index file with its full path, or None if the shard has no index."""
         return shard.index and shard.index._replace(path=self.locate(shard.index.path))
 
     @property
     def features(self) -> dict[str, Feature]:
-        """Of all splits together."""
-        return {n: f for split in self.splits.values() for n, f in split.features.items()}
+        """The features of all splits together, by name."""
+        features: dict[str, Feature] = {}
+        for split in self.splits.values():
+            features |= split.features
+        return features
 
     @property
     def shards(self) -> list[Shard]:
-        """Each once, however many splits list it."""
+        """All shards. A shard that several splits list appears only once."""
         return list(dict.fromkeys(s for split in self.splits.values() for s in split.shards))
 
     @property
     def parts(self) -> dict[str, list[str]]:
-        """The folders whose shards several splits list, each with those splits."""
+        """For each folder whose shards several splits share, the names of those splits."""
         return dict(self.json.get("schema", {}).get("parts", {}))
 
     def split_sizes(self) -> dict[str, dict[str, int]]:
+        """Returns `num_records`, `num_shards` and `num_bytes` for each split."""
         return {
             name: {
                 "num_records": s.num_records,
@@ -103,7 +128,7 @@ class Manifest(Mapping[str, Any]):
         }
 
     def files(self) -> dict[str, int]:
-        """The relative path and size of every file that the manifest names."""
+        """Returns the size in bytes of every file that the manifest names, by its relative path."""
         sizes = {s.path: s.num_bytes for split in self.splits.values() for s in split.shards}
         sizes |= {s.index.path: s.index.num_bytes for s in self.shards if s.index}
         transform = self["transform"]
@@ -112,7 +137,7 @@ class Manifest(Mapping[str, Any]):
         return sizes | {entry["path"]: entry["num_bytes"] for entry in self.lists()}
 
     def lists(self) -> list[dict[str, Any]]:
-        """The entries of the files that list the rejects and the inputs."""
+        """Returns the entries of the files that list rejects, inputs, members and fingerprints."""
         contents = self.current["contents"]
         entries = [self["rejected"], contents["files"], *contents["members"]]
         entries += contents["fingerprints"]
@@ -120,11 +145,11 @@ class Manifest(Mapping[str, Any]):
 
     @property
     def runs(self) -> list[dict[str, Any]]:
-        """The entry of each run that has written records, the first run first."""
+        """The entry of each run that has written records, from the oldest to the newest."""
         return list(self.current["runs"])
 
     def count_faults(self) -> Iterator[str]:
-        """Where the manifest contradicts itself."""
+        """Yields a message for each shard listed twice, and each split whose counts disagree."""
         listed: dict[str, list[str]] = {}
         for name, split in self.splits.items():
             for shard in split.shards:
@@ -142,14 +167,26 @@ class Manifest(Mapping[str, Any]):
                 )
 
     def faults(self) -> Iterator[str]:
-        """As `count_faults`, and any other change since the manifest was written."""
+        """Yields the messages of `count_faults`, and one more if the checksum does not match."""
         yield from self.count_faults()
         if self.current["checksum"] != checksum_of(self.json):
             yield f"{self.locate(MANIFEST_NAME)} does not match its checksum: it has been changed"
 
 
 def read_manifest(path: storage.PathLike) -> Manifest:
-    """Reads the manifest of the data set in the folder or URL `path`."""
+    """Returns a data set's manifest, as a read-only mapping of its JSON.
+
+    Args:
+        path: The data set's folder or URL, or the path of its `manifest.json`.
+
+    Raises:
+        FileNotFoundError: The folder has no manifest.
+        ManifestError: The manifest is malformed, or its format is newer than this release.
+
+    Example:
+        manifest = shardmill.read_manifest("out/har")
+        print(manifest["classes"], manifest.splits["train"].num_records)
+    """
     folder = os.fspath(path)
     if os.path.basename(folder) == MANIFEST_NAME:
         folder = os.path.dirname(folder) or "."
@@ -162,6 +199,7 @@ def read_manifest(path: storage.PathLike) -> Manifest:
 
 
 def parse_manifest(folder: str, data: bytes) -> Manifest:
+    """Checks and returns the manifest whose bytes `data` were read from `folder`."""
     where = storage.join(folder, MANIFEST_NAME)
     try:
         content = json.loads(data)

@@ -1,7 +1,10 @@
-"""What padding is: the one rule that scaling, statistics, sampling and the report go by.
+"""Decides which values are padding. Scaling, statistics, sampling and the report all ask here.
 
-`xp` is the module `numpy` or `tensorflow`. `batch` maps names to arrays, with or without a batch
-axis in front.
+A step is one entry along a feature's first axis. A step or a value is real if it is neither padding
+nor no-data.
+
+In every function, `xp` is the module `numpy` or `tensorflow`, and `batch` maps the names of
+features to arrays, with or without a batch axis in front.
 """
 
 from collections.abc import Mapping
@@ -13,7 +16,10 @@ from shardmill.format.features import Feature
 
 
 def real_steps(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """[..., steps] bool, False for padding. None where `batch` does not mark any."""
+    """Returns bools [..., steps] that are False for padding.
+
+    Returns None if the feature has no padding, or if `batch` lacks its mask or length feature.
+    """
     if feature.varies:
         return None
     if feature.mask:
@@ -25,14 +31,20 @@ def real_steps(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
 
 
 def real_values(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """For stored values: bools that broadcast to them, False for padding and no-data. Or None."""
+    """Returns bools that broadcast to the stored values, and are False for padding and no-data.
+
+    Returns None if nothing marks any value as padding or no-data.
+    """
     return _without_nodata(
         feature, real_steps(feature, batch, xp), batch[feature.name], feature.nodata
     )
 
 
 def real_steps_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """As `real_steps`. Where the mask or the length is not at hand, steps of zeros are padding."""
+    """Returns the result of `real_steps` for values that have been scaled.
+
+    If `batch` lacks the feature's mask or length, a step whose values are all zero is padding.
+    """
     real = real_steps(feature, batch, xp)
     if real is not None or feature.varies or not (feature.mask or feature.length):
         return real
@@ -41,7 +53,7 @@ def real_steps_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any
 
 
 def real_values_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: Any) -> Any:
-    """As `real_values`, for what the readers give. There, no-data is exactly zero."""
+    """Returns the result of `real_values` for scaled values, in which no-data is exactly zero."""
     steps = real_steps_after_scaling(feature, batch, xp)
     return _without_nodata(
         feature, steps, batch[feature.name], None if feature.nodata is None else 0
@@ -49,12 +61,13 @@ def real_values_after_scaling(feature: Feature, batch: Mapping[str, Any], xp: An
 
 
 def along_steps(per_step: Any, feature: Feature) -> Any:
-    """[..., steps] with the axes of size 1 that make it broadcast to the feature."""
+    """Adds axes of size 1 to `per_step` [..., steps], so that it broadcasts to the feature."""
     within_step = (None,) * (len(feature.shape) - 1)
     return per_step[(..., *within_step)]
 
 
 def _without_nodata(feature: Feature, steps: Any, values: Any, nodata: int | None) -> Any:
+    """Returns bools that are True for the values in real `steps` that are not `nodata`, or None."""
     real = None if steps is None else along_steps(steps, feature)
     if nodata is None:
         return real

@@ -1,6 +1,7 @@
-"""`tf.train.Example` and `SequenceExample`, parsed without TensorFlow.
+"""Parses `tf.train.Example` and `SequenceExample` without TensorFlow.
 
-One message reads both, because an Example is a SequenceExample with no feature lists.
+The message `Record` reads both, because an Example is encoded like a SequenceExample that has no
+feature lists.
 """
 
 import functools
@@ -14,8 +15,8 @@ from google.protobuf.message import DecodeError
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
-# Message -> its fields, numbered from 1, as (name, type, repeated). Feature lists stay bytes, so
-# that frames can be viewed in place.
+# The fields of each message as (name, type, repeated), numbered from 1. Feature lists are declared
+# as bytes, so that their frames can be viewed without being parsed.
 _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
     "BytesList": [("value", _Field.TYPE_BYTES, True)],
     "FloatList": [("value", _Field.TYPE_FLOAT, True)],
@@ -31,7 +32,7 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
     "NamedList": [("name", _Field.TYPE_STRING, False), ("encoded", _Field.TYPE_BYTES, False)],
     "FeatureLists": [("entries", "NamedList", True)],
     "Record": [("features", "Features", False), ("lists", "FeatureLists", False)],
-    # A map, whose values stay encoded, so that a feature costs nothing until it is asked for.
+    # The values of this map stay encoded, so that a feature costs nothing until it is asked for.
     "Example": [("features", "FeatureMap", False)],
     "FeatureMap": [("encoded", "FeatureMap.EncodedEntry", True)],
     "Dim": [("size", _Field.TYPE_INT64, False)],
@@ -46,11 +47,14 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
 }
 _DT_FLOAT = 1
 _KINDS = {"f": "float32", "i": "int64"}
-_LARGE_BYTES = 16 << 10
-_FROM_128 = bytes(range(128, 256))
+_LARGE_BYTES = 16 << 10  # From this size on, viewing bytes is faster than having them copied.
+_CONTINUATION_BYTES = bytes(range(128, 256))  # Every byte of a varint but the last is among these.
+_SIZED_FIELD_TAGS = (0x0A, 0x12, 0x1A)  # The tags of the length-delimited fields 1, 2 and 3.
+_BYTES_LIST_TAG = 0x0A
 
 
 def _message_classes() -> dict[str, Any]:
+    """Returns a protobuf class for each message in `_MESSAGES`."""
     file = descriptor_pb2.FileDescriptorProto(name="shardmill.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
@@ -75,21 +79,24 @@ def _message_classes() -> dict[str, Any]:
 
 _CLASSES = _message_classes()
 
-# float32 or int64 values as an array, byte strings as a list; None if the feature has no kind.
+# A feature's values: a float32 or int64 array, a list of byte strings, or None if no list is set.
 Values = np.ndarray | list[bytes] | None
 
 
 def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
-    """An Example's features, or a SequenceExample's context and its still encoded lists."""
+    """Returns a record's features, and its feature lists as bytes that are still encoded.
+
+    For a SequenceExample, the features are its context. An Example has no feature lists.
+    """
     record = _parse("Record", data, "an Example or SequenceExample")
     features = {entry.name: _values(entry.feature) for entry in record.features.entries}
     return features, {entry.name: entry.encoded for entry in record.lists.entries}
 
 
 def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
-    """As `parse_record`, but with views of `data` for feature lists and large byte strings.
+    """Parses like `parse_record`, but returns feature lists and large byte strings as views.
 
-    Protobuf copies them twice, which takes longer than all that is then done with a video.
+    Protobuf would copy these bytes twice, which takes longer than all the later work on a video.
     """
     features: dict[str, Any] = {}
     lists: dict[str, Any] = {}
@@ -102,13 +109,17 @@ def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
                 features |= {name: _values_in_place(value) for name, value in _entries(message)}
             elif number == 2:
                 lists |= _entries(message)
-    except (ValueError, IndexError):  # damage, or a rare form: protobuf knows which
+    except (ValueError, IndexError):
+        # The record is damaged or has a rare encoding, and protobuf can tell which.
         return parse_record(data)
     return features, lists
 
 
 def encoded_features(records: Sequence[bytes]) -> list[Mapping[str, bytes]]:
-    """Each Example's features, still encoded. A name that one lacks gives no bytes."""
+    """Returns a map from names to still encoded features for each serialized Example.
+
+    Looking up a name that an Example does not have gives empty bytes.
+    """
     parse = _CLASSES["Example"].FromString
     try:
         return [parse(record).features.encoded for record in records]
@@ -117,7 +128,7 @@ def encoded_features(records: Sequence[bytes]) -> list[Mapping[str, bytes]]:
 
 
 def listed(encoded: bytes, dtype: str) -> Any:
-    """The values of an encoded feature, which must be of that kind or have none."""
+    """Returns the values of an encoded feature. Raises `ValueError` if they are not `dtype`."""
     values = _values(_parse("Feature", encoded, "a feature"))
     if kind_of(values) not in (dtype, None):
         raise ValueError(f"a feature is {kind_of(values)}, not {dtype}")
@@ -125,12 +136,13 @@ def listed(encoded: bytes, dtype: str) -> Any:
 
 
 def integer_lists(encoded: Sequence[bytes]) -> tuple[np.ndarray, list[int]]:
-    """The values of encoded int64 features in a row, and how many each has."""
-    # Messages that are joined parse as one. Each number, and each of the two tags and two lengths
-    # in front of them, has one byte below 128.
+    """Returns the values of many encoded int64 features in one array, and each feature's count."""
+    # Joined messages parse as one, which gives all values at once. To count a feature's values,
+    # count its bytes below 128: each varint has exactly one such byte, and four of the varints are
+    # the two tags and two lengths in front of the values.
     feature = _parse("Feature", b"".join(encoded), "a feature")
     values = feature.int64_list.value[:]
-    counts = [max(len(item.translate(None, _FROM_128)) - 4, 0) for item in encoded]
+    counts = [max(len(item.translate(None, _CONTINUATION_BYTES)) - 4, 0) for item in encoded]
     if values and sum(counts) == len(values):
         return np.array(values, np.int64), counts
     rows = [np.asarray(listed(item, "int64"), np.int64) for item in encoded]
@@ -138,13 +150,20 @@ def integer_lists(encoded: Sequence[bytes]) -> tuple[np.ndarray, list[int]]:
 
 
 def single_bytes(encoded: bytes) -> bytes:
+    """Returns the byte string of an encoded feature that must hold exactly one."""
     [value] = listed(encoded, "string")
     return bytes(value)
 
 
 @functools.lru_cache(256)
 def head_of(encoding: str, shape: tuple[int, ...], item_bytes: int) -> bytes:
-    """What precedes the values in an encoded feature of floats, a tensor or raw bytes."""
+    """Returns the bytes that come before the values in an encoded feature of a fixed size.
+
+    Args:
+        encoding: The feature's encoding. `list` stands for a list of floats here.
+        shape: The shape of the values.
+        item_bytes: The size of one value, in bytes.
+    """
     count = math.prod(shape)
     feature = _CLASSES["Feature"]()
     if encoding == "list":
@@ -157,19 +176,23 @@ def head_of(encoding: str, shape: tuple[int, ...], item_bytes: int) -> bytes:
 
 
 def parse_feature_list(encoded: bytes) -> list[Values]:
+    """Returns the values of each step of an encoded feature list."""
     return [_values(step) for step in _parse("FeatureList", bytes(encoded), "a feature list").steps]
 
 
 @functools.cache
 def frame_head(size: int) -> bytes:
-    """What precedes each step in a feature list of byte strings of this size."""
+    """Returns the bytes that come before each step in a feature list of `size`-byte strings."""
     step = {"bytes_list": {"value": [bytes(size)]}}
     encoded: bytes = _CLASSES["FeatureList"](steps=[step]).SerializeToString()
     return encoded[: len(encoded) - size]
 
 
 def encode_feature_lists(lists: Mapping[str, np.ndarray]) -> bytes:
-    """uint8 [frames, size] arrays as the bytes that turn an Example into a SequenceExample."""
+    """Encodes uint8 arrays [frames, size] as feature lists with a byte string for each frame.
+
+    Appending the result to a serialized Example makes it a SequenceExample.
+    """
     record = _CLASSES["Record"]()
     for name, frames in lists.items():
         head = np.tile(np.frombuffer(frame_head(frames.shape[1]), np.uint8), (len(frames), 1))
@@ -178,14 +201,14 @@ def encode_feature_lists(lists: Mapping[str, np.ndarray]) -> bytes:
 
 
 def kind_of(values: Values) -> str | None:
-    """`float32`, `int64` or `string`."""
+    """Returns `float32`, `int64` or `string`, or None for a feature in which no list is set."""
     if values is None:
         return None
     return "string" if isinstance(values, list) else _KINDS[values.dtype.kind]
 
 
 def parse_tensor(data: bytes) -> np.ndarray:
-    """A float32 tensor that `tf.io.serialize_tensor` wrote."""
+    """Returns the float32 array in the bytes that `tf.io.serialize_tensor` wrote."""
     tensor = _parse("Tensor", data, "a serialized tensor")
     if tensor.dtype != _DT_FLOAT:
         raise ValueError(f"not a float32 tensor (its TensorFlow type number is {tensor.dtype})")
@@ -197,7 +220,7 @@ def parse_tensor(data: bytes) -> np.ndarray:
 
 
 def tensor_header(shape: tuple[int, ...]) -> bytes:
-    """What precedes the little-endian values in a serialized float32 tensor of this shape."""
+    """Returns the bytes that come before the values in a serialized float32 tensor of `shape`."""
     size = 4 * int(np.prod(shape))
     tensor = _CLASSES["Tensor"](dtype=_DT_FLOAT, content=bytes(size))
     tensor.shape.SetInParent()
@@ -207,20 +230,31 @@ def tensor_header(shape: tuple[int, ...]) -> bytes:
 
 
 def _fields(message: memoryview) -> list[tuple[int, memoryview]]:
-    """The number and content of each field. Raises unless all are of the kind that has a length."""
+    """Returns the number of each field of a message, with a view of its content.
+
+    Raises `ValueError` or `IndexError` unless all are complete, length-delimited fields with a
+    number from 1 to 3.
+    """
     fields, at = [], 0
     while at < len(message):
         tag, size, shift = message[at], 0, 0
-        while (byte := message[(at := at + 1)]) & 0x80 and shift < 28:
-            size, shift = size | (byte & 0x7F) << shift, shift + 7
-        start, at = at + 1, at + 1 + (size | byte << shift)
-        if tag not in (0x0A, 0x12, 0x1A) or at > len(message):
+        at += 1
+        # The size is a varint: each byte holds seven bits, and its top bit says that more follow.
+        while message[at] & 0x80 and shift < 28:
+            size |= (message[at] & 0x7F) << shift
+            shift += 7
+            at += 1
+        size |= message[at] << shift
+        start = at + 1
+        at = start + size
+        if tag not in _SIZED_FIELD_TAGS or at > len(message):
             raise ValueError
         fields.append((tag >> 3, message[start:at]))
     return fields
 
 
 def _entries(message: memoryview) -> list[tuple[str, memoryview]]:
+    """Returns the key of each entry of an encoded map, with a view of its value."""
     entries = []
     for number, entry in _fields(message):
         (first, name), (second, value) = _fields(entry)
@@ -231,7 +265,8 @@ def _entries(message: memoryview) -> list[tuple[str, memoryview]]:
 
 
 def _values_in_place(feature: memoryview) -> Any:
-    if len(feature) < _LARGE_BYTES or feature[0] != 0x0A:
+    """Returns the values of an encoded feature, with a view for a single large byte string."""
+    if len(feature) < _LARGE_BYTES or feature[0] != _BYTES_LIST_TAG:
         return _values(_parse("Feature", bytes(feature), ""))
     [(_, strings)] = _fields(feature)
     [(number, value)] = _fields(strings)
@@ -241,6 +276,7 @@ def _values_in_place(feature: memoryview) -> Any:
 
 
 def _parse(message: str, data: bytes, what: str) -> Any:
+    """Parses `data` as `message`. `what` names the expected content in the error."""
     try:
         return _CLASSES[message].FromString(data)
     except DecodeError:

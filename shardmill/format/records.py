@@ -1,6 +1,7 @@
-"""The TFRecord container, without TensorFlow.
+"""Reads and writes the TFRecord container without TensorFlow.
 
-A record is its length (8 bytes), the length's checksum (4), the data, and the data's checksum (4).
+A record consists of its length (8 bytes), the length's checksum (4 bytes), the data, and the data's
+checksum (4 bytes).
 """
 
 import io
@@ -16,16 +17,29 @@ from shardmill.errors import DataLossError, TruncatedError
 from shardmill.format.inflate import StreamCutError, StreamError, compression_of, inflated
 
 MAX_RECORD_SIZE = 128 << 20
-PROTOBUF_LIMIT = (1 << 31) - 1  # for the shards of a data set, which a job has written
+# The shards that a job has written are trusted to hold records up to protobuf's own limit.
+PROTOBUF_LIMIT = (1 << 31) - 1
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
-_EMPTY_ZLIB_END = b"\0\0\0\1"  # the checksum of nothing
+_EMPTY_ZLIB_END = b"\0\0\0\1"  # An empty ZLIB stream ends with this checksum.
 FRAMING_SIZE = _HEADER.size + _CHECKSUM.size
 
 
 class Record(NamedTuple):
-    """One record. The offsets count uncompressed bytes, and reading resumes from either."""
+    """One record of a TFRecord file.
+
+    Both offsets count uncompressed bytes, and `iter_records` can start at either.
+
+    Attributes:
+        data: The record's content, such as a serialized `tf.train.Example`.
+        offset: Where the record starts.
+        next_offset: Where the next record starts.
+
+    Example:
+        first = next(shardmill.iter_records("events.tfrecord"))
+        rest = shardmill.iter_records("events.tfrecord", first.next_offset)
+    """
 
     data: bytes
     offset: int
@@ -35,10 +49,20 @@ class Record(NamedTuple):
 def iter_records(
     path: storage.PathLike, offset: int = 0, *, max_record_size: int = MAX_RECORD_SIZE
 ) -> Iterator[Record]:
-    """Yields the records of a plain, GZIP or ZLIB TFRecord file or URL, from `offset` on.
+    """Returns an iterator over the records of a plain, GZIP or ZLIB TFRecord file.
 
-    Raises `FileNotFoundError` at once for a missing file, and `DataLossError` on reaching damage
-    or a record longer than `max_record_size` bytes.
+    Args:
+        path: The file's path or URL. The compression is recognized from the content.
+        offset: Where to start, in uncompressed bytes. Pass 0, or an offset from a `Record`.
+        max_record_size: The size of the largest record to accept, in bytes.
+
+    Raises:
+        FileNotFoundError: The file is missing. The call itself raises this.
+        DataLossError: The iterator has reached damage, or a record that is too large.
+
+    Example:
+        for record in shardmill.iter_records("events.tfrecord"):
+            print(record.offset, len(record.data))
     """
     if offset < 0:
         raise ValueError(f"offset must be 0 or more, not {offset}")
@@ -75,10 +99,17 @@ def read_records(
     max_record_size: int = MAX_RECORD_SIZE,
     on_bad_checksum: Callable[[Record], None] | None = None,
 ) -> Iterator[Record]:
-    """Yields the records of an open file from `offset`, where the record `number` starts.
+    """Yields the records of an open TFRecord file, which may be compressed.
 
-    A record whose length is sound but whose data is not hides nothing behind it. With
-    `on_bad_checksum` such a record goes there, and reading continues.
+    Args:
+        file: The file, at its start.
+        name: The file's name, for error messages.
+        offset: Where to start, in uncompressed bytes.
+        number: The number of the record that starts at `offset`, for error messages.
+        max_record_size: The size of the largest record to accept, in bytes.
+        on_bad_checksum: A function that gets each record whose data is damaged but whose length is
+            sound. Reading then continues with the next record. Without this function, such a record
+            raises `DataLossError`.
     """
     try:
         stream = _open_at(file, name, offset)
@@ -114,9 +145,15 @@ def read_records(
 
 
 def pick_records(data: bytes, first: int, wanted: Sequence[int]) -> list[bytes]:
-    """The records of the rising numbers `wanted`, where `data` starts with the number `first`.
+    """Returns the data of some of the records in an uncompressed part of a file.
 
-    Raises `ValueError` if one is damaged, or if `data` ends before it does.
+    Args:
+        data: The bytes of consecutive records.
+        first: The number of the first record in `data`.
+        wanted: The ascending numbers of the records to return.
+
+    Raises:
+        ValueError: A wanted record is damaged, or `data` ends too early.
     """
     among = wanted if isinstance(wanted, range) else set(wanted)
     picked, end = [], 0
@@ -135,17 +172,19 @@ def pick_records(data: bytes, first: int, wanted: Sequence[int]) -> list[bytes]:
 
 
 def compression_of_records(head: bytes) -> str | None:
-    """How a TFRecord file that starts with these 12 bytes is compressed; None if it is plain."""
+    """Returns `gzip`, `zlib` or None for a TFRecord file whose first 12 bytes are `head`."""
     if len(head) < _HEADER.size and not head.endswith(_EMPTY_ZLIB_END):
-        return None  # too little to tell, and cut in either case
-    # The checksum decides first: a length of 35,615 starts with the very bytes of a GZIP header.
+        return None  # There are too few bytes to tell, and the file is cut short in either case.
+    # The checksum is tested first, because a plain file whose first record has 35,615 bytes starts
+    # with the same two bytes as a GZIP file.
     return None if _is_header(head) else compression_of(head)
 
 
 def record_at_or_after(file: IO[bytes], target: int) -> tuple[int, int] | None:
-    """The offset and number of a plain file's first record at or after the byte `target`.
+    """Returns the offset and number of the first record that starts at or after the byte `target`.
 
-    Reads headers only. None if the file ends, or is damaged, before that.
+    The file must be uncompressed, and only the records' headers are read. Returns None if the file
+    ends or is damaged before such a record.
     """
     offset = number = 0
     while True:
@@ -160,12 +199,13 @@ def record_at_or_after(file: IO[bytes], target: int) -> tuple[int, int] | None:
 
 
 def framed(data: bytes) -> tuple[bytes, bytes, bytes]:
-    """The three pieces that make `data` a record when written one after another."""
+    """Returns the header, the data and the checksum, which make a record when written in turn."""
     length = len(data).to_bytes(8, "little")
     return length + _CHECKSUM.pack(_masked_crc(length)), data, _CHECKSUM.pack(_masked_crc(data))
 
 
 def _masked_crc(data: bytes) -> int:
+    """Returns the CRC-32C of `data`, rotated and offset as the TFRecord format prescribes."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -175,6 +215,7 @@ def _is_header(header: bytes) -> bool:
 
 
 def _open_at(file: IO[bytes], name: str, offset: int) -> IO[bytes]:
+    """Returns the uncompressed content of `file` as a stream that is positioned at `offset`."""
     head = file.read(_HEADER.size)
     if compression := compression_of_records(head):
         stream = inflated(file, compression, head)

@@ -65,7 +65,7 @@ def serialize_in_own_format(content: Mapping[str, Any], run_id: str | None) -> b
 
 
 def _single_run(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 does not tell its runs apart, so the whole data set counts as one run."""
+    """Returns one run's entry for a whole data set, because format 1 does not tell runs apart."""
     splits, labels = {}, Counter[str]()
     for name, split in stored["splits"].items():
         labels.update(split["label_counts"])

@@ -1,1 +1,6 @@
-"""The readers: which records they give, as tf.data or as NumPy."""
+"""The readers `load`, `iter_examples` and `source`, and the functions that go with them.
+
+A reader first turns its arguments into a `Selection` of records (`selection`, `subsets`). It then
+fetches their bytes (`slices`) in some order (`order`), and decodes them as NumPy arrays (`arrays`)
+or as tensors (`tensors`). Only `tf_data` and `tensors` import TensorFlow.
+"""

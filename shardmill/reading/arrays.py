@@ -1,4 +1,8 @@
-"""From serialized records to the examples or the batch that a NumPy reader was asked for."""
+"""Decodes serialized records into the NumPy examples and batches that a reader returns.
+
+`Decoder` parses the stored arrays. They are then cut, sampled and flipped as the options ask, and
+last they are scaled. The module `tensors` takes the same steps in TensorFlow.
+"""
 
 import dataclasses
 import functools
@@ -14,24 +18,35 @@ from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
 from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_time_axis
 
-LocatedRecord = tuple[str, bytes]  # a record, with its shard's path
-Seeds = Sequence[Sequence[int] | None]  # for each record's draws
+LocatedRecord = tuple[str, bytes]  # The path of a shard, and a serialized record from that shard.
+Seeds = Sequence[Sequence[int] | None]  # For each record, the seed of its sampling and its flips.
+_FeaturesAndBatch = tuple[dict[str, Feature], dict[str, Any]]
+
+# About this many bytes of records are decoded at a time, so that their copies stay in the cache.
+_STEP_BYTES = 256 << 10
 
 
 class ArrayOptions(ExampleOptions):
+    """A NumPy reader's options, together with the decoder for the features that they need."""
+
     @functools.cached_property
     def decoder(self) -> "Decoder":
         return Decoder(self.features)
 
 
 def decode_batch(options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds = ()) -> Any:
+    """Returns the records as one batch. `seeds` is needed only if the options are random."""
     return options.arrange(_decode_columns(options, records, seeds))
 
 
 def decode_examples(
     options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds = ()
 ) -> list[Any]:
-    """Each has arrays of its own, so keeping one does not keep the others."""
+    """Returns an example for each record. `seeds` is needed only if the options are random.
+
+    Each example gets copies of its rows, so that keeping it does not keep the whole batch in
+    memory.
+    """
     columns = _decode_columns(options, records, seeds)
     for name, column in columns.items():
         if len(records) > 1 and isinstance(column, np.ndarray) and column.ndim > 1:
@@ -45,8 +60,9 @@ def decode_examples(
 def _decode_columns(
     options: ArrayOptions, records: Sequence[LocatedRecord], seeds: Seeds
 ) -> dict[str, Any]:
+    """Returns the finished values of each returned feature, with a row for each record."""
     features, batch = options.features, _decode_stored(options, records)
-    # Sampling and flips come before scaling, while there are fewer and smaller numbers.
+    # Sampling and flipping come before scaling, while the values still have their small dtypes.
     if options.max_frames:
         features, batch = with_max_frames(features, batch, options.max_frames)
     if options.is_random:
@@ -60,15 +76,19 @@ def _decode_columns(
 
 
 def _decode_stored(options: ArrayOptions, records: Sequence[LocatedRecord]) -> dict[str, Any]:
+    """Returns the stored arrays, or raises a `DataLossError` that names a bad record's shard."""
     try:
         return options.decoder.batch([data for _, data in records])
     except ValueError as error:
-        for record in records if len(records) > 1 else ():
-            _decode_stored(options, [record])  # to name the right shard
+        if len(records) > 1:
+            # Decoding the records one by one makes the error name the shard of the bad record.
+            for record in records:
+                _decode_stored(options, [record])
         raise DataLossError(records[0][0], f"a record does not fit the manifest: {error}") from None
 
 
 def _finish_feature(options: ArrayOptions, feature: Feature, batch: dict[str, Any]) -> Any:
+    """Scales one feature, and applies the options `classes`, `one_hot` and `channel_axis`."""
     values = batch[feature.name]
     if feature.encoding == "raw" and not feature.varies:
         values = scaling.read_back(feature, batch, np)
@@ -88,7 +108,10 @@ def _finish_feature(options: ArrayOptions, feature: Feature, batch: dict[str, An
 
 
 def _one_hot(labels: Any, num_classes: int) -> np.ndarray:
-    """One-hot for each label (all zero for -1), or multi-hot for each of a list of arrays."""
+    """Returns float32 one-hot vectors [..., num_classes], which are all zero for the label -1.
+
+    A list with an array of labels for each record gives multi-hot vectors [records, num_classes].
+    """
     is_ragged = isinstance(labels, list)
     flat = np.concatenate([row.ravel() for row in labels]) if is_ragged else labels.ravel()
     if (largest := flat.max(initial=-1)) >= num_classes:
@@ -102,13 +125,9 @@ def _one_hot(labels: Any, num_classes: int) -> np.ndarray:
     return hot
 
 
-# A batch of serialized records as the arrays that they store.
-
-
-_STEP_BYTES = 256 << 10  # of records at a time, so that their copies stay in the cache
-
-
 class Decoder:
+    """Parses serialized Examples into the arrays that they store, without scaling them."""
+
     def __init__(self, features: Mapping[str, Feature]) -> None:
         self._features = features
         self._fixed_size = {
@@ -117,35 +136,48 @@ class Decoder:
         self._others = [name for name in features if name not in self._fixed_size]
 
     def batch(self, records: Sequence[bytes]) -> dict[str, Any]:
-        """An array with a row for each record, or a list of arrays where the length varies.
+        """Returns each feature as an array [records, ...], or as a list if its length varies.
 
-        Raises `ValueError` for a record that does not fit. The arrays may be written to, as
-        PyTorch wants.
+        The arrays are writable, because PyTorch warns of read-only arrays.
+
+        Raises:
+            ValueError: A record does not fit the features.
         """
         count = len(records)
-        if count == 1:  # as random access has it, where the steps below cost more than they save
-            [own] = protos.encoded_features(records)
-            batch = {name: block.single(own[name]) for name, block in self._fixed_size.items()}
-            return batch | {
-                name: _decode_column(self._features[name], [own[name]]) for name in self._others
-            }
-        batch = {name: block.empty(count) for name, block in self._fixed_size.items()}
+        if count == 1:
+            return self._single(records)
+        batch = {name: layout.empty(count) for name, layout in self._fixed_size.items()}
         encoded: dict[str, list[bytes]] = {name: [] for name in self._others}
         step = _STEP_BYTES // (len(records[0]) + 1) + 1
         for start in range(0, count, step):
-            found = protos.encoded_features(records[start : start + step])
-            for name, block in self._fixed_size.items():
-                block.fill(batch[name][start : start + step], [own[name] for own in found])
+            examples = protos.encoded_features(records[start : start + step])
+            for name, layout in self._fixed_size.items():
+                rows = batch[name][start : start + step]
+                layout.fill(rows, [example[name] for example in examples])
             for name, items in encoded.items():
-                items += [own[name] for own in found]
-        return batch | {
-            name: _decode_column(self._features[name], own) for name, own in encoded.items()
-        }
+                items += [example[name] for example in examples]
+        for name, items in encoded.items():
+            batch[name] = _decode_column(self._features[name], items)
+        return batch
+
+    def _single(self, records: Sequence[bytes]) -> dict[str, Any]:
+        """Decodes a batch of one record, as random access asks for, without joining any bytes."""
+        [example] = protos.encoded_features(records)
+        batch = {name: layout.single(example[name]) for name, layout in self._fixed_size.items()}
+        for name in self._others:
+            batch[name] = _decode_column(self._features[name], [example[name]])
+        return batch
 
 
 @dataclasses.dataclass(frozen=True)
 class _FixedSizeFeature:
-    """A feature whose values end its encoding, behind a head that is the same in every record."""
+    """Decodes a feature that has the same number of bytes in every record, without parsing it.
+
+    Attributes:
+        stored: The little-endian dtype of the stored values.
+        head: The bytes that come before the values in the encoded feature. They are the same in
+            every record, and nothing follows the values.
+    """
 
     feature: Feature
     stored: np.dtype
@@ -156,7 +188,7 @@ class _FixedSizeFeature:
         return not feature.varies and (feature.encoding != "list" or feature.dtype == "float32")
 
     @classmethod
-    def of(cls, feature: Feature) -> "_Block":
+    def of(cls, feature: Feature) -> "_FixedSizeFeature":
         stored = _stored_dtype(feature)
         head = protos.head_of(feature.encoding, feature.fixed_shape, stored.itemsize)
         return cls(feature, stored, head)
@@ -165,6 +197,7 @@ class _FixedSizeFeature:
         return np.empty((count, *self.feature.fixed_shape), self.feature.staged_dtype)
 
     def single(self, encoded: bytes) -> np.ndarray:
+        """Returns the values of one record, with a batch axis of size 1."""
         feature, start = self.feature, len(self.head)
         size = start + feature.fixed_size * self.stored.itemsize
         if len(encoded) != size or not encoded.startswith(self.head):
@@ -173,6 +206,7 @@ class _FixedSizeFeature:
         return stored.astype(feature.staged_dtype)
 
     def fill(self, rows: np.ndarray, encoded: list[bytes]) -> None:
+        """Writes the values of each encoded feature into its row of `rows`."""
         head, width = self.head, self.feature.fixed_size
         size = len(head) + width * self.stored.itemsize
         if {*map(len, encoded)} == {size} and all(
@@ -181,11 +215,12 @@ class _FixedSizeFeature:
             shape, strides = (len(rows), width), (size, self.stored.itemsize)
             joined = b"".join(encoded)
             rows.reshape(shape)[:] = np.ndarray(shape, self.stored, joined, len(head), strides)
-        else:  # protobuf allows other forms
+        else:  # Protobuf allows other encodings of the same values, and those need parsing.
             rows[:] = [_decode_value(self.feature, item) for item in encoded]
 
 
 def _decode_column(feature: Feature, encoded: list[bytes]) -> Any:
+    """Decodes one feature of many records. Integers and single strings are parsed all at once."""
     if feature.encoding == "list" and feature.dtype == "int64":
         values, counts = protos.integer_lists(encoded)
         if feature.varies:
@@ -194,7 +229,9 @@ def _decode_column(feature: Feature, encoded: list[bytes]) -> Any:
         if {*counts} == {feature.fixed_size}:
             return values.reshape(len(encoded), *feature.fixed_shape)
     elif feature.dtype == "string" and not feature.shape and min(map(len, encoded)) > 2:
-        texts = protos.listed(b"".join(encoded), "string")  # each has at least one
+        # Joined messages parse as one. Each record has at least one string, so if the total is
+        # right, each has exactly one.
+        texts = protos.listed(b"".join(encoded), "string")
         if len(texts) == len(encoded):
             return np.array(texts, object)
     rows = [_decode_value(feature, item) for item in encoded]
@@ -202,8 +239,9 @@ def _decode_column(feature: Feature, encoded: list[bytes]) -> Any:
 
 
 def _decode_value(feature: Feature, encoded: bytes) -> np.ndarray:
+    """Decodes one feature of one record, in any encoding."""
     if not encoded and not (feature.varies and feature.encoding == "list"):
-        raise ValueError(f"it has no feature {feature.name!r}")
+        raise ValueError(f"the record has no feature {feature.name!r}")
     if feature.encoding == "list":
         values = protos.listed(encoded, feature.dtype)
         array = np.array(values, object if feature.dtype == "string" else feature.dtype)
@@ -220,13 +258,13 @@ def _stored_dtype(feature: Feature) -> np.dtype:
     return np.dtype(name).newbyteorder("<")
 
 
-# Cutting, sampling and flipping a batch of stored arrays, alike for every feature of a record.
+def with_max_frames(
+    features: dict[str, Feature], batch: dict[str, Any], count: int
+) -> _FeaturesAndBatch:
+    """Cuts or pads each time axis of varying length to `count` steps, and updates its length.
 
-
-_Changed = tuple[dict[str, Feature], dict[str, Any]]
-
-
-def with_max_frames(features: dict[str, Feature], batch: dict[str, Any], count: int) -> _Changed:
+    Returns the features with their new shapes, and the new batch.
+    """
     features, batch = dict(features), dict(batch)
     for name, feature in with_time_axis(features).items():
         if feature.varies:
@@ -240,14 +278,19 @@ def sample_time(
     batch: dict[str, Any],
     count: int,
     generators: Sequence[np.random.Generator],
-) -> _Changed:
-    """Draws `count` real steps without replacement, in order; padding fills up behind them."""
+) -> _FeaturesAndBatch:
+    """Draws `count` different real steps of each record, and keeps them in their order.
+
+    All features of a record get the same steps, and a record with too few steps is padded at the
+    end. Returns the features with their new shapes, and the new batch.
+    """
     timed = with_time_axis(features)
     reals = [_real_steps(feature, batch) for feature in timed.values()]
     drawn = []
-    for generator, *own in zip(generators, *reals):
-        real = np.flatnonzero(np.any(own, axis=0))
-        drawn.append(np.sort(real[np.argsort(generator.random(len(real)))[:count]]))
+    for generator, *real_by_feature in zip(generators, *reals):
+        real = np.flatnonzero(np.any(real_by_feature, axis=0))
+        shuffled = real[np.argsort(generator.random(len(real)))]
+        drawn.append(np.sort(shuffled[:count]))
     features, batch = dict(features), dict(batch)
     for name, feature in timed.items():
         features[name] = with_fixed_steps(feature, count, mask=None)
@@ -259,7 +302,7 @@ def sample_time(
 def flip(
     features: dict[str, Feature], batch: dict[str, Any], generators: Sequence[np.random.Generator]
 ) -> None:
-    """Flips each record along `y` and along `x`, each with probability one half."""
+    """Flips each record in place along `y` and along `x`, each with probability one half."""
     for row, generator in enumerate(generators):
         flipped = [axis for axis, coin in zip("yx", generator.random(2)) if coin < 0.5]
         for name, feature in features.items():
@@ -268,6 +311,7 @@ def flip(
 
 
 def _real_steps(feature: Feature, batch: dict[str, Any]) -> Any:
+    """Returns a bool array [steps] for each record, which is False for padding."""
     real = padding.real_steps_after_scaling(feature, batch, np)
     return [np.ones(len(row), bool) for row in batch[feature.name]] if real is None else real
 
@@ -275,7 +319,7 @@ def _real_steps(feature: Feature, batch: dict[str, Any]) -> Any:
 def _store_padded(
     feature: Feature, rows: list[np.ndarray], batch: dict[str, Any], blank: int
 ) -> None:
-    """Enters the rows, padded to the feature's steps, and their lengths."""
+    """Puts `rows` into `batch`, padded with `blank` to the feature's steps, and their lengths."""
     dense = np.empty((len(rows), *feature.fixed_shape), rows[0].dtype)
     dense[:] = b"" if feature.dtype == "string" else np.array(blank).astype(dense.dtype)
     for target, row in zip(dense, rows):

@@ -1,4 +1,4 @@
-"""`iter_examples`: a data set as NumPy arrays, without TensorFlow."""
+"""`iter_examples`, which streams a data set as NumPy arrays without TensorFlow."""
 
 import dataclasses
 import itertools
@@ -16,8 +16,10 @@ from shardmill.reading.selection import Selection, require_count, select
 from shardmill.reading.slices import Slice, check_size
 from shardmill.reading.subsets import WorkerPart, index_and_count
 
-# Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
-_PARSE_RECORDS, _PARSE_BYTES = 32, 1 << 20
+# Parsing a batch is far cheaper than parsing its records one by one. So even when the caller asks
+# for single examples, records are parsed in batches, which these two limits keep small.
+_PARSE_RECORDS = 32
+_PARSE_BYTES = 1 << 20
 
 
 @one_or_several
@@ -45,10 +47,31 @@ def iter_examples(
     augment: bool = False,
     shuffle_buffer: int | None = None,
 ) -> "Examples":
-    """Iterates over a split as NumPy values. In a batch, what varies in length is a list of arrays.
+    """Returns an iterator over the examples or batches of a split, as NumPy values.
 
-    The arguments mean what they do in `shardmill.load`. The iterator's `position` counts the
-    examples it has given; a new call with the same arguments and that `position` goes on there.
+    An example is a dict from feature names to values. In a batch, each feature is an array with a
+    row for each record, except that a feature whose length varies is a list of arrays.
+
+    Args:
+        path: The data set's folder or URL.
+        split: A split's name, a pattern such as `train/*`, a slice such as `train[:90%]`, or
+            several of these joined by `+`. A list of such strings gives a list of iterators.
+        batch_size: The number of records in a batch, or None for single examples.
+        shuffle: Whether to shuffle the shards and the records, differently in each epoch.
+        seed: Fixes the shuffling, the sampling and the flips. If none is given, a seed is drawn,
+            and the iterator's `seed` tells which.
+        repeat: The number of epochs, or None to repeat for ever.
+        epoch: The number of the first epoch. With a seed, each epoch has its own fixed order.
+        position: The number of examples to skip. The iterator's `position` counts the examples that
+            it has given, and a new call with the same arguments and that `position` continues
+            there.
+        drop_remainder, features, classes, shard, equal_parts, as_supervised, one_hot, num_classes,
+            channel_axis, max_frames, temporal_samples, augment, shuffle_buffer: These mean the same
+            as in `shardmill.load`.
+
+    Example:
+        for batch in shardmill.iter_examples("out/har", "train", batch_size=32, shuffle=True):
+            print(batch["acc"].shape, batch["label"])
     """
     for name, count in {"batch_size": batch_size, "repeat": repeat}.items():
         if count is not None:
@@ -56,7 +79,10 @@ def iter_examples(
     require_count("epoch", epoch, 0)
     require_count("position", position, 0)
     if shuffle and seed is None and position:
-        raise ValueError("a shuffled iterator resumes only with its seed; pass seed=")
+        raise ValueError(
+            "A shuffled iterator can resume at a position only with its seed. Pass the first "
+            "iterator's seed as seed=."
+        )
     selection = select(path, split, features, shard, equal_parts, classes)
     options = ArrayOptions(
         selection,
@@ -75,24 +101,24 @@ def iter_examples(
         seed = None
     else:
         seed = secrets.randbits(63) if seed is None else int(seed)
-    stream = Stream(selection.slices, selection.cycle_length, None, None, 1)
+    stream = Stream(selection.slices, selection.cycle_length)
     if shuffle:
         window = selection.buffer_size(shuffle_buffer)
         stream = dataclasses.replace(stream, lanes=selection.lanes, seed=seed, window=window)
-    part = index_and_count(shard or (0, 1))[0]
+    worker, _ = index_and_count(shard or (0, 1))
     return Examples(
-        options, stream, seed, position, epoch, repeat, batch_size, drop_remainder, part
+        options, stream, seed, position, epoch, repeat, batch_size, drop_remainder, worker
     )
 
 
 def slice_examples(selection: Selection, part: Slice) -> "Examples":
-    """Those of one of a selection's slices."""
-    own = dataclasses.replace(selection, groups=[[part]])
-    return Examples(ArrayOptions(own), Stream([part], 1, None, None, 1))
+    """Returns the examples of `part`, which is one of the slices of `selection`."""
+    narrowed = dataclasses.replace(selection, groups=[[part]])
+    return Examples(ArrayOptions(narrowed), Stream([part], cycle_length=1))
 
 
 def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -> "Examples":
-    """A shard's first `count` examples, at a cost that does not grow with the manifest."""
+    """Returns a shard's first `count` examples, without looking at any other shard."""
     part = Slice.whole(manifest, shard).cut(0, count)
     check_size(part)
     return slice_examples(Selection(manifest, split.features, tuple(split.features), ()), part)
@@ -100,7 +126,14 @@ def shard_examples(manifest: Manifest, split: Split, shard: Shard, count: int) -
 
 @dataclasses.dataclass(eq=False)
 class Examples(Iterator[Any]):
-    """The iterator that `iter_examples` returns. A pickled or forked copy goes on by itself."""
+    """The iterator that `iter_examples` returns.
+
+    A pickled or forked copy continues from the same position, independently of the original.
+
+    Attributes:
+        seed: The seed that was given or drawn, or None if nothing is random.
+        position: The number of examples given so far, including those skipped at the start.
+    """
 
     _options: ArrayOptions = dataclasses.field(repr=False)
     _stream: Stream = dataclasses.field(repr=False)
@@ -110,21 +143,21 @@ class Examples(Iterator[Any]):
     _repeat: int | None = 1
     _batch_size: int | None = None
     _drop_remainder: bool = False
-    _part: int = 0
+    _worker: int = 0
 
     def __post_init__(self) -> None:
         self._start = self.position
-        self._running: tuple[int, Iterator[tuple[int, Any]]] | None = None  # in which process
+        # The generator that is reading, with the id of the process that started it.
+        self._running: tuple[int, Iterator[tuple[int, Any]]] | None = None
 
     def __len__(self) -> int:
-        """The examples or batches from where it started."""
+        """Returns the number of examples or batches from the starting position to the end."""
         size = self._options.selection.num_records
         if self._repeat is None and size:
-            raise TypeError("with repeat=None, the examples have no end")
-        count, spare = divmod(
-            max(size * (self._repeat or 0) - self._start, 0), self._batch_size or 1
-        )
-        return count + bool(spare and not self._drop_remainder)
+            raise TypeError("The iterator has no length, because repeat=None makes it endless.")
+        remaining = max(size * (self._repeat or 0) - self._start, 0)
+        full_batches, remainder = divmod(remaining, self._batch_size or 1)
+        return full_batches + 1 if remainder and not self._drop_remainder else full_batches
 
     def __bool__(self) -> bool:
         return True
@@ -138,24 +171,28 @@ class Examples(Iterator[Any]):
         try:
             count, element = next(self._running[1])
         except BaseException:
-            self._running = None  # so that a next try goes on here, and does not look like the end
+            # A generator that has raised looks finished. Dropping it makes the next call try the
+            # same position again.
+            self._running = None
             raise
         self.position += count
         return element
 
 
 def _elements(start: Examples) -> Iterator[tuple[int, Any]]:
-    """Each with the number of examples in it."""
+    """Yields `(number of records, example or batch)` from `start.position` on."""
     options, selection = start._options, start._options.selection
     stop = None if start._repeat is None else start._epoch + start._repeat
     records = start._stream.records(start._epoch, stop, start.position)
-    size = start._batch_size or min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
-    place = start._epoch * selection.num_records + start.position
-    while some := list(itertools.islice(records, size)):
-        places = range(place, place + len(some)) if options.is_random else ()
-        seeds = [((start.seed or 0) % 2**64, start._part, own) for own in places]
-        place += len(some)
+    parse_size = min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
+    size = start._batch_size or parse_size
+    # An example's random draws follow from its number among all epochs, so they survive resuming.
+    first = start._epoch * selection.num_records + start.position
+    while batch := list(itertools.islice(records, size)):
+        numbers = range(first, first + len(batch)) if options.is_random else ()
+        seeds = [((start.seed or 0) % 2**64, start._worker, number) for number in numbers]
+        first += len(batch)
         if not start._batch_size:
-            yield from ((1, example) for example in decode_examples(options, some, seeds))
-        elif len(some) == size or not start._drop_remainder:
-            yield len(some), decode_batch(options, some, seeds)
+            yield from ((1, example) for example in decode_examples(options, batch, seeds))
+        elif len(batch) == size or not start._drop_remainder:
+            yield len(batch), decode_batch(options, batch, seeds)

@@ -1,4 +1,4 @@
-"""Follow TFRecord files that are still being written, such as event logs."""
+"""Follows TFRecord files that are still being written, such as event logs."""
 
 import os
 import threading
@@ -10,9 +10,21 @@ from shardmill.format.records import MAX_RECORD_SIZE, Record, read_records
 
 
 class Follower:
-    """Remembers an offset for each file, and yields only what is new.
+    """Remembers how far it has read in each file, and yields only the records that are new.
 
-    Threads may share one follower: each record goes to exactly one of them.
+    Threads may share one follower. Each record then goes to exactly one of them.
+
+    Args:
+        state: The result of an earlier follower's `state()`, to continue where that follower
+            stopped.
+        max_record_size: A record with more bytes than this raises `DataLossError`.
+
+    Example:
+        follower = shardmill.Follower()
+        while True:
+            for record in follower.read("logs/events.tfrecord"):
+                print(len(record.data))
+            time.sleep(5)
     """
 
     def __init__(
@@ -26,9 +38,18 @@ class Follower:
         self._lock = threading.Lock()
 
     def read(self, path: storage.PathLike) -> Iterator[Record]:
-        """Yields the whole records that `path` has gained. A half-written one waits its turn.
+        """Yields the complete records of a file that this follower has not yielded yet.
 
-        Raises `DataLossError` for real damage, and for a file that has shrunk.
+        A record that is only half written is left for a later call.
+
+        Args:
+            path: The path or URL of a plain, GZIP or ZLIB TFRecord file.
+
+        Raises:
+            DataLossError: The file is damaged, or has shrunk since the last call.
+
+        Example:
+            new_records = [record.data for record in follower.read("logs/events.tfrecord")]
         """
         name = os.fspath(path)
         key = os.path.abspath(name) if storage.is_local(name) else name
@@ -46,11 +67,17 @@ class Follower:
                 return
 
     def state(self) -> dict[str, list[int]]:
-        """Each file's offset and record count, fit for JSON. `Follower(state)` continues there."""
+        """Returns `[offset, number of records]` for each file, in a dict that can be saved as JSON.
+
+        Example:
+            saved = json.dumps(follower.state())
+            follower = shardmill.Follower(json.loads(saved))
+        """
         with self._lock:
             return {path: list(place) for path, place in self._places.items()}
 
     def _claim(self, key: str, record: Record, count: int) -> bool:
+        """Moves the file's offset past `record`. Returns False if another thread was first."""
         with self._lock:
             if self._places.get(key, (0, 0))[0] != record.offset:
                 return False

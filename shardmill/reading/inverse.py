@@ -1,4 +1,4 @@
-"""Back from what a model sees to the units and class ids of the source."""
+"""Converts the values that a model sees back to the units and class ids of the source."""
 
 import dataclasses
 import sys
@@ -14,43 +14,51 @@ from shardmill.format.manifest import read_manifest
 
 
 def unscale(path: storage.PathLike, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes a data set's `--normalize` on an example or a batch, as arrays or tensors.
+    """Undoes a data set's `--normalize`, and returns the values in the units of its statistics.
 
-    The result is in the units of the manifest's statistics. Other features pass through. In a
-    feature that has padding or no-data, an exact zero marks them and stays zero; with its
-    length feature at hand, the length decides.
+    Padding and no-data stay zero. If `values` includes a feature's length feature, the length says
+    which steps are padding. Otherwise a step of exact zeros counts as padding. In a feature that
+    can have no-data, an exact zero counts as no-data.
+
+    Args:
+        path: The data set's folder or URL.
+        values: An example or a batch, as a dict of arrays or tensors. Normalized features come back
+            as float32, and all others come back unchanged.
+
+    Example:
+        example = next(shardmill.iter_examples("out/har", "train"))
+        acceleration = shardmill.unscale("out/har", example)["acc"]
     """
     manifest = read_manifest(path)
     normalization = manifest["transform"]["normalization"]
     features = manifest.features
     result = dict(values)
     for name in values.keys() & normalization.keys() & features.keys():
-        line = normalization[name]
-        result[name] = _unscaled(features[name], values, line["scale"], line["offset"])
+        applied = normalization[name]
+        result[name] = _unscaled(features[name], values, applied["scale"], applied["offset"])
     return result
 
 
 def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: Any) -> Any:
+    """Returns `(values - offset) / scale` for one feature, with 0 for padding and no-data."""
     given = batch[feature.name]
-    if (
-        feature.varies
-        and isinstance(given, list)
-        and given
-        and np.ndim(given[0]) >= len(feature.shape)
-    ):
+    is_list = isinstance(given, list) and len(given) > 0
+    if feature.varies and is_list and np.ndim(given[0]) >= len(feature.shape):
+        # This is a batch from `iter_examples`, which has an array for each record.
         return [_unscaled(feature, {feature.name: row}, scale, offset) for row in given]
     xp: Any = sys.modules["tensorflow"] if _is_tensor(given) else np
     is_ragged = hasattr(given, "flat_values")
     if xp is np:
-        batch = {
-            n: np.asarray(batch[n]) for n in (feature.name, feature.length or "") if n in batch
-        }
+        names = (feature.name, feature.length or "")
+        batch = {name: np.asarray(batch[name]) for name in names if name in batch}
     dense = given.flat_values if is_ragged else batch[feature.name]
     scale, offset, rank = np.array(scale), np.array(offset), len(feature.shape)
-    if feature.num_channels > 1 and dense.shape[-1] == 1:  # from the reader's `channel_axis`
+    if feature.num_channels > 1 and dense.shape[-1] == 1:
+        # The reader's option `channel_axis` has added an axis behind the channels.
         scale, offset, rank = scale[..., None], offset[..., None], rank + 1
     restored = scaling.cast((scaling.cast(dense, "float64", xp) - offset) / scale, "float32", xp)
-    if feature.shape and not is_ragged:  # the reader's options may have changed its steps
+    if feature.shape and not is_ragged:
+        # The reader's options may have changed the number of steps.
         shape = tuple(dense.shape[-rank:])
         feature = dataclasses.replace(feature, shape=shape, axes=())
     real = padding.real_values_after_scaling(feature, {**batch, feature.name: dense}, xp)
@@ -60,20 +68,35 @@ def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: An
 
 
 def original_class_ids(path: storage.PathLike, labels: Any) -> np.ndarray:
-    """Maps labels or predicted class indices to the ids of the source's class list. -1 stays."""
+    """Returns the ids that labels have in the source's class list, as an int64 array.
+
+    Args:
+        path: The data set's folder or URL.
+        labels: Labels or predicted class indices, as whole numbers in any shape. The label -1 stays
+            -1.
+
+    Raises:
+        ValueError: The data set has no class ids of its own, or a label is out of range.
+
+    Example:
+        example = next(shardmill.iter_examples("out/tiles", "eval"))
+        ids = shardmill.original_class_ids("out/tiles", example["labels"])
+    """
     class_ids = read_manifest(path).json.get("class_ids")
     if class_ids is None:
-        raise ValueError(f"{path} has no class ids of its own: its labels are the source's")
+        raise ValueError(
+            f"{path} has no class ids of its own. Its labels already are the ids of the source."
+        )
     return ids_of(class_ids, labels)
 
 
 def ids_of(class_ids: Sequence[int], labels: Any, no_label: int = -1) -> np.ndarray:
-    """Each label's entry in `class_ids`, as int64. The label -1 becomes `no_label`."""
+    """Returns each label's entry in `class_ids`, as int64. The label -1 becomes `no_label`."""
     indices = np.asarray(labels)
     if indices.dtype.kind not in "iu" or ((indices < -1) | (indices >= len(class_ids))).any():
         raise ValueError(
-            f"labels must be whole numbers from -1 to {len(class_ids) - 1}; "
-            "take the argmax of class scores first"
+            f"The labels must be whole numbers from -1 to {len(class_ids) - 1}. "
+            "If you have class scores, take the argmax first."
         )
     return np.asarray(np.array([*class_ids, no_label], np.int64)[indices])
 

@@ -1,4 +1,9 @@
-"""Where tiles lie on the one grid of pixels that they share."""
+"""`write_geotiff`, which puts labelled or predicted tiles back together as a map.
+
+The tiles may come in any order, and the map's extent is known only after the last tile. So
+`TileGrid` tracks the extent while `TileSpool` keeps the tiles on disk, and the GeoTIFF is then
+written block by block.
+"""
 
 import contextlib
 import itertools
@@ -15,25 +20,39 @@ from shardmill.format.manifest import read_manifest
 from shardmill.reading.inverse import ids_of
 from shardmill.reading.output_files import explaining_failure, replacing
 
-MAX_SIDE = 250_000  # pixels: 2,500 km at 10 m
-_TOLERANCE = 1e-3  # of a pixel, so that it holds in metres and in degrees alike
+MAX_SIDE = 250_000  # The longest side of a map in pixels, which is 2,500 km at 10 m.
+BLOCK = 256  # The side of a block of the GeoTIFF, in pixels.
+# How far a tile may be off the grid. It is a share of a pixel, so it suits metres and degrees.
+_TOLERANCE = 1e-3
+_KEYS = ("geotransform", "srid", "labels")
+_DTYPES = ("int16", "int32", "int64")
+_CACHE_BYTES = 16 << 20  # By default, GDAL's cache would take a share of the machine's memory.
 
 
 class Georeference(NamedTuple):
-    """`geotransform` is the geotransform, in GDAL's order."""
+    """Where a tile lies on the earth.
+
+    Attributes:
+        geotransform: The six terms in GDAL's order: x, the pixel's width, a rotation, y, a
+            rotation, and the pixel's height.
+        srid: The EPSG code of the reference system, or 0 if there is none.
+    """
 
     geotransform: tuple[float, ...]
     srid: int
 
 
 class TileGrid:
-    """Rows and columns count from the first tile's corner. The extent grows with each tile."""
+    """The grid of pixels that all tiles share, with an extent that grows to hold each new tile.
+
+    Rows and columns count from the corner of the first tile, so they can be negative.
+    """
 
     def __init__(self, first: Georeference) -> None:
         self.srid = first.srid
         self.top = self.left = self._bottom = self._right = 0
         self._first = first.geotransform
-        # The outermost tiles' own coordinates, since computing them would round.
+        # The map's corner is copied from the outermost tiles, because computing it would round.
         self._x, self._y = first.geotransform[0], first.geotransform[3]
 
     @property
@@ -42,11 +61,15 @@ class TileGrid:
 
     @property
     def geotransform(self) -> tuple[float, ...]:
-        """The geotransform of the whole."""
+        """The geotransform of the whole map."""
         return self._x, self._first[1], 0.0, self._y, 0.0, self._first[5]
 
     def add(self, place: Georeference, height: int, width: int) -> tuple[int, int]:
-        """Gives the tile's first row and column. Raises `ValueError` if it does not fit in."""
+        """Extends the map to hold a tile, and returns the tile's first row and column.
+
+        Raises:
+            ValueError: The tile does not lie on this grid, or would make the map too large.
+        """
         x, x_size, x_turn, y, y_turn, y_size = place.geotransform
         if (
             not all(map(math.isfinite, place.geotransform))
@@ -55,11 +78,11 @@ class TileGrid:
             or 0 in (x_size, y_size)
         ):
             raise ValueError(
-                f"{place.geotransform} is not the geotransform of a grid without rotation"
+                f"{place.geotransform} is not the geotransform of a grid without rotation."
             )
         if place.srid != self.srid:
             raise ValueError(
-                f"the tiles have several reference systems: srid {self.srid} and {place.srid}. "
+                f"The tiles have several reference systems: srid {self.srid} and {place.srid}. "
                 "Write a file for each."
             )
         row = self._pixel_index(place, y - self._first[3], y_size, self._first[5], height)
@@ -76,12 +99,20 @@ class TileGrid:
     def _pixel_index(
         self, place: Georeference, distance: float, size: float, step: float, length: int
     ) -> int:
-        """Along one axis. `size` is the tile's pixel size, and `step` the grid's."""
+        """Returns the row or the column at which a tile starts, and checks that it is on the grid.
+
+        Args:
+            place: The tile's georeference, for error messages.
+            distance: How far the tile is from the first tile along this axis, in map units.
+            size: The tile's pixel size along this axis.
+            step: The grid's pixel size along this axis.
+            length: The tile's number of pixels along this axis.
+        """
         start = distance / step
         self._check_side(place, abs(start))
         if abs(start - round(start)) > _TOLERANCE or abs(size / step - 1) * length > _TOLERANCE:
             raise ValueError(
-                f"the tiles are not on one grid: {place.geotransform} does not line up with "
+                f"The tiles are not on one grid: {place.geotransform} does not line up with "
                 f"{self._first}. Write a file for each grid, and keep geotransforms float64."
             )
         return round(start)
@@ -89,19 +120,16 @@ class TileGrid:
     def _check_side(self, place: Georeference, side: float) -> None:
         if side > MAX_SIDE:
             raise ValueError(
-                f"with the tile at {place.geotransform} the mosaic would be {side:,.0f} pixels a side or "
-                f"more, and the limit is {MAX_SIDE:,}. Write a file for each region."
+                f"With the tile at {place.geotransform}, a side of the map would have {side:,.0f} "
+                f"pixels or more, and the limit is {MAX_SIDE:,}. Write a file for each region."
             )
 
 
-# Tiles that come in any order wait on disk, and come back as whole blocks of the mosaic.
-
-
-BLOCK = 256  # pixels a side
-
-
 class TileSpool:
-    """SQLite sorts on disk, so memory does not depend on the number of tiles."""
+    """Keeps tiles in a SQLite file, and gives them back as whole blocks of the map.
+
+    SQLite sorts on disk, so the memory that is needed does not grow with the number of tiles.
+    """
 
     def __init__(self, path: str) -> None:
         self._db = sqlite3.connect(path)
@@ -118,15 +146,16 @@ class TileSpool:
         self._db.close()
 
     def add(self, row: int, column: int, pixels: np.ndarray) -> None:
-        """`pixels` is [y, x]."""
+        """Stores the `pixels` [y, x] of a tile that starts at this row and column of the grid."""
         values = (row, column, *pixels.shape, pixels.dtype.str, pixels.tobytes())
         self._db.execute("INSERT INTO tiles VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
 
     def blocks(
         self, grid: TileGrid, dtype: str, nodata: int
     ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """The row, column and pixels of each block that a tile touches. Where tiles overlap, the
-        last one with a value counts.
+        """Yields the first row, the first column and the pixels of each block that a tile touches.
+
+        Where tiles overlap, a pixel comes from the last tile in which it is not `nodata`.
         """
         self._db.executemany(
             "INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", self._touched_blocks(grid)
@@ -147,6 +176,7 @@ class TileSpool:
             yield top, left, block
 
     def _touched_blocks(self, grid: TileGrid) -> Iterator[tuple[int, int, int]]:
+        """Yields a block's first row and column, and a tile's id, wherever the two overlap."""
         for tile, y, x, height, width in self._db.execute(
             "SELECT id, y, x, height, width FROM tiles"
         ):
@@ -156,34 +186,32 @@ class TileSpool:
                     yield top, left, tile
 
 
-# `write_geotiff`: labelled or predicted tiles, back on a map.
-
-
-_KEYS = ("geotransform", "srid", "labels")
-_DTYPES = ("int16", "int32", "int64")
-_CACHE_BYTES = 16 << 20  # GDAL's own default is a share of the machine's memory
-
-
 def write_geotiff(
     data_set: storage.PathLike,
     batches: Iterable[Mapping[str, Any]] | Mapping[str, Any],
     path: storage.PathLike,
 ) -> None:
-    """Writes tiles as one GeoTIFF of the data set's original class ids, or of the labels
-    themselves if it has none. The label -1 and pixels without a tile are no-data.
+    """Writes tiles of labels as one GeoTIFF.
+
+    The pixels are the data set's original class ids, or the labels themselves if it has no such
+    ids. The label -1, and pixels that no tile covers, become no-data.
 
     Args:
         data_set: The data set's folder or URL.
-        batches: Examples or batches of them, as arrays or tensors: `geotransform` [6], `srid` and
-            whole-number `labels` [y, x]. They are read once, and may come in any order. Where
-            tiles overlap, the last one with a label counts.
-        path: A local file. It is replaced only once the new one is whole. The tiles wait in a
-            temporary folder beside it.
+        batches: Examples or batches, as dicts of arrays or tensors. An example has `geotransform`
+            [6], `srid` and whole-number `labels` [y, x]. The tiles are read once, and may come in
+            any order. Where they overlap, a pixel comes from the last tile that has a label there.
+        path: The local file to write. An existing file is replaced only once the new one is
+            complete. Meanwhile the tiles are kept in a temporary folder beside it.
 
     Raises:
-        ValueError: The tiles have several reference systems, are not on one grid, or span more
-            than 250,000 pixels.
+        ValueError: The tiles have several reference systems, are not on one grid, or span more than
+            250,000 pixels along a side.
         OSError: The file cannot be written, for example because the disk is full.
+
+    Example:
+        tiles = shardmill.iter_examples("out/tiles", "eval")
+        shardmill.write_geotiff("out/tiles", tiles, "labels.tif")
     """
     rasterio = _import_rasterio()
     path = storage.plain_path(path)
@@ -191,7 +219,9 @@ def write_geotiff(
         raise ValueError(f"{path} is a URL. Write a local file, and copy it there.")
     target = Path(path).absolute()
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"{target.parent} is no folder, so {target.name} has no place")
+        raise FileNotFoundError(
+            f"{target} cannot be written, because {target.parent} is not a folder."
+        )
     class_ids = read_manifest(data_set).json.get("class_ids")
     nodata = min(class_ids) - 1 if class_ids and -1 in class_ids else -1
     tiles = _unbatched_tiles([batches] if isinstance(batches, Mapping) else batches)
@@ -211,7 +241,7 @@ def _import_rasterio() -> Any:
         import rasterio
     except ImportError:
         raise ImportError(
-            "write_geotiff needs rasterio. Install shardmill with its extra: pip install rasterio."
+            "write_geotiff needs rasterio. Install it with: pip install rasterio"
         ) from None
     return rasterio
 
@@ -219,9 +249,10 @@ def _import_rasterio() -> Any:
 def _unbatched_tiles(
     batches: Iterable[Mapping[str, Any]],
 ) -> Iterator[tuple[Georeference, np.ndarray]]:
+    """Checks the shapes in each example or batch, and yields each tile's place and labels."""
     for batch in batches:
         if not isinstance(batch, Mapping) or any(key not in batch for key in _KEYS):
-            raise ValueError(f"each batch must be a dict with {', '.join(_KEYS)}")
+            raise ValueError(f"Each batch must be a dict with the keys {', '.join(_KEYS)}.")
         geotransform, srids, labels = (np.asarray(batch[key]) for key in _KEYS)
         shapes = f"{list(geotransform.shape)}, {list(srids.shape)} and {list(labels.shape)}"
         if geotransform.ndim == 1:
@@ -233,10 +264,9 @@ def _unbatched_tiles(
                 f"without a batch axis, not {shapes}. Take the argmax of class scores, and one "
                 "date of labels per date."
             )
-        for own, srid, tile in zip(
-            geotransform, np.broadcast_to(srids, len(labels)), labels, strict=True
-        ):
-            yield Georeference(tuple(map(float, own)), int(srid)), tile
+        srids = np.broadcast_to(srids, len(labels))
+        for terms, srid, tile in zip(geotransform, srids, labels, strict=True):
+            yield Georeference(tuple(map(float, terms)), int(srid)), tile
 
 
 def _spool_tiles(
@@ -245,7 +275,10 @@ def _spool_tiles(
     class_ids: Sequence[int] | None,
     nodata: int,
 ) -> tuple[TileGrid, str]:
-    """Gives the tiles' grid, and a dtype that holds all class ids, whichever of them occur."""
+    """Adds the tiles to `spool` as class ids, and returns their grid and the map's dtype.
+
+    The dtype holds all of the data set's class ids, including those that no tile has.
+    """
     grid = None
     dtype = _dtype_for([nodata, *(class_ids or ())])
     for place, labels in tiles:
@@ -253,7 +286,8 @@ def _spool_tiles(
             ids = ids_of(class_ids, labels, nodata)
         elif labels.dtype.kind not in "iu" or not -1 <= labels.min() <= int(labels.max()) < 2**63:
             raise ValueError(
-                "labels must be whole numbers from -1 up; take the argmax of class scores first"
+                "The labels must be whole numbers from -1 up. If you have class scores, take the "
+                "argmax first."
             )
         else:
             ids = labels
@@ -261,11 +295,12 @@ def _spool_tiles(
         grid = grid or TileGrid(place)
         spool.add(*grid.add(place, *ids.shape), ids.astype(dtype))
     if grid is None:
-        raise ValueError("there are no tiles to write")
+        raise ValueError("There are no tiles to write, because the batches are empty.")
     return grid, dtype
 
 
 def _dtype_for(values: Sequence[int]) -> str:
+    """Returns the smallest of int16, int32 and int64 that holds all `values`."""
     low, high = min(values), max(values)
     return next(name for name in _DTYPES if np.iinfo(name).min <= low <= high <= np.iinfo(name).max)
 
@@ -273,6 +308,8 @@ def _dtype_for(values: Sequence[int]) -> str:
 def _write_blocks(
     rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid, dtype: str, nodata: int
 ) -> None:
+    """Writes the spooled tiles to a GeoTIFF, and checks that the file reads back the same."""
+
     def blocks() -> Iterator[tuple[Any, np.ndarray]]:
         for row, column, block in spool.blocks(grid, dtype, nodata):
             yield rasterio.windows.Window(column, row, block.shape[1], block.shape[0]), block
@@ -292,12 +329,13 @@ def _write_blocks(
         blockxsize=BLOCK,
         blockysize=BLOCK,
         compress="deflate",
-        sparse_ok=True,  # blocks without a tile take neither time nor room
+        sparse_ok=True,  # Blocks without a tile then take neither time nor room.
         bigtiff="if_safer",
     ) as file:
         for window, block in blocks():
             file.write(block, 1, window=window)
-    # GDAL writes the last blocks as it closes the file, and a full disk raises nothing then.
+    # GDAL writes the last blocks as it closes the file, and raises nothing if the disk is full by
+    # then. So the file is read back and compared.
     try:
         with rasterio.open(path, driver="GTiff") as file:
             is_whole = all(np.array_equal(file.read(1, window=w), block) for w, block in blocks())

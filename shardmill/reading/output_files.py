@@ -1,4 +1,4 @@
-"""How the reader package writes a local file: either whole, or not at all."""
+"""Writes a local file, such as a map or a report, either completely or not at all."""
 
 import contextlib
 import errno
@@ -13,10 +13,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Gives the path of a draft, which replaces `target` if the block ends without an error.
+    """Yields the path of a draft, which replaces `target` if the block ends without an error.
 
-    The draft lies in a temporary folder beside `target`. The caller may keep other scratch files
-    in that folder, and they are removed with it.
+    The draft lies in a temporary folder beside `target`. The caller may keep other scratch files in
+    that folder, and they are removed with it.
     """
     with explaining_failure(target):
         scratch = tempfile.TemporaryDirectory(prefix=".shardmill-", dir=target.parent)

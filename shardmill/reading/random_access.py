@@ -1,4 +1,4 @@
-"""`source`: a data set's examples by their position, for Grain and PyTorch's `DataLoader`."""
+"""`source`, which reads examples by their position, for Grain and PyTorch's `DataLoader`."""
 
 import bisect
 import collections
@@ -35,10 +35,21 @@ def source(
     seed: int | None = None,
     epoch: int = 0,
 ) -> "Source":
-    """A split as a sequence of NumPy examples, in the order in which they are stored.
+    """Returns a split as a sequence of NumPy examples, in the order in which they are stored.
 
-    The arguments mean what they do in `shardmill.load`. Without a `seed`, sampling and flips differ
-    at each reading. With one, they follow from it, the position and the source's `epoch`.
+    Args:
+        path: The data set's folder or URL.
+        split: A split's name, a pattern such as `train/*`, a slice such as `train[:90%]`, or
+            several of these joined by `+`. A list of such strings gives a list of sources.
+        features, classes, as_supervised, one_hot, num_classes, channel_axis, max_frames,
+            temporal_samples, augment: These mean the same as in `shardmill.load`.
+        seed: Without a seed, the sampled steps and the flips differ each time an example is read.
+            With a seed, they depend only on the seed, the epoch and the example's position.
+        epoch: The number of the epoch. Set the source's attribute `epoch` to get new draws.
+
+    Example:
+        examples = shardmill.source("out/har", "train")
+        print(len(examples), examples[0]["label"])
     """
     selection = select(path, split, features, classes=classes)
     selection.warn_if_unindexed()
@@ -57,7 +68,11 @@ def source(
 
 
 class Source:
-    """It keeps no file open and reading leaves it as it is, so threads and forks may share it."""
+    """The sequence of examples that `source` returns.
+
+    A source keeps no file open, and reading does not change it, so threads and forked processes may
+    share one.
+    """
 
     def __init__(self, options: ArrayOptions, split: str, seed: int | None, epoch: int) -> None:
         self._options = options
@@ -71,12 +86,12 @@ class Source:
         return self._starts[-1]
 
     def __repr__(self) -> str:
-        """Grain resumes a checkpoint only with a source that has the same."""
+        """Identifies the records. Grain resumes a checkpoint only if this text is unchanged."""
         selection = self._options.selection
         shards = "".join(shard.sha256 for shard in selection.manifest.shards)
         classes = b"" if selection.classes is None else selection.classes.tobytes()
-        records = hashlib.sha256(shards.encode() + classes).hexdigest()[:12]
-        return f"shardmill.source({self._split!r}, {len(self)} records, {records})"
+        digest = hashlib.sha256(shards.encode() + classes).hexdigest()[:12]
+        return f"shardmill.source({self._split!r}, {len(self)} records, {digest})"
 
     def __iter__(self) -> Iterator[Any]:
         records = ((part.path, data) for part in self._slices for data in read_slice(part))
@@ -87,22 +102,28 @@ class Source:
         return self.__getitems__([position])[0]
 
     def __getitems__(self, positions: Sequence[SupportsIndex]) -> list[Any]:
-        """Reads each block once, however many of them it holds."""
+        """Returns the examples at several positions, and reads each block of a shard only once."""
         checked = [self._checked(position) for position in positions]
+        if not checked:
+            return []
         by_slice = collections.defaultdict(list)
         for position in sorted(set(checked)):
             by_slice[bisect.bisect_right(self._starts, position) - 1].append(position)
         found: dict[int, LocatedRecord] = {}
-        for index, own in by_slice.items():
+        for index, wanted in by_slice.items():
             part, start = self._slices[index], self._starts[index]
-            records = _records(part, [part.number(position - start) for position in own])
-            found.update(zip(own, zip(itertools.repeat(part.path), records)))
-        return self._examples([found[position] for position in checked], checked) if found else []
+            records = _records(part, [part.number(position - start) for position in wanted])
+            for position, data in zip(wanted, records):
+                found[position] = part.path, data
+        return self._examples([found[position] for position in checked], checked)
 
     def _checked(self, position: SupportsIndex) -> int:
+        """Checks that `position` is in range, and returns it counted from the start."""
         number, size = operator.index(position), len(self)
         if not -size <= number < size:
-            raise IndexError(f"{self._split!r} has {size:,} records, and none at {number:,}")
+            raise IndexError(
+                f"{self._split!r} has {size:,} records, so the position {number:,} is out of range."
+            )
         return number % size
 
     def _examples(self, records: Sequence[LocatedRecord], positions: Sequence[int]) -> list[Any]:
@@ -113,6 +134,7 @@ class Source:
 
 
 def _records(part: Slice, numbers: list[int]) -> list[bytes]:
+    """Returns the serialized records with these ascending numbers in the shard of `part`."""
     if part.index:
         return fetch_records(part, numbers)
     wanted = dataclasses.replace(part, only=np.array(numbers)).cut(0, len(numbers))

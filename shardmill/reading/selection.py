@@ -1,4 +1,4 @@
-"""Which features and which records a reader is asked for."""
+"""Turns a reader's arguments into the features and the records that it has to read."""
 
 import dataclasses
 import functools
@@ -19,15 +19,25 @@ from shardmill.reading import order, subsets
 from shardmill.reading.slices import Slice, check_size
 from shardmill.reading.subsets import SplitSlices, keep_classes, renumbering_table, resolve_splits
 
+# The default shuffle buffer holds this many records, unless they would exceed this size on disk.
+_SHUFFLE_RECORDS = 10_000
+_SHUFFLE_BYTES = 256 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """
+    """The features and the records that a reader was asked for.
+
     Attributes:
-        features: All that the splits have.
-        groups: The slices of each split, in the order in which they are stored.
-        classes: With `classes=`, each label's new number.
-        first_run: Its name, if the records are those of several runs.
+        manifest: The data set's manifest.
+        features: All features of the selected splits.
+        wanted: The names of the features that the caller asked for.
+        groups: A list of slices for each selected split, in the order in which they are stored.
+            When workers share the records of several runs, there is a list for each run's part of a
+            split.
+        classes: With `classes=`, the table of each label's new number. See
+            `subsets.renumbering_table`.
+        first_run: The digest of the first run, if the records were written by several runs.
     """
 
     manifest: Manifest
@@ -39,7 +49,7 @@ class Selection:
 
     @functools.cached_property
     def slices(self) -> tuple[Slice, ...]:
-        """Those of several splits alternate, so that a pattern mixes them without shuffling."""
+        """All slices. The groups alternate, so that splits are mixed even without shuffling."""
         rows = itertools.zip_longest(*self.groups)
         return tuple(part for row in rows for part in row if part is not None)
 
@@ -58,7 +68,11 @@ class Selection:
 
     @property
     def cycle_length(self) -> int:
-        """The shards that take turns. One is a fair sample only of its own part of a split."""
+        """The number of shards that are open at once and give a record in turn.
+
+        If splits share shards, a split consists of several folders, and a shard is a fair sample
+        only of its own folder. The cycle then grows to the number of folders, up to a limit.
+        """
         if not self.manifest.parts:
             return order.CYCLE_LENGTH
         folders = {posixpath.dirname(part.path) for part in self.slices}
@@ -66,32 +80,32 @@ class Selection:
 
     @property
     def lanes(self) -> order.Lanes | None:
-        """For a shuffled epoch, if there are runs to mix."""
-        return (
-            order.Lanes.of(self.slices, self.first_run) if self.first_run and self.slices else None
-        )
+        """The lanes that mix several runs in a shuffled epoch, or None if there is only one run."""
+        if not self.first_run or not self.slices:
+            return None
+        return order.Lanes.of(self.slices, self.first_run)
 
     @property
     def record_bytes(self) -> float:
-        """On disk, on average."""
+        """The average size of a record on disk, in bytes."""
         size = sum(part.num_bytes for part in self.slices)
         return max(size, 1) / max(sum(part.total for part in self.slices), 1)
 
     def with_companions(self, names: Sequence[str]) -> dict[str, Feature]:
-        """`names`, and the stored features that their values depend on."""
+        """Returns the features `names`, together with the features that their values depend on."""
         needed = {other for name in names for other in (name, *self.features[name].companions)}
         return {name: feature for name, feature in self.features.items() if name in needed}
 
     def buffer_size(self, asked: int | None) -> int:
-        """The records to shuffle among: 10,000, or as many as fill 256 MiB on disk."""
+        """Returns the number of records to shuffle among: `asked`, or else the default."""
         if asked is not None:
             return require_count("shuffle_buffer", asked)
         records = sum(part.total for part in self.slices)
         size = sum(part.num_bytes for part in self.slices)
-        return max(1, min(10_000, (256 << 20) * records // max(size, 1)))
+        return max(1, min(_SHUFFLE_RECORDS, _SHUFFLE_BYTES * records // max(size, 1)))
 
     def warn_if_unindexed(self) -> None:
-        """Says once that a data set has no index, when one would have saved time."""
+        """Warns once if a shard has no index. A reader calls this when it will skip records."""
         if not all(part.index for part in self.slices):
             _warn_once_of_no_index(self.manifest.folder)
 
@@ -104,7 +118,11 @@ def select(
     equal_parts: bool = False,
     classes: Sequence[int | str] | None = None,
 ) -> Selection:
-    """The split's slices come first, then the classes, and then the worker's part."""
+    """Reads the manifest, finds the records to read, and checks the sizes of their shards.
+
+    The slices in `split` are applied first, then `classes`, and last the worker's `shard`. The
+    arguments mean the same as in `shardmill.load`.
+    """
     manifest = read_manifest(path)
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
@@ -117,17 +135,20 @@ def select(
                 f"{split!r} has no feature {name!r}. Its features: {', '.join(available)}"
             )
     index, count = subsets.index_and_count(shard or (0, 1))
-    groups, table, label = [own.slices for own in chosen], None, label_among(available)
+    groups = [taken.slices for taken in chosen]
+    label = label_among(available)
+    table = None
     with ThreadPoolExecutor(16) as pool:
         if classes is not None:
             if not label:
-                raise ValueError(f"classes needs labels, and {split!r} has none")
+                raise ValueError(f"The option classes needs labels, and {split!r} has none.")
             table = renumbering_table(manifest, classes)
             if lists_labels(label):
                 keep = functools.partial(keep_classes, label=label, table=table)
                 groups = [list(filter(None, pool.map(keep, group))) for group in groups]
         runs = list(dict.fromkeys(order.run_of(part) for group in groups for part in group))
-        if len(runs) > 1 and count > 1:  # so that each worker has its share of every run
+        if len(runs) > 1 and count > 1:
+            # Each group is shared out by itself, so every worker gets a share of every run.
             groups = [series for group in groups for series in order.group_by_folder_and_run(group)]
         groups = subsets.worker_share(groups, index, count, equal_parts)
         first_run = runs[0] if len(runs) > 1 else None
@@ -139,6 +160,7 @@ def select(
 
 
 def require_count(name: str, value: int, least: int = 1) -> int:
+    """Returns `value`, or raises `ValueError` unless it is a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return value
@@ -147,6 +169,7 @@ def require_count(name: str, value: int, least: int = 1) -> int:
 def _common_features(
     manifest: Manifest, chosen: list[SplitSlices], spec: str
 ) -> dict[str, Feature]:
+    """Returns the features of the chosen splits, which must be the same in all of them."""
     first = manifest.splits[chosen[0].split].features
     for other in chosen[1:]:
         theirs = manifest.splits[other.split].features
@@ -161,7 +184,7 @@ def _common_features(
 @functools.cache
 def _warn_once_of_no_index(folder: str) -> None:
     logging.getLogger("shardmill").warning(
-        "%s has shards without an index, so finding a record means inflating all before it. "
-        "`shardmill index` adds one.",
+        "%s has shards without an index, so finding a record means reading all the records before "
+        "it. Run `shardmill index` to add the indexes.",
         folder,
     )

@@ -1,4 +1,8 @@
-"""A stretch of a shard's records."""
+"""A slice is a range of the records of one shard. This module reads a slice's bytes.
+
+If the shard has an index, only the blocks that hold wanted records are fetched. Otherwise the shard
+is read from its start.
+"""
 
 import bisect
 import collections
@@ -17,13 +21,21 @@ from shardmill.format.index import Blocks, IndexFile, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
 
+CHUNK_BYTES = 4 << 20  # About this many uncompressed bytes are fetched at a time.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slice:
-    """The records `start` to `stop` of a shard that holds `total`.
+    """The records of one shard from the number `start` up to, but not including, `stop`.
+
+    A record's number counts within the shard. Its position counts among the slice's wanted records.
 
     Attributes:
-        only: The numbers of those that are wanted, rising, unless all are.
+        path: The shard's full path or URL.
+        total: The number of records in the whole shard.
+        num_bytes: The size of the whole shard on disk.
+        index: The shard's index file, if it has one.
+        only: The ascending numbers of the wanted records, or None if the whole range is wanted.
     """
 
     path: str
@@ -36,6 +48,7 @@ class Slice:
 
     @classmethod
     def whole(cls, manifest: Manifest, shard: Shard) -> "Slice":
+        """Returns the slice that holds all records of `shard`."""
         total, index = shard.num_records, manifest.index_of(shard)
         return cls(manifest.locate(shard.path), 0, total, total, shard.num_bytes, index)
 
@@ -48,13 +61,15 @@ class Slice:
         return self.start > 0 or self.only is not None
 
     def number(self, position: int) -> int:
+        """Returns the number in the shard of the wanted record at `position`."""
         return self.start + position if self.only is None else int(self.only[position])
 
     def numbers(self) -> list[int] | range:
+        """Returns the numbers in the shard of all wanted records."""
         return range(self.start, self.stop) if self.only is None else self.only.tolist()
 
     def cut(self, start: int, stop: int) -> "Slice":
-        """By position among its wanted records, of which at least one is left."""
+        """Returns the slice of the positions from `start` to `stop`, which must not be empty."""
         stop = min(stop, len(self))
         only = None if self.only is None else self.only[start:stop]
         first, last = self.number(start), self.number(stop - 1)
@@ -62,7 +77,7 @@ class Slice:
 
 
 def cut_slices(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice]:
-    """The positions `start` to `stop` of slices in a row."""
+    """Yields the slices for the positions from `start` to `stop`, counted across all `slices`."""
     for part in slices:
         if max(start, 0) < min(stop, len(part)):
             yield part.cut(max(start, 0), stop)
@@ -70,6 +85,7 @@ def cut_slices(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice
 
 
 def check_size(part: Slice) -> None:
+    """Raises `DataLossError` if the shard is missing or its size is not the manifest's."""
     try:
         size = storage.size(part.path)
     except FileNotFoundError:
@@ -77,8 +93,8 @@ def check_size(part: Slice) -> None:
     if size != part.num_bytes:
         raise DataLossError(
             part.path,
-            f"the shard has {size:,} bytes and the manifest says {part.num_bytes:,}: "
-            "it was cut or changed",
+            f"the shard has {size:,} bytes and the manifest says {part.num_bytes:,}, so the shard "
+            "was cut or changed",
         )
 
 
@@ -86,16 +102,17 @@ def missing_shard_error(part: Slice) -> DataLossError:
     return DataLossError(part.path, "the manifest lists this shard, and it is missing")
 
 
-# A slice's serialized records: by blocks where the shard has an index, or else from its start.
-
-
-CHUNK_BYTES = 4 << 20  # uncompressed, of what is fetched at a time
-
-
 def read_slice(
     part: Slice, pool: Executor | None = None, chunk_bytes: int = CHUNK_BYTES
 ) -> Iterator[bytes]:
-    """With a `pool`, the next chunk is fetched and inflated there while this one is used."""
+    """Returns an iterator over the serialized records of a slice.
+
+    Args:
+        part: The slice to read.
+        pool: If the shard has an index, this pool fetches and inflates the next chunk of records
+            while the caller uses the current chunk.
+        chunk_bytes: The approximate size of a chunk, in uncompressed bytes.
+    """
     if not part.index:
         return _read_from_start(part)
     chunks = _chunks(part, _cached_blocks(part.index), chunk_bytes)
@@ -105,28 +122,35 @@ def read_slice(
 
 
 def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
-    """The records of these rising numbers in an indexed shard. Neighbouring blocks are one read."""
+    """Returns the records with these ascending numbers from a shard that has an index.
+
+    Blocks that lie next to each other are fetched in one read.
+    """
     assert part.index
     blocks = _cached_blocks(part.index)
     found: list[bytes] = []
     while (done := len(found)) < len(numbers):
+        # The blocks from `first` to `stop` are read at once, and hold `numbers[done:end]`.
         first = int(blocks.records.searchsorted(numbers[done], "right")) - 1
-        if numbers[-1] - numbers[done] == len(numbers) - 1 - done:  # without a gap
+        rest_is_consecutive = numbers[-1] - numbers[done] == len(numbers) - 1 - done
+        if rest_is_consecutive:
             stop, end = int(blocks.records.searchsorted(numbers[-1], "right")), len(numbers)
         else:
             stop, end = first + 1, bisect.bisect_left(numbers, blocks.records[first + 1])
+            # Extend the read for as long as the next block holds a wanted record too.
             while end < len(numbers) and numbers[end] < blocks.records[stop + 1]:
                 stop, end = stop + 1, bisect.bisect_left(numbers, blocks.records[stop + 1])
         found += _read_blocks(part, blocks, first, stop, numbers[done:end])
     return found
 
 
-@functools.lru_cache(2048)  # at most 200 kB for a shard of the default size
+@functools.lru_cache(2048)  # An entry takes at most 200 kB for a shard of the default size.
 def _cached_blocks(file: IndexFile) -> Blocks:
     return read_index(file)[0]
 
 
 def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
+    """Yields the slice's record numbers in chunks whose blocks span about `size` bytes."""
     numbers, done = part.numbers(), 0
     while done < len(numbers):
         first = blocks.records.searchsorted(numbers[done], "right") - 1
@@ -139,6 +163,7 @@ def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
 def _fetch_ahead(
     part: Slice, chunks: Iterator[Sequence[int]], pool: Executor
 ) -> Iterator[list[bytes]]:
+    """Yields the records of each chunk, while `pool` already fetches the next chunk."""
     pending: collections.deque[Future[list[bytes]]] = collections.deque()
     for numbers in chunks:
         pending.append(pool.submit(fetch_records, part, numbers))
@@ -150,24 +175,28 @@ def _fetch_ahead(
 def _read_blocks(
     part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
 ) -> list[bytes]:
+    """Reads the blocks from `first` to `stop`, and returns the records `numbers` from them."""
     size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
     try:
         data = storage.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
-        if blocks.offsets[0]:  # behind a GZIP header
+        if blocks.offsets[0]:  # Only a GZIP shard has a header before its first block.
             data = igzip_lib.IgzipDecompressor().decompress(data, size)
         return pick_records(data, blocks.records.item(first), numbers)
     except FileNotFoundError:
         raise missing_shard_error(part) from None
     except (ValueError, igzip_lib.IsalError):
         pass
-    # Reading in order tells the place and the cause.
+    # The blocks could not be read. Reading the whole shard raises an error that names the damaged
+    # record and the cause. If the shard turns out to be sound, it does not belong to this index.
     whole = Slice(part.path, 0, part.total, part.total, part.num_bytes, None)
     collections.deque(_read_from_start(whole), maxlen=0)
-    raise DataLossError(part.path, "the shard does not fit its index: it has been replaced")
+    raise DataLossError(
+        part.path, "the shard does not fit its index, so the shard has been replaced"
+    )
 
 
 def _read_from_start(part: Slice) -> Iterator[bytes]:
-    """Checks the count when it reaches the end of the shard."""
+    """Yields a slice's records without an index, and checks the count at the end of the shard."""
     count = offset = 0
     wanted = part.numbers() if part.only is None else set(part.numbers())
     try:
@@ -175,12 +204,15 @@ def _read_from_start(part: Slice) -> Iterator[bytes]:
     except FileNotFoundError:
         raise missing_shard_error(part) from None
     for count, record in enumerate(records, start=1):
-        # The consumer may never ask for more, so the stream's end is read before the last record.
+        # The caller may never ask for a record after the last, so the end of the file is checked
+        # before the last record is yielded.
         if count == part.total and next(records, None):
-            raise DataLossError(part.path, f"more than the manifest's {part.total} records")
+            cause = f"the shard holds more than the manifest's {part.total} records"
+            raise DataLossError(part.path, cause)
         offset = record.next_offset
         if count - 1 in wanted:
             yield record.data
         if count == part.stop:
             return
-    raise TruncatedError(part.path, f"the manifest lists {part.total} records", count, offset)
+    cause = f"the shard ends here, but the manifest lists {part.total} records"
+    raise TruncatedError(part.path, cause, count, offset)

@@ -1,4 +1,9 @@
-"""Splits as TFDS spells them: `train[:90%]`, `train[100:200]`, and sums of such with `+`."""
+"""The three ways to read only some of a data set's records.
+
+The argument `split` can name slices as TFDS does, such as `train[:90%]` or `train[100:200]`, and
+can join several with `+`. The option `classes` keeps the records of some classes. The option
+`shard` keeps one worker's share. Each of them results in slices of shards.
+"""
 
 import dataclasses
 import numbers
@@ -15,6 +20,9 @@ from shardmill.format.index import Labels, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.reading.slices import Slice, cut_slices, read_slice
 
+# The readers' option `shard`: a pair `(index, count)`, or a list of pairs for a part of a part.
+WorkerPart = tuple[int, int] | Sequence[tuple[int, int]]
+
 _END = r"\s*(-?\d[\d_]*(?:\.\d+)?%|-?\d[\d_]*)?\s*"
 _SLICED = re.compile(rf"(.+?)\s*\[{_END}:{_END}\]")
 _LOOKS_SLICED = re.compile(r".*\[.*[:%].*")
@@ -22,7 +30,7 @@ _LOOKS_SLICED = re.compile(r".*\[.*[:%].*")
 
 @dataclasses.dataclass(frozen=True)
 class SplitSlices:
-    """What one term takes of one split, in the order in which it is stored."""
+    """The records that one term, such as `train[:90%]`, takes from one split, in stored order."""
 
     split: str
     slices: list[Slice]
@@ -32,9 +40,14 @@ class SplitSlices:
 
 
 def resolve_splits(manifest: Manifest, spec: str) -> list[SplitSlices]:
+    """Returns the records that a reader's argument `split` names, for each term and split.
+
+    If two terms overlap, as in `train+train[:10%]`, the shared records are listed twice.
+    """
     is_name = not isinstance(spec, str) or spec in manifest.splits
-    # A name may have a plus in it, and a pattern may stand for such a name. But a slice is never
-    # taken for a pattern's set of characters, as which `*[:80%]` would match `fold0`.
+    # A split's name may contain a plus, so the whole text is first tried as a name or a pattern.
+    # Text that looks like a slice is never tried as a pattern: a glob would take the brackets of
+    # `*[:80%]` for a set of characters, and would match `fold0`.
     if is_name or (
         not _LOOKS_SLICED.fullmatch(spec) and split_patterns.matching(spec, manifest.splits)
     ):
@@ -43,43 +56,54 @@ def resolve_splits(manifest: Manifest, spec: str) -> list[SplitSlices]:
 
 
 def _resolve_term(manifest: Manifest, term: str) -> Iterator[SplitSlices]:
+    """Yields the records that one term takes from each split that it matches.
+
+    Percentages apply to each split by itself. Positions count across all matching splits.
+    """
     found = _SLICED.fullmatch(term)
     if not found or _LOOKS_SLICED.fullmatch(found[1]):
         if _LOOKS_SLICED.fullmatch(term):
-            raise ValueError(f"{term!r} is no slice. Write train[:90%] or train[100:200].")
+            raise ValueError(
+                f"{term!r} is not a valid slice. Write one like train[:90%] or train[100:200]."
+            )
         yield from _whole_splits(manifest, term)
         return
     pattern, *ends = found.groups()
     splits = list(_whole_splits(manifest, pattern))
-    units = {end.endswith("%") for end in ends if end}
-    if len(units) > 1:
-        raise ValueError(f"{term!r}: give both ends in percent, or neither")
+    in_percent = [end.endswith("%") for end in ends if end]
+    if any(in_percent) and not all(in_percent):
+        raise ValueError(f"{term!r} mixes units. Give both ends in percent, or neither.")
     before, total = 0, sum(map(len, splits))
     for whole in splits:
         size = len(whole)
-        if True in units:
-            start, stop = (
-                _position_at_percent(end, size, term)
-                for end in (ends[0] or "0%", ends[1] or "100%")
-            )
+        if any(in_percent):
+            start = _position_at_percent(ends[0] or "0%", size, term)
+            stop = _position_at_percent(ends[1] or "100%", size, term)
         else:
             bounds = slice(*(int(end) if end else None for end in ends)).indices(total)
             start, stop = bounds[0] - before, bounds[1] - before
         if start > stop:
-            raise ValueError(f"{term!r} ends before it starts")
+            raise ValueError(f"{term!r} ends before it starts.")
         yield SplitSlices(whole.split, list(cut_slices(whole.slices, start, stop)))
         before += size
 
 
 def _position_at_percent(end: str, size: int, term: str) -> int:
+    """Returns the position that an end such as `90%` or `-10%` stands for among `size` records."""
     percent = Fraction(end.removesuffix("%"))
     if abs(percent) > 100:
-        raise ValueError(f"{term!r}: a percentage lies between -100 and 100")
-    return round((percent + 100 * (percent < 0)) * size / 100)
+        raise ValueError(f"The percentages in {term!r} must lie between -100 and 100.")
+    if percent < 0:
+        percent += 100
+    return round(percent * size / 100)
 
 
 def _whole_splits(manifest: Manifest, pattern: str) -> Iterator[SplitSlices]:
-    """A shard that several of the splits list stays in the first, so a pattern reads it once."""
+    """Yields all records of each split that matches `pattern`.
+
+    If several of these splits list the same shard, only the first keeps it, so that the shard is
+    read once.
+    """
     names = split_patterns.matching(pattern, manifest.splits)
     if not names:
         raise ValueError(
@@ -94,11 +118,11 @@ def _whole_splits(manifest: Manifest, pattern: str) -> Iterator[SplitSlices]:
         )
 
 
-# `classes=`: the records that have one of some classes, and those classes' new numbers.
-
-
 def renumbering_table(manifest: Manifest, classes: Sequence[int | str]) -> np.ndarray:
-    """Each label's new number, or -1. The last entry is for the label -1."""
+    """Returns an int64 array that maps each stored label to its place in `classes`, or to -1.
+
+    The array has an extra last entry, so that indexing it with the label -1 gives -1.
+    """
     if isinstance(classes, str | bytes | set | frozenset | numbers.Integral) or not len(classes):
         raise ValueError(f"classes must be a list of labels or names, in order, not {classes!r}")
     names, count = manifest["classes"] or [], manifest.json.get("num_classes") or 0
@@ -109,21 +133,22 @@ def renumbering_table(manifest: Manifest, classes: Sequence[int | str]) -> np.nd
         elif isinstance(given, numbers.Integral) and 0 <= int(given) < count:
             label = int(given)
         else:
-            named = f", named {', '.join(names[:20])}{', ...' * (len(names) > 20)}" * bool(names)
+            shown = [*names[:20], "..."] if len(names) > 20 else names
+            named = f", named {', '.join(shown)}" if names else ""
             raise ValueError(
-                f"classes: {given!r} is not one class of {manifest.folder}. Its labels are 0 to "
-                f"{count - 1}{named}"
+                f"{given!r} in classes does not name exactly one class of {manifest.folder}. "
+                f"The labels of that data set are 0 to {count - 1}{named}."
             )
         if table[label] >= 0:
-            raise ValueError(f"classes: {given!r} is listed twice")
+            raise ValueError(f"The class {given!r} is listed twice in classes.")
         table[label] = number
     return table
 
 
 def keep_classes(part: Slice, label: Feature, table: np.ndarray) -> Slice | None:
-    """Only the records that have a class which `table` keeps, if there are any."""
+    """Returns `part` with only the records whose class `table` keeps, or None if none is left."""
     labels = _labels_of(part, label)
-    owners = np.repeat(np.arange(len(labels.counts)), labels.counts)[table[labels.values] >= 0]
+    owners = _record_numbers(labels)[table[labels.values] >= 0]
     only = np.unique(owners[(owners >= part.start) & (owners < part.stop)])
     if len(only) == len(part):
         return part
@@ -131,18 +156,24 @@ def keep_classes(part: Slice, label: Feature, table: np.ndarray) -> Slice | None
 
 
 def has_multi_label_record(part: Slice, label: Feature, table: np.ndarray | None) -> bool:
-    """Whether a record of `part` has several classes, among those that `table` keeps."""
+    """Returns whether a record of `part` has several classes, among those that `table` keeps."""
     labels = _labels_of(part, label)
     values = labels.values if table is None else table[labels.values]
-    owners = np.repeat(np.arange(len(labels.counts)), labels.counts)
+    owners = _record_numbers(labels)
     counted = (values >= 0) & (owners >= part.start) & (owners < part.stop)
     owners, values = owners[counted], values[counted]
     return bool(np.any((owners[1:] == owners[:-1]) & (values[1:] != values[:-1])))
 
 
+def _record_numbers(labels: Labels) -> np.ndarray:
+    """Returns, for each entry of `labels.values`, the number of the record that it belongs to."""
+    return np.repeat(np.arange(len(labels.counts)), labels.counts)
+
+
 def _labels_of(part: Slice, label: Feature) -> Labels:
     """Returns the labels of the shard's records, from its first record to at least `part.stop`."""
-    return (read_index(part.index)[1] if part.index else None) or _read_labels(part, label)
+    indexed = read_index(part.index)[1] if part.index else None
+    return indexed or _read_labels(part, label)
 
 
 def _read_labels(part: Slice, label: Feature) -> Labels:
@@ -153,20 +184,20 @@ def _read_labels(part: Slice, label: Feature) -> Labels:
     return Labels(np.array(list(map(len, rows))), np.concatenate(rows))
 
 
-# A worker's part of the chosen records.
-
-
-WorkerPart = tuple[int, int] | Sequence[tuple[int, int]]
-
-
 def index_and_count(shard: Any) -> tuple[int, int]:
-    """Pairs within pairs, such as a rank and one of its workers, as one pair."""
+    """Checks the option `shard`, and returns it as a single pair `(index, count)`.
+
+    For example, `[(1, 2), (0, 3)]` is the first of three workers in the second of two ranks, and
+    becomes `(3, 6)`.
+    """
     index, count = 0, 1
     try:
-        for own, of in [shard] if isinstance(shard[0], numbers.Integral) else shard:
-            if not (isinstance(own + of, numbers.Integral) and 0 <= own < of):
+        pairs = [shard] if isinstance(shard[0], numbers.Integral) else shard
+        for inner_index, inner_count in pairs:
+            are_whole = isinstance(inner_index + inner_count, numbers.Integral)
+            if not (are_whole and 0 <= inner_index < inner_count):
                 raise ValueError
-            index, count = index * of + own, count * of
+            index, count = index * inner_count + inner_index, count * inner_count
     except (TypeError, ValueError, IndexError):
         raise ValueError(
             f"shard must be (index, count) with 0 <= index < count, not {shard}"
@@ -177,20 +208,28 @@ def index_and_count(shard: Any) -> tuple[int, int]:
 def worker_share(
     groups: Sequence[Sequence[Slice]], index: int, count: int, equal: bool
 ) -> list[list[Slice]]:
-    """A stretch of each group. Parts differ by at most one record, or with `equal` by none."""
-    own: list[list[Slice]] = []
+    """Returns the consecutive records that the worker `index` of `count` takes from each group.
+
+    The workers' totals differ by at most one record. With `equal` they are the same, because fewer
+    than `count` records are left out.
+    """
+    share: list[list[Slice]] = []
     dealt = 0
     for group in groups:
         each, spare = divmod(sum(map(len, group)), count)
-        sizes = [each + ((worker - dealt) % count < spare) for worker in range(count)]
+        # The spare records go to the workers in turn, continuing where the last group stopped.
+        sizes = [each + 1 if (worker - dealt) % count < spare else each for worker in range(count)]
         dealt += spare
         start = sum(sizes[:index])
-        own.append(list(cut_slices(group, start, start + sizes[index])))
+        share.append(list(cut_slices(group, start, start + sizes[index])))
     if equal:
         total = sum(len(part) for group in groups for part in group)
         if 0 < total < count:
-            raise ValueError(f"equal_parts: {total} records leave each of {count} parts empty")
-        if index < total % count:  # the spare records went to the first parts
-            largest = max(own, key=lambda slices: sum(map(len, slices)))
+            raise ValueError(
+                f"With equal_parts, {total} records leave each of {count} parts empty. "
+                "Use fewer parts."
+            )
+        if index < total % count:  # This worker got a spare record, and gives it up.
+            largest = max(share, key=lambda slices: sum(map(len, slices)))
             largest[:] = cut_slices(largest, 0, sum(map(len, largest)) - 1)
-    return own
+    return share

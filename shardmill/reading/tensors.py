@@ -1,4 +1,8 @@
-"""From a batch of serialized records to the tensors that `load` was asked for."""
+"""Decodes a batch of serialized records into the tensors that `load` returns.
+
+The stored tensors are parsed, then cut, sampled and flipped as the options ask, and last they are
+scaled. The module `arrays` takes the same steps in NumPy.
+"""
 
 from typing import Any
 
@@ -11,10 +15,18 @@ from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_tim
 
 
 def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | None = None) -> Any:
+    """Returns a batch as a dict of tensors, or as `(inputs, label)`.
+
+    Args:
+        options: The reader's options.
+        records: The serialized records, as a string tensor [records].
+        seed: An int64 tensor [2] for sampling and flips. It is needed only if the options are
+            random.
+    """
     features = options.features
     parsed = tf.io.parse_example(records, {name: _parsing_spec(f) for name, f in features.items()})
     batch = {name: _decode_stored(feature, parsed[name]) for name, feature in features.items()}
-    # Sampling and flips come before scaling, while there are fewer and smaller numbers.
+    # Sampling and flipping come before scaling, while the values still have their small dtypes.
     if options.max_frames:
         features, batch = with_max_frames(features, batch, options.max_frames)
     if options.is_random:
@@ -31,6 +43,7 @@ def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | N
 
 
 def _finish_feature(options: ExampleOptions, feature: Feature, batch: dict[str, Any]) -> Any:
+    """Scales one feature, and applies the options `classes`, `one_hot` and `channel_axis`."""
     values = batch[feature.name]
     if feature.varies:
         flat = scaling.flattened(feature, batch)
@@ -55,6 +68,7 @@ def _parsing_spec(feature: Feature) -> Any:
 
 
 def _decode_stored(feature: Feature, parsed: Any) -> Any:
+    """Returns a parsed feature in its stored dtype and shape. It is ragged if its length varies."""
     if feature.encoding == "list":
         return parsed
     dtype = tf.as_dtype("float16" if feature.encoding == "float16" else feature.staged_dtype)
@@ -66,7 +80,8 @@ def _decode_stored(feature: Feature, parsed: Any) -> Any:
         flat = tf.cast(flat, feature.staged_dtype)
         return tf.RaggedTensor.from_row_lengths(flat, steps, validate=False)
     if feature.encoding == "tensor":
-        # The values end a serialized tensor. `parse_tensor` would need a loop over the batch.
+        # The values are the last bytes of a serialized tensor. Cutting them out works on a whole
+        # batch, whereas `tf.io.parse_tensor` would need a loop over the records.
         parsed = tf.strings.substr(parsed, -step_bytes, step_bytes)
     return tf.cast(tf.reshape(tf.io.decode_raw(parsed, dtype), shape), feature.staged_dtype)
 
@@ -74,7 +89,10 @@ def _decode_stored(feature: Feature, parsed: Any) -> Any:
 def with_max_frames(
     features: dict[str, Feature], batch: dict[str, Any], steps: int
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
-    """Cuts or pads each time axis of varying length to `steps`, and updates its length feature."""
+    """Cuts or pads each time axis of varying length to `steps`, and updates its length feature.
+
+    Returns the features with their new shapes, and the new batch.
+    """
     features, batch = dict(features), dict(batch)
     for name, feature in with_time_axis(features).items():
         if feature.varies:
@@ -85,7 +103,10 @@ def with_max_frames(
 
 
 def _one_hot(labels: Any, num_classes: int) -> tf.Tensor:
-    """One-hot for each label (all zero for -1), or multi-hot for a ragged list of them."""
+    """Returns float32 one-hot vectors [..., num_classes], which are all zero for the label -1.
+
+    A ragged tensor of labels gives multi-hot vectors [records, num_classes].
+    """
     ragged = isinstance(labels, tf.RaggedTensor)
     largest = tf.reduce_max(labels.flat_values if ragged else labels)
     message = ["a label is too large for", num_classes, "classes:", largest]
@@ -98,23 +119,25 @@ def _one_hot(labels: Any, num_classes: int) -> tf.Tensor:
         return tf.ensure_shape(tf.minimum(counts, 1.0), [None, num_classes])
 
 
-# Random steps of the time axis and random flips, alike for every feature of a record.
-
-
 def sample_time(
     features: dict[str, Feature], batch: dict[str, Any], count: int, seed: tf.Tensor
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
-    """Draws `count` real steps without replacement, in order; padding fills up behind them."""
+    """Draws `count` different real steps of each record, and keeps them in their order.
+
+    All features of a record get the same steps, and a record with too few steps is padded at the
+    end. Returns the features with their new shapes, and the new batch.
+    """
     timed = with_time_axis(features)
     dense = {
         name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()
     }
     real = tf.reduce_any([_real_steps(f, batch, dense[name]) for name, f in timed.items()], axis=0)
-    # Extra padding steps serve a count above the stored length.
+    # Extra padding steps let `top_k` work even if `count` exceeds the stored number of steps.
     real = tf.pad(real, [[0, 0], [0, count]])
     steps = tf.shape(real)[1]
-    luck = tf.where(real, tf.random.stateless_uniform(tf.shape(real), seed), -1.0)
-    drawn = tf.math.top_k(luck, count, sorted=False).indices
+    scores = tf.where(real, tf.random.stateless_uniform(tf.shape(real), seed), -1.0)
+    drawn = tf.math.top_k(scores, count, sorted=False).indices
+    # A padding step that was drawn gets the index `steps`, so that it sorts behind the real steps.
     drawn = tf.sort(tf.where(tf.gather(real, drawn, batch_dims=1), drawn, steps))
     is_real = drawn < steps
     drawn = tf.where(is_real, drawn, 0)
@@ -124,7 +147,7 @@ def sample_time(
         features[name] = sampled = with_fixed_steps(feature, count, mask=None)
         length, shape = str(sampled.length), sampled.shape
         values = tf.ensure_shape(tf.gather(dense[name], drawn, batch_dims=1), [None, *shape])
-        # Raw floats are zeroed when they are scaled.
+        # The padding of raw floats is set to zero later, when they are scaled.
         if (feature.encoding, feature.dtype) != ("raw", "float32"):
             fill = tf.constant(-1, values.dtype) if feature.label else tf.zeros([], values.dtype)
             values = tf.where(padding.along_steps(is_real, feature), values, fill)
@@ -134,6 +157,7 @@ def sample_time(
 
 
 def _real_steps(feature: Feature, batch: dict[str, Any], dense: tf.Tensor) -> tf.Tensor:
+    """Returns a bool tensor [records, steps], which is False for padding."""
     if feature.varies:
         return tf.sequence_mask(batch[feature.name].row_lengths(), tf.shape(dense)[1])
     real = padding.real_steps_after_scaling(feature, batch, tf)
@@ -147,7 +171,7 @@ def flip(features: dict[str, Feature], batch: dict[str, Any], seed: tf.Tensor) -
     for name, feature in spatial.items():
         values = batch[name]
         count = values.nrows(tf.int32) if feature.varies else tf.shape(values)[0]
-        # The same seed and shape give every feature the same coins.
+        # The same seed and shape give the same draws, so all features of a record flip together.
         coins = tf.random.stateless_uniform([count, 2], seed) < 0.5
         for column, axis_name in enumerate(("y", "x")):
             if axis_name in feature.axes:

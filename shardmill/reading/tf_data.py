@@ -1,4 +1,4 @@
-"""`load`: a data set as a `tf.data.Dataset`."""
+"""`load`, which reads a data set as a `tf.data.Dataset`."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +19,14 @@ from shardmill.reading.slices import CHUNK_BYTES, Slice, fetch_records, read_sli
 from shardmill.reading.subsets import WorkerPart
 from shardmill.reading.tensors import parse_batch
 
-# Parsing is far cheaper by the batch, so records are parsed in batches even when none is asked for.
+# Parsing a batch is far cheaper than parsing its records one by one. So even when the caller asks
+# for single examples, records are parsed in batches of this size.
 _PARSE_BATCH = 32
+_PREFETCH_BYTES = 32 << 20  # All lanes together read about this many bytes ahead.
+
+# A function from the index of a slice in `Selection.slices` to the slice's serialized records.
+_Read = Callable[[tf.Tensor], tf.data.Dataset]
+_without_autograph = tf.autograph.experimental.do_not_convert
 
 
 @one_or_several
@@ -51,47 +57,67 @@ def load(
     prefetch: int | None = None,
     pure_graph: bool = False,
 ) -> tf.data.Dataset:
-    """Reads a split as dicts of tensors. With no options: one unbatched, unshuffled epoch.
+    """Returns a split as a `tf.data.Dataset` whose elements are dicts of tensors.
+
+    Without options, the dataset gives one epoch of single examples, and does not shuffle them.
 
     Args:
         path: The data set's folder or URL.
-        split: A split's name, a pattern such as `train/*`, which mixes splits, a slice such as
-            `train[:90%]`, or a sum of these with `+`. A list of them gives a list of data sets.
-        batch_size: Records a batch. Features whose length varies are ragged in a batch.
-        shuffle: Mix shards and records, anew each epoch.
-        seed: Fixes shuffling, sampling and flips.
-        repeat: The number of epochs, or None for ever.
-        epoch: The first epoch's number. With a seed, each number has its own order and draws,
-            which are not those that `repeat` reaches.
-        drop_remainder: Leave out a last, smaller batch, so that the batch size is static.
-        features: The features to return; all by default.
-        classes: Labels or names of the classes to keep, which are numbered anew in this order.
-        shard: `(index, count)`: one of `count` disjoint parts that make the whole. A list of such
-            pairs takes a part of a part.
-        equal_parts: Give all parts the same length, by leaving out fewer than `count` records.
-        as_supervised: Give `(inputs, label)`. The inputs are `features`, or else the analyzed
-            features: a tensor if there is one, a dict if there are several.
-        one_hot: Labels as float32 one-hot vectors, or multi-hot for a list of labels.
-        num_classes: The length of those vectors; by default the manifest's.
-        channel_axis: Add a last axis of size 1 to analyzed features that have no channel axis.
-        max_frames: Cut a time axis of varying length to this, or pad it with zeros.
-        temporal_samples: Draw this many real steps of the time axis, in their order.
-        augment: Flip along the axes `y` and `x`, each with probability one half.
-        shuffle_buffer: The records to shuffle among; 10,000 or 256 MiB by default.
-        num_parallel_reads, num_parallel_calls, prefetch: Shards read at once, batches parsed at
-            once, and batches kept ready. By default all open shards are read, and the other two
-            tune themselves. They change no result.
-        pure_graph: Call no Python for what `shard` or a slice skips, but inflate it. For an input
-            pipeline that runs in another process.
+        split: A split's name, a pattern such as `train/*`, which mixes the splits that it matches,
+            a slice such as `train[:90%]`, or several of these joined by `+`. A list of such strings
+            gives a list of datasets.
+        batch_size: The number of records in a batch, or None for single examples. In a batch, a
+            feature whose length varies is a ragged tensor.
+        shuffle: Whether to shuffle the shards and the records, differently in each epoch.
+        seed: Fixes the shuffling, the sampling and the flips.
+        repeat: The number of epochs, or None to repeat for ever.
+        epoch: The number of the first epoch. With a seed, each number gives its own order and its
+            own random draws. `epoch=1` does not give the same order as the second epoch of
+            `repeat=2`.
+        drop_remainder: Whether to leave out a smaller last batch, so that the batch size is static.
+        features: The names of the features to return. By default all are returned.
+        classes: The labels or names of the classes to keep. They are renumbered from 0 in this
+            order.
+        shard: `(index, count)` reads one of `count` parts, which do not overlap and together hold
+            all records. A list of such pairs reads a part of a part.
+        equal_parts: Whether to give all parts the same length, by leaving out fewer than `count`
+            records.
+        as_supervised: Whether to give `(inputs, label)`. The inputs are `features`, or by default
+            the analyzed features. A single input is a tensor, and several are a dict.
+        one_hot: Whether to give labels as float32 one-hot vectors. A list of labels becomes one
+            multi-hot vector.
+        num_classes: The length of those vectors. By default it is the number of classes.
+        channel_axis: Whether to add a last axis of size 1 to each analyzed feature that has no
+            channel axis.
+        max_frames: Cuts each time axis of varying length to this many steps, or pads it with zeros.
+        temporal_samples: Draws this many real steps from the time axis, and keeps their order.
+        augment: Whether to flip records along the axes `y` and `x`, each with probability one half.
+        shuffle_buffer: The number of records to shuffle among. The default is 10,000, or as many as
+            take 256 MiB on disk if that is fewer.
+        num_parallel_reads: The number of shards that are read at once. By default all open shards
+            are. This option and the next two change only the speed.
+        num_parallel_calls: The number of batches that are parsed at once. By default tf.data tunes
+            it.
+        prefetch: The number of elements that are kept ready. By default tf.data tunes it.
+        pure_graph: Whether to read with TensorFlow's operations alone, which an input pipeline
+            needs if it runs in another process. The records that `shard` or a slice skips are then
+            read and dropped, where Python would use the index to jump over them.
 
     Raises:
         DataLossError: A shard is missing or has the wrong size. Damage that shows only while
             reading raises one of `tf.errors`.
+
+    Example:
+        dataset = shardmill.load("out/har", "train", batch_size=32, shuffle=True, seed=0)
+        for batch in dataset:
+            print(batch["acc"].shape, batch["label"])
     """
     for name, count in {"batch_size": batch_size, "repeat": repeat}.items():
         if count is not None:
             require_count(name, count)
-    if require_count("epoch", epoch, 0) and seed is not None:
+    require_count("epoch", epoch, 0)
+    if epoch and seed is not None:
+        # Each later epoch gets a seed of its own, which has 31 bits.
         seed = int(np.random.PCG64([int(seed) % 2**64, epoch]).random_raw() >> 33)
     selection = select(path, split, features, shard, equal_parts, classes)
     options = ExampleOptions(
@@ -119,20 +145,22 @@ def load(
     if options.is_random:
         seeds = tf.data.Dataset.random(seed=seed, rerandomize_each_iteration=True).batch(2, True)
         batches = tf.data.Dataset.zip(batches, seeds)
-    dataset = batches.map(tf.autograph.experimental.do_not_convert(parse), calls, True)
+    dataset = batches.map(_without_autograph(parse), num_parallel_calls=calls, deterministic=True)
     if batch_size is None:
-        # The map turns what is left of a ragged batch into the plain tensor that it is.
-        dataset = dataset.unbatch().map(tf.autograph.experimental.do_not_convert(_identity))
+        # After `unbatch`, a row of a ragged batch still has a ragged spec. Passing it through a map
+        # gives it the spec of a plain tensor.
+        dataset = dataset.unbatch().map(_without_autograph(_identity))
         if repeat is None and selection.num_records:
             total = tf.data.INFINITE_CARDINALITY
         else:
             total = selection.num_records * (repeat or 0)
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(total))
 
-    options = tf.data.Options()
+    # With `shard`, the caller has divided the records, so tf.distribute must not divide them again.
     policies = tf.data.experimental.AutoShardPolicy
-    options.experimental_distribute.auto_shard_policy = policies.OFF if shard else policies.DATA
-    return dataset.prefetch(_or_autotune(prefetch)).with_options(options)
+    tf_options = tf.data.Options()
+    tf_options.experimental_distribute.auto_shard_policy = policies.OFF if shard else policies.DATA
+    return dataset.prefetch(_or_autotune(prefetch)).with_options(tf_options)
 
 
 def _or_autotune(value: int | None) -> int:
@@ -143,14 +171,6 @@ def _identity(*parts: Any) -> Any:
     return parts if len(parts) > 1 else parts[0]
 
 
-# An epoch of serialized records as a `tf.data.Dataset`.
-
-
-_Read = Callable[[tf.Tensor], tf.data.Dataset]  # a slice's records, from its index
-_PREFETCH_BYTES = 32 << 20  # that all lanes together read ahead
-_without_autograph = tf.autograph.experimental.do_not_convert
-
-
 def one_epoch(
     selection: Selection,
     shuffle: bool,
@@ -158,6 +178,10 @@ def one_epoch(
     parallel_reads: int | None,
     pure_graph: bool,
 ) -> tf.data.Dataset:
+    """Returns the serialized records of one epoch.
+
+    `shuffle` shuffles only the order of the shards. The caller shuffles the records.
+    """
     slices = selection.slices
     if not slices:
         return tf.data.Dataset.from_tensor_slices(tf.zeros([0], tf.string))
@@ -169,7 +193,7 @@ def one_epoch(
         if shuffle:
             indices = indices.shuffle(len(slices), seed=seed)
         cycle = min(selection.cycle_length, len(slices))
-        # Left to tune itself, it sometimes settles on one thread.
+        # The number of threads is given, because autotuning sometimes settles on a single one.
         records = indices.interleave(
             read, cycle, num_parallel_calls=min(parallel_reads or cycle, cycle), deterministic=True
         )
@@ -179,6 +203,7 @@ def one_epoch(
 def _read_in_lanes(
     lanes: Lanes, read: _Read, seed: int | None, record_bytes: float
 ) -> tf.data.Dataset:
+    """Returns the records of a shuffled epoch in which several runs are mixed evenly."""
     ready = min(int(_PREFETCH_BYTES / record_bytes / len(lanes.members)) + 1, 256)
     datasets = [
         tf.data.Dataset.from_tensor_slices(np.array(lane, np.int64))
@@ -196,7 +221,12 @@ def _read_in_lanes(
 
 
 def _slice_reader(selection: Selection, pure_graph: bool) -> _Read:
-    """TensorFlow reads a shard only from its start, so Python takes the slices that skip."""
+    """Returns a function that reads each slice in the best way that is open to it.
+
+    TensorFlow's own reader is preferred, but it can read a shard only from its start. Python
+    therefore reads the slices that can skip records through an index, the slices that `classes` has
+    thinned out, and the stores that TensorFlow cannot open.
+    """
     slices = selection.slices
     can_open = _tensorflow_opens(slices[0].path)
     is_native = [
@@ -204,20 +234,30 @@ def _slice_reader(selection: Selection, pure_graph: bool) -> _Read:
         for part in slices
     ]
     if pure_graph and not all(is_native):
-        raise ValueError("pure_graph goes neither with classes= nor with a store such as S3")
-    ways = [
-        _tensorflow_reader if native else _block_reader if part.index else _generator_reader
-        for part, native in zip(slices, is_native)
-    ]
-    reads = {way: way(selection) for way in dict.fromkeys(ways)}
-    if len(reads) == 1:
-        return reads[ways[0]]
+        raise ValueError(
+            "pure_graph cannot be combined with classes=, or with a store that TensorFlow cannot "
+            "open, such as S3. Both need Python to read the records."
+        )
+    ways = []
+    for part, native in zip(slices, is_native):
+        if native:
+            ways.append(_tensorflow_reader)
+        elif part.index:
+            ways.append(_block_reader)
+        else:
+            ways.append(_generator_reader)
+    readers = {way: way(selection) for way in dict.fromkeys(ways)}
+    if len(readers) == 1:
+        return readers[ways[0]]
 
     def read(index: tf.Tensor) -> tf.data.Dataset:
-        whole, *others = (
-            own(index).take(tf.constant([-(w is way) for w in ways], tf.int64)[index])
-            for way, own in reads.items()
-        )
+        # The index is a tensor, so Python cannot pick the reader. All readers are chained instead,
+        # and only the slice's own reader gives records: `take(-1)` takes all, and `take(0)` none.
+        datasets = []
+        for way, reader in readers.items():
+            counts = tf.constant([-1 if used is way else 0 for used in ways], tf.int64)
+            datasets.append(reader(index).take(counts[index]))
+        whole, *others = datasets
         for other in others:
             whole = whole.concatenate(other)
         return whole
@@ -226,23 +266,26 @@ def _slice_reader(selection: Selection, pure_graph: bool) -> _Read:
 
 
 def _tensorflow_reader(selection: Selection) -> _Read:
+    """Returns a function that reads a slice with `tf.data.TFRecordDataset`."""
     slices = selection.slices
     paths = tf.constant([os.fsencode(part.path) for part in slices])
     starts = tf.constant([part.start for part in slices], tf.int64)
     stops = tf.constant([part.stop for part in slices], tf.int64)
     compression = "GZIP" if selection.manifest["options"]["compression"] == "gzip" else ""
-    # A saved iterator fits only the pipeline that it came from, so format 1's stays as it is.
+    # A saved iterator fits only the pipeline that it came from. Shards without an index, as release
+    # 0.1.0 wrote them, therefore keep that release's pipeline, which lacks the next step.
     names_damage = any(part.index for part in slices)
 
     def read(index: tf.Tensor) -> tf.data.Dataset:
         records = tf.data.TFRecordDataset(paths[index], compression, buffer_size=1 << 18)
         if names_damage:
-            # TensorFlow's error names no file, so it only ends the shard. Opening one is tried
-            # again and again, until the range ends.
+            # TensorFlow's error names no file. So the error is ignored, the shard ends early, and
+            # the check below names it. A file that cannot be opened would be tried for ever, and
+            # zipping with a range puts an end to that.
             counted = tf.data.Dataset.zip(tf.data.Dataset.range(stops[index]), records)
             records = counted.map(_drop_number).ignore_errors()
-        # TensorFlow reads a GZIP file that is cut between records as a shorter file. The element
-        # behind the file is reached only then, and costs nothing otherwise.
+        # TensorFlow reads a GZIP file that is cut between records as a shorter file. So an element
+        # that fails is put behind the file's records. `take` reaches it only if some are missing.
         behind = tf.data.Dataset.from_tensors(paths[index]).map(_fail_for_short_shard)
         return records.concatenate(behind).take(stops[index]).skip(starts[index])
 
@@ -250,7 +293,10 @@ def _tensorflow_reader(selection: Selection) -> _Read:
 
 
 def _block_reader(selection: Selection) -> _Read:
-    """It keeps no state in Python, so an iterator can be saved."""
+    """Returns a function that reads a slice in Python, through the shard's index.
+
+    No state is kept in Python between the chunks, so an iterator can be checkpointed.
+    """
     slices: Sequence[Slice] = selection.slices
     sizes = tf.constant([len(part) for part in slices], tf.int64)
     step = min(int(CHUNK_BYTES / selection.record_bytes) + 1, 4096)
@@ -270,6 +316,8 @@ def _block_reader(selection: Selection) -> _Read:
 
 
 def _generator_reader(selection: Selection) -> _Read:
+    """Returns a function that reads a slice in Python, from the start of its shard."""
+
     def generate(index: int) -> Iterator[bytes]:
         return read_slice(selection.slices[index])
 
@@ -287,12 +335,14 @@ def _drop_number(_: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
 
 @_without_autograph
 def _fail_for_short_shard(path: tf.Tensor) -> tf.Tensor:
-    cause = "is damaged, cut short or not readable. `shardmill verify` tells where and why"
+    """Raises an error that names the shard, as soon as this element is computed."""
+    cause = "is damaged, cut short or not readable. Run `shardmill verify` to see where and why."
     with tf.control_dependencies([tf.debugging.Assert(path == "", [path, cause])]):
         return tf.identity(path)
 
 
 def _tensorflow_opens(path: str) -> bool:
+    """Returns whether TensorFlow's own file systems may be used to read `path`."""
     scheme = path.partition("://")[0]
     has_plugin = scheme != "gs" and scheme in tf.io.gfile.get_registered_schemes()
     return has_plugin or storage.is_for_tensorflow(path)

@@ -1,4 +1,4 @@
-"""`class_weights`: what evens out a split's classes."""
+"""`class_weights`, which computes the weights that balance the classes of a split."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,39 +22,49 @@ def class_weights(
     A class's weight is inversely proportional to how often it occurs in the split, and the mean
     over all occurrences is 1. A class that the split does not have gets 1.
 
+    Args:
+        path: The data set's folder or URL.
+        split: The records to count, written as for `shardmill.load`. A list of splits gives a list
+            of dicts.
+        classes: The labels or names of the classes to keep. They are renumbered in this order, as
+            in `shardmill.load`.
+
     Warns:
         UserWarning: Some records have several labels. Keras gives each record one weight, so
             `class_weight` does not balance such data.
+
+    Example:
+        dataset = shardmill.load("out/har", "train", batch_size=32, as_supervised=True)
+        model.fit(dataset, class_weight=shardmill.class_weights("out/har", "train"))
     """
     selection = select(path, split, None, classes=classes)
     label, count = selection.label, selection.num_classes
     if not label or not count:
-        raise ValueError(f"class_weights needs labels, and {split!r} has none")
+        raise ValueError(f"class_weights needs labels, and {split!r} has none.")
     if _is_multi_label(selection):
         warnings.warn(
             f"{selection.manifest.folder}: records of {split!r} have several labels, so these "
             "weights do not balance the classes when they are passed to Keras as class_weight. "
             "Keras weighs a whole record by its lowest label alone. Multiply each class's term of "
             "the loss by its weight instead.",
-            stacklevel=3,  # the caller, beyond the wrapper of `one_or_several`
+            stacklevel=3,  # This skips the wrapper of `one_or_several`, and names the caller.
         )
     if split in selection.manifest.splits:
         counts = np.zeros(selection.manifest["num_classes"], np.int64)
         for key, number in selection.manifest.splits[split].label_counts.items():
-            counts[int(key)] += number * (int(key) >= 0)
+            if int(key) >= 0:
+                counts[int(key)] += number
         counts = _renumbered(counts, selection)
     elif lists_labels(label) and all(part.index for part in selection.slices):
         counts = _renumbered(_counts_from_indexes(selection), selection)
     else:
         counts = np.zeros(count, np.int64)
-        for batch in iter_examples(
-            path, split, features=[label.name], classes=classes, batch_size=64
-        ):
-            counts += _count_labels(
-                np.concatenate([np.ravel(row) for row in batch[label.name]]), count
-            )
+        batches = iter_examples(path, split, features=[label.name], classes=classes, batch_size=64)
+        for batch in batches:
+            labels = np.concatenate([np.ravel(row) for row in batch[label.name]])
+            counts += _count_labels(labels, count)
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
-    return {index: float(mean / own) if own else 1.0 for index, own in enumerate(counts)}
+    return {index: float(mean / seen) if seen else 1.0 for index, seen in enumerate(counts)}
 
 
 def _is_multi_label(selection: Selection) -> bool:
@@ -65,6 +75,7 @@ def _is_multi_label(selection: Selection) -> bool:
 
 
 def _counts_from_indexes(selection: Selection) -> np.ndarray:
+    """Returns how often each stored label occurs in the selection, without reading a shard."""
     counts = np.zeros(selection.manifest["num_classes"], np.int64)
     for part in selection.slices:
         labels = read_index(part.index)[1] if part.index else None
@@ -79,6 +90,7 @@ def _count_labels(labels: np.ndarray, count: int) -> np.ndarray:
 
 
 def _renumbered(counts: np.ndarray, selection: Selection) -> np.ndarray:
+    """Returns the counts of the classes that `classes=` keeps, in their new order."""
     if selection.classes is None:
         return counts
     kept = np.flatnonzero(selection.classes >= 0)

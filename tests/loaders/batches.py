@@ -2,7 +2,7 @@ import numpy as np
 
 
 def checked_ids(batches, stored):
-    """The ids in their order, after checking that each came with its own values."""
+    """Returns the ids in their order, after checking that each came with its own values."""
     ids = []
     for batch in batches:
         np.testing.assert_array_equal(batch["mean_rgb"], [stored[name] for name in batch["id"]])

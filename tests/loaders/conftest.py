@@ -17,7 +17,7 @@ beam_jobs.run("yt8m", input=folder / "in", output=folder / "out", views="all", n
 
 @pytest.fixture(scope="session")
 def videos(request, tmp_path_factory):
-    """131 in `train/all`, which no number of ranks, workers or shards divides."""
+    """Returns a data set of 131 videos, a prime, so that ranks and workers never divide evenly."""
     folder = tmp_path_factory.mktemp("videos")
     python = request.config.getoption("full_python")
     if not python:
@@ -33,7 +33,7 @@ def source(videos):
 
 @pytest.fixture(scope="session")
 def stored(videos):
-    """Each video's `mean_rgb` by its id, read in one pass."""
+    """Returns each video's `mean_rgb` by its id, read in one pass."""
     examples = shardmill.iter_examples(videos, "train/all")
     found = {example["id"]: example["mean_rgb"] for example in examples}
     assert len(found) == 131

@@ -14,12 +14,12 @@ CLASSES = ["ant", "bee", "cat", "dog"]
 
 
 def label_of(numbers):
-    """Ants are the most, and there is no dog."""
+    """Returns the records' labels. Of six records, three are ants, two bees and one a cat."""
     return np.array([0, 0, 0, 1, 1, 2])[numbers % 6]
 
 
 def write_numbered(folder, runs, width=1, compression="gzip", indexed=True):
-    """`runs` has the sizes of each run's shards."""
+    """Writes a data set without a pipeline. `runs` lists the record counts of each run's shards."""
     label = Feature("label", "int64", label=True)
     features = {"n": Feature("n", "int64"), "x": Feature("x", shape=(width,)), "label": label}
     (folder / "train").mkdir(parents=True)

@@ -72,9 +72,9 @@ def test_a_list_of_splits_gives_a_list(small, reader):
         ("train[:110%]", "between -100 and 100"),
         ("train[10:50%]", "both ends in percent"),
         ("train[60%:50%]", "ends before it starts"),
-        ("train[:0.9]", "is no slice"),
-        ("train[::2]", "is no slice"),
-        ("train[:5][:2]", "is no slice"),
+        ("train[:0.9]", "is not a valid slice"),
+        ("train[::2]", "is not a valid slice"),
+        ("train[:5][:2]", "is not a valid slice"),
         ("train+tset[:5]", "no split 'tset'"),
     ],
 )
