@@ -1,7 +1,8 @@
-"""What each source and each output looks like: declarations and checks, no I/O."""
+"""Declares and checks options, input formats and output features. Nothing here reads data."""
 
 import importlib
 import sys
 
-if __name__ == "schemas":  # see beam_jobs/own_packages.py
+# beam_jobs/own_packages.py explains why this package is loaded under another name.
+if __name__ == "schemas":
     sys.modules[__name__] = importlib.import_module("beam_jobs._schemas")

@@ -1,4 +1,4 @@
-"""Audio clips in class folders, and the records made from them."""
+"""Declares the audio files that the `audio` job reads, and the features that it writes."""
 
 from shardmill.format.features import Feature
 
@@ -8,16 +8,20 @@ CLIP_ENDINGS = (
 )
 MAX_SAMPLE_RATE = 768_000
 DB_FLOOR = -100.0
-FULL_SCALE = 1 << 15  # of a stored waveform
+FULL_SCALE = 1 << 15  # The int16 value that stands for 1.0 in a stored waveform.
 
 
 def spectrogram(name: str, shape: tuple[int, ...]) -> Feature:
+    """Returns the feature of a spectrogram, usually of shape [time, frequency]."""
     axes = ("time", "frequency", "channel")[: len(shape)] if len(shape) in (2, 3) else ()
     return Feature(name, shape=shape, axes=axes, encoding="tensor")
 
 
 def waveform(num_samples: int) -> Feature:
-    """Statistics are kept along the last axis, so that must not be time."""
+    """Returns the feature of a waveform, which is stored as int16 and read as float32.
+
+    Its shape is [num_samples, 1], because statistics are kept for each index of the last axis.
+    """
     return Feature(
         "waveform",
         shape=(num_samples, 1),
@@ -29,7 +33,14 @@ def waveform(num_samples: int) -> Feature:
 
 
 def features(sound: Feature, windows: bool = False, num_frames: bool = False) -> list[Feature]:
-    """`num_frames` is not the sound's `length`: padding is silence, and is scaled as such."""
+    """Returns the features of one record.
+
+    Args:
+        sound: The spectrogram or the waveform.
+        windows: Whether to add `window`, the number of the record's window within its clip.
+        num_frames: Whether to add the feature `num_frames`. It is not declared as the sound's
+            `length`, because the padding is silence and is scaled like any other silence.
+    """
     return [
         sound,
         Feature("label", "int64", label=True),

@@ -1,4 +1,7 @@
-"""DeepSense HHAR: a line of steps, each with accelerometer and then gyroscope values."""
+"""Declares the classes and features of the DeepSense HHAR data, which the `har` job reads.
+
+A sample is one line of time steps. Each step has accelerometer values and then gyroscope values.
+"""
 
 from shardmill.format.features import Feature
 
@@ -7,8 +10,15 @@ SENSORS = ("acc", "gyro")
 
 
 def features(steps: int, step_size: int, layout: str) -> list[Feature]:
-    # The rows of the blocks layout are half steps, so they are no time axis and `length` does not
-    # count them. Each sensor has its own mask for the same reason.
+    """Returns the features of one sample. Each sensor has the shape [steps, step_size / 2].
+
+    Args:
+        steps: The number of time steps in a sample.
+        step_size: The number of values in a step, for both sensors together.
+        layout: `steps` gives each sensor half of every step, and `blocks` half of the whole line.
+    """
+    # In the `blocks` layout a row is half a step. The rows are then no time axis, and `length` does
+    # not count them. For the same reason, each sensor has its own mask.
     by_step = layout == "steps"
     sensors = [
         Feature(

@@ -13,37 +13,48 @@ class SharedOptions(DeclaresOptions):
     """The options that every job has. A job inherits them, and so do a run's settings."""
 
     input: tuple[str, ...] = option(
-        help="files, folders or globs; may be repeated", metavar="PATH", path=True, effect="none"
+        help="the files, folders or globs to read; may be repeated",
+        metavar="PATH",
+        path=True,
+        effect="none",
     )
-    output: str = option(help="the data set's folder", metavar="DIR", path=True, effect="none")
+    output: str = option(
+        help="the folder to write the data set to", metavar="DIR", path=True, effect="none"
+    )
     normalize: str | None = option(
-        None, "how to scale", choices=("minmax", "zscore", "percentile", "none"), effect="transform"
+        None,
+        "how to scale the analyzed features",
+        choices=("minmax", "zscore", "percentile", "none"),
+        effect="transform",
     )
     range: tuple[float, float] | None = option(
         None,
-        "the target of minmax and percentile (default: -1 1)",
+        "the range that minmax and percentile scale onto (default: -1 1)",
         metavar=("LO", "HI"),
         minimum=-1e30,
         maximum=1e30,
         effect="transform",
     )
     per_channel: bool | None = option(
-        None, "scale along the last axis, not over the whole feature", effect="transform"
+        None, "scale each channel (the last axis) by its own statistics", effect="transform"
     )
     percentiles: tuple[float, float] | None = added_option(
         None,
-        "those that percentile maps onto --range (default: 2 98), or that --clip cuts at",
+        "the percentiles that --normalize percentile maps onto --range (default: 2 98), "
+        "or that --clip cuts at",
         metavar=("LO", "HI"),
         minimum=0,
         maximum=100,
         effect="transform",
     )
     clip: bool | None = added_option(
-        None, "hold values within the analyzed range, or within --percentiles", effect="transform"
+        None,
+        "clip values to the analyzed minimum and maximum, or to --percentiles",
+        effect="transform",
     )
     preprocess: str | None = added_option(
         None,
-        "a Python file with a tf.Transform preprocessing_fn",
+        "apply the tf.Transform preprocessing_fn that this Python file defines",
         metavar="FILE.py",
         path=True,
         effect="transform",
@@ -56,9 +67,15 @@ class SharedOptions(DeclaresOptions):
         effect="transform",
     )
     transform_from: str | None = option(
-        None, "reuse another output's statistics", metavar="DIR", path=True, effect="transform"
+        None,
+        "scale by the statistics of another data set",
+        metavar="DIR",
+        path=True,
+        effect="transform",
     )
-    compression: str = option("gzip", "of the shards", choices=("gzip", "none"), effect="shards")
+    compression: str = option(
+        "gzip", "how to compress the shards", choices=("gzip", "none"), effect="shards"
+    )
     dtype: str | None = added_option(
         None,
         "how analyzed floats are stored; readers give float32 (default: float32)",
@@ -68,20 +85,20 @@ class SharedOptions(DeclaresOptions):
     )
     shard_size: int | None = option(
         None,
-        "about this much a shard, on disk (default: 128MiB)",
+        "the approximate size of a shard on disk (default: 128MiB)",
         metavar="SIZE",
         convert=options.parse_size,
         effect="shards",
     )
     num_shards: int | None = option(
         None,
-        "shards for each split, in place of a size",
+        "the number of shards in each split, in place of --shard-size",
         metavar="N",
         minimum=1,
         maximum=99_999,
         effect="shards",
     )
-    seed: int = option(0, "fixes the order of the records", metavar="N")
+    seed: int = option(0, "the seed that fixes the order of the records", metavar="N")
     sample: float | None = added_option(
         None,
         "keep only this share of the input records, the same ones in every run",
@@ -91,21 +108,24 @@ class SharedOptions(DeclaresOptions):
     )
     max_bad_records: int | str = option(
         0,
-        "skip and list up to this many bad records, or this share",
+        "skip and list bad records, up to this number or this share of the input",
         metavar="N|P%",
         convert=options.parse_count_or_percentage,
         effect="shards",
     )
     workers: int | None = option(
         None,
-        "local parallelism (default: all usable cores)",
+        "how many workers to run on this machine (default: all usable cores)",
         metavar="N",
         minimum=1,
         maximum=1024,
         effect="none",
     )
     runner_option: tuple[str, ...] = option(
-        (), "an option that only the runner's job server knows", metavar="NAME=VALUE", effect="none"
+        (),
+        "pass on an option that only the runner's job server knows",
+        metavar="NAME=VALUE",
+        effect="none",
     )
     overwrite: bool = option(False, "replace the data set if anything changed", effect="none")
     force: bool = option(False, "replace the data set even if nothing changed", effect="none")
@@ -113,18 +133,18 @@ class SharedOptions(DeclaresOptions):
     dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
     strict: bool = added_option(False, "publish nothing if there is a warning", effect="none")
     allow: tuple[str, ...] = added_option(
-        (), "warnings that --strict accepts", metavar="CODE", effect="none"
+        (), "the codes of the warnings that --strict accepts", metavar="CODE", effect="none"
     )
     max_drift: float | None = added_option(
         None,
-        "publish nothing if a drift score is above this",
+        "publish nothing if a feature's drift score is above this number",
         metavar="X",
         minimum=0,
         effect="none",
     )
     min_age: float | None = added_option(
         None,
-        "leave files that were modified more recently for the next run: 10m",
+        "leave files that were modified within this time, such as 10m, for the next run",
         metavar="TIME",
         convert=options.parse_seconds,
         effect="none",
@@ -134,11 +154,11 @@ class SharedOptions(DeclaresOptions):
 def check_together(given: SharedOptions) -> None:
     """Raises `UsageError` for options that are each valid, and that contradict each other."""
     if not given.input:
-        raise UsageError("--input names nothing")
+        raise UsageError("--input is empty. Give at least one file, folder or glob.")
     if given.append and (given.overwrite or given.force):
-        raise UsageError("--append does not go with --overwrite or --force")
+        raise UsageError("--append does not go with --overwrite or --force. Give only one.")
     if given.shard_size and given.num_shards:
-        raise UsageError("give --shard-size or --num-shards, not both")
+        raise UsageError("Give --shard-size or --num-shards, not both.")
     if given.range and not given.range[0] < given.range[1]:
         raise UsageError("--range: LO must be below HI")
     if given.percentiles and not given.percentiles[0] < given.percentiles[1]:

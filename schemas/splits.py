@@ -1,4 +1,4 @@
-"""Names of splits: which folders are splits, and holding records out."""
+"""Decides which split a record belongs to, from folders, file names, `--holdout` and `--assign`."""
 
 import functools
 import hashlib
@@ -25,23 +25,27 @@ _SPLIT_FOLDERS = frozenset(
     }
 )
 _WORD_IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)(ing|set|data|val)?(?![a-z])")
-# YouTube-8M's own files have two letters or digits behind the split, as in `trainXy.tfrecord`.
+# YouTube-8M's own files have two letters or digits after the split, as in `trainXy.tfrecord`.
 _YT8M_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)[\w-]{2}\.tfrecord")
-# The output folder has entries of its own beside the splits.
+# The output folder uses these names itself, so a split must not have them.
 _RESERVED = re.compile(
     r"(manifest\.json|transform_fn|transformed_metadata|transform-[0-9a-f]{8}"
     rf"|metadata/schema\.pbtxt|{file_names.LIST.pattern})(?=/|$)"
 )
-_SYSTEM_FOLDERS = ("lost+found", "__MACOSX")  # listings of the output leave these out
+_SYSTEM_FOLDERS = ("lost+found", "__MACOSX")  # Listings of the output skip these folders.
 _MAX_NAME_BYTES = 255
 
 
 def from_folder(name: str) -> str | None:
+    """Returns the split that a folder's name stands for, in lower case, or None."""
     return name.lower() if name.lower() in _SPLIT_FOLDERS else None
 
 
 def from_the_split_down(folders: Sequence[str]) -> list[str]:
-    """The last of the folders that has a split's name, and those below it. Or none."""
+    """Returns the innermost folder that has a split's name, and the folders below it.
+
+    `["data", "train", "dog"]` gives `["train", "dog"]`. Without such a folder, the list is empty.
+    """
     named = [depth for depth, name in enumerate(folders) if from_folder(name)]
     return list(folders[named[-1] :]) if named else []
 
@@ -49,25 +53,35 @@ def from_the_split_down(folders: Sequence[str]) -> list[str]:
 def split_and_class(
     folders: Sequence[str], classes: Collection[str], what: str = "clip"
 ) -> tuple[str, str]:
-    """From the folders above a file, outermost first.
+    """Returns a file's split and class, from the folders above the file.
 
-    The class is the folder below the split's, or, with no split folder, the one that holds the
-    file. A folder that is a known class is never taken for a split.
+    The split is the innermost folder that has a split's name and is not a known class. Without such
+    a folder, it is `train`. The class is the innermost known class below the split's folder.
+    Failing that, it is the folder right below the split's folder or, if there is no split folder,
+    the folder that holds the file.
+
+    Args:
+        folders: The folders above the file, outermost first.
+        classes: The known class names, which may be none.
+        what: The word for the file in an error.
+
+    Raises:
+        BadRecord: The file lies directly in a split's folder.
     """
-    at = max(
-        (i for i, name in enumerate(folders) if from_folder(name) and name not in classes),
-        default=None,
-    )
-    below = folders if at is None else folders[at + 1 :]
+    split_depths = [
+        depth for depth, name in enumerate(folders) if from_folder(name) and name not in classes
+    ]
+    split = folders[split_depths[-1]].lower() if split_depths else "train"
+    below = folders[split_depths[-1] + 1 :] if split_depths else folders
     if not below:
         raise BadRecord(
             "no class folder",
             f"the {what} lies directly in the split folder {folders[-1]!r}; if that is a class, "
             "list the classes with --classes",
         )
-    split = "train" if at is None else folders[at].lower()
-    known = [name for name in below if name in classes]
-    return split, known[-1] if known else below[-1] if at is None else below[0]
+    if known := [name for name in below if name in classes]:
+        return split, known[-1]
+    return split, below[0] if split_depths else below[-1]
 
 
 def from_file_name(name: str, folder: str = "") -> str | None:
@@ -75,14 +89,13 @@ def from_file_name(name: str, folder: str = "") -> str | None:
 
     `test-01.tfrecord` and `testXy.tfrecord` give `test`, and `testimonials.tfrecord` gives nothing.
     The second form could be an ordinary word, such as `tester`, so it does not count where the
-    file's `folder` names a split.
+    file's `folder` names a split on the other side of training and evaluation.
     """
     found = _WORD_IN_FILE_NAME.search(name.lower())
     if not found and (by_letters := _YT8M_FILE_NAME.search(name.lower())):
-        folder_disagrees = names_a_split(folder) and is_training(folder) != is_training(
-            by_letters[1]
-        )
-        found = None if folder_disagrees else by_letters
+        is_same_side = is_training(folder) == is_training(by_letters[1])
+        if is_same_side or not names_a_split(folder):
+            found = by_letters
     return found[1] if found else None
 
 
@@ -92,7 +105,7 @@ def names_a_split(folder: str) -> bool:
 
 
 def checked(name: str) -> str:
-    """Returns `name` if it is safe as a path below the output folder."""
+    """Returns a split's name if it is safe as a path below the output, or raises `ValueError`."""
     parts = name.split("/")
     for part in parts:
         is_hidden = part.startswith(".") or part in _SYSTEM_FOLDERS
@@ -105,12 +118,19 @@ def checked(name: str) -> str:
 
 
 def as_given(name: str) -> str:
-    """A split that a table, a name or an option gives. The usual ones count in any letter case."""
+    """Returns the checked name of a split that a table, a file's name or an option gives.
+
+    A usual name is put into lower case, so that `Train` and `train` are one split.
+    """
     return checked(from_folder(name) or name)
 
 
 def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
-    """`["test=theo", "lucas", "dev=anna"]` as each group's split."""
+    """Returns each group's split, from the values of `--assign`.
+
+    A value without `=` continues the split before it, so `["test=theo", "lucas", "dev=anna"]` gives
+    `{"theo": "test", "lucas": "test", "anna": "dev"}`.
+    """
     assigned: dict[str, str] = {}
     split = ""
     for text in texts:
@@ -124,12 +144,15 @@ def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
 
 
 def is_sampled(key: str, share: float | None) -> bool:
-    """For `--sample`. It depends on nothing else, and a smaller sample lies within a larger one."""
+    """Tells whether `--sample` keeps the record with this key. Without a share, all are kept.
+
+    The answer depends only on the key and the share, so a smaller sample lies within a larger one.
+    """
     return share is None or _hash_fraction(f"sample/{key}") < share
 
 
 def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
-    """`["eval=0.1", "test=10%"]` as a share for each split."""
+    """Returns each split's share, from values of `--holdout` such as `["eval=0.1", "test=10%"]`."""
     parsed: dict[str, float] = {}
     for text in shares:
         name, _, number = (part.strip() for part in text.partition("="))
@@ -148,7 +171,11 @@ def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
 
 
 def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
-    """Where a training record with this key goes. It depends on nothing else, not on the seed."""
+    """Returns the split that `--holdout` moves a record to, or `split` if the record stays.
+
+    Only training records move. The choice follows from a hash of `key`, and not from `--seed`, so a
+    record goes to the same split in every run.
+    """
     if not holdout or not is_training(split):
         return split
     point = _hash_fraction(key)
@@ -161,15 +188,19 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
 
 
 def of_group(split: str, group: str, assigned: Mapping[str, str], holdout: Sequence[str]) -> str:
-    """Where a whole group goes: where it is assigned, or else by a hash of its name."""
+    """Returns the split of a whole group of records.
+
+    A group goes where `--assign` puts it. Otherwise `--holdout` decides, by the group's name.
+    """
     return assigned.get(group) or held_out(split, f"group/{group}", holdout)
 
 
 def _hash_fraction(key: str) -> float:
+    """Returns a number from 0 to 1 that is fixed for a key, and spread evenly over keys."""
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
     return int.from_bytes(digest, "little") / 2**64
 
 
-@functools.cache  # `held_out` is called for each record
+@functools.cache  # `held_out` is called for each record.
 def _sorted_shares(holdout: tuple[str, ...]) -> list[tuple[str, float]]:
     return sorted(parse_holdout(holdout).items())

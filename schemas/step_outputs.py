@@ -1,4 +1,4 @@
-"""What a `preprocessing_fn` makes of the features that a job has declared."""
+"""Describes how a user's `preprocessing_fn`, the step, changes the features of a job."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,15 @@ from shardmill.format.features import Feature, features_from_json
 
 @dataclasses.dataclass(frozen=True)
 class StepOutput:
-    """
+    """One feature that the step adds, replaces or drops.
+
     Attributes:
-        feature: As it is stored, with finished values. None if it is dropped.
-        needs: The inputs that it is computed from. Only a split that has them all gets it.
-        padded_like: Where none of these inputs has a real value, it is zero.
+        feature: The feature as it is stored, with its values already transformed. It is None if the
+            step drops the feature.
+        needs: The inputs that the output is computed from. Only a split that has all of them gets
+            the output.
+        padded_like: The inputs whose padding the output shares. The output is zero wherever all of
+            them are padding.
     """
 
     feature: Feature | None
@@ -24,17 +28,25 @@ class StepOutput:
 def finished(
     features: Mapping[str, Feature], outputs: Mapping[str, StepOutput]
 ) -> dict[str, Feature]:
-    """One split's features behind the step."""
-    made = {n: o.feature for n, o in outputs.items() if features.keys() >= {*o.needs}}
-    return {name: feature for name, feature in {**features, **made}.items() if feature}
+    """Returns the features of one split as they are after the user's `preprocessing_fn`."""
+    result: dict[str, Feature | None] = dict(features)
+    for name, output in outputs.items():
+        if all(needed in features for needed in output.needs):
+            result[name] = output.feature
+    return {name: feature for name, feature in result.items() if feature}
 
 
 def needs_of(outputs: Mapping[str, StepOutput]) -> set[str]:
+    """Returns the names of all inputs that any of the outputs is computed from."""
     return {name for output in outputs.values() for name in output.needs}
 
 
 def to_json(outputs: Mapping[str, StepOutput]) -> dict[str, Any]:
-    return {n: vars(o) | {"feature": o.feature and o.feature.to_json()} for n, o in outputs.items()}
+    entries = {}
+    for name, output in outputs.items():
+        feature = output.feature.to_json() if output.feature else None
+        entries[name] = vars(output) | {"feature": feature}
+    return entries
 
 
 def from_json(entries: Mapping[str, Any]) -> dict[str, StepOutput]:

@@ -1,4 +1,4 @@
-"""YouTube-8M and AudioSet: their keys, their quantization, and the views that are written."""
+"""Declares the keys and quantization of YouTube-8M and AudioSet, and each view's features."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from shardmill.format.features import Feature
 ID_KEYS = ("id", "video_id")
 POOLED_VIEWS = ("all", "first_half", "second_half")
 VIEWS = (*POOLED_VIEWS, "frames", "segments")
-SHORT_VIDEO = 10  # frames; each half of such a video is the whole of it
+SHORT_VIDEO = 10  # By default, each half of a video with at most this many frames is all of it.
 SEGMENT_FRAMES = 5
 SEGMENT_LISTS = {
     "segment_labels": "int64",
@@ -17,12 +17,13 @@ SEGMENT_LISTS = {
     "segment_end_times": "int64",
     "segment_scores": "float32",
 }
-CLIP_TIMES = ("start_time_seconds", "end_time_seconds")  # AudioSet's; one value each
+CLIP_TIMES = ("start_time_seconds", "end_time_seconds")  # AudioSet has one value of each.
 
 _STATISTIC = r"mean|std_all|std|min|max|x3|top[1-9]\d{0,2}"
 
 
 def check_statistics(names: Sequence[str]) -> None:
+    """Raises `ValueError` if a value of `--stats` is not a known statistic."""
     for name in names:
         if not re.fullmatch(_STATISTIC, name):
             raise ValueError(
@@ -32,18 +33,24 @@ def check_statistics(names: Sequence[str]) -> None:
 
 
 def pooled_list(feature_name: str) -> str | None:
-    """`rgb` for `mean_rgb`; None for a name that is no statistic of a feature list."""
+    """Returns the feature list that a pooled feature comes from, such as `rgb` for `mean_rgb`.
+
+    Returns None if the name does not start with a statistic.
+    """
     found = re.fullmatch(f"(?:{_STATISTIC})_(.+)", feature_name)
     return found[1] if found else None
 
 
 def dequantization(low: float, high: float) -> tuple[float, float]:
-    """The scale and offset that turn a byte into its value."""
+    """Returns the scale and offset that turn a byte into its value: `byte * scale + offset`."""
     return (high - low) / 255, (high - low) / 512 + low
 
 
 def known_class_count(id_key: str, lists: Sequence[str]) -> int:
-    """The vocabulary size of the release that these keys belong to, or 0."""
+    """Returns the number of classes in the public release that has these keys, or 0.
+
+    AudioSet has 527 classes. YouTube-8M has 4,716 where its id is `video_id`, and otherwise 3,862.
+    """
     if "audio_embedding" in lists:
         return 527
     if {"rgb", "audio"} & set(lists):
@@ -52,6 +59,7 @@ def known_class_count(id_key: str, lists: Sequence[str]) -> int:
 
 
 def context_features(clip_times: Sequence[str]) -> list[Feature]:
+    """Returns the features that every view has: the id, the labels and the given clip times."""
     return [
         Feature("id", "string"),
         Feature("labels", "int64", (None,), ("label",), label=True),
@@ -60,7 +68,10 @@ def context_features(clip_times: Sequence[str]) -> list[Feature]:
 
 
 def carried_feature(name: str, dtype: str) -> Feature:
-    """Any other context feature is a list, because its length is known only when all is read."""
+    """Returns the declaration of a context feature that is copied from the input unchanged.
+
+    It is declared as a list of any length, because its lengths are unknown until all input is read.
+    """
     return Feature(name, dtype, (None,), ("value",), analyzed=False)
 
 
@@ -71,6 +82,15 @@ def frame_level_groups(
     statistics: Sequence[str],
     quantized_range: tuple[float, float],
 ) -> dict[str, dict[str, Feature]]:
+    """Returns the features of each view of frame-level input, in the form of `Schema.groups`.
+
+    Args:
+        sizes: The number of values in one frame of each feature list, such as 1,024 for `rgb`.
+        clip_times: Those of `CLIP_TIMES` that the input has.
+        views: The views to write.
+        statistics: The statistics that the pooled views and `segments` have for each feature list.
+        quantized_range: The values that the bytes 0 to 255 stand for.
+    """
     scale, offset = dequantization(*quantized_range)
     common = [*context_features(clip_times), Feature("num_frames", "int64")]
     pooled = [
@@ -105,12 +125,18 @@ def frame_level_groups(
 def video_level_groups(
     sizes: Mapping[str, int], clip_times: Sequence[str]
 ) -> dict[str, dict[str, Feature]]:
+    """Returns `Schema.groups` for input that is already pooled, which has only the view `all`."""
     pooled = [Feature(name, shape=(size,), axes=("channel",)) for name, size in sizes.items()]
     return {"*/all": by_name([*context_features(clip_times), *pooled])}
 
 
 def pooled_feature(statistic: str, name: str, size: int, scale: float, offset: float) -> Feature:
-    """Pooling works on the bytes, and the transform dequantizes what it gives."""
+    """Returns the feature that holds one statistic of the feature list `name`.
+
+    Frames are pooled as bytes, so the feature carries the `scale` and `offset` with which the
+    transform dequantizes the result. Its shape is [size], or [K, size] for `topK`, or [] for
+    `std_all`.
+    """
     shape: tuple[int, ...] = (size,)
     axes: tuple[str, ...] = ("channel",)
     if statistic == "std_all":
@@ -118,7 +144,7 @@ def pooled_feature(statistic: str, name: str, size: int, scale: float, offset: f
     elif statistic.startswith("top"):
         shape, axes = (int(statistic[3:]), size), ("rank", "channel")
     if statistic.startswith("std"):
-        offset = 0.0  # a spread does not move with the values
+        offset = 0.0  # Adding an offset to the values does not change their spread.
     elif statistic == "x3":
-        scale, offset = 1.0, 0.0  # not linear, so pooling has had to dequantize
+        scale, offset = 1.0, 0.0  # x3 is not linear, so pooling has already dequantized.
     return Feature(f"{statistic}_{name}", shape=shape, axes=axes, scale=scale, offset=offset)

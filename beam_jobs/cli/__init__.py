@@ -1,4 +1,4 @@
-"""The `shardmill` command."""
+"""The `shardmill` command of the full distribution, which runs jobs and inspects data sets."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -8,6 +8,7 @@ from beam_jobs.runners import process_settings
 from shardmill.commands.dispatch import INSPECTING_COMMANDS, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
+# Each command that is not a job has an entry point and a line of help.
 _COMMANDS = {
     "demo": ("beam_jobs.cli.demo:main", "make small inputs, run every job and read a batch back"),
     **INSPECTING_COMMANDS,
@@ -20,7 +21,15 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status: 0 done, 1 failed, 2 wrong usage."""
+    """Runs a command in this process, and returns its exit status.
+
+    The status is 0 for success, 1 for a failure, 2 for wrong usage, and 3 if a store failed and it
+    is not known whether the run was published.
+
+    Args:
+        argv: The arguments, such as `["info", "out/demo/har"]`. None stands for those of this
+            process.
+    """
     description = "Turn raw data sets into sharded TFRecords, and see what is in them."
     help_lines = {name: job.help for name, job in JOBS.items()}
     help_lines |= {name: text for name, (_, text) in _COMMANDS.items()}
@@ -36,11 +45,12 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 def console() -> NoReturn:
+    """Runs the command as a whole process. This is the entry point of the installed script."""
     as_process(main)
 
 
 def as_process(command: Callable[[], int]) -> NoReturn:
-    """Runs a command that has the process to itself, and ends the process."""
+    """Changes the process's settings to suit a job, runs `command`, and ends the process."""
     process_settings.own_the_process()
     process_settings.collect_seldom()
     process_settings.move_stderr()

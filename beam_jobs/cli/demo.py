@@ -1,4 +1,4 @@
-"""`shardmill demo`: make small inputs, run every job on them, and read a batch back."""
+"""`shardmill demo` makes small inputs, runs every job on them, and reads a batch back."""
 
 import argparse
 import sys
@@ -13,8 +13,14 @@ from shardmill.commands.display import shape_text, table
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="shardmill demo", description=__doc__.partition(": ")[2])
-    parser.add_argument("--output", default="out/demo", metavar="DIR", help="default: out/demo")
+    description = "Make small inputs, run every job on them, and read a batch back."
+    parser = argparse.ArgumentParser(prog="shardmill demo", description=description)
+    parser.add_argument(
+        "--output",
+        default="out/demo",
+        metavar="DIR",
+        help="the folder for the inputs and the data sets (default: out/demo)",
+    )
     root = Path(parser.parse_args(argv).output)
     try:
         _demo(root)
@@ -26,6 +32,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _demo(root: Path) -> None:
+    """Runs each job that has a demo, and prints the command that would do the same."""
     from beam_jobs.cli import synthetic
 
     for name, job in registry.JOBS.items():
@@ -34,6 +41,7 @@ def _demo(root: Path) -> None:
         input_name, writer, split, options = job.demo
         source, output = root / "inputs" / input_name, root / name
         if not source.exists():
+            # The input gets its name only when it is whole, in case the demo is interrupted.
             partial = source.with_name(f".{input_name}")
             getattr(synthetic, writer)(partial)
             partial.rename(source)

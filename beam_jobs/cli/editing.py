@@ -1,4 +1,4 @@
-"""`shardmill rollback`: Take the last append out of a data set again."""
+"""The commands that change a published data set: `shardmill rollback` and `shardmill index`."""
 
 import json
 import sys
@@ -14,10 +14,17 @@ from shardmill.commands.invocation import parser_for
 
 
 def rollback_command(argv: Sequence[str]) -> int:
-    return run("rollback", "Take the last append out of a data set again.", argv, _roll_back)
+    """Runs `shardmill rollback`, and returns its exit status."""
+    description = "Take the last append out of a data set again."
+    return _run("rollback", description, argv, _roll_back)
 
 
 def _roll_back(path: str, as_json: bool) -> None:
+    """Takes the last append out, and prints the result before the rollback counts as finished.
+
+    If the command is interrupted before the user has seen the result, running it again therefore
+    finishes this rollback and does not take out a second append.
+    """
     with rolling_back(path) as rollback:
         print(_as_json(rollback) if as_json else _as_text(rollback))
         sys.stdout.flush()
@@ -51,11 +58,10 @@ def _as_text(rollback: Rollback) -> str:
     return "\n".join(lines)
 
 
-# `shardmill index`: Give each shard that lacks one an index, for random access.
-
-
 def index_command(argv: Sequence[str]) -> int:
-    return run("index", "Give each shard that lacks one an index, for random access.", argv, _index)
+    """Runs `shardmill index`, and returns its exit status."""
+    description = "Write an index for each shard that has none, for random access."
+    return _run("index", description, argv, _index)
 
 
 def _index(path: str, as_json: bool) -> None:
@@ -70,14 +76,17 @@ def _index(path: str, as_json: bool) -> None:
         print(printable(f"Every shard of {manifest.folder} has its index."))
 
 
-# What `rollback` and `index` share: a data set's folder, `--json`, and plain errors.
+def _run(
+    name: str, description: str, argv: Sequence[str], edit: Callable[[str, bool], None]
+) -> int:
+    """Parses the arguments of either command, calls `edit`, and returns the exit status.
 
-
-def run(name: str, about: str, argv: Sequence[str], edit: Callable[[str, bool], None]) -> int:
-    """`edit` is given the folder, and whether to print JSON."""
-    parser = parser_for(name, f"{name}: {about}", bare_files=False)
+    `edit` is given the data set's folder and whether to print JSON. Expected errors, and failures
+    of the storage, are printed without a traceback.
+    """
+    parser = parser_for(name, description, bare_files=False)
     parser.add_argument("path", metavar="DIR", help="a data set's folder or URL")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = parser.parse_args(argv)
     path = storage.absolute(arguments.path)
     try:

@@ -1,4 +1,8 @@
-"""A job as a command: flags and a TOML file in, a summary and an exit status out."""
+"""Runs a job as a command.
+
+The job's options come from flags and from the TOML file of `--config`. The command prints the run's
+summary or its error, and returns an exit status.
+"""
 
 import argparse
 import dataclasses
@@ -22,6 +26,13 @@ from transforms.io.text import decode_text
 def job_command(
     job_class: type[JobDefinition], argv: Sequence[str], prog: str | None = None
 ) -> int:
+    """Builds a job from the arguments, runs it, and returns the exit status.
+
+    Args:
+        job_class: The job to run. Its fields give the flags.
+        argv: The arguments. Those that the job does not know are passed on to Beam.
+        prog: The command's name in help and errors. By default it is the script's name.
+    """
     as_json = "--json" in argv
     parser = job_parser(job_class, prog)
     try:
@@ -32,12 +43,11 @@ def job_command(
             given = _overridden_by_flags(configured, given)
             beam_args = [*beam_config, *beam_args]
         as_json = given.pop("json", False)
-        required = (
-            f.name for f in dataclasses.fields(job_class) if f.default is dataclasses.MISSING
-        )
+        fields = dataclasses.fields(job_class)
+        required = [field.name for field in fields if field.default is dataclasses.MISSING]
         if missing := [options.flag(name) for name in required if name not in given]:
-            raise UsageError(f"{' and '.join(missing)} must be given")
-        job: Any = job_class(**given)  # a `Job`, which may have a `run` of its own
+            raise UsageError(f"{' and '.join(missing)} must be given.")
+        job: Any = job_class(**given)  # This is a `Job`, whose subclass may override `run`.
         summary = _run(job, beam_args)
     except JobError as error:
         lines = [printable(line) for line in str(error).split("\n")]
@@ -48,7 +58,7 @@ def job_command(
             print(json.dumps(failure | {"exit_status": error.exit_status} | found))
         print_warnings(found.get("warnings", ()))
         return error.exit_status
-    except SystemExit as stop:  # --help
+    except SystemExit as stop:  # argparse exits after it has printed --help.
         return int(stop.code or 0)
     print(json.dumps(summary.to_json()) if as_json else summary)
     print_warnings(summary.warnings)
@@ -56,6 +66,7 @@ def job_command(
 
 
 def _run(job: Any, beam_args: Sequence[str]) -> Any:
+    """Runs the job with `IN_COMMAND` set, because the command prints the warnings itself."""
     token = IN_COMMAND.set(True)
     try:
         return job.run(beam_args)
@@ -64,22 +75,30 @@ def _run(job: Any, beam_args: Sequence[str]) -> Any:
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `UsageError` instead of exiting, so that `--json` can report it."""
+
     def error(self, message: str) -> Any:
         raise UsageError(f"{message}. See --help.")
 
 
 def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argparse.ArgumentParser:
+    """Returns a parser with one flag for each option of the job.
+
+    The parsed namespace holds only the flags that were given, so that a default never overrides a
+    value from the config file.
+    """
     parser = _Parser(
         prog=prog,
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
         description=job_class.__doc__,
-        epilog="Beam's own options (--runner, --flink_master, --project, ...) pass through. "
-        "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage, "
-        "3 the store failed and it is not known whether the run is published.",
+        epilog="Beam's own options, such as --runner, --flink_master and --project, are passed on "
+        "to Beam. The exit status is 0 for success, 1 for bad data or a failed run, 2 for wrong "
+        "usage, and 3 if the store failed and it is not known whether the run was published.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
+    # argparse's own pattern would take a number such as -1e-3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     shared_names = {field.name for field in dataclasses.fields(JobDefinition)}
     own = parser.add_argument_group("options of this job")
     shared = parser.add_argument_group("options of every job")
@@ -88,7 +107,7 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
         group.add_argument(options.flag(field.name), **_argparse_keywords(job_class, field))
     shared.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     shared.add_argument(
-        "--config", metavar="FILE", help="a TOML file of options; flags override it"
+        "--config", metavar="FILE", help="read options from a TOML file; flags override the file"
     )
     return parser
 
@@ -96,6 +115,7 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
 def _argparse_keywords(
     job_class: type[JobDefinition], field: "dataclasses.Field[Any]"
 ) -> dict[str, Any]:
+    """Returns the keywords of `add_argument` for one option. The job converts the values."""
     declaration = options.declaration_of(field)
     kind, count = options.type_and_count(job_class, field.name)
     default = job_class.default_normalize if field.name == "normalize" else field.default
@@ -111,11 +131,17 @@ def _argparse_keywords(
     )
     if count is None:
         return argument | {"nargs": "+", "action": "extend"}
-    return argument | ({"nargs": count} if count else {})
+    if count:
+        argument["nargs"] = count
+    return argument
 
 
 def _overridden_by_flags(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A flag also replaces the file's choice of an option that it rules out."""
+    """Returns the config file's options, overridden by the `given` flags.
+
+    A flag also removes any option of the file that it contradicts. For example, `--num-shards`
+    removes the file's `shard_size`.
+    """
     rivals = (("shard_size", "num_shards"), ("append", "overwrite"), ("append", "force"))
     for pair in rivals:
         for flagged, other in (pair, pair[::-1]):
@@ -124,11 +150,14 @@ def _overridden_by_flags(configured: dict[str, Any], given: dict[str, Any]) -> d
     return configured | given
 
 
-# `--config job.toml`: a job's options in a file.
-
-
 def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, Any], list[str]]:
-    """The job's options, and the table `[beam]` as flags. Paths are relative to the file."""
+    """Returns the job's options from a TOML file, and the file's table `[beam]` as flags.
+
+    A relative path in the file is taken from the file's own folder.
+
+    Raises:
+        UsageError: The file cannot be read, or has an unknown option or a wrong value.
+    """
     try:
         with open_read(path) as file:
             content = tomllib.loads(decode_text(file.read(), path))
@@ -139,9 +168,9 @@ def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, An
 
     beam = content.pop("beam", {})
     if not isinstance(beam, dict):
-        raise UsageError(f"{path}: beam must be a table of Beam's options")
+        raise UsageError(f"{path}: the key beam must be a table of Beam's options.")
     if (job := content.pop("job", job_class.name)) != job_class.name:
-        raise UsageError(f"{path} is for the job {job}, not for {job_class.name}")
+        raise UsageError(f"{path} is for the job {job}, not for {job_class.name}.")
     fields = {field.name: field for field in dataclasses.fields(job_class)}
     configured = {}
     for key, value in content.items():
@@ -151,24 +180,35 @@ def read_config(path: str, job_class: type[JobDefinition]) -> tuple[dict[str, An
             continue
         if name not in fields or name in configured:
             raise UsageError(
-                f"{path}: {key} is given twice or is no option. The options: {', '.join(fields)}"
+                f"{path}: {key} is given twice or is no option of this job. "
+                f"The options are {', '.join(fields)}."
             )
-        if options.declaration_of(fields[name]).path:
-            value = _relative_to_config(path, value, options.declaration_of(fields[name]).is_table)
+        declaration = options.declaration_of(fields[name])
+        if declaration.path:
+            value = _relative_to_config(path, value, declaration.is_table)
         try:
             configured[name] = options.checked_value(job_class, fields[name], value)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
+    return configured, _beam_flags(beam)
 
+
+def _beam_flags(beam: dict[str, Any]) -> list[str]:
+    """Returns the table `[beam]` as flags. A list repeats its flag, and `false` leaves it out."""
     flags = []
     for key, value in beam.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not False:
                 flags.append(f"--{key}" if item is True else f"--{key}={item}")
-    return configured, flags
+    return flags
 
 
 def _relative_to_config(config: str, value: Any, is_table: bool) -> Any:
+    """Resolves a path, or a list of paths, from the folder of the file `config`.
+
+    The `SPLIT=` before a table's path is kept. A value of another type is returned unchanged, so
+    that the option's own check reports it.
+    """
     if isinstance(value, list):
         return [_relative_to_config(config, item, is_table) for item in value]
     if is_table and isinstance(value, str):

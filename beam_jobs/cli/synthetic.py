@@ -1,6 +1,7 @@
-"""Seeded inputs in each source's real format, for the demo and the benchmark.
+"""Writes synthetic input in each source's real format, for the demo, the benchmark and tests.
 
-Each class has a pattern of its own, so a model can learn from them.
+The values come from fixed seeds. In HAR samples, clips and tiles, each class has a pattern of its
+own, so that a model can learn from them. The registry names the `demo_` functions.
 """
 
 import io
@@ -46,7 +47,16 @@ def write_videos(
     frames: tuple[int, int] = (120, 301),
     num_classes: int = 3862,
 ) -> None:
-    """Frame-level YouTube-8M. A video's length is drawn from the range `frames`."""
+    """Writes TFRecord files of frame-level YouTube-8M videos.
+
+    Args:
+        folder: The folder for the files, which are named like `train0000.tfrecord`.
+        files: The number of files.
+        videos_per_file: The number of videos in each file.
+        split: The start of the files' names.
+        frames: The range that each video's number of frames is drawn from, without its upper end.
+        num_classes: The labels are below this number.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(0).normal(0, 28, (4096, 1152)).clip(-63, 63).astype(np.int16)
     for number in range(files):
@@ -64,10 +74,11 @@ def write_videos(
 
 
 def write_har(path: Path, samples: int) -> None:
-    """A `.tar.gz` that is sorted by class, with a tenth of the samples under `eval/`."""
+    """Writes a `.tar.gz` of HAR samples, sorted by class, with every tenth under `eval/`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
-    # Formatting every number anew would take longer than any job that reads them.
+    # The values are picked from a grid of numbers that are formatted once. Formatting each value
+    # would take longer than the job that reads them.
     grid = np.sort(random.normal(0, 30, 1 << 16))
     cells = np.array([b"%.18e" % value for value in (*grid, 0.0, 1.0)], object)
     zero, one = len(grid), len(grid) + 1
@@ -88,7 +99,10 @@ def write_har(path: Path, samples: int) -> None:
 
 
 def write_clips(folder: Path, clips: int) -> None:
-    """16-bit WAV clips of 2 s at 22,050 Hz. The fake ones have a whistle."""
+    """Writes 16-bit WAV clips of 2 s at 22,050 Hz into the class folders `fake` and `real`.
+
+    Each clip is a noisy tone, and the fake clips also have a whistle at 6 kHz.
+    """
     random = np.random.default_rng(0)
     phase = 2 * np.pi * np.arange(44_100, dtype=np.float32) / 22_050
     for number in range(clips):
@@ -103,7 +117,7 @@ def write_clips(folder: Path, clips: int) -> None:
 
 
 def write_tiles(root: Path, tiles: int) -> None:
-    """An MTLCC folder of GZIP tiles with 46 observations of 24 px."""
+    """Writes an MTLCC folder of GZIP tiles, each 24 pixels wide with up to 46 observations."""
     for folder in ("data16", "tileids"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     (root / "dataset.ini").write_text(
@@ -122,6 +136,7 @@ def write_tiles(root: Path, tiles: int) -> None:
 
 
 def _tile_records(count: int) -> Iterator[bytes]:
+    """Yields serialized MTLCC tiles. Each is a grid of 4 by 4 fields with one class each."""
     random = np.random.default_rng(0)
     for _ in range(count):
         real = np.arange(46) < random.integers(36, 47)
@@ -145,6 +160,7 @@ def _tile_records(count: int) -> Iterator[bytes]:
 
 
 def _example(values: Mapping[str, Any]) -> bytes:
+    """Returns a serialized `tf.train.Example`. An array becomes int64s, and the rest strings."""
     features = {
         name: Feature(name, "int64", (None,))
         if isinstance(value, np.ndarray)

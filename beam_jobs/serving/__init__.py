@@ -1,4 +1,8 @@
-"""Give a model in service what it saw in training."""
+"""Turns raw input into the same features that a model saw in training.
+
+`transform` does so in Python, with the job's own decoding. `module` does so in TensorFlow
+operations, and `exporting` saves those operations together with a Keras model.
+"""
 
 from beam_jobs.serving.transform import Transform, load_transform
 

@@ -1,4 +1,4 @@
-"""A published data set, opened for serving."""
+"""Opens a published data set for serving, and rebuilds the job that wrote it."""
 
 import dataclasses
 import os
@@ -15,24 +15,38 @@ from shardmill.storage import PathLike
 
 
 class _Written(Job):
-    """Stands for a pipeline that ended in `WriteDataset`."""
+    """Takes the place of the job for a data set that `WriteDataset` wrote. It decodes nothing."""
 
     name = registry.PIPELINE_JOB
 
     def source_of(self, raw: bytes) -> NoReturn:
-        raise ValueError("a pipeline of your own has decoded these records: pass arrays by feature")
+        raise ValueError(
+            "This data set was written with WriteDataset, so shardmill cannot decode its raw "
+            "input. Decode the input yourself, and pass arrays by feature."
+        )
 
 
 def open_data_set(path: PathLike, job_class: type[Job] | None) -> tuple[Manifest, Job, Schema]:
-    """Its manifest, the job with the options that made it, and what that job decodes."""
+    """Returns a data set's manifest, its job, and the schema of the features that the job decodes.
+
+    The job has the options that made the data set, except those that are declared with
+    `serving=False`. The schema leaves out the features that came from file names or tables.
+
+    Args:
+        path: The data set's folder or URL.
+        job_class: The job's class, which is needed only if the job is not built in.
+    """
     folder = storage.absolute(os.fspath(path))
     manifest = OutputFolder(folder).manifest()
     if not manifest:
-        raise FileNotFoundError(f"{folder} has no manifest.json")
+        raise FileNotFoundError(f"{folder} has no manifest.json, so it is not a data set.")
     if job_class is None and manifest["job"] == _Written.name:
         job_class = _Written
     if job_class is None and manifest["job"] not in registry.JOBS:
-        raise ValueError(f"{folder} was made by the job {manifest['job']}: pass its class as job=")
+        raise ValueError(
+            f"{folder} was made by the job {manifest['job']}, which is not built in, "
+            "so you must pass its class as job=."
+        )
     job_type = job_class or registry.job_class(manifest["job"])
     known = {f.name for f in dataclasses.fields(job_type) if declaration_of(f).serving}
     options = {name: value for name, value in manifest["options"].items() if name in known}

@@ -1,4 +1,4 @@
-"""Save a Keras 3 model behind its data set's serving module."""
+"""Saves a Keras 3 model together with the decoding and the transform of its data set."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,18 +26,34 @@ def export(
     channel_axis: bool = False,
     max_frames: int | None = None,
 ) -> None:
-    """Writes a SavedModel whose `serve` and `serving_default` take a batch of raw input.
+    """Writes a SavedModel that takes a batch of raw input and returns the model's predictions.
+
+    The SavedModel offers `serve` and the signature `serving_default`, and needs only TensorFlow.
+
+        model = keras.Sequential([keras.Input((20, 60), name="acc"), keras.layers.GRU(6)])
+        beam_jobs.export(model, "out/demo/har", "out/model")
+        line = ",".join(["0.5"] * 2400)
+        predictions = tf.saved_model.load("out/model").serve(tf.constant([line]))
 
     Args:
-        job, view: As for `serving_module`.
-        features: What the model takes, where its inputs are not named after features. By default
-            the scaled features, as `shardmill.load` gives them with `as_supervised`.
-        channel_axis, max_frames: As they were given to `shardmill.load` in training.
+        model: A built Keras 3 model on the TensorFlow backend.
+        data_set: The folder or URL of the data set that the model was trained on.
+        path: The folder to write the SavedModel to.
+        job: The class of the job that wrote the data set, if that job is your own.
+        view: The view of a `yt8m` data set, as for `serving_module`.
+        features: The features that the model takes, in order. They are not needed if the model's
+            inputs are named after features. The default is the scaled features, which
+            `shardmill.load` gives with `as_supervised`.
+        channel_axis: The value that `shardmill.load` was given in training.
+        max_frames: The value that `shardmill.load` was given in training.
+
+    Raises:
+        ValueError: The model is not built, or takes features that serving does not give.
     """
     if not isinstance(model, keras.Model) or keras.backend.backend() != "tensorflow":
-        raise ValueError("export takes a Keras 3 model on the TensorFlow backend")
+        raise ValueError("export takes a Keras 3 model on the TensorFlow backend.")
     if not model.built:
-        raise ValueError("the model is not built: train it or call it first")
+        raise ValueError("The model is not built. Train it or call it before you export it.")
     if max_frames is not None:
         require_count("max_frames", max_frames)
     module = serving_module(data_set, job, view=view)
@@ -60,25 +76,30 @@ def export(
 
 
 def _input_names(model: Any, served: Mapping[str, Feature], chosen: Sequence[str] | None) -> Any:
-    """The features' names, in the structure of the model's input."""
+    """Returns the names of the features to feed the model, in the structure of its input.
+
+    The keys of a dict of inputs decide first, then `chosen`, and then the names of the model's
+    inputs. If none of those gives names, the model gets the analyzed features.
+    """
     if isinstance(model, keras.Sequential):
         declared = getattr(model, "inputs", [None])[0]
     else:
         declared = getattr(model, "input", None)
-    own = [tensor.name for tensor in tf.nest.flatten(declared) if tensor is not None]
+    input_names = [tensor.name for tensor in tf.nest.flatten(declared) if tensor is not None]
     if isinstance(declared, dict):
         chosen = list(declared)
-    elif not chosen and own and (len(own) > 1 or own[0] in served):
-        chosen = own
+    elif not chosen and input_names and (len(input_names) > 1 or input_names[0] in served):
+        chosen = input_names
     chosen = [chosen] if isinstance(chosen, str) else chosen
     chosen = chosen or [name for name, feature in served.items() if feature.analyzed]
     unknown = [name for name in chosen if name not in served]
-    if unknown or (own and len(own) != len(chosen)):
+    if unknown or (input_names and len(input_names) != len(chosen)):
         raise ValueError(
-            f"the model takes {', '.join(unknown or own)}, and serving gives {', '.join(served)}. "
+            f"the model takes {', '.join(unknown or input_names)}, "
+            f"and serving gives {', '.join(served)}. "
             "Name the model's inputs after features, or pass features=."
         )
-    if isinstance(declared, dict) or (not own and len(chosen) > 1):
+    if isinstance(declared, dict) or (not input_names and len(chosen) > 1):
         return {name: name for name in chosen}
     return tf.nest.pack_sequence_as(declared, list(chosen))
 

@@ -1,4 +1,4 @@
-"""A data set's decoding and saved transform as one `tf.Module`."""
+"""Joins a job's front end and a data set's saved transform into one `tf.Module`."""
 
 import contextlib
 from collections.abc import Collection
@@ -25,22 +25,31 @@ from transforms.front_end import all_in_row, required
 def serving_module(
     path: PathLike, job: type[Job] | None = None, *, view: str | None = None
 ) -> "ServingModule":
-    """TensorFlow operations alone, from a batch of raw input to what training saw.
+    """Returns a `tf.Module` that turns a batch of raw input into the features of training.
+
+    The module consists of TensorFlow operations alone, so it works in `tf.data` and can be saved.
+
+        module = beam_jobs.serving_module("out/demo/yt8m", view="first_half")
+        records = tf.data.TFRecordDataset("out/demo/inputs/frames/train0000.tfrecord")
+        for features in records.batch(4).map(module):
+            print(features["mean_rgb"].shape)
 
     Args:
-        job: Needed for a job of one's own.
-        view: For `yt8m`: `first_half`, `frames`, and so on. The default is `all` if the data set
-            has that view, and otherwise its first view.
+        path: The data set's folder or URL.
+        job: The class of the job that wrote the data set, if that job is your own.
+        view: The view of a `yt8m` data set, such as `first_half` or `frames`. The default is `all`
+            if the data set has that view, and otherwise its first view.
     """
     return ServingModule(*open_data_set(path, job), view)
 
 
 class ServingModule(tf.Module):
-    """
+    """Decodes and transforms raw input in TensorFlow operations. `serving_module` builds it.
+
     Attributes:
-        serve: The `tf.function` behind a call. It is what a saved module offers.
-        specs: The forms that a batch of raw input may have.
-        features: What a call gives, as the manifest describes it.
+        serve: The `tf.function` that a call runs. A saved module offers this function.
+        specs: The type specs that a batch of raw input may have.
+        features: The manifest's description of each feature that a call returns.
         optional: The features that a raw input may lack. A call gives NaN for them in that case.
     """
 
@@ -49,7 +58,8 @@ class ServingModule(tf.Module):
         _check_front_end(type(job))
         split = job.served_split(schema, list(manifest.splits), chosen_view(schema, view))
         front_end = job.front_end(schema, split)
-        self._scratch = scratch_folder()  # saving the module copies the assets from there
+        # The folder must live as long as the module, because saving copies the assets from it.
+        self._scratch = scratch_folder()
         loader = loaded(transform_files(manifest), self._scratch.name)
         self._transform = loader._imported
         stored = {n: f for n, f in manifest.splits[split].features.items() if not f.label}
@@ -68,26 +78,37 @@ class ServingModule(tf.Module):
         self.serve = tf.function(serve, autograph=False)
         traces = [self.serve.get_concrete_function(spec) for spec in front_end.specs]
         given = {name: stored[name] for name in traces[0].structured_outputs}
-        # Nothing in these is to be saved, so they bypass the tracking of attributes.
+        # `tf.Module` tracks each assigned attribute in order to save it. These must not be saved.
         self.__dict__.update(specs=front_end.specs, features=given, optional=optional)
 
     def __call__(self, raw: Any) -> dict[str, Any]:
-        """The features by name. Bad input raises `tf.errors.InvalidArgumentError`.
+        """Returns the features of a batch of raw input as tensors, by name.
+
+            module = beam_jobs.serving_module("out/demo/har")
+            module([",".join(["0.5"] * 2400)])["acc"]  # float32, of shape [1, 20, 60]
+
+        Args:
+            raw: A batch that fits one of `specs`. It may be a tensor, an array or a list, or a dict
+                of those if the spec is a dict.
 
         Raises:
             ValueError: The batch has the wrong type or shape.
+            tf.errors.InvalidArgumentError: An input in the batch is a bad record.
         """
         for spec in self.specs:
             with contextlib.suppress(TypeError, ValueError):
                 batch = _as_batch(raw, spec)
                 break
         else:
-            raise ValueError(f"the module takes {' or '.join(map(str, self.specs))}")
+            raise ValueError(
+                "The batch has the wrong type or shape: "
+                f"the module takes {' or '.join(map(str, self.specs))}."
+            )
         return dict(self.serve(batch))
 
 
 def with_features_required(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Returns `values` behind a check that every input has the optional features `names`."""
+    """Returns `values` with an assertion that every input has the optional features `names`."""
     values = dict(values)
     for name in sorted(names):
         is_present = all_in_row(tf.math.is_finite(values[name]))
@@ -97,7 +118,7 @@ def with_features_required(values: dict[str, Any], names: Collection[str]) -> di
 
 
 def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str) -> dict[str, Any]:
-    """What the saved transform gives, and the features that it leaves alone."""
+    """Returns the saved transform's outputs, and the other staged features dequantized."""
     features, inputs = schema.features(split), schema.transform_inputs
     outputs = loader.apply_transform_model({n: staged[n] for n in inputs if n in staged})
     others = (name for name in staged if name not in loader.structured_outputs)
@@ -105,6 +126,7 @@ def _transformed(loader: Any, staged: dict[str, Any], schema: Schema, split: str
 
 
 def _as_stored(feature: Feature, values: Any) -> Any:
+    """Rounds the values of a feature that is stored as float16, as the shards have them."""
     if feature.encoding != "float16":
         return values
     held = tf.clip_by_value(values, -float16.LARGEST, float16.LARGEST)
@@ -130,7 +152,10 @@ def _checked(
 
 
 def _as_batch(raw: Any, spec: Any) -> Any:
-    """Integers are not taken for floats: 16-bit samples would pass for a very loud clip."""
+    """Converts `raw` to tensors that fit `spec`, or raises `ValueError` or `TypeError`.
+
+    Integers are never converted to floats, because 16-bit samples would pass for a very loud clip.
+    """
     if isinstance(spec, dict):
         if set(raw) != set(spec):
             raise ValueError
@@ -150,10 +175,14 @@ def _as_batch(raw: Any, spec: Any) -> Any:
 
 
 def _check_front_end(job_class: type[Job]) -> None:
-    """A job that decodes in a way of its own must not serve with its base's front end."""
-    decodes, serves = (
-        next(base for base in job_class.__mro__ if name in vars(base))
-        for name in ("decode", "front_end")
-    )
-    if serves is not Job and not issubclass(serves, decodes):
-        raise ValueError(f"{decodes.__name__} has its own decode, so it needs its own front_end")
+    """Refuses a job that overrides `decode` and inherits a front end written for its base.
+
+    That front end would silently give other features than the model saw in training.
+    """
+    owner_of_decode = next(base for base in job_class.__mro__ if "decode" in vars(base))
+    owner_of_front_end = next(base for base in job_class.__mro__ if "front_end" in vars(base))
+    if owner_of_front_end is not Job and not issubclass(owner_of_front_end, owner_of_decode):
+        raise ValueError(
+            f"{owner_of_decode.__name__} has its own decode, so it needs its own front_end. "
+            "Override front_end too, or use load_transform, which runs decode."
+        )

@@ -1,1 +1,4 @@
-"""`info`, `verify`, `head` and `report`: commands that look into data, without Beam."""
+"""The commands that inspect data: `info`, `verify`, `head`, `diff` and `report`.
+
+They need neither Beam nor TensorFlow, so `shardmill-reader` offers them too.
+"""

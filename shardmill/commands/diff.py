@@ -1,4 +1,4 @@
-"""`shardmill diff`: Compare two data sets' options, features, classes, counts and statistics."""
+"""`shardmill diff` compares the manifests of two data sets. It reads no shard."""
 
 import argparse
 import json
@@ -7,18 +7,22 @@ from typing import Any
 
 from shardmill.commands import invocation
 from shardmill.commands.display import number_text, printable, table
+from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, read_manifest
 
-_ROWS_SHOWN, _CELL_WIDTH = 20, 48
+_ROWS_SHOWN = 20
+_CELL_WIDTH = 48
 
+# Each key that differs has an entry `{"a": its value in A, "b": its value in B}`.
 _Changes = dict[str, dict[str, Any]]
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = invocation.parser_for("diff", __doc__, bare_files=False)
+    description = "Compare the options, features, classes, counts and statistics of two data sets."
+    parser = invocation.parser_for("diff", description, bare_files=False)
     parser.add_argument("a", metavar="A", help="a data set's folder or URL")
-    parser.add_argument("b", metavar="B", help="the one to compare it with")
-    parser.add_argument("--json", action="store_true", help="print JSON, with every difference")
+    parser.add_argument("b", metavar="B", help="the data set to compare A with")
+    parser.add_argument("--json", action="store_true", help="print every difference, as JSON")
     return invocation.run(parser, argv, _diff)
 
 
@@ -29,13 +33,16 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def differences(a: Manifest, b: Manifest) -> dict[str, Any]:
-    """Only what differs, as `{"a": ..., "b": ...}`. None stands for what one side lacks."""
+    """Returns the differences between two data sets, as `diff --json` prints them.
+
+    Each difference has the form `{"a": ..., "b": ...}`, with None on the side that lacks the item.
+    """
     found = {
         "job": _changes({"job": a["job"]}, {"job": b["job"]}).get("job", {}),
         "options": _changes(a["options"], b["options"]),
         "features": _feature_changes(a, b),
         "classes": _class_changes(a["classes"] or [], b["classes"] or []),
-        "splits": _changes(*({n: s.num_records for n, s in m.splits.items()} for m in (a, b))),
+        "splits": _changes(_record_counts(a), _record_counts(b)),
         "label_counts": _label_count_changes(a, b),
         "statistics": _nested_changes(_flat_statistics(a), _flat_statistics(b)),
     }
@@ -43,42 +50,73 @@ def differences(a: Manifest, b: Manifest) -> dict[str, Any]:
 
 
 def _changes(a: Mapping[str, Any], b: Mapping[str, Any], absent: Any = None) -> _Changes:
-    pairs = ((key, a.get(key, absent), b.get(key, absent)) for key in {**a, **b})
-    return {key: {"a": x, "b": y} for key, x, y in pairs if x != y}
+    """Returns the keys whose values differ. A key that one side lacks has the value `absent`."""
+    found = {}
+    for key in {**a, **b}:
+        in_a, in_b = a.get(key, absent), b.get(key, absent)
+        if in_a != in_b:
+            found[key] = {"a": in_a, "b": in_b}
+    return found
 
 
 def _nested_changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, _Changes]:
-    return {n: found for n in {**a, **b} if (found := _changes(a.get(n, {}), b.get(n, {})))}
+    """Compares two mappings of mappings, and leaves out the inner mappings that are equal."""
+    found = {name: _changes(a.get(name, {}), b.get(name, {})) for name in {**a, **b}}
+    return {name: changes for name, changes in found.items() if changes}
+
+
+def _shared_splits(a: Manifest, b: Manifest) -> list[str]:
+    return [split for split in a.splits if split in b.splits]
+
+
+def _record_counts(manifest: Manifest) -> dict[str, int]:
+    return {name: split.num_records for name, split in manifest.splits.items()}
 
 
 def _feature_changes(a: Manifest, b: Manifest) -> dict[str, Any]:
-    """By split, because one name can have another shape in each. Alike changes are one entry."""
-    everywhere = [{name: f.to_json() for name, f in m.features.items()} for m in (a, b)]
-    in_a, in_b = everywhere
+    """Returns a list of changes for each feature that differs, each with the splits that have it.
+
+    Features are compared split by split, because one name can have another shape in each split.
+    A feature that is in none of the shared splits gets one change with an empty list of splits.
+    """
+
+    def compared(in_a: Mapping[str, Feature], in_b: Mapping[str, Feature]) -> _Changes:
+        return _changes(
+            {name: feature.to_json() for name, feature in in_a.items()},
+            {name: feature.to_json() for name, feature in in_b.items()},
+        )
+
     found: dict[str, list[dict[str, Any]]] = {}
-    for split in (name for name in a.splits if name in b.splits):
-        own = ({n: f.to_json() for n, f in m.splits[split].features.items()} for m in (a, b))
-        for name, change in _changes(*own).items():
+    in_shared_splits: set[str] = set()
+    for split in _shared_splits(a, b):
+        in_shared_splits.update(a.splits[split].features)
+        for name, change in compared(a.splits[split].features, b.splits[split].features).items():
             entries = found.setdefault(name, [])
-            alike = (e for e in entries if (e["a"], e["b"]) == (change["a"], change["b"]))
-            if entry := next(alike, None):
-                entry["splits"].append(split)
+            for entry in entries:
+                if entry["a"] == change["a"] and entry["b"] == change["b"]:
+                    entry["splits"].append(split)
+                    break
             else:
                 entries.append(change | {"splits": [split]})
-    shared = {n for split in a.splits if split in b.splits for n in a.splits[split].features}
-    for name, change in _changes(in_a, in_b).items():
-        if name not in shared and name not in found:
+    for name, change in compared(a.features, b.features).items():
+        if name not in in_shared_splits and name not in found:
             found[name] = [change | {"splits": []}]
     return found
 
 
 def _class_changes(a: Sequence[str], b: Sequence[str]) -> _Changes:
-    """Each class's label. A class that has moved makes the labels mean something else."""
-    return _changes(*({name: label for label, name in enumerate(names)} for names in (a, b)))
+    """Returns both labels of each class that was added, removed or moved to another label."""
+    labels_in_a = {name: label for label, name in enumerate(a)}
+    labels_in_b = {name: label for label, name in enumerate(b)}
+    return _changes(labels_in_a, labels_in_b)
 
 
 def _label_count_changes(a: Manifest, b: Manifest) -> dict[str, _Changes]:
-    """By name where both have names, so that a new order is not taken for new counts."""
+    """Returns the label counts that differ, for each split that both data sets have.
+
+    If both data sets name their classes, the counts are compared by name. A new order of the
+    classes then does not look like new counts.
+    """
     has_names = bool(a["classes"] and b["classes"])
 
     def counts(manifest: Manifest, split: str) -> dict[str, int]:
@@ -88,11 +126,15 @@ def _label_count_changes(a: Manifest, b: Manifest) -> dict[str, _Changes]:
             named[name] = named.get(name, 0) + count
         return named
 
-    shared = (split for split in a.splits if split in b.splits)
-    return {s: found for s in shared if (found := _changes(counts(a, s), counts(b, s), 0))}
+    found = {}
+    for split in _shared_splits(a, b):
+        if changes := _changes(counts(a, split), counts(b, split), absent=0):
+            found[split] = changes
+    return found
 
 
 def _flat_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Returns each feature's statistics in one level, with keys such as `per_channel.mean`."""
     return {
         name: {key: value for key, value in statistics.items() if key != "per_channel"}
         | {f"per_channel.{key}": row for key, row in statistics["per_channel"].items()}
@@ -101,6 +143,7 @@ def _flat_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
 
 
 def _sections(found: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the paragraphs that are printed for the result of `differences`."""
     yield f"A: {printable(found['a'])}\nB: {printable(found['b'])}"
     if found["same"]:
         yield "No differences in job, options, features, classes, counts or statistics."
@@ -112,12 +155,14 @@ def _sections(found: Mapping[str, Any]) -> Iterator[str]:
     yield from _section("Features:", titles, _feature_rows(found["features"]))
 
     classes = found["classes"]
-    only_a, only_b = (sum(c[other] is None for c in classes.values()) for other in "ba")
+    only_a = sum(change["b"] is None for change in classes.values())
+    only_b = sum(change["a"] is None for change in classes.values())
     heading = (
         f"Classes: {only_a:,} only in A, {only_b:,} only in B, "
         f"{len(classes) - only_a - only_b:,} with another label:"
     )
-    # One new class moves all that follow it, and must not be lost among them.
+    # A new class changes the labels of all classes after it. Added and removed classes are listed
+    # first, so that the cause is not lost among its effects.
     causes_first = sorted(classes.items(), key=lambda item: None not in item[1].values())
     yield from _section(heading, ["class", ">A", ">B"], _rows(dict(causes_first)))
     yield from _section("Records:", ["split", ">A", ">B"], _rows(found["splits"]))
@@ -153,11 +198,13 @@ def _feature_rows(features: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
 def _statistic_rows(statistics: Mapping[str, _Changes]) -> Iterator[tuple[Any, ...]]:
     for name, changes in statistics.items():
         overall = [row for row in _rows(changes) if not row[0].startswith("per_channel")]
-        # Channels that have changed places leave the whole feature's statistics as they were.
+        # The statistics by channel are shown only if the overall ones are equal, as they are when
+        # two channels have changed places.
         yield from ((name, *row) for row in overall or _rows(changes))
 
 
 def _section(heading: str, titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    """Yields a heading with a table of the first rows, or nothing if there are no rows."""
     rows = list(rows)
     if not rows:
         return
@@ -168,6 +215,7 @@ def _section(heading: str, titles: Sequence[str], rows: Iterable[Sequence[Any]])
 
 
 def _cell(value: Any) -> str:
+    """Returns a value as text for a table. A long list or mapping is cut short."""
     if value is None:
         return "-"
     if isinstance(value, str):

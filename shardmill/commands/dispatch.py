@@ -1,4 +1,4 @@
-"""From the arguments of `shardmill` to one of its commands, in either distribution."""
+"""Chooses the command that the first argument of `shardmill` names, in both distributions."""
 
 import argparse
 import pkgutil
@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import shardmill
 
-# Each command's module, which has a `main`, and its line of help.
+# Each command has an entry point and a line of help. Its module is imported only when it runs.
 INSPECTING_COMMANDS = {
-    "info": ("shardmill.commands.info:main", "splits, features, ranges and class balance"),
+    "info": ("shardmill.commands.info:main", "show splits, features, ranges and class balance"),
     "verify": ("shardmill.commands.verify:main", "check every shard against the manifest"),
     "head": ("shardmill.commands.head:main", "print the first records"),
     "diff": ("shardmill.commands.diff:main", "compare two data sets"),
@@ -26,7 +26,14 @@ def dispatch(
     help_lines: Mapping[str, str],
     run: Callable[[str, list[str]], int],
 ) -> int:
-    """Gives `run` one of the names in `help_lines` with its arguments, and returns the exit status."""
+    """Runs the command that the first argument names, and returns its exit status.
+
+    Args:
+        argv: The arguments after the program's name. None stands for those of this process.
+        description: The text at the top of `shardmill --help`.
+        help_lines: One line of help for each command, by the command's name.
+        run: Is called with the command's name and the remaining arguments.
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="shardmill",
@@ -38,7 +45,9 @@ def dispatch(
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=shardmill.__version__)
-    parser.add_argument("command", choices=help_lines, metavar="COMMAND", help="one of those below")
+    parser.add_argument(
+        "command", choices=help_lines, metavar="COMMAND", help="one of the commands below"
+    )
     try:
         return run(parser.parse_args(arguments[:1]).command, arguments[1:])
     except SystemExit as stop:

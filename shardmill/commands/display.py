@@ -1,4 +1,4 @@
-"""Numbers, names and tables as text for a terminal."""
+"""Formats numbers, names and tables as text for a terminal."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,11 +6,15 @@ from shardmill.format.manifest import Manifest
 
 
 def printable(text: object) -> str:
-    """Escapes what a terminal would obey, since names come from other people's files."""
+    """Returns `text` with its control characters escaped.
+
+    Names come from other people's files, and a terminal would obey an escape sequence in a name.
+    """
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def size_text(num_bytes: float) -> str:
+    """Returns a size in the largest unit that fits, such as `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if num_bytes < 1024:
             return f"{num_bytes:.{0 if unit == 'B' else 1}f} {unit}"
@@ -19,10 +23,12 @@ def size_text(num_bytes: float) -> str:
 
 
 def number_text(value: float | None) -> str:
+    """Returns a number with six significant digits, or `none` for None."""
     return "none" if value is None else f"{value:.6g}"
 
 
 def shape_text(shape: Sequence[int | None], axes: Sequence[str] = ()) -> str:
+    """Returns a shape such as `[time=?, channel=3]`, where `?` is a length that varies."""
     sizes = ["?" if size is None else str(size) for size in shape]
     if axes:
         sizes = [f"{axis}={size}" for axis, size in zip(axes, sizes, strict=True)]
@@ -30,22 +36,29 @@ def shape_text(shape: Sequence[int | None], axes: Sequence[str] = ()) -> str:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns. A title that starts with `>` aligns its column to the right."""
-    cells = [
-        [title.lstrip(">") for title in titles],
-        *([printable(c) for c in row] for row in rows),
-    ]
+    """Returns the rows as indented, aligned columns under their titles.
+
+    A title that starts with `>` aligns its column to the right. The `>` is not printed.
+    """
+    cells = [[title.lstrip(">") for title in titles]]
+    cells += [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [">" if title.startswith(">") else "<" for title in titles]
-    lines = (
-        "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True))
-        for row in cells
-    )
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+    lines = []
+    for row in cells:
+        padded = [
+            cell.rjust(width) if title.startswith(">") else cell.ljust(width)
+            for cell, title, width in zip(row, titles, widths, strict=True)
+        ]
+        lines.append(("  " + "  ".join(padded)).rstrip())
+    return "\n".join(lines)
 
 
 def sharing_text(manifest: Manifest) -> str:
-    """What is on disk, where the splits' sizes add up to more. Otherwise it is empty."""
+    """Returns a note on the real size of a data set whose splits share shards.
+
+    The sizes of such splits add up to more than is on disk. Without shared shards, the note is
+    empty.
+    """
     shards = manifest.shards
     if len(shards) == sum(len(split.shards) for split in manifest.splits.values()):
         return ""
@@ -57,7 +70,7 @@ def sharing_text(manifest: Manifest) -> str:
 
 
 def splits_table(sizes: Mapping[str, Mapping[str, int]]) -> str:
-    """`sizes` is as `Manifest.split_sizes` gives it."""
+    """Returns a table of the splits, from the result of `Manifest.split_sizes`."""
     rows = (
         (name, f"{s['num_records']:,}", s["num_shards"], size_text(s["num_bytes"]))
         for name, s in sizes.items()

@@ -1,4 +1,4 @@
-"""`shardmill head`: Print the first records. A data set's come out as the reader gives them."""
+"""`shardmill head` prints the first records of a data set or of bare TFRecord files."""
 
 import argparse
 import base64
@@ -23,35 +23,45 @@ _VALUES_SHOWN = 6
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = invocation.parser_for("head", __doc__)
-    parser.add_argument("-n", "--records", type=int, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--split", help="of a data set; by default the first training split")
+    description = "Print the first records. Those of a data set are shown as the reader gives them."
+    parser = invocation.parser_for("head", description)
+    parser.add_argument(
+        "-n",
+        "--records",
+        type=int,
+        default=3,
+        metavar="N",
+        help="how many records to print (default: 3)",
+    )
+    parser.add_argument(
+        "--split", help="the split of a data set to read, by default its first training split"
+    )
     return invocation.run(parser, argv, _head)
 
 
 def _head(arguments: argparse.Namespace) -> int:
     if arguments.records < 0:
-        raise invocation.WrongUsageError("-n must be 0 or more")
+        raise invocation.WrongUsageError("-n must be 0 or more.")
     found = invocation.resolve(arguments.paths)
-    records = (
-        _examples(found, arguments.split) if isinstance(found, Manifest) else _bare_records(found)
-    )
+    if isinstance(found, Manifest):
+        records = _examples(found, arguments.split)
+    else:
+        records = _bare_records(found)
     shown = list(itertools.islice(records, arguments.records))
     if arguments.json:
         print(json.dumps([_as_strict_json(record) for _, record in shown], allow_nan=False))
         return 0
     for title, record in shown:
-        flat = (
-            {**record["context"], **record["feature_lists"]}
-            if "feature_lists" in record
-            else record
-        )
+        flat = record
+        if "feature_lists" in record:
+            flat = {**record["context"], **record["feature_lists"]}
         rows = [(name, *_dtype_shape_and_values(values)) for name, values in flat.items()]
         print(printable(title), table(["feature", "dtype", "shape", "values"], rows), "", sep="\n")
     return 0
 
 
 def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Returns a title and the decoded features for each record of a split."""
     split = split or training_first(manifest.splits)[0]
     try:
         examples = iter_examples(manifest.folder, split)
@@ -61,6 +71,11 @@ def _examples(manifest: Manifest, split: str | None) -> Iterator[tuple[str, dict
 
 
 def _bare_records(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields a title and the stored features for each record of the files.
+
+    A `SequenceExample` has the keys `context` and `feature_lists`. A record that cannot be parsed,
+    or has no features, is given as its bytes under the key `data`.
+    """
     for path in files:
         for number, record in enumerate(iter_records(path)):
             parsed: dict[str, Any] = {}
@@ -77,6 +92,7 @@ def _bare_records(files: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _dtype_shape_and_values(values: Any) -> tuple[str, str, str]:
+    """Returns a feature's three cells in the table. Only the first few values are shown."""
     if values is None:
         return "empty", "[0]", ""
     if isinstance(values, list) and values and not isinstance(values[0], bytes):  # a feature list
@@ -91,6 +107,7 @@ def _dtype_shape_and_values(values: Any) -> tuple[str, str, str]:
 
 
 def _item_text(item: Any) -> str:
+    """Returns one value as short text. Binary data is shown as its size and its first bytes."""
     if not isinstance(item, bytes):
         return number_text(item) if isinstance(item, float) else str(item)
     text = _as_text(item)
@@ -101,6 +118,7 @@ def _item_text(item: Any) -> str:
 
 
 def _as_text(data: bytes) -> str | None:
+    """Returns `data` as a string if it is printable UTF-8, and otherwise None."""
     with contextlib.suppress(UnicodeDecodeError):
         if (text := data.decode()).replace("\n", "").replace("\t", "").isprintable():
             return text
@@ -108,7 +126,10 @@ def _as_text(data: bytes) -> str | None:
 
 
 def _as_strict_json(value: Any) -> Any:
-    """As strict JSON: bytes that are no text in base 64, and NaN and the infinities as strings."""
+    """Returns `value` in types that strict JSON can hold.
+
+    Binary data becomes `{"base64": ...}`. NaN and the infinities become strings.
+    """
     if isinstance(value, dict):
         return {name: _as_strict_json(item) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):

@@ -1,4 +1,4 @@
-"""For `verify`: hold an index against its shard's bytes as they pass by."""
+"""Checks a shard's index against the shard's bytes while `verify` reads them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ from shardmill.reading.arrays import Decoder
 
 
 def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:
-    """By each shard's path, the label that its index lists."""
+    """Returns the label feature that each shard's index lists, or None, by the shard's path."""
     return {
         shard.path: listed_label(split.features)
         for split in manifest.splits.values()
@@ -23,19 +23,34 @@ def indexed_labels(manifest: Manifest) -> dict[str, Feature | None]:
 
 
 def labels_of(records: Sequence[bytes], label: Feature) -> Labels:
-    """Raises `ValueError` for a record without it."""
+    """Returns the labels of serialized records, in the form in which an index lists them.
+
+    Raises:
+        ValueError: A record lacks the label feature.
+    """
     return Labels.of(Decoder({label.name: label}).batch(records)[label.name], label)
 
 
 class IndexCheck:
-    """Keeps one block at a time. `file` has the whole path."""
+    """Checks that each block of an index can be read alone and holds the listed records.
+
+    Pass the shard's stored bytes to `feed` in order, and then call `faults`. A block is dropped as
+    soon as it is checked, so the whole shard is never in memory.
+
+    Args:
+        file: The index file, with its full path.
+        shard: The shard that the index describes.
+        label: The label feature that the index should list, or None.
+
+    Raises:
+        DataLossError: The index file is not the one that the manifest describes.
+    """
 
     def __init__(self, file: IndexFile, shard: Shard, label: Feature | None) -> None:
-        """Raises `DataLossError` if the index is not the manifest's."""
         self._path, self._label = file.path, label
         self._blocks, self._labels = read_index(file)
         self._pending = bytearray()
-        self._position = 0  # in the shard, of what is pending
+        self._position = 0  # The offset in the shard at which `_pending` starts.
         self._block = self._labels_seen = 0
         self._fault: str | None = None
         first, last = self._blocks.records[[0, -1]]
@@ -45,6 +60,7 @@ class IndexCheck:
             self._fault = "it does not list every record's labels"
 
     def feed(self, data: memoryview) -> None:
+        """Takes the shard's next bytes, and checks each block that they complete."""
         if self._is_done:
             return
         self._pending += data
@@ -62,8 +78,9 @@ class IndexCheck:
             self._block += 1
 
     def faults(self) -> Iterator[str]:
-        """Once the whole shard has been fed."""
-        if fault := self._fault if self._is_done else "it has blocks beyond the shard's end":
+        """Yields the index's first fault, if any. Call this after the whole shard has been fed."""
+        fault = self._fault if self._is_done else "it has blocks beyond the shard's end"
+        if fault:
             yield str(DataLossError(self._path, fault))
 
     @property
@@ -71,10 +88,12 @@ class IndexCheck:
         return bool(self._fault) or self._block == len(self._blocks.records) - 1
 
     def _check(self, stored: bytearray) -> None:
+        """Raises `ValueError` if the current block's bytes do not fit its entry in the index."""
         blocks, ends = self._blocks, slice(self._block, self._block + 2)
-        size, held = int(np.diff(blocks.plain_offsets[ends])[0]), range(*blocks.records[ends])
+        size = int(np.diff(blocks.plain_offsets[ends])[0])
+        held = range(*blocks.records[ends])  # the numbers of the block's records
         data = bytes(stored)
-        if blocks.offsets[0]:  # behind a GZIP header
+        if blocks.offsets[0]:  # Only a GZIP shard has a header before its first block.
             data = igzip_lib.IgzipDecompressor().decompress(data, size + 1)
         if len(data) != size:
             raise ValueError(f"by itself it does not give the {size:,} bytes that are listed")

@@ -1,4 +1,4 @@
-"""`shardmill info`: Splits, counts, sizes, features, ranges, class balance, runs and warnings."""
+"""`shardmill info` summarizes a data set from its manifest, or bare files from their records."""
 
 import argparse
 import json
@@ -17,11 +17,13 @@ from shardmill.commands.display import (
 )
 from shardmill.format.manifest import Manifest
 
-_CLASSES_SHOWN, _RUNS_SHOWN = 12, 12
+_CLASSES_SHOWN = 12
+_RUNS_SHOWN = 12
 
 
 def main(argv: Sequence[str]) -> int:
-    return invocation.run(invocation.parser_for("info", __doc__), argv, _info)
+    description = "Show splits, counts, sizes, features, ranges, class balance, runs and warnings."
+    return invocation.run(invocation.parser_for("info", description), argv, _info)
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -40,12 +42,14 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def class_name(manifest: Manifest, label: str) -> str:
+    """Returns the class of a label such as `"3"`, or an empty string if classes have no names."""
     if label == "-1":
         return "(no label)"
     return str(manifest["classes"][int(label)]) if manifest["classes"] else ""
 
 
 def commonest_labels(manifest: Manifest) -> list[str]:
+    """Returns the labels of all splits as strings, with the commonest label first."""
     totals: Counter[str] = Counter()
     for split in manifest.splits.values():
         totals.update(split.label_counts)
@@ -53,6 +57,7 @@ def commonest_labels(manifest: Manifest) -> list[str]:
 
 
 def _splits(manifest: Manifest) -> dict[str, Any]:
+    """Returns each split's entry for `--json`, with totals in place of its list of shards."""
     return {
         name: {key: value for key, value in manifest["splits"][name].items() if key != "shards"}
         | sizes
@@ -61,7 +66,8 @@ def _splits(manifest: Manifest) -> dict[str, Any]:
 
 
 def _sections(manifest: Manifest) -> Iterator[str]:
-    options, splits = manifest["options"], manifest.splits
+    """Yields the paragraphs that `info` prints for a data set."""
+    options = manifest["options"]
     scaling = options["normalize"]
     if scaling == "minmax":
         scaling += " to [{:g}, {:g}]".format(*options["range"])
@@ -75,42 +81,12 @@ def _sections(manifest: Manifest) -> Iterator[str]:
     if sharing := sharing_text(manifest):
         yield f"Note: {sharing}."
 
-    features: dict[tuple[str, ...], list[str]] = {}
-    for name, split in splits.items():
-        for f in split.features.values():
-            stored = f"{f.encoding} {f.stored_dtype or ''}".strip()
-            axes = [] if f.axes[:1] == ("axis0",) else f.axes
-            features.setdefault((f.name, f.dtype, shape_text(f.shape, axes), stored), []).append(
-                name
-            )
-    listed = [
-        (*key, "all" if len(names) == len(splits) else ", ".join(names))
-        for key, names in features.items()
-    ]
-    yield table(["feature", "dtype", "shape", "stored as", "splits"], listed)
-
+    yield _features(manifest)
     yield _runs(manifest)
     if manifest["statistics"]:
         yield _statistics(manifest)
-
     if labels := commonest_labels(manifest):
-        shown = sorted(labels[:_CLASSES_SHOWN], key=int)
-        counts = [
-            (
-                label,
-                class_name(manifest, label),
-                *(f"{s.label_counts.get(label, 0):,}" for s in splits.values()),
-            )
-            for label in shown
-        ]
-        heading = (
-            "Labels:"
-            if len(labels) == len(shown)
-            else f"The {len(shown)} commonest of {len(labels):,} labels:"
-        )
-        yield f"{heading}\n" + table(
-            [">label", "class", *(f">{printable(n)}" for n in splits)], counts
-        )
+        yield _label_counts(manifest, labels)
 
     rejected = manifest["rejected"]
     if rejected["count"]:
@@ -125,7 +101,39 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         yield "\n".join(printable(f"warning: {w['code']}: {w['message']}") for w in warnings)
 
 
+def _features(manifest: Manifest) -> str:
+    """Returns the table of features. A feature has one row for each form that a split gives it."""
+    splits_by_row: dict[tuple[str, ...], list[str]] = {}
+    for split_name, split in manifest.splits.items():
+        for feature in split.features.values():
+            stored_as = f"{feature.encoding} {feature.stored_dtype or ''}".strip()
+            has_default_axes = feature.axes[:1] == ("axis0",)
+            shape = shape_text(feature.shape, () if has_default_axes else feature.axes)
+            row = (feature.name, feature.dtype, shape, stored_as)
+            splits_by_row.setdefault(row, []).append(split_name)
+    rows = [
+        (*row, "all" if len(names) == len(manifest.splits) else ", ".join(names))
+        for row, names in splits_by_row.items()
+    ]
+    return table(["feature", "dtype", "shape", "stored as", "splits"], rows)
+
+
+def _label_counts(manifest: Manifest, labels: Sequence[str]) -> str:
+    """Returns a table that counts the first of `labels` in each split."""
+    shown = sorted(labels[:_CLASSES_SHOWN], key=int)
+    rows = []
+    for label in shown:
+        counts = [f"{split.label_counts.get(label, 0):,}" for split in manifest.splits.values()]
+        rows.append((label, class_name(manifest, label), *counts))
+    heading = "Labels:"
+    if len(shown) < len(labels):
+        heading = f"The {len(shown)} commonest of {len(labels):,} labels:"
+    titles = [">label", "class", *(f">{printable(name)}" for name in manifest.splits)]
+    return f"{heading}\n{table(titles, rows)}"
+
+
 def _runs(manifest: Manifest) -> str:
+    """Returns the table of the latest runs."""
     numbered = list(enumerate(manifest.runs, start=1))
     rows = [
         (
@@ -144,7 +152,10 @@ def _runs(manifest: Manifest) -> str:
 
 
 def _statistics(manifest: Manifest) -> str:
-    """Each feature's analyzed statistics, and under them those of the runs not analyzed."""
+    """Returns a table of each feature's analyzed statistics, followed by those of single runs.
+
+    The first run is left out if it is the analyzed run, because its row would be a repetition.
+    """
     later = list(enumerate(manifest.runs, start=1))
     has_own_step = runs.has_own_step(manifest)
     if manifest["transform"]["analyzed_splits"] and not has_own_step:

@@ -1,4 +1,7 @@
-"""What the commands share: the argument PATH, and errors as exit statuses."""
+"""Parses the arguments that the inspecting commands share, and turns errors into exit statuses.
+
+A command takes either a data set or bare files, which are TFRecord files without a manifest.
+"""
 
 import argparse
 import glob
@@ -13,18 +16,23 @@ from shardmill.format.manifest import MANIFEST_NAME, Manifest, read_manifest
 
 
 class WrongUsageError(ValueError):
-    """An option does not fit the data."""
+    """An argument is wrong or does not fit the data. The command exits with 2."""
 
 
-def parser_for(name: str, doc: str | None, bare_files: bool = True) -> argparse.ArgumentParser:
-    """`doc` is the command's module docstring."""
-    parser = argparse.ArgumentParser(
-        prog=f"shardmill {name}", description=(doc or "").partition(": ")[2]
-    )
+def parser_for(name: str, description: str, bare_files: bool = True) -> argparse.ArgumentParser:
+    """Returns the parser of the command `shardmill <name>`.
+
+    Args:
+        name: The command's name, such as `info`.
+        description: The text at the top of the command's `--help`.
+        bare_files: Whether the command also takes bare files. If so, the parser gets the arguments
+            `PATH ...` and `--json`. Otherwise the caller adds all arguments.
+    """
+    parser = argparse.ArgumentParser(prog=f"shardmill {name}", description=description)
     if bare_files:
-        what = "a data set's folder or URL, or TFRecord files, globs or a folder of them"
-        parser.add_argument("paths", nargs="+", metavar="PATH", help=what)
-        parser.add_argument("--json", action="store_true", help="print JSON")
+        paths_help = "a data set's folder or URL, or else TFRecord files, globs or folders"
+        parser.add_argument("paths", nargs="+", metavar="PATH", help=paths_help)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
@@ -33,6 +41,10 @@ def run(
     argv: Sequence[str],
     command: Callable[[argparse.Namespace], int],
 ) -> int:
+    """Calls `command` with the parsed arguments, and returns the exit status.
+
+    An expected error is printed without a traceback. It gives 2 for wrong usage, and otherwise 1.
+    """
     arguments = parser.parse_args(argv)
     try:
         return command(arguments)
@@ -44,24 +56,27 @@ def run(
 
 
 def resolve(paths: Sequence[str]) -> Manifest | list[str]:
-    """A data set's manifest, or else the bare files that the paths stand for."""
+    """Returns the manifest if `paths` names a data set, and otherwise a list of bare files.
+
+    Folders and globs are expanded, and a file that is named twice is listed once.
+    """
     if len(paths) == 1 and _is_data_set(paths[0]):
         return read_manifest(paths[0])
     files = []
     for path in paths:
         if _is_data_set(path):
-            raise WrongUsageError(f"{path} is a data set, so it must be the only PATH")
+            raise WrongUsageError(f"{path} is a data set, so it must be the only PATH.")
         found = [path] if storage.exists(path) else _files_in(path)
         if not found and glob.has_magic(path):
             found = storage.matching(path)
         if not found:
-            raise FileNotFoundError(f"{path}: no data set, and no TFRecord file, is there")
+            raise FileNotFoundError(f"{path}: there is no data set and no TFRecord file there.")
         files += found
     return list(dict.fromkeys(files))
 
 
 def is_shard_name(name: str) -> bool:
-    """Whether a relative path looks like a TFRecord file's, and is not hidden."""
+    """Tells whether a relative path has the name of a TFRecord file, and is not hidden."""
     parts = name.split("/")
     return ".tfrecord" in parts[-1].lower() and not any(part.startswith(".") for part in parts)
 

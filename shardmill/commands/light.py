@@ -1,4 +1,4 @@
-"""The `shardmill` command of the distribution `shardmill-reader`."""
+"""The `shardmill` command of `shardmill-reader`, the distribution that only reads data."""
 
 import sys
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ FULL_ONLY = ("yt8m", "har", "audio", "sentinel2", "demo", "rollback", "index")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status. A command that writes data exits with 2."""
     help_lines = {name: text for name, (_, text) in INSPECTING_COMMANDS.items()}
     help_lines |= dict.fromkeys(FULL_ONLY, "(needs the full distribution)")
     return dispatch(argv, "See what is in data sets of sharded TFRecords.", help_lines, _run)
@@ -29,4 +30,5 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 def console() -> NoReturn:
+    """Runs the command as a whole process. This is the entry point of the installed script."""
     run_and_exit(main)

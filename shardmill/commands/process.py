@@ -1,4 +1,4 @@
-"""A command as a whole process: its signals, a closed pipe, and its end."""
+"""Runs a command as a whole process, and handles signals, a closed pipe and the exit."""
 
 import atexit
 import contextlib
@@ -16,26 +16,29 @@ _ignores_interrupts = False
 
 
 def say_if_interrupted(message: str) -> None:
-    """Sets what the user is told if Ctrl-C or SIGTERM ends the command from now on."""
+    """Sets the message that is printed if Ctrl-C or SIGTERM ends the command from now on."""
     global _interruption_message
     _interruption_message = message
 
 
 def ignore_interrupts() -> None:
-    """Lets the command take its last, short steps and exit 0, whatever signal comes."""
+    """Ignores Ctrl-C and SIGTERM from now on, so that the command's last short steps finish."""
     global _ignores_interrupts
     _ignores_interrupts = True
 
 
 class _Signalled(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM has arrived. The only argument is the signal's number."""
+
     pass
 
 
 class _Interrupts:
-    """Ends the block with `_Signalled` after Ctrl-C or SIGTERM.
+    """A context manager that ends its block with `_Signalled` after Ctrl-C or SIGTERM.
 
-    The exception comes up in whatever code is running. A finalizer drops it, and TensorFlow's
-    tracing drops it or raises another in its place. So a timer raises it again until it arrives.
+    Python raises the exception in whatever code is running, and some code loses it. A finalizer
+    drops exceptions, and TensorFlow's tracing drops them or raises another in their place. A timer
+    therefore raises the exception again and again until the block has ended.
     """
 
     def __init__(self) -> None:
@@ -62,12 +65,17 @@ class _Interrupts:
         raise _Signalled(number)
 
     def _raise_again(self, *_: Any) -> None:
+        """Raises `_Signalled` on each tick of the timer, unless an exception is being handled."""
         is_cleaning_up = sys.exc_info()[1] is not None
         if self._signal_number and not is_cleaning_up and not _ignores_interrupts:
             raise _Signalled(self._signal_number)
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    """Calls `command`, and ends the process with the exit status that the command returns.
+
+    After Ctrl-C, SIGTERM or a closed pipe, the status is 128 plus the signal's number.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -79,10 +87,12 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
         status = 128 + stop.args[0]
     except BrokenPipeError:  # as in `shardmill head PATH | head -1`
         status = 128 + signal.SIGPIPE
-    for number in (signal.SIGINT, signal.SIGTERM):  # the outcome stands, whatever comes now
+    # The command has ended, so a late signal must not change its exit status.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(status))
-    atexit._run_exitfuncs()  # Beam stops a job server that it started in one of these
+    # If Beam has started a job server, it stops that server in an exit handler.
+    atexit._run_exitfuncs()
     with contextlib.suppress(OSError):
         sys.stderr.flush()
-    # Taking TensorFlow apart in good order costs a second, and leaves nothing to gain.
+    # A normal exit would spend a second on shutting TensorFlow down, for no gain.
     os._exit(status)

@@ -1,4 +1,4 @@
-"""`shardmill verify`: Check each shard's size, hash, checksums, count and index; find strays."""
+"""`shardmill verify` reads every byte of a data set or of bare files, and lists each fault."""
 
 import argparse
 import json
@@ -18,11 +18,16 @@ from shardmill.format.hashing import HashedFile
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
 
-_Result = tuple[int, list[str]]  # records read, and faults
+# The number of records that were read from a file, and a message for each fault.
+_Result = tuple[int, list[str]]
 
 
 def main(argv: Sequence[str]) -> int:
-    return invocation.run(invocation.parser_for("verify", __doc__), argv, _verify)
+    description = (
+        "Check each shard's size, hash, checksums, record count and index, and look for shards "
+        "that the manifest does not list."
+    )
+    return invocation.run(invocation.parser_for("verify", description), argv, _verify)
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -33,34 +38,23 @@ def _verify(arguments: argparse.Namespace) -> int:
             results = list(pool.map(lambda s: _check_shard(found, s, labels[s.path]), found.shards))
             others = list(_check_other_files(found))
         else:
-            results, others = (
-                list(pool.map(_check_bare_file, found)),
-                list(_lost_manifests(arguments.paths)),
-            )
-    faults = [fault for _, own in results for fault in own] + others
+            results = list(pool.map(_check_bare_file, found))
+            others = list(_lost_manifests(arguments.paths))
+    faults = [fault for _, file_faults in results for fault in file_faults] + others
     records = sum(count for count, _ in results)
     if arguments.json:
-        print(
-            json.dumps(
-                {
-                    "ok": not faults,
-                    "num_files": len(results),
-                    "num_records": records,
-                    "faults": faults,
-                }
-            )
-        )
+        totals = {"num_files": len(results), "num_records": records}
+        print(json.dumps({"ok": not faults, **totals, "faults": faults}))
     else:
-        verdict = f"FAILED, faults: {len(faults):,}" if faults else "OK"
-        print(
-            *map(printable, faults),
-            f"{verdict}. Files: {len(results):,}. Records: {records:,}.",
-            sep="\n",
-        )
+        for fault in faults:
+            print(printable(fault))
+        outcome = f"FAILED, faults: {len(faults):,}" if faults else "OK"
+        print(f"{outcome}. Files: {len(results):,}. Records: {records:,}.")
     return 1 if faults else 0
 
 
 def _lost_manifests(paths: Sequence[str]) -> Iterator[str]:
+    """Yields a fault for each folder that a job has written and that has no manifest."""
     for path in (path for path in paths if not storage.exists(path)):
         names = storage.files_under(path)
         if any(TRANSFORM_FILE.fullmatch(n) or n.startswith(f"{STAGING_NAME}/") for n in names):
@@ -77,6 +71,10 @@ def _check_bare_file(path: str) -> _Result:
 
 
 def _check_records(file: IO[bytes], path: str) -> _Result:
+    """Checks the checksums of a file's records.
+
+    Reading goes on after a record with bad data, and stops at damage that hides the rest.
+    """
     faults = []
     count = 0
 
@@ -96,6 +94,7 @@ def _check_records(file: IO[bytes], path: str) -> _Result:
 
 
 def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Result:
+    """Checks a shard against the manifest and against its index, and reads the shard once."""
     path = manifest.locate(shard.path)
     index, index_faults = None, []
     if listed := manifest.index_of(shard):
@@ -113,12 +112,13 @@ def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Re
         return 0, [f"{path}: missing", *index_faults]
     if count != shard.num_records:
         damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
-    if index and not faults and not damage:  # no index fits a damaged shard
+    if index and not faults and not damage:  # A damaged shard says nothing about its index.
         index_faults += index.faults()
     return count, faults + damage + index_faults
 
 
 def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
+    """Yields the faults of a file that is missing, or has another size or hash."""
     try:
         with storage.open_read(path) as file:
             yield from HashedFile(file).faults(path, num_bytes, sha256)
@@ -127,6 +127,7 @@ def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
 
 
 def _check_other_files(manifest: Manifest) -> Iterator[str]:
+    """Yields the faults of the manifest, the transform and the lists, and names stray shards."""
     yield from manifest.faults()
     transform = manifest["transform"]
     for name, entry in transform["files"].items():

@@ -1,4 +1,7 @@
-"""Tables, charts as inline SVG, and images as PNG data, so that a page needs no other file."""
+"""Makes the report's tables, charts and images as HTML.
+
+Charts are inline SVG and images are inline PNG, so that the page needs no other file.
+"""
 
 import base64
 import io
@@ -14,22 +17,30 @@ from shardmill.commands.display import printable
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
 
-WIDTH, _HEIGHT, _PLOT_LEFT, _PLOT_BOTTOM = 340, 150, 52, 130
+ALARM = "#d62728"  # This red marks warnings and values over a limit.
+
+# The size of a chart and the edges of its plot area, in SVG units. The y axis points down.
+WIDTH, _HEIGHT = 340, 150
+_PLOT_LEFT, _PLOT_TOP, _PLOT_BOTTOM = 52, 8, 130
+
+# A heat map blends between these RGB colours, from its lowest value to its highest.
 _HEAT_COLOURS = np.array(
     [[20, 11, 52], [101, 21, 110], [188, 55, 84], [243, 120, 25], [252, 245, 160]]
 )
 
 
 def as_html(value: object) -> str:
-    """Anything, as HTML text."""
+    """Returns any value as text that is safe inside HTML."""
     return escape(printable(value))
 
 
 def colour(index: int) -> str:
+    """Returns a colour of the palette, which repeats after its last colour."""
     return PALETTE[index % len(PALETTE)]
 
 
 def legend(colours: Mapping[str, str]) -> str:
+    """Returns a legend, from the colour of each name."""
     keys = (
         f'<span><i style="background:{c}"></i>{as_html(name)}</span>' for name, c in colours.items()
     )
@@ -37,11 +48,12 @@ def legend(colours: Mapping[str, str]) -> str:
 
 
 def figure(content: str, caption: str) -> str:
+    """Returns the HTML `content` above a caption, which is plain text."""
     return f"<figure>{content}<figcaption>{as_html(caption)}</figcaption></figure>"
 
 
 def table(titles: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML already."""
+    """Returns a table. The titles are plain text, but the cells must already be HTML."""
     head = "".join(f"<th>{as_html(title)}</th>" for title in titles)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
@@ -53,13 +65,20 @@ def line_chart(
     bands: Sequence[tuple[str, np.ndarray, np.ndarray]] = (),
     y_format: str = ".3g",
 ) -> str:
-    """Lines, and bands between two curves, each with its colour. NaN leaves a point out."""
+    """Returns a chart of lines and shaded bands. A point whose value is NaN is left out.
+
+    Args:
+        x: The ascending x values, of shape [points].
+        lines: Each line's colour, and its y values of shape [points].
+        bands: Each band's colour, its lower y values and its upper y values.
+        y_format: The format of the labels on the y axis, such as `.0%`.
+    """
     curves = np.concatenate([*(y for _, y in lines), *(y for _, *ends in bands for y in ends)])
     low, high = (np.nanmin(curves), np.nanmax(curves)) if np.isfinite(curves).any() else (0, 1)
     across = _PLOT_LEFT + (x - x[0]) / ((x[-1] - x[0]) or 1) * (WIDTH - _PLOT_LEFT - 6)
 
     def points(y: np.ndarray) -> list[str]:
-        up = _PLOT_BOTTOM - (y - low) / ((high - low) or 1) * (_PLOT_BOTTOM - 8)
+        up = _PLOT_BOTTOM - (y - low) / ((high - low) or 1) * (_PLOT_BOTTOM - _PLOT_TOP)
         return [f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True) if np.isfinite(b)]
 
     parts = [
@@ -72,7 +91,7 @@ def line_chart(
 
 
 def _with_axes(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str, str]) -> str:
-    """SVG elements between two axes, which are labelled at their ends."""
+    """Returns an SVG image of the elements `marks`, with two axes labelled at their ends."""
     parts = [*marks, f'<path class="axis" d="M{_PLOT_LEFT} 4V{_PLOT_BOTTOM}H{WIDTH - 4}"/>']
     labels = (
         (_PLOT_LEFT - 4, 12, "end", y_ends[1]),
@@ -85,7 +104,10 @@ def _with_axes(marks: Sequence[str], x_ends: tuple[str, str], y_ends: tuple[str,
 
 
 def heat_map(values: np.ndarray, description: str) -> str:
-    """A matrix, thinned to what a screen can show, from dark for low to bright for high."""
+    """Returns an image of a [rows, columns] matrix, dark for low values and bright for high.
+
+    Of a large matrix, only as many rows and columns are drawn as a screen can show.
+    """
     values = values[:: math.ceil(len(values) / 260), :: math.ceil(values.shape[1] / 340)]
     level = contrast_stretched(values) * (len(_HEAT_COLOURS) - 1)
     channels = [
@@ -95,24 +117,30 @@ def heat_map(values: np.ndarray, description: str) -> str:
 
 
 def contrast_stretched(values: np.ndarray) -> np.ndarray:
-    """From 0 to 1 between the 1st and 99th percentile, so that outliers do not flatten the rest."""
+    """Returns the values mapped onto 0 to 1, between their 1st and 99th percentiles.
+
+    Values beyond those percentiles are clipped, so that outliers do not flatten the picture.
+    """
     low, high = np.percentile(values, [1, 99])
     return np.asarray(np.clip((values - low) / ((high - low) or 1), 0, 1))
 
 
 def image(pixels: np.ndarray, description: str, style: str) -> str:
-    """[rows, columns, 3] from 0 to 255."""
+    """Returns an `<img>` element that holds its own PNG data.
+
+    Args:
+        pixels: RGB values from 0 to 255, of shape [rows, columns, 3].
+        description: The text for readers who cannot see the image.
+        style: The CSS class, `wide` or `square`.
+    """
     png = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
     source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return f'<img class="{style}" alt="{as_html(description)}" src="{source}">'
 
 
-# Charts with a column for each run. `runs` maps a run's number to whether it has warnings.
-
-
-ALARM = "#d62728"
-_PLOT_TOP = 8
+# The charts below have one column for each run. Their argument `runs` maps each run's number to
+# whether the run has warnings, and their arrays have one value for each run.
 
 
 def run_bars(
@@ -122,7 +150,15 @@ def run_bars(
     y_format: str,
     limit: float | None = None,
 ) -> str:
-    """The layers, each with its colour, are stacked from 0."""
+    """Returns a chart with one stacked bar for each run.
+
+    Args:
+        runs: Whether each run has warnings, by the run's number.
+        layers: Each layer's colour and heights, from the bottom layer up.
+        high: The top of the y axis, which starts at 0.
+        y_format: The format of the labels on the y axis.
+        limit: The height of a dashed line, if the chart has one.
+    """
     middles, step = _run_columns(len(runs))
     parts, base = [], np.zeros(len(runs))
     for colour, values in layers:
@@ -141,7 +177,11 @@ def run_bars(
 
 
 def run_spreads(runs: Mapping[int, bool], mean: np.ndarray, std: np.ndarray) -> str:
-    """NaN leaves a run out. One without spread would be the faintest mark, so it gets a cross."""
+    """Returns a chart of each run's mean, with a line of one standard deviation each way.
+
+    A run with NaN is left out. A run whose values are all equal would get the faintest mark
+    although it matters most, so it gets a red cross.
+    """
     middles, step = _run_columns(len(runs))
     low, high = np.nanmin(mean - std), np.nanmax(mean + std)
     heights = (_y_positions(values, low, high) for values in (mean, mean - std, mean + std))
@@ -158,17 +198,20 @@ def run_spreads(runs: Mapping[int, bool], mean: np.ndarray, std: np.ndarray) -> 
 
 
 def _run_columns(count: int) -> tuple[np.ndarray, float]:
+    """Returns the x position of each column's middle, and the width of a column."""
     step = (WIDTH - _PLOT_LEFT - 6) / count
     return _PLOT_LEFT + step * (np.arange(count) + 0.5), step
 
 
 def _y_positions(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Returns the SVG y positions of values, on an axis from `low` to `high`."""
     return np.asarray(
         _PLOT_BOTTOM - (values - low) / ((high - low) or 1) * (_PLOT_BOTTOM - _PLOT_TOP)
     )
 
 
 def _with_run_axes(runs: Mapping[int, bool], marks: Iterable[str], low: str, high: str) -> str:
+    """Returns the finished chart, with a red background behind each run that has warnings."""
     middles, step = _run_columns(len(runs))
     path = "".join(
         f"M{x:.1f} 2V{_PLOT_BOTTOM}" for x, warns in zip(middles, runs.values()) if warns

@@ -1,4 +1,4 @@
-"""`shardmill report`: Write one self-contained HTML page that shows what is in a data set."""
+"""Puts the report's sections together into one HTML page, and writes the page to a file."""
 
 import argparse
 import itertools
@@ -41,13 +41,15 @@ i { display: inline-block; height: .7em; width: .7em; margin-right: .4em }
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = invocation.parser_for("report", __doc__, bare_files=False)
+    description = "Write one self-contained HTML page that shows what is in a data set."
+    parser = invocation.parser_for("report", description, bare_files=False)
     parser.add_argument("path", metavar="PATH", help="a data set's folder or URL")
     parser.add_argument(
         "-o",
         "--output",
         metavar="FILE",
-        help="default: report.html in the data set's folder, or here for a URL",
+        help="the page to write, by default report.html in the data set's folder, or in the "
+        "current folder if the data set is at a URL",
     )
     return invocation.run(parser, argv, _report)
 
@@ -59,7 +61,7 @@ def _report(arguments: argparse.Namespace) -> int:
             f"--output {output} is a URL. Write a local file, and copy it there."
         )
     manifest = read_manifest(storage.plain_path(arguments.path))
-    folder = "." if not storage.is_local(manifest.folder) else manifest.folder
+    folder = manifest.folder if storage.is_local(manifest.folder) else "."
     target = Path(output or Path(folder, "report.html"))
     _write(target, page(manifest))
     print(printable(target))
@@ -74,12 +76,17 @@ def _write(target: Path, content: str) -> None:
             # A pipe or a device, such as /dev/stdout, must be written to and never replaced.
             target.write_text(content, encoding="utf-8")
             return
-    file = Path(os.path.realpath(target))  # a link keeps pointing to the page
+    file = Path(os.path.realpath(target))  # A link is followed, so that it is not replaced.
     with replacing(file) as draft, explaining_failure(file):
         draft.write_text(content, encoding="utf-8")
 
 
 def page(manifest: Manifest) -> str:
+    """Returns the report as an HTML document that needs no other file and runs no script.
+
+    Raises:
+        DataLossError: The manifest's record counts contradict each other.
+    """
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
     samples = sample_splits(manifest)

@@ -1,4 +1,7 @@
-"""The records that the report reads: some of every split, from its first shard to its last."""
+"""Chooses the records that the report reads, and draws pictures of a few of them.
+
+The sample of a split reaches from its first shard to its last, so that it covers appended runs.
+"""
 
 import colorsys
 import dataclasses
@@ -16,20 +19,40 @@ from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.format.split_patterns import is_training, training_first
 from shardmill.reading.examples import shard_examples
 
-# From each split. Beyond `_FULL_SPLITS` of them, the splits share what that many would get.
-_SAMPLE_RECORDS, _SAMPLE_VALUES, _FULL_SPLITS = 2000, 8_000_000, 6
-_SHARDS_OPENED = 64  # opened in each split
-_MAX_GROUPS = 8
+# The sample of one split aims at no more than this many records and this many values. If there are
+# more than `_FULL_SPLITS` splits, they share the amount that `_FULL_SPLITS` splits would get.
+_SAMPLE_RECORDS = 2000
+_SAMPLE_VALUES = 8_000_000
+_FULL_SPLITS = 6
+_SHARDS_OPENED = 64  # at most, in each split
+_MAX_GROUPS = len(charts.PALETTE)
+
+_GALLERY_PER_SPLIT = 3
+_GALLERY_RECORDS = 24  # in all, but each split gets at least one
+_PICTURE_BYTES = 3 << 20  # No more pictures are added after this much HTML.
+
+_TRACES = 3  # A line chart shows this many channels of a time series.
+_LONGEST_TRACE = 2000  # A longer series with one channel is drawn as its envelope.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    run: int  # counted from 1
+    """One sampled record.
+
+    Attributes:
+        run: The number of the run that wrote the record, counted from 1.
+        example: The record's features, as the reader gives them.
+    """
+
+    run: int
     example: dict[str, Any]
 
 
 def sample_splits(manifest: Manifest) -> dict[str, list[Sample]]:
-    """In the order of the runs. Training comes first, to have one colour in every report."""
+    """Returns a sample of each split, with its records in the order of the runs.
+
+    The training splits come first, so that training has the same colour in every report.
+    """
     run_of_shard: dict[str, list[int]] = defaultdict(list)
     for number, run in enumerate(manifest.runs, start=1):
         for name, added in run["splits"].items():
@@ -42,7 +65,11 @@ def sample_splits(manifest: Manifest) -> dict[str, list[Sample]]:
 
 
 def split_groups(names: Sequence[str]) -> dict[str, list[str]]:
-    """What a chart sets side by side: each split, or two pools where colours would run out."""
+    """Returns the groups of splits that a chart compares, by each group's title.
+
+    Each split is a group of its own. If there are more splits than colours, the training splits
+    form one group and all other splits form a second.
+    """
     if len(names) <= _MAX_GROUPS:
         return {name: [name] for name in names}
     training = [name for name in names if is_training(name)]
@@ -54,7 +81,15 @@ def split_groups(names: Sequence[str]) -> dict[str, list[str]]:
 def _sample_split(
     manifest: Manifest, split: Split, runs: Sequence[int], share: float
 ) -> Iterator[Sample]:
-    """A shard is in a random order, so its first records are a fair sample of it alone."""
+    """Yields the first records of shards from all over the split.
+
+    The records of a shard are in a random order, so its first records are a fair sample of that
+    shard. They say nothing about the shards of other runs.
+
+    Args:
+        runs: The number of the run that wrote each shard.
+        share: The fraction of a full sample that this split gets.
+    """
     if not split.num_records:
         return
     first = next(shard for shard in split.shards if shard.num_records)
@@ -63,7 +98,8 @@ def _sample_split(
     count = max(2, int(min(_SAMPLE_RECORDS * share, values / max(_num_values(example), 1))))
     quotas = _quotas(split.shards, count)
     for index, quota in quotas.items():
-        # Where lengths vary, the first record may be far shorter than the rest.
+        # Where lengths vary, the first record may be far shorter than the rest, and `count` is then
+        # too high. So each shard also stops at twice its share of the values.
         left = 2 * values * quota / quotas.total()
         for example in shard_examples(manifest, split, split.shards[index], quota):
             yield Sample(runs[index], example)
@@ -73,7 +109,11 @@ def _sample_split(
 
 
 def _quotas(shards: Sequence[Shard], count: int) -> Counter[int]:
-    """The records to take from each shard, in proportion to its size. The last gives some."""
+    """Returns how many records to take from each shard, by index, for about `count` in all.
+
+    The quotas follow the sizes of the shards. They come from evenly spaced positions in the split,
+    from its first record to its last, so the newest shard is always sampled.
+    """
     ends = np.cumsum([shard.num_records for shard in shards])
     count = min(count, int(ends[-1]))
     probes = count if len(shards) <= _SHARDS_OPENED else min(count, _SHARDS_OPENED)
@@ -86,19 +126,16 @@ def _num_values(example: dict[str, Any]) -> int:
     return sum(np.size(values) for values in example.values())
 
 
-# The report's samples: some records of every split, the oldest and newest among them.
-
-
-_GALLERY_PER_SPLIT, _GALLERY_RECORDS = 3, 24
-_PICTURE_BYTES = 3 << 20
-
-
 def gallery(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
+    """Yields the HTML of the section "Samples", with pictures of a few records of each split.
+
+    Each split shows the newest record of its sample and, if there is room, the oldest too.
+    """
     each = max(1, min(_GALLERY_PER_SPLIT, _GALLERY_RECORDS // max(len(samples), 1)))
     has_appends = len(manifest.runs) > 1
     size, unpictured = 0, []
     yield '<h2>Samples</h2><div class="row">'
-    # Every split has its turn before any has a second, in case the room runs out.
+    # The room for pictures may run out, so every split gets one before any split gets a second.
     shown: dict[str, list[str]] = {split: [] for split in samples}
     for turn in range(each):
         for split, own in samples.items():
@@ -126,7 +163,7 @@ def gallery(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iter
 def _classes_and_ids(
     manifest: Manifest, features: Mapping[str, Feature], example: dict[str, Any]
 ) -> Iterator[str]:
-    """A record's classes and ids."""
+    """Yields a record's class names and ids, for the title above its pictures."""
     for name, feature in features.items():
         value = example[name]
         if feature.label and "x" not in feature.axes:
@@ -135,16 +172,14 @@ def _classes_and_ids(
             yield value.decode(errors="replace") if isinstance(value, bytes) else f"{name} {value}"
 
 
-# A picture of one record. The features' axes decide what kind, never the data set's name.
-
-
-_TRACES = 3
-_LONGEST_TRACE = 2000
-
-
 def pictures(
     manifest: Manifest, features: Mapping[str, Feature], example: dict[str, Any]
 ) -> Iterator[str]:
+    """Yields HTML figures of one record.
+
+    The features' axes decide the kind of picture, never the data set's name. A record with the axes
+    `y` and `x` gets an image and its label maps. Other records get line charts or heat maps.
+    """
     analyzed = [feature for feature in features.values() if feature.analyzed and feature.shape]
     images = [feature for feature in analyzed if {"y", "x"} <= set(feature.axes)]
     if images:
@@ -173,7 +208,7 @@ def pictures(
 
 
 def _envelope(values: np.ndarray) -> str:
-    """The extremes within each column of pixels."""
+    """Returns a chart of a long [samples] series, with the extremes in each column of pixels."""
     starts = np.linspace(0, len(values), charts.WIDTH, endpoint=False).astype(int)
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     blue = charts.colour(0)
@@ -182,6 +217,11 @@ def _envelope(values: np.ndarray) -> str:
 
 
 def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str]) -> str:
+    """Returns an image of a tile. Of a time series, the middle observation is shown.
+
+    The image has the bands `true_colour` if the tile has them all. Otherwise it has the first three
+    bands, or the first band in grey.
+    """
     values, caption = example[feature.name], feature.name
     if feature.axes[0] == "time":
         step = int(example.get(feature.length or "", len(values))) // 2
@@ -200,17 +240,16 @@ def _tile(feature: Feature, example: dict[str, Any], true_colour: Sequence[str])
 
 
 def _label_map(manifest: Manifest, labels: np.ndarray) -> str:
+    """Returns an image of [y, x] labels with a legend. Of [time, y, x], the first is shown."""
     labels = labels[0] if labels.ndim == 3 else labels
     present, places = np.unique(labels, return_inverse=True)
-    # Steps of the golden angle keep neighbouring labels' hues apart.
+    # Steps of the golden angle keep the hues of neighbouring labels apart. No label (-1) is black.
     shades = (
         np.array([colorsys.hsv_to_rgb(n * 0.618 % 1, 0.6, 0.9 * (n >= 0)) for n in present]) * 255
     )
-    colours = {
-        class_name(manifest, str(label)) or str(label): "#{:02x}{:02x}{:02x}".format(
-            *shade.astype(int)
-        )
-        for label, shade in zip(present[:12], shades)
-    }
+    colours = {}
+    for label, shade in zip(present[:12], shades):
+        name = class_name(manifest, str(label)) or str(label)
+        colours[name] = "#{:02x}{:02x}{:02x}".format(*shade.astype(int))
     picture = charts.image(shades[places.reshape(labels.shape)], "labels", "square")
     return charts.figure(picture, "labels") + f'<div class="key">{charts.legend(colours)}</div>'

@@ -1,4 +1,7 @@
-"""The report's warnings, and its runs over time."""
+"""Writes the report's sections, apart from the pictures of records, which are in `samples`.
+
+Each public function yields the HTML of one section, in pieces.
+"""
 
 import itertools
 import json
@@ -21,11 +24,22 @@ from shardmill.format import padding
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 
-_RUNS_CHARTED, _RUNS_LISTED, _LABELS_CHARTED, _FEATURES_LISTED = 90, 12, 7, 4
-_DRIFT_LIMIT, _DRIFT_TOP = 1.0, 4.0
+_RUNS_CHARTED = 90
+_RUNS_LISTED = 12
+_LABELS_CHARTED = 7
+_FEATURES_LISTED = 4
+_CLASSES_LISTED = 20
+_REJECTS_LISTED = 50
+
+_DRIFT_LIMIT = 1.0  # A higher drift score is drawn in red.
+_DRIFT_TOP = 4.0  # The bars of the drift chart are cut at this score.
+
+_BINS = 48
+_FEW_CHANNELS = 16  # A feature with at most this many channels gets a histogram for each.
 
 
 def warnings(manifest: Manifest) -> Iterator[str]:
+    """Yields the data set's warnings, or a line that says why there are none."""
     found = runs.warnings_of(manifest)
     if found:
         title = "1 warning" if len(found) == 1 else f"{len(found):,} warnings"
@@ -41,6 +55,7 @@ def warnings(manifest: Manifest) -> Iterator[str]:
 
 
 def run_history(manifest: Manifest) -> Iterator[str]:
+    """Yields the section "Runs": a table of the latest runs, and charts if there are several."""
     numbered = list(enumerate(manifest.runs, start=1))
     step = "the job's preprocessing_fn and " if runs.has_own_step(manifest) else ""
     yield f"<h2>Runs</h2><p>Each run's own records, before {step}normalization."
@@ -71,11 +86,17 @@ def run_history(manifest: Manifest) -> Iterator[str]:
 
 
 def _mean_text(run: Run, name: str) -> str:
+    """Returns the mean and standard deviation of the feature `name` in a run, or `-`."""
     own = run["statistics"].get(name)
     return f"{own['mean']:.4g} ± {own['std']:.4g}" if own else "-"
 
 
 def _run_charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
+    """Yields charts of the runs' record counts, label shares, drift scores and statistics.
+
+    Args:
+        shown: The runs to draw, by number.
+    """
     axis = {number: bool(run["warnings"]) for number, run in shown.items()}
     own, blue = list(shown.values()), charts.colour(0)
     records = np.array([runs.num_records(run) for run in own], float)
@@ -85,7 +106,7 @@ def _run_charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
 
     drift = np.array([max(run["drift"].values(), default=0) for run in own], float)
     above = drift > _DRIFT_LIMIT
-    # A dead feature scores in the hundreds, which would flatten every other bar and the limit.
+    # A feature that has become constant scores in the hundreds, which would flatten all other bars.
     cut = drift.clip(max=_DRIFT_TOP)
     layers = [(blue, cut * ~above), (charts.ALARM, cut * above)]
     chart = charts.run_bars(axis, layers, _DRIFT_TOP, "g", _DRIFT_LIMIT)
@@ -103,7 +124,9 @@ def _run_charts(manifest: Manifest, shown: Mapping[int, Run]) -> Iterator[str]:
 
 
 def _label_shares(manifest: Manifest, axis: Mapping[int, bool], own: list[Run]) -> Iterator[str]:
-    # Ranked by shares and not by counts, so that a label that fills one small run has a colour.
+    """Yields a chart of each label's share of each run, or nothing if there are no labels."""
+    # Labels are ranked by their highest share of any run, and not by their counts, so that a label
+    # that fills one small run gets a colour of its own.
     shares: list[dict[str, float]] = []
     ranks: Counter[str] = Counter()
     for run in own:
@@ -125,13 +148,8 @@ def _label_shares(manifest: Manifest, axis: Mapping[int, bool], own: list[Run]) 
     yield charts.figure(chart + charts.legend(colours), "label shares")
 
 
-# The report's tables of splits, features, classes and rejects.
-
-
-_CLASSES_LISTED, _REJECTS_LISTED = 20, 50
-
-
 def overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
+    """Yields the section "Contents", with the sizes of the splits `names` and the features."""
     counts = ", ".join(f"{count:,} {what}" for what, count in manifest["counts"].items())
     normalize = manifest["options"]["normalize"]
     about = f"Job {manifest['job']}, normalize {normalize}. Input records: {counts}."
@@ -150,6 +168,7 @@ def overview(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
 
 
 def class_balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
+    """Yields the section "Class balance", which counts the commonest labels in each split."""
     labels = commonest_labels(manifest)
     if not labels:
         return
@@ -183,6 +202,7 @@ def class_balance(manifest: Manifest, names: Sequence[str]) -> Iterator[str]:
 
 
 def rejects(manifest: Manifest) -> Iterator[str]:
+    """Yields the section "Rejects", with the counts by reason and the first rejected records."""
     rejected = manifest["rejected"]
     yield "<h2>Rejects</h2>"
     if not rejected["count"]:
@@ -198,10 +218,8 @@ def rejects(manifest: Manifest) -> Iterator[str]:
     yield table(keys, ([as_html(reject[key] or "") for key in keys] for reject in first))
 
 
-# The report's histograms of the input, as the job counted it.
-
-
 def input_histograms(manifest: Manifest) -> Iterator[str]:
+    """Yields the section "Input", with the histograms that the job counted, summed over runs."""
     pooled: dict[str, Counter[str]] = {}
     counted = [run["histograms"] for run in manifest.runs if run.get("histograms")]
     for own in counted:
@@ -215,15 +233,19 @@ def input_histograms(manifest: Manifest) -> Iterator[str]:
     yield '<div class="row">'
     for title, counts in pooled.items():
         largest = max(counts.values(), default=0) or 1
-        # Runs have different bins, so the job's order holds only within one.
-        names = sorted(counts, key=_bin_order) if counted[1:] else list(counts)
+        # Each run may have other bins, so the job's own order is kept only for a single run.
+        names = sorted(counts, key=_bin_order) if len(counted) > 1 else list(counts)
         rows = ((as_html(name), _bar(counts[name], largest)) for name in names)
         yield table([title, "input records"], rows)
     yield "</div>"
 
 
 def _bin_order(name: str) -> list[float]:
-    """The last comes first: `up to 1`, `1 to 2`, `over 2`."""
+    """Returns a key that sorts the names of bins, as in `up to 1`, `1 to 2`, `over 2`.
+
+    Bins are ordered by the last number in their names. A bin with one number sorts after a range
+    that ends in that number.
+    """
     numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", name)]
     return [*reversed(numbers), float("inf")]
 
@@ -233,13 +255,8 @@ def _bar(count: int, largest: int) -> str:
     return f'<i style="{style}"></i>{count:,}'
 
 
-# The report's histograms, and its ranges by channel.
-
-
-_BINS, _FEW_CHANNELS = 48, 16
-
-
 def value_histograms(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
+    """Yields the section "Values by split", with histograms of each analyzed feature's sample."""
     groups = split_groups(list(samples))
     colours = {name: charts.colour(index) for index, name in enumerate(groups)}
     yield "<h2>Values by split</h2><p>As the reader gives them, without padding, from a sample of "
@@ -259,7 +276,7 @@ def value_histograms(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]
                 for sample in samples[split]
             ]
             whole[colours[group]] = _unpadded_values(found)
-            # One name can have another shape in another split.
+            # A feature may have another number of channels in another split.
             alike = [pair for pair in found if pair[0].num_channels == len(channels)]
             parts[colours[group]] = [_unpadded_values(alike, i) for i in range(len(channels))]
         yield from _histogram(whole, name)
@@ -272,7 +289,7 @@ def value_histograms(manifest: Manifest, samples: Mapping[str, Sequence[Sample]]
 
 
 def _channel_names(feature: Feature) -> Sequence[str]:
-    """Empty unless the feature has a few channels."""
+    """Returns the names of the channels that get their own histograms, which may be none."""
     has_channels = feature.channels or len(feature.shape) > 1
     if not has_channels or not 1 < feature.num_channels <= _FEW_CHANNELS:
         return ()
@@ -282,6 +299,12 @@ def _channel_names(feature: Feature) -> Sequence[str]:
 def _unpadded_values(
     examples: Sequence[tuple[Feature, dict[str, Any]]], channel: int | None = None
 ) -> np.ndarray:
+    """Returns a feature's values in all examples as one flat array, without the padding.
+
+    Args:
+        examples: Each record, with the feature as the record's split declares it.
+        channel: The index of the only channel to take, or None for all channels.
+    """
     parts = [np.zeros(0, np.float32)]
     for feature, example in examples:
         values = np.asarray(example[feature.name])
@@ -294,6 +317,7 @@ def _unpadded_values(
 
 
 def _histogram(by_colour: Mapping[str, np.ndarray], caption: str) -> Iterator[str]:
+    """Yields a chart with one histogram for each colour, or nothing if there are no values."""
     values = {colour: own for colour, own in by_colour.items() if own.size}
     if not values:
         return
@@ -307,6 +331,7 @@ def _histogram(by_colour: Mapping[str, np.ndarray], caption: str) -> Iterator[st
 
 
 def channel_ranges(manifest: Manifest) -> Iterator[str]:
+    """Yields the section "Ranges by channel", from the manifest's analyzed statistics."""
     yield f"<h2>Ranges by channel</h2><p>Of {as_html(runs.analyzed_text(manifest))}."
     yield "Before normalization: the mean, a"
     yield 'standard deviation around it, and the extremes.</p><div class="row">'
