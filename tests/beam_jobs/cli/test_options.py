@@ -37,36 +37,14 @@ def test_no_option_of_ours_is_one_of_beams(name):
 
 
 def test_flags(parsed):
-    job, beam_args = parsed(
-        *(
-            "--input",
-            "/a,b",
-            "/c",
-            "--runner",
-            "DirectRunner",
-            "--input=/d",
-            "--output",
-            "/o",
-            "--range",
-            "-1e-3",
-            "2",
-        ),
-        *(
-            "--stats",
-            "mean,max",
-            "top5",
-            "--shard-size",
-            "1.5MB",
-            "--max-bad-records",
-            "0.50%",
-            "--per-channel",
-        ),
+    arguments = (
+        "--input /a,b /c --runner DirectRunner --input=/d --output /o --range -1e-3 2 "
+        "--stats mean,max top5 --shard-size 1.5MB --max-bad-records 0.50% --per-channel"
     )
-    assert (job.input, job.range, job.stats) == (
-        ("/a,b", "/c", "/d"),
-        (-0.001, 2),
-        ("mean", "max", "top5"),
-    )
+    job, beam_args = parsed(*arguments.split())
+    assert job.input == ("/a,b", "/c", "/d")
+    assert job.range == (-0.001, 2)
+    assert job.stats == ("mean", "max", "top5")
     assert (job.shard_size, job.max_bad_records, job.per_channel) == (1_500_000, "0.5%", True)
     assert beam_args == ["--runner", "DirectRunner"]
 
@@ -133,20 +111,8 @@ def test_wrong_usage_exits_2_and_writes_nothing(tmp_path, capsys, arguments, mes
     source = inputs.write_videos(tmp_path / "train0.tfrecord", 1)
     (tmp_path / "job.toml").write_text("sed = 1\n")
     arguments = [argument.format(tmp=tmp_path) for argument in arguments]
-    assert (
-        main(
-            [
-                "yt8m",
-                "--input",
-                str(source),
-                "--output",
-                str(tmp_path / "out"),
-                "--json",
-                *arguments,
-            ]
-        )
-        == 2
-    )
+    paths = ["--input", str(source), "--output", str(tmp_path / "out")]
+    assert main(["yt8m", *paths, "--json", *arguments]) == 2
     printed = capsys.readouterr()
     assert message in printed.err
     assert json.loads(printed.out)["status"] == "failed"

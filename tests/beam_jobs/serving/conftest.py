@@ -17,7 +17,7 @@ STFT = SMALL_AUDIO | {"frame_length": 50, "frame_step": 20}
 
 @dataclasses.dataclass
 class Made:
-    """`raw` is by the value of the feature `key`."""
+    """A data set and its raw input. `raw` has each input under its value of the feature `key`."""
 
     folder: Path
     raw: dict

@@ -1,4 +1,4 @@
-"""What training saw, to hold serving against."""
+"""Reads the records that training saw, and compares served features with them."""
 
 import numpy as np
 import tensorflow as tf
@@ -7,7 +7,7 @@ import shardmill
 
 
 def training_records(data, view=None):
-    """In the order of the raw input."""
+    """Returns the records of a view, in the order of the raw input."""
 
     def place(record):
         key = record[data.key]

@@ -9,16 +9,24 @@ import pytest
 from shardmill import read_manifest, storage
 from shardmill.format import index
 from tests.outputs import manifest
-from tests.release.cases import CASES
+from tests.release.cases import CASES, printed
 from transforms.write import shard_file
 
 
+@pytest.fixture(scope="module")
+def indexed(tmp_path_factory):
+    """A data set whose shards have several blocks each."""
+    folder = shutil.copytree(CASES["har"].data, tmp_path_factory.mktemp("indexed") / "data")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shard_file, "_STORED_BLOCK_BYTES", 100)
+        patch.setattr(shard_file, "_MAX_BLOCK_BYTES", 100)
+        printed("index", folder)
+    return folder
+
+
 @pytest.fixture
-def data(tmp_path, run, monkeypatch):
-    monkeypatch.setattr(shard_file, "_STORED_BLOCK_BYTES", 100)
-    monkeypatch.setattr(shard_file, "_MAX_BLOCK_BYTES", 100)
-    run("index", shutil.copytree(CASES["har"].data, tmp_path / "data"))
-    return tmp_path / "data"
+def data(indexed, tmp_path):
+    return shutil.copytree(indexed, tmp_path / "data")
 
 
 def faults_after(change, data, run):
