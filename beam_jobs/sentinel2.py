@@ -1,4 +1,8 @@
-"""`shardmill sentinel2`"""
+"""Defines the job `shardmill sentinel2`, which converts Sentinel-2 imagery.
+
+The job declares the options and recognizes the layout of the input. The package
+`transforms.sentinel2` plans and decodes each layout.
+"""
 
 import dataclasses
 from collections import Counter
@@ -44,6 +48,7 @@ _SCENE_AND_PATCH_OPTIONS = (
     "assign",
 )
 _MAP_OPTIONS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
+# An option that is listed here is refused for any layout of the input that does not list it.
 _OPTIONS_BY_LAYOUT = {
     "an MTLCC folder": ("section", "fold", "labels_per_date", "tile_ids"),
     "a folder of scenes": (
@@ -58,101 +63,177 @@ _OPTIONS_BY_LAYOUT = {
 
 
 class Sentinel2(Placing, Job):
-    """An MTLCC folder, or a folder of GeoTIFF or JPEG 2000 scenes, to time-series tiles."""
+    """Converts an MTLCC folder, or GeoTIFF or JPEG 2000 scenes, to time-series tiles.
+
+    This example cuts dated scenes into tiles of 48 by 48 pixels, and labels them from polygons:
+
+        Sentinel2(
+            input="scenes",
+            output="out/tiles",
+            tile_size=48,
+            label_polygons="fields.gpkg",
+            label_field="crop",
+        ).run()
+
+    The job also takes the options that all jobs share.
+
+    Args:
+        section: The sections of an MTLCC folder's `dataset.ini` to convert, if it has several.
+        fold: The MTLCC fold whose lists of tiles give the splits, or "all" for every fold.
+        tile_ids: The only tiles to convert.
+        labels_per_date: Whether an MTLCC tile keeps a label map for each date.
+        base_year: The year that the reader subtracts from each observation's year.
+        classes: A file of `id|name` lines. An MTLCC folder's default is its `classes.txt`.
+        tile_size: The side of the tiles that are cut from scenes, in 10 m pixels.
+        label_raster: A raster of class ids on any grid, or a glob for several rasters.
+        holdout: The shares to move to other splits, such as "eval=0.1".
+        holdout_block: The side, in tiles, of the blocks that are held out of a single location.
+        offset: -1000 if the values carry the offset of processing baseline 04.00, and otherwise 0.
+            "SCENE=N" applies to some scenes only. By default the metadata decides.
+        bands: The only bands to read, in the order in which to store them.
+        band_order: The names of the bands in a multi-band file that does not name them.
+        resample: Pass 10 to get one feature `x` with all the bands at 10 m.
+        patches: Whether each file or patch folder becomes one labelled record.
+        mask_scl: The classes of the scene classification whose pixels become no-data.
+        max_cloud: The largest share of cloud with which a tile's observation is kept.
+        label_polygons: A GeoJSON file, a GeoPackage or a shapefile that labels the scenes.
+        label_field: The field of `label_polygons` that holds each polygon's class.
+        aoi: A file of polygons. A tile that touches none of the polygons is skipped.
+        min_labelled: The smallest share of labelled pixels with which a tile is kept.
+    """
 
     name = "sentinel2"
     default_normalize = "none"
 
-    section: tuple[str, ...] = option((), "of dataset.ini, if it has several", metavar="NAME")
-    fold: int | str = option(
-        0, "chooses the lists of train and test tiles", metavar="K|all", convert=fold_or_all
+    section: tuple[str, ...] = option(
+        (), "convert these sections of dataset.ini, if it has several", metavar="NAME"
     )
-    tile_ids: tuple[int, ...] = option((), "only these tiles", metavar="ID")
+    fold: int | str = option(
+        0,
+        "use this fold's lists of train and test tiles, or the lists of all folds",
+        metavar="K|all",
+        convert=fold_or_all,
+    )
+    tile_ids: tuple[int, ...] = option((), "convert only these tiles", metavar="ID")
     labels_per_date: bool = option(False, "keep a label map for each date")
     base_year: int = option(
-        2016, "the reader gives year minus this", metavar="YEAR", minimum=-9999, maximum=9999
+        2016,
+        "the reader subtracts this year from the year of each observation",
+        metavar="YEAR",
+        minimum=-9999,
+        maximum=9999,
     )
     classes: str | None = option(
-        None, "id|name lines (default: an MTLCC folder's classes.txt)", metavar="FILE", path=True
+        None,
+        "read the classes from this file of id|name lines (default: an MTLCC folder's classes.txt)",
+        metavar="FILE",
+        path=True,
     )
-    tile_size: int = option(24, "scenes: a tile's side in 10 m pixels", metavar="PX", minimum=1)
+    tile_size: int = option(
+        24, "cut scenes into tiles with a side of this many 10 m pixels", metavar="PX", minimum=1
+    )
     label_raster: str | None = option(
-        None, "scenes: class ids, on any grid; a glob for several", metavar="FILE", path=True
+        None,
+        "label scenes from this raster of class ids, on any grid; a glob names several rasters",
+        metavar="FILE",
+        path=True,
     )
     holdout: tuple[str, ...] = option(
         (),
-        "shares of locations, or of one's spatial blocks, for other splits: eval=0.1",
+        "move shares of the locations or patches to other splits, as in eval=0.1; a single "
+        "location is divided into square blocks",
         metavar="NAME=SHARE",
         serving=False,
     )
     holdout_block: int | None = option(
         None,
-        "scenes: a block's side (default: 1/16 of the scene, at least 4)",
+        "hold out blocks with a side of this many tiles (default: 1/16 of the scene, at least 4)",
         metavar="TILES",
         minimum=1,
     )
     offset: tuple[str, ...] = option(
         (),
-        "-1000 if values carry baseline 04.00's offset, or 0 (default: from the metadata)",
+        "give -1000 if the values carry the offset of processing baseline 04.00, and 0 if they "
+        "do not (default: from the metadata)",
         metavar="[SCENE=]N",
     )
 
-    bands: tuple[str, ...] = added_option((), "only these, in this order: B4 B3 B2", metavar="BAND")
+    bands: tuple[str, ...] = added_option(
+        (), "read only these bands, in this order, as in B4 B3 B2", metavar="BAND"
+    )
     band_order: tuple[str, ...] = added_option(
-        (), "the bands of a file that has many and does not name them", metavar="BAND"
+        (), "name the bands of a multi-band file that does not name them itself", metavar="BAND"
     )
     resample: int | None = added_option(
-        None, "one feature x with all bands at 10 m", metavar="10", minimum=10, maximum=10
+        None, "write one feature x with all bands at 10 m", metavar="10", minimum=10, maximum=10
     )
-    patches: bool = added_option(False, "one labelled record of each file or patch folder")
+    patches: bool = added_option(False, "make one labelled record of each file or patch folder")
     mask_scl: tuple[int, ...] = added_option(
-        (), "make no-data of these scene classes: 3 8 9 10", metavar="N", minimum=0, maximum=11
+        (),
+        "turn pixels of these classes in the SCL band into no-data, as in 3 8 9 10",
+        metavar="N",
+        minimum=0,
+        maximum=11,
     )
     max_cloud: float | None = added_option(
         None,
-        "drop a tile's observation above this share of cloud",
+        "drop a tile's observation if more than this share of it is cloud",
         metavar="SHARE",
         minimum=0,
         maximum=1,
     )
     label_polygons: str | None = added_option(
-        None, "scenes: GeoJSON, a GeoPackage or a shapefile", metavar="FILE", path=True
+        None,
+        "label scenes from the polygons in this GeoJSON file, GeoPackage or shapefile",
+        metavar="FILE",
+        path=True,
     )
-    label_field: str | None = added_option(None, "the polygons' class", metavar="NAME")
+    label_field: str | None = added_option(
+        None, "take each polygon's class from this field", metavar="NAME"
+    )
     aoi: str | None = added_option(
-        None, "scenes: skip tiles outside these polygons", metavar="FILE", path=True
+        None,
+        "skip the tiles of scenes that lie outside the polygons in this file",
+        metavar="FILE",
+        path=True,
     )
     min_labelled: float | None = added_option(
         None,
-        "scenes: skip tiles with a smaller share of labelled pixels",
+        "skip the tiles of scenes that have less than this share of labelled pixels",
         metavar="SHARE",
         convert=parse_share,
     )
 
     def check(self) -> None:
+        """Raises `ValueError` if an option is malformed or contradicts another option."""
         super().check()
         reflectances.parse_offsets(self.offset)
         options = self._options
-        if wrong := [
-            band for band in options.bands if sentinel2.band_name(band) in (None, sentinel2.SCL)
-        ]:
-            raise ValueError(f"--bands: {wrong[0]!r} is not one of {', '.join(sentinel2.FACTORS)}")
+        for band in options.bands:
+            if sentinel2.band_name(band) in (None, sentinel2.SCL):
+                raise ValueError(f"--bands: {band!r} is not one of {', '.join(sentinel2.FACTORS)}")
         bands = self.__bands
-        if len({*bands.asked}) < len(bands.asked):
+        if len(set(bands.asked)) < len(bands.asked):
             raise ValueError("--bands: a band is given twice")
         if self.tile_size % bands.side_multiple:
             raise ValueError(
                 f"--tile-size must be a multiple of {bands.side_multiple}, to hold whole "
-                f"{10 * bands.side_multiple} m pixels. With --resample 10 it may be any."
+                f"{10 * bands.side_multiple} m pixels. With --resample 10, any size is allowed."
             )
-        if bool(options.label_polygons) != bool(options.label_field) or (
-            options.label_polygons and self.label_raster
-        ):
+        lacks_partner = bool(options.label_polygons) != bool(options.label_field)
+        if lacks_partner or (options.label_polygons and self.label_raster):
             raise ValueError("give --label-polygons with --label-field, or else --label-raster")
         if options.min_labelled and not (options.label_polygons or self.label_raster):
             raise ValueError("--min-labelled needs --label-polygons or --label-raster")
 
     def plan(self) -> Plan:
+        """Recognizes the layout of the input, and returns the sources to decode and their schema.
+
+        A source is an MTLCC tile, a patch, or a window of scenes.
+
+            plan = Sentinel2(input="scenes", output="out/tiles").plan()
+            print(len(plan.sources), list(plan.schema.features("train")))
+        """
         named, found = listing.list_inputs(self.input, self.output)
         tables, options, earlier = self.table_paths(), self._options, self.previous_schema
         files = [
@@ -172,13 +253,24 @@ class Sentinel2(Placing, Job):
             raise JobError(str(error)) from None
         if plan is None:
             raise JobError(
-                f"{first_few(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no dated "
-                "scenes, with band files such as B02.tif or many bands in a file. For images "
-                f"without dates, pass --patches. There are: {first_few(s.name for s in files)}"
+                f"{first_few(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no "
+                "dated scenes. A scene has band files such as B02.tif, or many bands in one file. "
+                "For images without dates, pass --patches. The files are: "
+                f"{first_few(source.name for source in files)}"
             )
         return plan
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Yields the records of some sources in batches, with the images as stored uint16 values.
+
+            plan = job.plan()
+            batches = list(job.decode(plan.sources, plan.schema, Ledger()))
+
+        Args:
+            sources: Some of the plan's sources.
+            schema: The plan's schema.
+            ledger: Receives the count of the tiles that were read or skipped, and every reject.
+        """
         options = self._options
         aoi = labelling.polygon_files(options.aoi, "--aoi")
         area = labelling.polygons_of(aoi) if aoi else None
@@ -200,16 +292,19 @@ class Sentinel2(Placing, Job):
                 raise JobError(str(error)) from None
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+        """Yields warnings about offsets and labels, from the counts that decoding has kept."""
         yield from reflectances.warnings(seen)
         yield from classes.warnings(seen)
 
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
+        """Yields remarks on the offsets that were used and, for patches, on unused tables."""
         yield from reflectances.notices(seen)
         yield from super().notices_of(seen, unused if self._options.patches else ())
 
     def _patch(
         self, source: Source, bands: Bands, schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
+        """Yields a batch with the record of one patch, unless the patch is rejected or empty."""
         ledger.read()
         try:
             split, label = patches.split_and_class(source, schema)
@@ -225,6 +320,7 @@ class Sentinel2(Placing, Job):
             yield Batch.of_records(split, [Origin(source)], [record | {"label": label}])
 
     def _tile(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
+        """Yields a batch with the record of one MTLCC tile, unless the tile is rejected."""
         if "shape" not in schema.details:
             raise JobError(_NO_RAW_INPUT.format("scenes"))
         details = source.details or {}
@@ -262,6 +358,10 @@ class Sentinel2(Placing, Job):
             yield Batch.of_records(details["split"], [Origin(source)], [record])
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
+        """Returns the TensorFlow operations that prepare the input of a served model.
+
+        A data set of MTLCC tiles takes serialized tiles. Any other takes arrays of stored values.
+        """
         from transforms.front_end import as_staged
         from transforms.sentinel2.mtlcc.front_end import for_tiles
 
@@ -271,19 +371,30 @@ class Sentinel2(Placing, Job):
         return as_staged(f for name, f in schema.features(split).items() if name in names)
 
     def source_of(self, raw: bytes) -> Source:
-        """A tile's Example says nothing of its id or its place, so those come back as zeros."""
+        """Wraps one serialized MTLCC tile as a source, so that serving can decode the tile.
+
+        A serialized tile holds neither its id nor its position, so those features become zeros.
+
+            source = job.source_of(example.SerializeToString())
+
+        Args:
+            raw: The bytes of the tile's `tf.train.Example`.
+        """
         if self._options.patches:
             raise JobError(_NO_RAW_INPUT.format("patches"))
         details = {"split": "train", "id": 0, "nobs": None, "place": ([0.0] * 6, 0)}
         return dataclasses.replace(super().source_of(b"".join(framed(raw))), details=details)
 
     def _refuse_all_but(self, layout: str) -> None:
+        """Raises `UsageError` if an option is set that applies only to other layouts of input."""
         options = self._options
         for other, names in _OPTIONS_BY_LAYOUT.items():
-            for name in (name for name in names if name not in _OPTIONS_BY_LAYOUT[layout]):
-                if getattr(options, name) != getattr(Sentinel2, name):
+            for name in names:
+                is_set = getattr(options, name) != getattr(Sentinel2, name)
+                if is_set and name not in _OPTIONS_BY_LAYOUT[layout]:
                     raise UsageError(
-                        f"{flag(name)} is for {other}, and {first_few(self.input)} is read as {layout}"
+                        f"{flag(name)} is for {other}, but {first_few(self.input)} is read as "
+                        f"{layout}"
                     )
 
     @property

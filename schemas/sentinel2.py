@@ -1,6 +1,11 @@
-"""Sentinel-2 time series: the bands, the shapes of a tile, and the features written for it."""
+"""Describes Sentinel-2 data: the bands, the shape of a tile, and the features of a record.
+
+A record has one image for each of the satellite's three resolutions. The images are named `x10`,
+`x20` and `x60`, after the side of their pixels in meters.
+"""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -12,13 +17,14 @@ BANDS = {
     "x60": ("B1", "B9", "B10"),
 }
 TRUE_COLOUR = ("B4", "B3", "B2")
-OPTIONAL_BAND = "B10"  # Level-2A products have none
-PIXEL_FACTORS = {"x10": 1, "x20": 2, "x60": 6}  # a pixel's side, in 10 m pixels
+OPTIONAL_BAND = "B10"  # Level-2A products do not have this band.
+PIXEL_FACTORS = {"x10": 1, "x20": 2, "x60": 6}  # The side of a pixel, in 10 m pixels.
 FACTORS = {band: PIXEL_FACTORS[name] for name, bands in BANDS.items() for band in bands}
-SCL = "SCL"  # Level-2A's scene classification
-CLOUD_CLASSES = (3, 8, 9, 10)  # shadow, cloud, cloud, cirrus
+SCL = "SCL"  # The band of Level-2A that classifies each pixel, for example as cloud.
+CLOUD_CLASSES = (3, 8, 9, 10)  # Cloud shadow, medium and high cloud probability, and cirrus.
 SATURATED = 65535
 REFLECTANCE_SCALE = 1e-4
+# From processing baseline 04.00 on, ESA adds 1000 to every value. The offset takes that off again.
 BASELINE_WITH_OFFSET = 4.0
 BASELINE_OFFSET = -1000
 NO_LABEL = -1
@@ -26,7 +32,13 @@ NO_LABEL = -1
 
 @dataclasses.dataclass(frozen=True)
 class TileShape:
-    """`size` is the side in 10 m pixels; `bands` has the count for x10, x20 and x60."""
+    """The dimensions of a tile, which is a square of ground that was observed on several dates.
+
+    Attributes:
+        observations: The length of the time axis, including any padding.
+        size: The side of the tile in 10 m pixels.
+        bands: The number of bands in `x10`, `x20` and `x60`.
+    """
 
     observations: int
     size: int
@@ -37,6 +49,7 @@ class TileShape:
             raise ValueError(f"a tile's side must be a multiple of 6 pixels, not {self.size}")
 
     def images(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape `(observations, y, x, bands)` of each image, by the image's name."""
         return {
             name: (self.observations, self.size // factor, self.size // factor, bands)
             for (name, factor), bands in zip(PIXEL_FACTORS.items(), self.bands, strict=True)
@@ -44,11 +57,15 @@ class TileShape:
 
     @property
     def num_bytes(self) -> int:
-        return sum(2 * n * y * x * bands for n, y, x, bands in self.images().values())
+        """Returns the size of the three images when they are stored as uint16."""
+        return sum(2 * math.prod(shape) for shape in self.images().values())
 
 
 def band_name(text: str) -> str | None:
-    """`B2` for `B02` or `b2`; None for what is neither a band nor the scene classification."""
+    """Returns the standard spelling of a band's name, such as `B2` for `B02` or `b2`.
+
+    The result is None if the text names neither a spectral band nor the scene classification.
+    """
     name = re.sub(r"^B0", "B", text.strip().upper())
     return name if name in FACTORS or name == SCL else None
 
@@ -60,11 +77,16 @@ def features(
     has_offset: bool = False,
     band_names: Mapping[str, Sequence[str]] | None = None,
 ) -> list[Feature]:
-    """
+    """Returns the features of a tile or a patch: its images, dates, labels and position.
+
     Args:
-        images: Each one's shape: [observations, y, x, bands], or [y, x, bands] for a patch.
-        labels: The axes and sizes of a map of labels.
-        has_offset: The values come from rasters, so they have an offset, and 0 is no-data.
+        images: The shape of each image, by name. It is `[observations, y, x, bands]` for a tile,
+            and `[y, x, bands]` for a patch.
+        base_year: The reader subtracts this year from the stored year.
+        labels: The size of each axis of the label map, or None if records have no label map.
+        has_offset: Whether the values come from rasters. Each observation then has an `offset`, and
+            the stored value 0 means no-data.
+        band_names: The names of each image's bands, if they are known.
     """
     time = next(iter(images.values()))[:-3]
     time_axes, length = (("time",), "num_observations") if time else ((), None)

@@ -1,4 +1,8 @@
-"""The list of classes, and class ids as labels."""
+"""Reads the list of classes, and converts the class ids of the input to labels.
+
+A class id is the number that the input uses for a class, such as a crop code. A label is the
+position of that class in the list of classes, and is what a record stores.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,57 +19,92 @@ from transforms.io.sources import Source
 from transforms.sentinel2 import tables
 from transforms.sentinel2.options import Options
 
-_LABELLED, _UNLISTED = "labelled pixels by location", "unlisted ids"
-_MAX_UNLISTED = 1000
+MAX_LABEL = 32767  # Labels are stored as int16.
+
+# Decoding keeps counts in the ledger under these names, and `warnings` reads them afterwards.
+_LABELLED = "labelled pixels by location"
+_UNLISTED = "unlisted ids"
+_MAX_UNLISTED = 1000  # A ledger counts no more than this many different ids.
 
 
 def class_file(job: Options, side_files: list[Source]) -> Source | None:
-    if job.classes:
-        side_files.append(listing.single_file(job.classes, "--classes"))
-    return side_files[-1] if job.classes else None
+    """Returns the file that `--classes` names, if any, and appends that file to `side_files`."""
+    if not job.classes:
+        return None
+    source = listing.single_file(job.classes, "--classes")
+    side_files.append(source)
+    return source
 
 
 def declared_classes(source: Source | None) -> dict[str, Any]:
+    """Reads a file of classes, and returns the arguments `classes` and `class_ids` of a schema.
+
+    Without a file, the result is empty.
+    """
     classes = tables.read_classes(source) if source else {}
     return {"classes": list(classes.values()), "class_ids": list(classes)} if classes else {}
 
 
 def count_labelled_pixels(location: str, ids: np.ndarray, ledger: Ledger) -> None:
-    ledger.observe(_LABELLED, location, int(np.count_nonzero(ids == ids)))
+    """Adds the number of pixels that have a class id, and so are not NaN, to a location's count."""
+    ledger.observe(_LABELLED, location, int(np.count_nonzero(~np.isnan(ids))))
 
 
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-    if bare := sorted(name for name, count in seen.get(_LABELLED, Counter()).items() if not count):
+    """Yields warnings about locations without labels, and about ids that are not in the list.
+
+    Args:
+        seen: The counts that decoding has kept in the ledger.
+    """
+    labelled_pixels = seen.get(_LABELLED, Counter())
+    unlabelled = sorted(location for location, count in labelled_pixels.items() if not count)
+    if unlabelled:
         message = (
-            f"no label lies on {first_few(bare)}, so every pixel there is -1. Check the labels' place "
-            "and reference system."
+            f"no label lies on {first_few(unlabelled)}, so every pixel there is labelled -1. "
+            "Check that the labels cover that area and have the right reference system."
         )
-        yield DataWarning("unlabelled", message, len(bare))
+        yield DataWarning("unlabelled", message, len(unlabelled))
     if unlisted := seen.get(_UNLISTED):
-        ids = (
-            f"{name} ({count:,} px)"
-            for name, count in sorted(unlisted.items(), key=lambda i: (-i[1], i[0]))
-        )
-        message = (
-            f"the list of classes lacks {first_few(ids)}, which became -1. Add them to --classes."
-        )
-        yield DataWarning("unlisted_labels", message, len(unlisted))
+        commonest_first = sorted(unlisted.items(), key=lambda item: (-item[1], item[0]))
+        yield unlisted_warning([f"{name} ({count:,} px)" for name, count in commonest_first])
+
+
+def unlisted_warning(classes: Sequence[str]) -> DataWarning:
+    """Returns the warning for classes that the input has and the list of classes does not."""
+    message = (
+        f"the list of classes lacks {first_few(classes)}, which became -1. Add them to --classes."
+    )
+    return DataWarning("unlisted_labels", message, len(classes))
 
 
 def labels_from_ids(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Ledger) -> np.ndarray:
-    """Each id's row in the class list, or -1. With no list an id is its own label. NaN is no id."""
-    known = ids == ids
+    """Returns the int16 label of each pixel, in an array of the same shape as `ids`.
+
+    With `class_ids=[8, 5]`, the ids `[5, 8, 77, NaN]` give the labels `[1, 0, -1, -1]`.
+
+    Args:
+        ids: The class id of each pixel, or NaN where a pixel has no class.
+        class_ids: The ids in the list of classes. If there is no list, each id is its own label.
+        ledger: Receives the number of pixels of each id that is not in the list.
+
+    Raises:
+        BadRecord: There is no list, and an id is not a whole number from -1 to 32,767.
+    """
     if class_ids is None:
-        wrong = known & ((ids < NO_LABEL) | (ids > 32767) | (ids != np.floor(ids)))
+        has_id = ~np.isnan(ids)
+        wrong = has_id & ((ids < NO_LABEL) | (ids > MAX_LABEL) | (ids != np.floor(ids)))
         if wrong.any():
             detail = f"{ids[wrong][0]:g} cannot be a label; list the class ids with --classes"
             raise BadRecord("label out of range", detail)
-        return np.where(known, ids, NO_LABEL).astype(np.int16)
+        return np.where(has_id, ids, NO_LABEL).astype(np.int16)
+
     order = np.argsort(class_ids)
-    ordered = np.asarray(class_ids)[order]
-    at = np.minimum(np.searchsorted(ordered, ids), len(ordered) - 1)
-    unlisted = ids[(ordered[at] != ids) & (ids > NO_LABEL)]
-    for value, count in zip(*np.unique(unlisted, return_counts=True)) if unlisted.size else ():
-        if len(ledger.seen.get(_UNLISTED, ())) < _MAX_UNLISTED:
-            ledger.observe(_UNLISTED, f"{value:.15g}", int(count))
-    return np.where(ordered[at] == ids, order[at], NO_LABEL).astype(np.int16)
+    sorted_ids = np.asarray(class_ids)[order]
+    positions = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    is_listed = sorted_ids[positions] == ids
+    unlisted = ids[~is_listed & (ids > NO_LABEL)]
+    if unlisted.size:
+        for value, count in zip(*np.unique(unlisted, return_counts=True)):
+            if len(ledger.seen.get(_UNLISTED, ())) < _MAX_UNLISTED:
+                ledger.observe(_UNLISTED, f"{value:.15g}", int(count))
+    return np.where(is_listed, order[positions], NO_LABEL).astype(np.int16)

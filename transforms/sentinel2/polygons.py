@@ -1,4 +1,8 @@
-"""Polygons from GeoJSON, a GeoPackage or a shapefile, in any reference system, on a grid."""
+"""Reads polygons from GeoJSON, a GeoPackage or a shapefile, and draws them onto a pixel grid.
+
+The polygons may be in any reference system. pyogrio and shapely are optional dependencies, so they
+are imported only when a function needs them.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +22,7 @@ from shardmill import storage
 from transforms.io import read_failures
 from transforms.sentinel2.rasters import Grid, import_rasterio
 
-# Other formats may point to further files or to servers.
+# GDAL's other formats are refused, because they may point to further files or to servers.
 _DRIVER_BY_ENDING = {
     ".geojson": "GeoJSON",
     ".json": "GeoJSON",
@@ -27,11 +31,18 @@ _DRIVER_BY_ENDING = {
 }
 _SHAPEFILE_ENDINGS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
 _SHAPES_PER_CHUNK = 50_000
-_LOADING = threading.Lock()
+_LOADING = threading.Lock()  # This keeps two threads from loading the same file at once.
 
 
 class _PackedShapes(NamedTuple):
-    """The shapes stay packed, at a fifth of the memory, until a window needs them."""
+    """The polygons of a file, in a packed form that takes a fifth of the memory of shapely's.
+
+    Attributes:
+        crs: The reference system of the polygons.
+        shapes: Each polygon as well-known binary (WKB). It is unpacked when a window needs it.
+        bounds: The west, south, east and north edges of each polygon, as float64 `[polygons, 4]`.
+        values: Each polygon's value of the field.
+    """
 
     crs: str
     shapes: np.ndarray
@@ -41,50 +52,76 @@ class _PackedShapes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Polygons:
-    """`version` tells apart the states of the file, for a process that runs several jobs."""
+    """Refers to a file of polygons, which a process loads when it first needs the shapes.
+
+    Attributes:
+        path: The path or URL of the file.
+        field: The field that holds each polygon's class. An area of interest has no such field.
+        version: Changes when the file changes, so that a process that runs several jobs does not
+            reuse the shapes that it loaded earlier.
+    """
 
     path: str
     field: str | None = None
     version: str = ""
 
     def distinct_values(self) -> list[int] | list[str]:
-        """Of the field: whole numbers, or else text. It reads no shapes."""
+        """Returns the different values of the field in sorted order, without reading any shapes.
+
+        The values are integers if all of them are whole numbers, and are otherwise text.
+        """
         with _open_layer(self.path, self.field) as (pyogrio, path, _):
             [values] = pyogrio.raw.read(path, columns=[self.field], read_geometry=False)[3]
         found: set[Any] = {_class_value(value) for value in set(values.tolist())} - {None}
-        if odd := [value for value in found if isinstance(value, float)]:
-            raise JobError(f"{self.path}: the field {self.field} has {odd[0]}, which is no class.")
-        return sorted(found if len(set(map(type, found))) < 2 else {str(value) for value in found})
+        if fractions := [value for value in found if isinstance(value, float)]:
+            raise JobError(
+                f"{self.path}: the field {self.field} has the value {fractions[0]}, but a class "
+                "must be a whole number or text."
+            )
+        if len({type(value) for value in found}) > 1:
+            found = {str(value) for value in found}
+        return sorted(found)
 
     def covers(self, grid: Grid) -> np.ndarray:
-        """bool [y, x]: the pixels that a polygon touches."""
+        """Returns a bool array `[y, x]` that is true for each pixel that a polygon touches."""
         return np.asarray(self._rasterize(grid, all_touched=True)[0] > 0)
 
     def ids_on(self, grid: Grid, names: dict[str, int] | None) -> np.ndarray:
-        """float64 [y, x]: the value under each pixel's centre, or NaN. The later polygon counts.
+        """Returns the class id at the centre of each pixel as float64 `[y, x]`, or NaN for none.
+
+        Where polygons overlap, the polygon that comes later in the file counts.
 
         Args:
-            names: The id of each value, where the values are text.
+            grid: The pixels to label.
+            names: The class id for each value of the field, if the values are text.
         """
         numbers, values = self._rasterize(grid, all_touched=False)
-        plain = (_class_value(value) for value in values.tolist())
-        ids = [v if names is None or v is None else names.get(str(v)) for v in plain]
+        ids = [_class_value(value) for value in values.tolist()]
+        if names is not None:
+            ids = [None if name is None else names.get(str(name)) for name in ids]
+        # The number 0 stands for no polygon, and NumPy converts None to NaN.
         return np.asarray(np.array([None, *ids], np.float64)[numbers])
 
     def _rasterize(self, grid: Grid, all_touched: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Each pixel's polygon, numbered from 1, and those polygons' values."""
+        """Draws the polygons that lie near a grid, and numbers those polygons from 1.
+
+        Returns:
+            The number of each pixel's polygon as int32 `[y, x]`, with 0 for no polygon, and the
+            values of the numbered polygons.
+        """
         import shapely
 
         rasterio = import_rasterio()
         with _LOADING:
             loaded = _load(self)
-        # The edges of the window may be curved in the polygons' system.
+        # The grid's edges may be curved in the polygons' reference system, so add a margin.
         around = grid.window(-2, -2, grid.height + 4, grid.width + 4).bounds
         west, south, east, north = rasterio.warp.transform_bounds(grid.crs, loaded.crs, *around)
         left, bottom, right, top = loaded.bounds.T
-        across = (
-            (right >= west) & (left <= east) if west <= east else (right >= west) | (left <= east)
-        )
+        if west <= east:
+            across = (right >= west) & (left <= east)
+        else:  # The grid crosses the date line.
+            across = (right >= west) | (left <= east)
         near = np.flatnonzero(across & (top >= south) & (bottom <= north))
 
         def projected(points: np.ndarray) -> np.ndarray:
@@ -104,7 +141,7 @@ class Polygons:
 
 
 def files_of(path: str) -> list[str]:
-    """The file, and those that a shapefile has beside it."""
+    """Returns the path and, for a shapefile, the paths of the companion files that exist."""
     stem, ending = posixpath.splitext(path)
     if ending.lower() != ".shp":
         return [path]
@@ -117,13 +154,14 @@ def files_of(path: str) -> list[str]:
 
 
 def check(path: str) -> None:
-    """Raises `JobError` unless it is one layer of shapes with a reference system."""
+    """Raises `JobError` unless the file holds exactly one layer and has a reference system."""
     with _open_layer(path, None):
         pass
 
 
-@functools.lru_cache(2)  # the labels and the area of interest
+@functools.lru_cache(2)  # A job has at most two files: the labels and the area of interest.
 def _load(polygons: Polygons) -> _PackedShapes:
+    """Reads all the shapes of a file, and raises `JobError` if one is a point or a line."""
     import shapely
 
     with _open_layer(polygons.path, polygons.field) as (pyogrio, path, crs):
@@ -132,11 +170,11 @@ def _load(polygons: Polygons) -> _PackedShapes:
     bounds = [np.zeros((0, 4))]
     for start in range(0, len(shapes), _SHAPES_PER_CHUNK):
         chunk = shapely.from_wkb(shapes[start : start + _SHAPES_PER_CHUNK], on_invalid="fix")
-        if len(flat := np.flatnonzero(np.isin(shapely.get_dimensions(chunk), (0, 1)))):
-            kind = chunk[flat[0]].geom_type
-            raise JobError(
-                f"{polygons.path}: feature {start + flat[0]} is a {kind}, not a polygon."
-            )
+        points_and_lines = np.flatnonzero(np.isin(shapely.get_dimensions(chunk), (0, 1)))
+        if len(points_and_lines):
+            first = points_and_lines[0]
+            kind = chunk[first].geom_type
+            raise JobError(f"{polygons.path}: feature {start + first} is a {kind}, not a polygon.")
         bounds.append(shapely.bounds(chunk))
     return _PackedShapes(
         crs, shapes, np.concatenate(bounds), values[0] if columns else np.ones(len(shapes))
@@ -145,34 +183,42 @@ def _load(polygons: Polygons) -> _PackedShapes:
 
 @contextlib.contextmanager
 def _open_layer(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
-    """Yields pyogrio, a local path for it, and the reference system."""
+    """Checks a file, and yields pyogrio, the path of a local copy, and the reference system."""
     try:
         import pyogrio
     except ImportError:
         raise UsageError(
-            "polygons need pyogrio. Install shardmill with its extra geotiff."
+            "reading polygons needs pyogrio. Install shardmill with its extra: "
+            "pip install '.[geotiff]' in a checkout."
         ) from None
     driver = _DRIVER_BY_ENDING.get(posixpath.splitext(path)[1].lower())
     if not driver:
         raise UsageError(
-            f"{path}: polygons must be in a file named {first_few(_DRIVER_BY_ENDING)}."
+            f"{path}: the name of a file of polygons must end in one of "
+            f"{first_few(_DRIVER_BY_ENDING)}."
         )
     with _temporary_copy(path) as local:
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
             if len(layers := pyogrio.list_layers(local)) != 1:
-                raise JobError(f"{path} must have one layer, and has {first_few(layers[:, 0])}.")
+                raise JobError(
+                    f"{path} must have exactly one layer. Its layers are: {first_few(layers[:, 0])}"
+                )
             about = pyogrio.read_info(local)
             if about["driver"] != driver:
-                raise JobError(f"{path} is {about['driver']}, and its name says {driver}.")
+                raise JobError(
+                    f"{path} has the format {about['driver']}, but its name says {driver}."
+                )
             if not about["crs"]:
-                raise JobError(f"{path} has no reference system. A shapefile's is in its .prj.")
+                raise JobError(
+                    f"{path} has no reference system. A shapefile needs its .prj file beside it."
+                )
             if field and field not in about["fields"]:
                 fields = first_few(about["fields"], limit=20)
                 raise UsageError(f"--label-field: {path} has no field {field!r}. It has: {fields}")
             yield pyogrio, local, about["crs"]
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
-            raise JobError(f"{path}: not readable polygons: {error}") from None
+            raise JobError(f"{path}: the polygons cannot be read: {error}") from None
 
 
 @contextlib.contextmanager
@@ -196,10 +242,13 @@ def _temporary_copy(path: str) -> Iterator[str]:
 
 
 def _class_value(value: Any) -> int | float | str | None:
-    """A whole number however it is stored, or text; None where the field is empty."""
+    """Returns a field's value as an int if it is a whole number, even one stored as text or float.
+
+    Other text is stripped, a fraction stays a float, and an empty field gives None.
+    """
     if isinstance(value, str):
         text = value.strip()
         return int(text) if text.isdecimal() and len(text) < 16 else text or None
-    if value is None or value != value:
+    if value is None or value != value:  # Only NaN differs from itself.
         return None
     return int(value) if isinstance(value, int | float) and value % 1 == 0 else value

@@ -1,4 +1,7 @@
-"""Open GeoTIFF and JPEG 2000 files with rasterio."""
+"""Opens GeoTIFF and JPEG 2000 files, and describes where their pixels lie on the ground.
+
+rasterio is an optional dependency, so it is imported only when a function needs it.
+"""
 
 import contextlib
 import dataclasses
@@ -19,27 +22,30 @@ from shardmill import storage
 from shardmill.storage import is_local
 from transforms.io import read_failures
 
-# rasterio takes the cache's size in bytes. It must hold a row of a file's blocks, or GDAL decodes
-# each of them again for every line. Idle cores read other files, so it needs no threads.
-# It looks for a raster's sidecar files by their names, because it cannot list our folders.
 _GDAL_SETTINGS = {
+    # The cache, whose size is in bytes, must hold one row of a file's blocks. Otherwise GDAL
+    # decodes each block again for every line of pixels.
     "GDAL_CACHEMAX": 128 << 20,
+    # GDAL needs no threads of its own, because idle cores read other files.
     "GDAL_NUM_THREADS": "1",
+    # GDAL cannot list a folder through our opener, so it must ask for each sidecar file by name.
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
 }
-_FOLDER = "input/"  # GDAL is told that every raster lies here
+_FOLDER = "input/"  # GDAL is told that every raster lies in this folder.
 _WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".jp2w", ".wld", ".tab")
-_RANDOM_PREFIX = re.compile(rf"/vsi\w+/{_FOLDER}")  # rasterio puts it before the name
+_RANDOM_PREFIX = re.compile(rf"/vsi\w+/{_FOLDER}")  # rasterio puts this before a file's name.
 # Opening and closing a raster changes GDAL's table of file systems, which has no lock of its own.
-# Threads take turns at this for local files. For objects they would wait for each other's requests.
+# Threads therefore take turns to open and close local files. Files in an object store are opened
+# without the lock, because the threads would otherwise wait for each other's requests.
 _LOCAL_OPEN_LOCK = threading.Lock()
 
 
 class RasterError(Exception):
-    """A raster cannot be read. The message names it."""
+    """A raster is damaged, or holds values that the job cannot use. The message names the file."""
 
 
 def import_rasterio() -> Any:
+    """Returns the module `rasterio`, or raises a `UsageError` that says how to install it."""
     try:
         import rasterio
         import rasterio.features
@@ -55,10 +61,19 @@ def import_rasterio() -> Any:
 
 @contextlib.contextmanager
 def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
-    """Raises `RasterError` for a damaged raster, and `OSError` if reading the file fails.
+    """Opens a local or remote raster, and yields it as a rasterio dataset.
 
-    GDAL reads even a local file through us. By itself it would take a failed read for damage, or
-    would go on without the tag or the sidecar file that it could not read.
+    GDAL reads even a local file through a file object of ours. If GDAL read by itself, it would
+    take a failed read for damage, or would go on without the tag or the sidecar file that it could
+    not read.
+
+    Args:
+        path: The path or URL of a GeoTIFF or JPEG 2000 file.
+        size: The size of the file in bytes, if it is known. It saves asking an object store.
+
+    Raises:
+        RasterError: The raster is damaged.
+        OSError: Fetching the file's bytes failed.
     """
     rasterio = import_rasterio()
     lock = _LOCAL_OPEN_LOCK if is_local(path) else contextlib.nullcontext()
@@ -84,18 +99,20 @@ def _open_dataset(rasterio: Any, path: str, size: int | None) -> Any:
     raster = rasterio.open(_FOLDER + path.rpartition("/")[2], driver=driver, opener=opener)
     if not is_local(path) or not raster.transform.is_identity or not _has_world_file(path):
         return raster
-    # Through rasterio's opener, GDAL finds no lines in a world file, so it has to read by itself.
+    # GDAL cannot parse a world file through rasterio's opener, so here GDAL reads by itself.
     raster.close()
     return rasterio.open(Path(path), driver=driver)
 
 
 def _has_world_file(path: str) -> bool:
+    """Returns whether a text file beside the raster gives the raster's position."""
     stem = path.rpartition(".")[0]
     endings = (*_WORLD_FILES, *map(str.upper, _WORLD_FILES))
     return any(storage.exists(stem + ending) for ending in endings)
 
 
 def _check_block_size(raster: Any, path: str) -> None:
+    """Refuses a raster whose blocks, which GDAL decodes whole, would take too much memory."""
     height, width = raster.block_shapes[0]
     if height * width * raster.count * np.dtype(raster.dtypes[0]).itemsize > limits.MEMBER:
         what = f"a block of {width:,} x {height:,} px"
@@ -118,16 +135,23 @@ def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "r
 
 
 def srid_of(raster: Any) -> int:
-    """The EPSG code, or 0 where the raster has none."""
+    """Returns the EPSG code of a raster's reference system, or 0 if there is no such code."""
     return int(raster.crs.to_epsg() or 0) if raster.crs else 0
-
-
-# Where a raster's pixels lie.
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """`terms` is a geotransform in GDAL's order. `crs` is text that rasterio reads, if any."""
+    """The size of a raster, and the position of its pixels on the ground.
+
+    Attributes:
+        terms: The six terms of the geotransform in GDAL's order: the x of the top left corner, the
+            change of x per column and per row, the y of that corner, and the change of y per column
+            and per row.
+        width: The number of columns.
+        height: The number of rows.
+        crs: The reference system as text that rasterio reads. It is empty if the raster has none.
+        srid: The EPSG code of the reference system, or 0.
+    """
 
     terms: Sequence[float]
     width: int
@@ -137,13 +161,19 @@ class Grid:
 
     @classmethod
     def of(cls, raster: Any) -> "Grid":
+        """Returns the grid of an open rasterio dataset."""
         srid = srid_of(raster)
-        crs = f"EPSG:{srid}" if srid else raster.crs.to_wkt() if raster.crs else ""
+        if srid:
+            crs = f"EPSG:{srid}"
+        elif raster.crs:
+            crs = raster.crs.to_wkt()
+        else:
+            crs = ""
         return cls(list(raster.transform.to_gdal()), raster.width, raster.height, crs, srid)
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """West, south, east and north."""
+        """Returns the west, south, east and north edges, in the units of the reference system."""
         corners = [
             self.geotransform_at(row, column)
             for row in (0, self.height)
@@ -154,16 +184,19 @@ class Grid:
 
     @property
     def pixel_size(self) -> float:
+        """Returns the width of a pixel, in the units of the reference system."""
         return math.hypot(self.terms[1], self.terms[4])
 
     def window(self, top: int, left: int, height: int, width: int) -> "Grid":
+        """Returns the grid of a rectangle of this grid's pixels."""
         return dataclasses.replace(
             self, terms=self.geotransform_at(top, left), height=height, width=width
         )
 
     def scaled(self, factor: float) -> "Grid":
-        """With pixels that are `factor` times as large."""
-        terms = [term if index % 3 == 0 else term * factor for index, term in enumerate(self.terms)]
+        """Returns a grid of the same area whose pixels have `factor` times as long a side."""
+        x, x_right, x_down, y, y_right, y_down = self.terms
+        terms = [x, x_right * factor, x_down * factor, y, y_right * factor, y_down * factor]
         width, height = round(self.width / factor), round(self.height / factor)
         return dataclasses.replace(self, terms=terms, width=width, height=height)
 
@@ -173,21 +206,27 @@ class Grid:
         return f"{self.width} x {self.height} px of {size:.6g} from {corner}"
 
     def matches(self, other: "Grid", factor: int = 1) -> bool:
-        """Whether `other` is this grid with pixels `factor` times as large.
+        """Returns whether `other` is this grid with pixels of `factor` times as long a side.
 
-        The three resolutions of a real export start a fraction of a pixel apart.
+        Grids of one resolution may differ by a hundredth of a pixel. Grids of two resolutions may
+        differ by a whole coarse pixel, because the three resolutions of a real export start a
+        fraction of a pixel apart.
         """
+        # The first row is for x and the second for y. Each has the origin, and then two steps.
         ours, theirs = np.reshape(self.terms, (2, 3)), np.reshape(other.terms, (2, 3))
         pixel = np.abs(theirs[:, 1:]).max(axis=1)
-        reach = np.array([other.width, other.height])
-        start = np.abs(theirs[:, 0] - ours[:, 0]) / pixel
-        drift = np.abs((theirs[:, 1:] - factor * ours[:, 1:]) @ reach) / pixel
-        sizes = np.abs(reach - np.array([self.width, self.height]) / factor)
+        other_size = np.array([other.width, other.height])
+        # The three differences are measured in the other grid's pixels.
+        origin_shift = np.abs(theirs[:, 0] - ours[:, 0]) / pixel
+        drift_to_far_corner = np.abs((theirs[:, 1:] - factor * ours[:, 1:]) @ other_size) / pixel
+        size_difference = np.abs(other_size - np.array([self.width, self.height]) / factor)
+        largest = np.max([origin_shift, drift_to_far_corner, size_difference])
+        tolerance = 0.01 if factor == 1 else 1
         same_crs = self.srid == other.srid if self.srid else self.crs == other.crs
-        return same_crs and bool(np.max([start, drift, sizes]) <= (0.01 if factor == 1 else 1))
+        return same_crs and bool(largest <= tolerance)
 
     def geotransform_at(self, row: int, column: int) -> list[float]:
-        """The geotransform of a window that starts at this pixel."""
+        """Returns the geotransform of a window whose top left pixel is at this row and column."""
         x, x_right, x_down, y, y_right, y_down = self.terms
         x, y = x + column * x_right + row * x_down, y + column * y_right + row * y_down
         return [x, x_right, x_down, y, y_right, y_down]

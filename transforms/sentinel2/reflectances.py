@@ -1,4 +1,10 @@
-"""A raster's values as the uint16 that is stored, by what the raster declares about itself."""
+"""Converts a raster's values to stored values, and finds the offset that goes with them.
+
+A record stores each pixel as a uint16, where 0 means no-data. The reader computes the reflectance
+as `(stored + offset) * 0.0001`. The offset exists because ESA adds 1000 to every value from
+processing baseline 04.00 on, and only some providers take that off again. Scenes, patches and tiles
+all get their offset from `offset_of`.
+"""
 
 import datetime
 import math
@@ -9,19 +15,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schemas import sentinel2
 from schemas.errors import JobError, UsageError, counted, first_few
-from schemas.sentinel2 import BASELINE_OFFSET, REFLECTANCE_SCALE, SATURATED
+from schemas.sentinel2 import BASELINE_OFFSET, BASELINE_WITH_OFFSET, REFLECTANCE_SCALE, SATURATED
 from schemas.warnings import DataWarning
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2.rasters import RasterError, import_rasterio
 
-_STRIP_BYTES = 32 << 20
+_STRIP_BYTES = 32 << 20  # A large window is read in strips of about this size.
+
+# These patterns search metadata as plain text. ESA's XML, Earth Engine's properties and STAC items
+# spell their keys so similarly that one pattern serves all three.
+_STATED_OFFSET = re.compile(r"(?:RADIO|BOA)_ADD_OFFSET(?: band_id=\"\d+\">|\w*\"\s*:\s*\"?)(-?\d+)")
+_BASELINE = re.compile(r"processing_baseline\"?\s*[>:]\s*\"?N?(\d+\.?\d*)", re.IGNORECASE)
+_ALREADY_SUBTRACTED = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
+_FIRST_WITH_OFFSET = datetime.date(2022, 1, 25)
+_PLACEHOLDER_BASELINE = 99  # BigEarthNet has N9999 in its names, which is not a real baseline.
+_FAR_BELOW_ZERO = -200  # Dark water is slightly negative, but not below this reflectance of -0.02.
+_MAX_NEGATIVE_SHARE = 0.05  # A scene with more values far below zero gets a warning.
+
+# Decoding keeps counts in the ledger under these names, for `notices` and `warnings`.
+_OFFSETS_USED = "offsets"
+_VALUES = "values with an offset"
+_NEGATIVE = "negative values"
 
 
 class Calibration(NamedTuple):
-    """`value * factor + bias` is stored. `offset` is what the raster says to add to the product."""
+    """Says how one band's values become stored values, which are `value * factor + bias`.
+
+    Attributes:
+        factor: Converts the band's values to steps of 0.0001 in reflectance.
+        bias: Is added so that a slightly negative reflectance can be stored without a sign.
+        offset: The offset that the raster itself declares, in steps of 0.0001. It is None if the
+            raster declares nothing.
+    """
 
     factor: float = 1.0
     bias: int = 0
@@ -29,7 +56,13 @@ class Calibration(NamedTuple):
 
 
 def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibration]:
-    """For some bands, numbered from 1."""
+    """Returns the calibration of some bands, from their data type, scale and offset.
+
+    Args:
+        raster: An open rasterio dataset.
+        indexes: The numbers of the bands, which count from 1.
+        path: The raster's path, for error messages.
+    """
     are_reflectances = raster.dtypes[0].startswith("float") and _has_fractions(raster, indexes)
     found = []
     for scale, offset in ((raster.scales[i - 1], raster.offsets[i - 1]) for i in indexes):
@@ -38,11 +71,15 @@ def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibra
             continue
         factor, shift = round(scale / REFLECTANCE_SCALE, 6), offset / REFLECTANCE_SCALE
         if not (factor > 0 and abs(shift) < 30_000 and abs(shift - round(shift)) < 0.01):
-            raise RasterError(f"{path}: the scale {scale} and offset {offset} give no reflectance.")
-        # Reflectances may be a little negative, and what is stored may not.
+            raise RasterError(
+                f"{path}: the raster declares the scale {scale} and the offset {offset}, which do "
+                "not convert its values to reflectances."
+            )
+        # A reflectance may be slightly negative, but a stored value may not.
         bias = -BASELINE_OFFSET if are_reflectances else 0
-        is_silent = (factor, bias, shift) == (1, 0, 0)  # GDAL's offset is 0 where none is set
-        found.append(Calibration(factor, bias, None if is_silent else round(shift)))
+        # GDAL reports the offset 0 where none is set, so the usual scale alone declares no offset.
+        declares_nothing = (factor, bias, shift) == (1, 0, 0)
+        found.append(Calibration(factor, bias, None if declares_nothing else round(shift)))
     return found
 
 
@@ -53,11 +90,16 @@ def read_stored(
     path: str,
     ledger: Ledger,
 ) -> np.ndarray:
-    """uint16 [bands, y, x], with 0 for what is masked, no-data or saturated.
+    """Reads a window of some bands, and returns the stored values as uint16 `[bands, y, x]`.
+
+    A pixel that is masked, no-data or saturated becomes 0.
 
     Args:
-        bands: Each one's number, from 1.
-        window: Top, left, height and width.
+        raster: An open rasterio dataset.
+        bands: The number of each band, which counts from 1, and the band's calibration.
+        window: The top, left, height and width of the window, in the raster's own pixels.
+        path: The raster's path, for error messages.
+        ledger: Receives the number of saturated values.
     """
     top, left, height, width = window
     indexes = [index for index, _ in bands]
@@ -86,27 +128,29 @@ def read_stored(
 
 
 def _to_stored_values(values: np.ndarray, calibration: Calibration, path: str) -> np.ndarray:
-    if values.dtype == np.uint16 and calibration[:2] == (1, 0):
+    """Applies a calibration, and raises `RasterError` if a result does not fit a uint16 exactly."""
+    factor, bias = calibration.factor, calibration.bias
+    if values.dtype == np.uint16 and factor == 1 and bias == 0:
         return values
-    is_real = (values != 0) & ~np.isnan(values)
-    exact = (
-        np.where(is_real, values, 0).astype(np.float64) * calibration.factor
-        + calibration.bias * is_real
-    )
+    has_data = (values != 0) & ~np.isnan(values)
+    exact = np.where(has_data, values, 0).astype(np.float64) * factor + bias * has_data
     stored = np.rint(exact)
-    is_real &= np.abs(exact) >= 0.01  # the product's 0, with the offset taken off
+    # A reflectance of -0.1 is the product's no-data value 0 after the offset was taken off.
+    has_data &= np.abs(exact) >= 0.01
     with np.errstate(invalid="ignore"):
-        is_kept = (np.abs(exact - stored) < 0.01) & (stored >= is_real) & (stored < SATURATED)
-    if not is_kept.all():
+        is_whole = np.abs(exact - stored) < 0.01
+        # A pixel with data must be stored as 1 or more, and any other pixel as 0.
+        fits = is_whole & (stored >= has_data) & (stored < SATURATED)
+    if not fits.all():
         raise RasterError(
-            f"{path}: the value {values[~is_kept][0]} cannot be stored without loss. Values must "
+            f"{path}: the value {values[~fits][0]} cannot be stored without loss. Values must "
             "be the product's whole numbers, or reflectances from -0.1 in steps of 0.0001."
         )
     return np.asarray(stored)
 
 
 def _has_fractions(raster: Any, indexes: Sequence[int]) -> bool:
-    """Going by the first block that has values."""
+    """Returns whether the first block that has any data holds a value that is not whole."""
     for _, window in raster.block_windows(indexes[0]):
         values = raster.read(list(indexes), window=window, masked=True).compressed()
         if (values := values[np.isfinite(values) & (values != 0)]).size:
@@ -114,23 +158,14 @@ def _has_fractions(raster: Any, indexes: Sequence[int]) -> bool:
     return False
 
 
-# The offset of processing baseline 04.00: one rule for scenes, patches and tiles.
-
-
-# ESA's XML, Earth Engine's properties and STAC items spell these alike enough.
-_STATED_OFFSET = re.compile(r"(?:RADIO|BOA)_ADD_OFFSET(?: band_id=\"\d+\">|\w*\"\s*:\s*\"?)(-?\d+)")
-_BASELINE = re.compile(r"processing_baseline\"?\s*[>:]\s*\"?N?(\d+\.?\d*)", re.IGNORECASE)
-_ALREADY_SUBTRACTED = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
-_FIRST_WITH_OFFSET = datetime.date(2022, 1, 25)
-_PLACEHOLDER_BASELINE = 99  # BigEarthNet has N9999 in its names, which is no baseline
-_FAR_BELOW_ZERO = -200  # dark water reaches a little below
-_OFFSETS_USED, _VALUES, _NEGATIVE = "offsets", "values with an offset", "negative values"
-
-
 class Offset(NamedTuple):
-    """What to add to the stored values before they are scaled, and where that comes from.
+    """The number that the reader adds to a scene's stored values before it scales them.
 
-    `bias` of it undoes what was added to store reflectances, and is not the product's.
+    Attributes:
+        value: The whole offset, such as -1000.
+        origin: Where the offset was found, in words for the summary.
+        bias: The `Calibration.bias` that `value` takes off again. The product's own offset is
+            therefore `value + bias`.
     """
 
     value: int
@@ -139,21 +174,28 @@ class Offset(NamedTuple):
 
 
 def parse_offsets(texts: Sequence[str]) -> dict[str, int]:
-    """`["-1000", "20200604=0"]` by part of a scene's name. The empty part stands for all."""
+    """Parses `--offset`, and returns each offset by the text that selects its scenes.
+
+    `["-1000", "20200604=0"]` gives `{"": -1000, "20200604": 0}`. The empty text selects all scenes.
+    """
     offsets = {}
     for text in texts:
         part, _, number = text.rpartition("=")
         if not re.fullmatch(r"[+-]?\d{1,4}", number):
             raise ValueError(f"--offset: {text!r} is not N or SCENE=N, such as -1000")
-        offsets[part] = -abs(int(number))  # products only ever add; people write either sign
+        # Products only ever add to their values, so both 1000 and -1000 can only mean -1000.
+        offsets[part] = -abs(int(number))
     return offsets
 
 
 def check_named_scenes_exist(given: Mapping[str, int], paths: Sequence[str]) -> None:
+    """Raises `UsageError` if an `--offset SCENE=N` selects none of the scenes at `paths`."""
     for text in given:
         if not any(_selects_scene(text, path) for path in paths):
             names = first_few(map(_scene_name, paths))
-            raise UsageError(f"--offset: no scene has {text!r} in its name: {names}")
+            raise UsageError(
+                f"--offset: no scene has {text!r} in its name. The scenes are: {names}"
+            )
 
 
 def offset_of(
@@ -163,41 +205,66 @@ def offset_of(
     rasters: Iterable[Calibration],
     metadata: Sequence[Source] = (),
 ) -> Offset:
-    """`path` is the scene's, and ends in its name."""
-    name = _scene_name(path)
+    """Returns a scene's offset, from `--offset`, or else its rasters, or else its metadata.
+
+    Args:
+        path: The scene's path, which ends in the scene's name.
+        date: The date of the acquisition, if it is known.
+        given: The result of `parse_offsets`. The longest text that selects the scene counts.
+        rasters: The calibrations of the scene's spectral bands.
+        metadata: The scene's XML and JSON files.
+
+    Raises:
+        JobError: The bands disagree, or nothing gives the offset of a scene that is recent enough
+            to have been processed with baseline 04.00 from the start.
+    """
     declared = {(calibration.offset, calibration.bias) for calibration in rasters}
     if len(declared) > 1:
         raise JobError(f"{path}: its bands declare different scales or offsets.")
-    [(own, bias)] = declared
-    stated = _offset_from_metadata(path, metadata) if own is None else Offset(own, "the rasters")
-    part = max((part for part in given if _selects_scene(part, path)), key=len, default=None)
-    if part is not None:
-        overruled = stated and stated.value != given[part] and f", which overrules {stated.origin}"
-        stated = Offset(given[part], f"--offset{overruled or ''}")
-    if stated is None and date and date >= _FIRST_WITH_OFFSET:
-        raise JobError(
-            f"{path} has no metadata that says whether its values carry the +1000 of processing "
-            "baseline 04.00, which shifts reflectance by 0.1. Pass --offset -1000 if they do, or "
-            f"--offset 0; --offset {name}=N is for it alone."
-        )
-    stated = stated or Offset(0, "no metadata; reprocessed products need --offset -1000")
-    return Offset(stated.value - bias, stated.origin, bias)
+    [(raster_offset, bias)] = declared
+    if raster_offset is None:
+        found = _offset_from_metadata(path, metadata)
+    else:
+        found = Offset(raster_offset, "the rasters")
+
+    if selecting := [text for text in given if _selects_scene(text, path)]:
+        value = given[max(selecting, key=len)]
+        origin = "--offset"
+        if found is not None and found.value != value:
+            origin += f", which overrules {found.origin}"
+        found = Offset(value, origin)
+
+    if found is None:
+        if date and date >= _FIRST_WITH_OFFSET:
+            raise JobError(
+                f"{path} has no metadata that says whether its values carry the +1000 of "
+                "processing baseline 04.00, which shifts reflectance by 0.1. Pass --offset -1000 "
+                "if they do, or --offset 0 if they do not. To set the offset of this scene alone, "
+                f"pass --offset {_scene_name(path)}=N."
+            )
+        found = Offset(0, "no metadata; reprocessed products need --offset -1000")
+    return Offset(found.value - bias, found.origin, bias)
 
 
 def note_offset(name: str, offset: Offset, ledger: Ledger) -> None:
+    """Records which offset a scene got, for `notices`. Patches pass an empty name."""
     ledger.observe(_OFFSETS_USED, f"{offset.value + offset.bias}\0{offset.origin}\0{name}")
 
 
 def count_negative_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -> None:
+    """Counts the values of the scene `name` that its offset takes far below zero, for `warnings`.
+
+    Many such values suggest that the provider had already taken the offset off.
+    """
     if offset < _FAR_BELOW_ZERO:
-        real = np.count_nonzero(stored)
-        ledger.observe(_VALUES, name, int(real))
-        ledger.observe(
-            _NEGATIVE, name, int(real - np.count_nonzero(stored >= _FAR_BELOW_ZERO - offset))
-        )
+        with_data = int(np.count_nonzero(stored))
+        plausible = int(np.count_nonzero(stored >= _FAR_BELOW_ZERO - offset))
+        ledger.observe(_VALUES, name, with_data)
+        ledger.observe(_NEGATIVE, name, with_data - plausible)
 
 
 def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
+    """Yields the lines of the summary that say which scenes got which offset, and from where."""
     by_origin: dict[tuple[str, str], list[str]] = {}
     for key, count in sorted(seen.get(_OFFSETS_USED, Counter()).items()):
         value, origin, name = key.split("\0")
@@ -207,35 +274,40 @@ def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
 
 
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-    values = seen.get(_VALUES, Counter())
-    shares = {
-        name: seen[_NEGATIVE][name] / count for name, count in sorted(values.items()) if count
-    }
-    if found := [f"{name} ({share:.0%})" for name, share in shares.items() if share > 0.05]:
+    """Yields a warning if some scenes have so many negative values that their offset is suspect."""
+    suspects = []
+    for name, count in sorted(seen.get(_VALUES, Counter()).items()):
+        share = seen[_NEGATIVE][name] / count if count else 0
+        if share > _MAX_NEGATIVE_SHARE:
+            suspects.append(f"{name} ({share:.0%})")
+    if suspects:
         message = (
-            f"many reflectances are negative, below -0.02, in {counted(len(found), 'scene')}: "
-            f"{first_few(found)}. If the provider has taken the offset off already, pass --offset 0, or "
-            "--offset SCENE=0."
+            f"many reflectances are negative, below -0.02, in {counted(len(suspects), 'scene')}: "
+            f"{first_few(suspects)}. If the provider has taken the offset off already, pass "
+            "--offset 0, or --offset SCENE=0."
         )
-        yield DataWarning("negative_reflectance", message, len(found))
+        yield DataWarning("negative_reflectance", message, len(suspects))
 
 
 def _scene_name(path: str) -> str:
-    """With the folder above, where that has the date."""
+    """Returns the last name in a path, and its folder too if only the folder has a year in it."""
     folder, name = f"/{path}".split("/")[-2:]
-    return (
-        name
-        if re.search(r"20\d\d", name) or not re.search(r"20\d\d", folder)
-        else f"{folder}/{name}"
-    )
+    if re.search(r"20\d\d", folder) and not re.search(r"20\d\d", name):
+        return f"{folder}/{name}"
+    return name
 
 
 def _selects_scene(text: str, path: str) -> bool:
-    """With a slash, the text may have folders too."""
+    """Returns whether `text` is in the scene's name or, if `text` has a slash, in its path."""
     return text in (path if "/" in text else _scene_name(path))
 
 
 def _offset_from_metadata(path: str, metadata: Sequence[Source]) -> Offset | None:
+    """Returns the offset that the metadata or the product's name implies, or None if neither does.
+
+    A statement that the offset was taken off counts first, then a stated offset, and then the
+    processing baseline.
+    """
     texts = {source.file_name: source.text() for source in metadata}
     for name, text in texts.items():
         if _ALREADY_SUBTRACTED.search(text):
@@ -249,8 +321,6 @@ def _offset_from_metadata(path: str, metadata: Sequence[Source]) -> Offset | Non
     baselines += [(int(n) / 100, "its name") for n in re.findall(r"_N(\d{4})_", path)[::-1]]
     for baseline, origin in baselines:
         if baseline < _PLACEHOLDER_BASELINE:
-            has_offset = baseline >= sentinel2.BASELINE_WITH_OFFSET
-            return Offset(
-                sentinel2.BASELINE_OFFSET if has_offset else 0, f"the baseline in {origin}"
-            )
+            has_offset = baseline >= BASELINE_WITH_OFFSET
+            return Offset(BASELINE_OFFSET if has_offset else 0, f"the baseline in {origin}")
     return None

@@ -9,11 +9,11 @@ import pytest
 
 import shardmill
 from beam_jobs import JobError, Sentinel2, UsageError
+from beam_jobs.cli import main
 from beam_jobs.output.rollback import rolling_back
 from beam_jobs.review.quality_checks import warnings_of
 from shardmill.commands import runs, verify
 from tests.inputs import CLASS_IDS, tile_arrays, write_mtlcc
-from tests.outputs import command
 
 TILES = {tile: tile_arrays(tile, nobs=4, size=6, real=3) for tile in range(16)}
 LISTS = {"eval": [0, 1]}
@@ -73,8 +73,9 @@ def test_every_fold_from_one_copy(tmp_path, capsys):
     capsys.readouterr()
     assert verify.main([str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["num_records"] == 16
-    assert "stored once: 16 in all" in command("info", out).stdout
-    command("report", out, "--output", tmp_path / "report.html")
+    assert main(["info", str(out)]) == 0
+    assert "stored once: 16 in all" in capsys.readouterr().out
+    assert main(["report", str(out), "--output", str(tmp_path / "report.html")]) == 0
     assert job(tmp_path, num_shards=2).run().status == "unchanged"
 
     split = manifest.splits["fold0/test"]

@@ -96,7 +96,9 @@ def test_split_folders_names_and_overlaps(tmp_path):
     assert [record["location"] for record in result.splits["test"]] == [b"test/a"]
     [leak] = result.plan.warnings
     assert leak.message.startswith("train/a and test/a (25%): locations that overlap")
-    with pytest.raises(JobError, match="no location is named c, only test/a, train/a"):
+    with pytest.raises(
+        JobError, match="no location is named c. The locations are: test/a, train/a"
+    ):
         decoded(Sentinel2, tmp_path, assign="test=c")
     write_scene(tmp_path / "train/b/20200202", 0, 6, 500420)
     with pytest.raises(JobError, match="20200202/T32_B02.tif is on another grid"):

@@ -1,3 +1,5 @@
+"""Scenes: their values, offsets and labels, and how they are cut into tiles."""
+
 import json
 
 import numpy as np
@@ -25,6 +27,7 @@ def test_the_real_scenes_match_rasterio(real_data, tmp_path):
         for date, folder in enumerate(sorted(scenes.iterdir())):
             for index, band in enumerate(features[name]["channels"]):
                 with rasterio.open(folder / f"{band}.tif") as raster:
+                    pixels = raster.read(1)
                     for tile, example in examples.items():
                         side = 24 // factor
                         window = rasterio.windows.Window(
@@ -32,7 +35,7 @@ def test_the_real_scenes_match_rasterio(real_data, tmp_path):
                         )
                         np.testing.assert_array_equal(
                             np.rint(example[name][date, :, :, index] * 1e4),
-                            raster.read(1, window=window),
+                            pixels[window.toslices()],
                         )
                         if band == "B2":
                             assert (

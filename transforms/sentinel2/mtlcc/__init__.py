@@ -1,1 +1,1 @@
-"""MTLCC folders: tiles that are cut already."""
+"""Reads folders in the layout of the MTLCC data set, whose tiles are already cut."""

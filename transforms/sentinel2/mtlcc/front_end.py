@@ -1,4 +1,7 @@
-"""Serialized MTLCC tiles to what the job stages, in TensorFlow operations."""
+"""Decodes serialized MTLCC tiles with TensorFlow operations, so that a SavedModel can serve them.
+
+The results must equal the values that the module `tiles` computes with NumPy.
+"""
 
 import math
 
@@ -11,7 +14,10 @@ _DATE_LIMITS = {"doy": 366, "year": 9999}
 
 
 def for_tiles(shape: TileShape) -> FrontEnd:
-    """A tile may have fewer observations than `shape`, as those of a shorter section do."""
+    """Returns the front end that turns a batch of serialized tiles into the staged features.
+
+    A tile may have fewer observations than `shape` has, as the tiles of a shorter section do.
+    """
     dtypes = {
         **dict.fromkeys(shape.images(), tf.uint16),
         **dict.fromkeys([*_DATE_LIMITS, "offset"], tf.int16),
@@ -33,7 +39,10 @@ def for_tiles(shape: TileShape) -> FrontEnd:
 
 
 def _parse_arrays(tile: tf.Tensor, shape: TileShape, row: tf.Tensor) -> dict[str, tf.Tensor]:
-    """int64 [observations, ...] for each image, and for `doy` and `year`."""
+    """Parses one tile, and returns int64 `[observations, ...]` for each image, `doy` and `year`.
+
+    `row` is the position of the tile in its batch, for error messages.
+    """
     layout = {name: (name, "data", sizes[1:]) for name, sizes in shape.images().items()}
     layout |= {name: ("dates", name, ()) for name in _DATE_LIMITS}
     wanted = {}
@@ -59,7 +68,7 @@ def _parse_arrays(tile: tf.Tensor, shape: TileShape, row: tf.Tensor) -> dict[str
 def _in_date_order(
     arrays: dict[str, tf.Tensor], observations: int, row: tf.Tensor
 ) -> dict[str, tf.Tensor]:
-    """As `tiles.tile_record`: the real observations first, and zeros behind them."""
+    """Puts the real observations first, in date order, and pads them as `tile_record` does."""
     real = tf.where(arrays["doy"] > 0)[:, 0]
     dates = tf.gather(arrays["year"] * (_DATE_LIMITS["doy"] + 1) + arrays["doy"], real)
     real = tf.gather(real, tf.argsort(dates, stable=True))

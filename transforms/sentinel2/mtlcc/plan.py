@@ -1,4 +1,9 @@
-"""Planning for `shardmill sentinel2` on an MTLCC folder."""
+"""Plans a run on an MTLCC folder: finds the tiles, and decides which split each tile goes to.
+
+The folder has `dataset.ini`, with a section for each season that names a folder of tiles. Beside it
+lie `classes.txt`, `geotransforms.csv`, and the folder `tileids`, which lists the tiles of each fold
+and split. If the tiles are GeoTIFFs, these text files may be absent.
+"""
 
 import contextlib
 import dataclasses
@@ -21,8 +26,26 @@ from transforms.sentinel2.classes import class_file, declared_classes
 from transforms.sentinel2.mtlcc.tiles import shape_of_raster_tiles
 from transforms.sentinel2.options import Options
 
+UNLISTED = "unlisted"  # This split takes the tiles that `--tile-ids` names and no list has.
+
+_TFRECORD_NAME = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
+_FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
+_DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
+_RASTER_NAME = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
+_LONGEST_NAME = 100  # A part's name goes into a path, and file systems allow 255 bytes.
+
 
 def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) -> Plan:
+    """Returns a plan with one source for each tile that is both listed and present.
+
+    Each source's `details` give the tile's `split` and `id`, its section's number of observations
+    as `nobs`, and its geotransform and EPSG code as `place`.
+
+    Args:
+        job: The job's options.
+        files: All the files in the MTLCC folder.
+        earlier: The schema of the data set that is already in the output folder, if there is one.
+    """
     if len(job.input) > 1:
         raise UsageError("an MTLCC folder must be the only --input")
     folder = MtlccFolder(job.input[0], files, job.output)
@@ -34,8 +57,10 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
         lists = folder.tile_lists(job.fold, job.tile_ids)
     else:
         lists = folder.lists_of_all_folds(job.tile_ids)
-    own_list = not job.classes and (has_ini or folder.has("classes.txt"))
-    listed = folder.side_file("classes.txt") if own_list else class_file(job, folder.side_files)
+    if not job.classes and (has_ini or folder.has("classes.txt")):
+        class_list: Source | None = folder.side_file("classes.txt")
+    else:
+        class_list = class_file(job, folder.side_files)
     has_places = folder.has("geotransforms.csv")
     places = tables.read_geotransforms(folder.side_file("geotransforms.csv")) if has_places else {}
 
@@ -51,7 +76,8 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
         for tile, split in stored.items():
             source = present[tile]
             if not source.details and not has_places:
-                folder.side_file("geotransforms.csv")  # raises, and names what there is
+                # A TFRecord does not say where its tile lies. This call reports the missing file.
+                folder.side_file("geotransforms.csv")
             nobs = shape.observations if shape else None
             details = {"split": split, "id": tile, "nobs": nobs, "place": places.get(tile)}
             sources.append(
@@ -68,15 +94,15 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     labels |= {"y": shape.size, "x": shape.size}
     dates = {date for source in sources for date in (source.details or {}).get("dates", ())}
     if job.offset and not dates:
-        raise UsageError("--offset is for rasters, and these tiles are TFRecords.")
+        raise UsageError("--offset applies only to rasters, but these tiles are TFRecords.")
     if dates and not job.append:
         reflectances.check_named_scenes_exist(reflectances.parse_offsets(job.offset), sorted(dates))
-    # An append keeps the data set's own features, and tiles of format 1 have no offset.
+    # An append must keep the data set's features, and tiles written in format 1 have no offset.
     has_offset = "offset" in earlier.transform_inputs if earlier and job.append else bool(dates)
     features = sentinel2.features(shape.images(), job.base_year, labels, has_offset)
     schema = Schema.of(
         features,
-        **declared_classes(listed),
+        **declared_classes(class_list),
         details={"shape": dataclasses.asdict(shape)},
         parts=parts,
     )
@@ -85,24 +111,23 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     )
 
 
-# An MTLCC folder as a plan: which tiles there are, and which split each belongs to.
-
-
-UNLISTED = "unlisted"  # the split of tiles that were picked by hand and are in no list
-
-_TFRECORD_NAME = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
-_FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
-_DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
-_RASTER_NAME = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
-
-
 def has_tile_rasters(files: Sequence[Source]) -> bool:
+    """Returns whether any file is named like a tile's GeoTIFF, such as `7/20160103_10m.tif`."""
     return any(_RASTER_NAME.fullmatch(source.name) for source in files)
 
 
 @dataclasses.dataclass
 class MtlccFolder:
-    """Reads the folder's text files as they are needed, and remembers which were."""
+    """Reads the text files of an MTLCC folder as they are needed, and finds its tiles.
+
+    Attributes:
+        root: The path of the folder.
+        files: All the files in the folder.
+        output: The output folder, which is left out when another folder has to be listed.
+        side_files: The text files that have been read so far.
+        notices: The remarks for the user that have come up so far.
+        unused_files: The files in the folders of tiles that no tile uses.
+    """
 
     root: str
     files: Sequence[Source]
@@ -115,9 +140,11 @@ class MtlccFolder:
         self._by_name = {source.name: source for source in self.files}
 
     def has(self, name: str) -> bool:
+        """Returns whether the folder has a file at this relative path."""
         return name in self._by_name
 
     def side_file(self, name: str) -> Source:
+        """Returns a file and adds it to `side_files`, or raises `JobError` if it is missing."""
         if name not in self._by_name:
             folder = posixpath.dirname(name)
             beside = (n for n in self._by_name if posixpath.dirname(n) == folder)
@@ -128,7 +155,10 @@ class MtlccFolder:
         return self._by_name[name]
 
     def sections(self, chosen: Sequence[str]) -> dict[str, tuple[str, TileShape]]:
-        """Each chosen section's folder of tiles and their shape."""
+        """Returns the folder of tiles and the tiles' shape for each section that `--section` names.
+
+        If `dataset.ini` has only one section, `chosen` may be empty.
+        """
         ini = self.side_file("dataset.ini")
         sections = tables.read_sections(ini)
         if not chosen and len(sections) > 1:
@@ -147,7 +177,16 @@ class MtlccFolder:
         return layouts
 
     def tile_lists(self, fold: int, picked: Sequence[int]) -> dict[str, list[int]] | None:
-        """The tiles of each split. None if the folder has no lists and needs none."""
+        """Returns the tile ids of each split of one fold.
+
+        The result is None for a bare folder of tiles, which has neither lists nor `dataset.ini`,
+        unless some tiles are picked.
+
+        Args:
+            fold: The number of the fold.
+            picked: The tiles that `--tile-ids` names. If there are any, only these are returned,
+                and each keeps the split that lists it.
+        """
         names = {
             "train": f"tileids/train_fold{fold}.tileids",
             "test": f"tileids/test_fold{fold}.tileids",
@@ -177,7 +216,7 @@ class MtlccFolder:
         return lists
 
     def lists_of_all_folds(self, picked: Sequence[int]) -> dict[str, list[int]]:
-        """The tiles of `fold0/train`, `fold0/test` and so on, and of `eval`, which all share."""
+        """Returns the tile ids of `fold0/train`, `fold0/test` and so on, and of `eval`."""
         folds = {int(found[1]) for found in map(_FOLD_LIST.fullmatch, self._by_name) if found}
         if not folds:
             raise JobError(
@@ -192,13 +231,13 @@ class MtlccFolder:
         listed = {tile for tiles in lists.values() for tile in tiles}
         if unlisted := [tile for tile in dict.fromkeys(picked) if tile not in listed]:
             lists[UNLISTED] = unlisted
-        # Every fold has read the list of evaluation tiles, or missed it.
+        # Every fold has read the list of evaluation tiles or noted its absence. Drop the repeats.
         self.side_files[:] = {source.path: source for source in self.side_files}.values()
         self.notices[:] = dict.fromkeys(self.notices)
         return lists
 
     def tiles_in(self, datadir: str) -> dict[int, Source]:
-        """A source for each tile: its TFRecord file, or else its folder of GeoTIFFs."""
+        """Returns a source for each tile id: the TFRecord file, or else the folder of GeoTIFFs."""
         folder = _normalized(storage.relative_to(self.root, datadir))
         inside = folder == self.root or folder.startswith(f"{self.root}/")
         files = self.files if inside else list(listing.files_in(folder, self.output))
@@ -222,7 +261,13 @@ class MtlccFolder:
     def listed_tiles(
         self, section: str, tiles: dict[int, Source], lists: dict[str, list[int]] | None
     ) -> Iterator[tuple[str, int, Source]]:
-        """The split, id and source of each listed tile that is present. `section` may be empty."""
+        """Yields the split, the id and the source of each listed tile that is present.
+
+        Args:
+            section: The name to put before each split, as in `2016/train`. It may be empty.
+            tiles: The tiles that are present, by id.
+            lists: The tile ids of each split. If this is None, all tiles go to `train`.
+        """
         lists = {"train": sorted(tiles)} if lists is None else lists
         for name, listed in lists.items():
             try:
@@ -241,12 +286,17 @@ class MtlccFolder:
 
 
 def _normalized(path: str) -> str:
+    """Resolves `.` and `..` in a path, and keeps the double slash of a URL."""
     scheme, mark, rest = path.rpartition("://")
     return scheme + mark + posixpath.normpath(rest)
 
 
 def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
-    """Its details say which file has the labels, and which each date and resolution."""
+    """Returns one source for all the GeoTIFFs of a tile.
+
+    The source's `details` name the files within the tile's folder: `labels` is the label raster,
+    and `dates` has a file for each date and resolution.
+    """
     dates: dict[str, dict[str, str]] = {}
     labels = None
     for part in parts:
@@ -268,14 +318,8 @@ def _raster_tile(datadir: str, parts: Sequence[Source]) -> Source:
     )
 
 
-# `--fold all`: tiles that the same splits list are stored together, once.
-
-
-_LONGEST_NAME = 100  # file systems allow 255 bytes
-
-
 def fold_or_all(value: Any) -> int | str:
-    """`--fold`, from a flag's text, from TOML or from Python."""
+    """Converts the value of `--fold`, from a flag, TOML or Python, to a number or to "all"."""
     if value == "all":
         return "all"
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -289,10 +333,17 @@ def fold_or_all(value: Any) -> int | str:
 def shared_parts(
     section: str, lists: Mapping[str, Sequence[int]]
 ) -> tuple[dict[int, str], dict[str, list[str]]]:
-    """The part of each tile that several splits list, and each part's splits.
+    """Groups the tiles that several splits list, so that `--fold all` stores each tile once.
 
-    It goes by the lists alone, so tiles that are downloaded later find their parts as they were.
-    `section` may be empty.
+    The tiles that exactly the same splits list form a part, and those splits share the part's
+    shards. Parts depend on the lists alone, so tiles that are downloaded later join the same parts.
+
+    Args:
+        section: The name to put before each split and part. It may be empty.
+        lists: The tile ids of each split.
+
+    Returns:
+        The part of each shared tile, and the splits of each part.
     """
     prefix = f"{section}/" if section else ""
     splits_of: dict[int, list[str]] = {}
@@ -308,8 +359,10 @@ def shared_parts(
 
 
 def _part_name(splits: Sequence[str]) -> str:
-    """Such as `train-0-2_test-1`. It has `train` in it just if a fold trains on the part, which
-    is what the search for leaks goes by.
+    """Returns a name such as `train-0-2_test-1`, for tiles that folds 0 and 2 train on and 1 tests.
+
+    The name contains `train` exactly if some fold trains on the part. The search for leaks between
+    training and evaluation relies on that.
     """
     folds: dict[str, list[str]] = {"train": [], "test": []}
     for split in splits:

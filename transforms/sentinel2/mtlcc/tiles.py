@@ -1,4 +1,7 @@
-"""One Sentinel-2 tile: reading it from a TFRecord, and making it a record."""
+"""Reads one MTLCC tile, from a TFRecord file or a folder of GeoTIFFs, and makes a record of it.
+
+`read_tile` and `read_raster_tile` both return a `RawTile`, which `tile_record` then converts.
+"""
 
 import dataclasses
 import datetime
@@ -23,12 +26,14 @@ from transforms.sentinel2.reflectances import calibrations, read_stored
 
 @dataclasses.dataclass(frozen=True)
 class RawTile:
-    """Integers as the source has them. An observation with `doy <= 0` is padding.
+    """The integer arrays of a tile, before they are sorted by date and checked.
 
     Attributes:
-        images: `x10`, `x20` and `x60`, each [observations, y, x, bands].
-        labels: Class ids, [observations, y, x].
-        offset: For each observation, if the tile comes from rasters.
+        images: The images `x10`, `x20` and `x60`, each `[observations, y, x, bands]`.
+        doy: The day of the year of each observation. An observation with `doy <= 0` is padding.
+        year: The year of each observation.
+        labels: The class ids, `[observations, y, x]`.
+        offset: The offset of each observation, if the tile comes from rasters.
     """
 
     images: dict[str, np.ndarray]
@@ -39,7 +44,12 @@ class RawTile:
 
 
 def read_tile(source: Source, shape: TileShape) -> RawTile:
-    """A file is one tile, so any damage to it is one bad record and hides no others."""
+    """Reads the tile in a TFRecord file, and checks that the tile has the given shape.
+
+    Raises:
+        BadRecord: The file is damaged or holds something else. A file holds only one tile, so
+            damage costs exactly one record.
+    """
     try:
         with source.open() as file:
             reader = records.read_records(file, source.path, max_record_size=limits.RECORD)
@@ -88,11 +98,27 @@ def tile_record(
     labels_per_date: bool,
     ledger: Ledger,
 ) -> dict[str, Any]:
-    """The real observations first, in date order, and zeros behind them up to `observations`."""
+    """Returns a tile's images, dates, labels and `num_observations` as they are stored.
+
+    The real observations come first, in date order, and zeros pad the rest of the time axis. Images
+    are uint16, and dates and labels are int16.
+
+    Args:
+        tile: The tile as it was read.
+        observations: The length of the record's time axis.
+        class_ids: The ids in the list of classes, or None if each id is its own label.
+        labels_per_date: Whether to keep a label map for each date. Otherwise the labels are `[y,
+            x]`, and must be the same on all dates.
+        ledger: Receives the counts of class ids that are not in the list.
+
+    Raises:
+        BadRecord: A value is out of range, or the labels change although they may not.
+    """
     real = np.flatnonzero(tile.doy > 0)
     real = real[np.lexsort((tile.doy[real], tile.year[real]))]
     count = len(real)
-    chosen = slice(count) if np.array_equal(real, np.arange(count)) else real  # a view if it can be
+    # If the observations are already in order, a slice selects them without copying.
+    chosen = slice(count) if np.array_equal(real, np.arange(count)) else real
 
     def padded(name: str, values: np.ndarray, dtype: str, limit: int) -> np.ndarray:
         values = values[chosen]
@@ -117,18 +143,18 @@ def tile_record(
         record["labels"] = np.full((observations, *labels.shape[1:]), NO_LABEL, np.int16)
         record["labels"][:count] = labels_from_ids(labels[:count], class_ids, ledger)
     elif (changed := (labels != labels[0]).any(axis=0)).any():
-        detail = f"in {changed.sum()} pixels; --labels-per-date keeps each date's"
+        detail = f"{changed.sum()} pixels change; pass --labels-per-date to keep each date's labels"
         raise BadRecord("labels change between dates", detail)
     else:
         record["labels"] = labels_from_ids(labels[0], class_ids, ledger)
     return record | {"num_observations": count}
 
 
-# A tile that is stored as a folder of GeoTIFFs.
-
-
 def shape_of_raster_tiles(tiles: list[Source]) -> TileShape:
-    """For a folder with no `dataset.ini`: the first tile's size and bands, and the most dates."""
+    """Returns the shape of GeoTIFF tiles for which there is no `dataset.ini`.
+
+    The size and the bands are those of the first tile, and the time axis fits the longest series.
+    """
     shapes = []
     for path in _files_by_date(tiles[0])[0][1].values():
         with open_raster(path) as raster:
@@ -138,6 +164,7 @@ def shape_of_raster_tiles(tiles: list[Source]) -> TileShape:
 
 
 def georeference_of_raster_tile(source: Source) -> tuple[list[float], int]:
+    """Returns the geotransform and the EPSG code of a tile's first 10 m raster."""
     with open_raster(_files_by_date(source)[0][1]["x10"]) as raster:
         if raster.transform.is_identity:
             raise BadRecord("no geotransform", "neither geotransforms.csv nor its rasters have one")
@@ -147,6 +174,14 @@ def georeference_of_raster_tile(source: Source) -> tuple[list[float], int]:
 def read_raster_tile(
     source: Source, shape: TileShape, given: Mapping[str, int], ledger: Ledger
 ) -> RawTile:
+    """Reads a tile that is stored as a folder of GeoTIFFs. An empty date becomes padding.
+
+    Args:
+        source: The tile's folder, whose `details` name its files.
+        shape: The shape that the tile must have. The tile may have fewer dates.
+        given: The parsed values of `--offset`.
+        ledger: Receives the offsets, and the counts of empty dates and saturated values.
+    """
     dated = _files_by_date(source)
     if len(dated) > shape.observations:
         detail = f"{len(dated)} dates, and dataset.ini calls for at most {shape.observations}"
@@ -169,6 +204,7 @@ def read_raster_tile(
 
 
 def _files_by_date(source: Source) -> list[tuple[datetime.date, dict[str, str]]]:
+    """Returns a tile's dates in order, each with the path of its raster for each resolution."""
     assert source.details
     dated = []
     for text, files in sorted(source.details["dates"].items()):
@@ -192,7 +228,7 @@ def _read_observation(
     given: Mapping[str, int],
     ledger: Ledger,
 ) -> tuple[dict[str, np.ndarray], int]:
-    """uint16 [y, x, bands] for each resolution, and the offset."""
+    """Reads one date, and returns uint16 `[y, x, bands]` for each resolution, and the offset."""
     name = f"{date:%Y%m%d}"
     images, declared = {}, []
     for key, (_, height, width, count) in shape.images().items():
@@ -211,7 +247,7 @@ def _read_observation(
 
 
 def _read_class_ids(path: str, side: int) -> np.ndarray:
-    """int64 [y, x], with -1 where the raster has no data."""
+    """Returns the class ids in a label raster as int64 `[y, x]`, with -1 where it has no data."""
     with open_raster(path) as raster:
         _check_shape(raster, path, [side, side, 1])
         ids = raster.read(1, masked=True).astype(np.float64).filled(NO_LABEL)
@@ -222,4 +258,4 @@ def _read_class_ids(path: str, side: int) -> np.ndarray:
 
 def _check_shape(raster: Any, path: str, expected: list[int]) -> None:
     if (found := [raster.height, raster.width, raster.count]) != expected:
-        raise BadRecord("wrong shape", f"{path} is {found}, and {expected} is called for")
+        raise BadRecord("wrong shape", f"{path} has the shape {found}, but must have {expected}")

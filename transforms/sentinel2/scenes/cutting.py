@@ -1,4 +1,9 @@
-"""Dividing a location's tiles: into windows to read, and into blocks to hold out."""
+"""Divides a location into windows, and cuts each window into time-series tiles.
+
+A window is a rectangle of tiles that one task decodes. Planning calls `choose_windows`, and
+`block_splits` for `--holdout`. Decoding calls `TileCutter.cut`, which reads each file's share of a
+window once.
+"""
 
 import dataclasses
 import datetime
@@ -6,7 +11,7 @@ import hashlib
 import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -26,32 +31,47 @@ from transforms.sentinel2.scenes import observations
 from transforms.sentinel2.scenes.labelling import LabelMaps
 from transforms.sentinel2.scenes.observations import SceneFiles
 
-BLOCK_BYTES = 96 << 20  # of pixels that are in memory at a time, over all dates and bands
-_MAX_WASTE = 1.12  # along one axis: the pixels that are decoded, for each that is needed
+BLOCK_BYTES = 96 << 20  # A window keeps this many bytes in memory, over all dates and bands.
+_MAX_WASTE = 1.12  # Along each axis, at most this many pixels are decoded for each needed pixel.
 
 
 def choose_windows(
     rows: int, columns: int, side: int, tile_bytes: int, blocks: Sequence[Sequence[float]]
 ) -> Iterator[list[int]]:
-    """[row, column, rows, columns] in tiles: enough windows for every worker, but so large that
-    few of the files' own blocks lie in two of them.
+    """Yields a location's windows, each as `[first row, first column, rows, columns]` of tiles.
+
+    Small windows give every worker something to do. But a file is decoded in whole blocks, and a
+    block that lies in two windows is decoded twice, so the windows grow until that is rare.
 
     Args:
-        blocks: For each file its blocks' height and width in 10 m pixels, and its weight.
+        rows: The number of rows of tiles in the location.
+        columns: The number of columns of tiles.
+        side: The side of a tile in 10 m pixels.
+        tile_bytes: The size of a tile with all its dates and bands.
+        blocks: For each band of each scene, the height and width of its blocks in 10 m pixels, and
+            a weight for the cost of decoding it.
     """
-    count = max(1, min(BLOCK_BYTES, max(rows * columns * tile_bytes // 16, 4 << 20)) // tile_bytes)
-    across = _window_length(
-        columns, side, math.isqrt(count), [(width, w) for _, width, w in blocks]
-    )
-    down = _window_length(
-        rows, side, max(1, count // across), [(height, w) for height, _, w in blocks]
-    )
+    # Aim at 16 windows, each of at least 4 MiB and at most `BLOCK_BYTES`.
+    window_bytes = min(BLOCK_BYTES, max(rows * columns * tile_bytes // 16, 4 << 20))
+    count = max(1, window_bytes // tile_bytes)
+    widths = [(width, weight) for _, width, weight in blocks]
+    heights = [(height, weight) for height, _, weight in blocks]
+    across = _window_length(columns, side, math.isqrt(count), widths)
+    down = _window_length(rows, side, max(1, count // across), heights)
     for row in range(0, rows, down):
         for column in range(0, columns, across):
             yield [row, column, min(down, rows - row), min(across, columns - column)]
 
 
 def _window_length(tiles: int, side: int, least: int, blocks: Sequence[tuple[float, float]]) -> int:
+    """Returns the shortest length of a window along one axis that wastes little decoding.
+
+    Args:
+        tiles: The length of the location, in tiles.
+        side: The side of a tile in 10 m pixels.
+        least: The shortest length to consider, in tiles.
+        blocks: The length of each band's blocks along this axis in 10 m pixels, and its weight.
+    """
     sizes, places = np.unique([size for size, _ in blocks], return_inverse=True)
     weights, total = np.bincount(places, [weight for _, weight in blocks]), tiles * side
     for length in range(least, tiles):
@@ -66,12 +86,22 @@ def _window_length(tiles: int, side: int, least: int, blocks: Sequence[tuple[flo
 def block_splits(
     rows: int, columns: int, side: int, shares: Mapping[str, float]
 ) -> list[list[str]]:
-    """A split for each square of `side` tiles: in a hashed order, until each share is reached."""
+    """Returns the split of each square of tiles for `--holdout`, as a table `[row][column]`.
+
+    The squares are handed out in a fixed, hashed order, until each split is as close to its share
+    as it can get. The remaining squares, of which there is at least one, go to `train`.
+
+    Args:
+        rows: The number of rows of tiles in the location.
+        columns: The number of columns of tiles.
+        side: The side of a square, in tiles.
+        shares: The share of the tiles that each split should get.
+    """
     squares = [(r, c) for r in range(0, rows, side) for c in range(0, columns, side)]
     squares.sort(key=lambda square: hashlib.sha256(repr(square).encode()).digest())
     table = [["train"] * math.ceil(columns / side) for _ in range(0, rows, side)]
     for name, share in sorted(shares.items()):
-        given = 0  # tiles
+        given = 0  # This counts the tiles that the split has so far.
         while len(squares) > 1:
             row, column = squares[-1]
             size = min(side, rows - row) * min(side, columns - column)
@@ -88,16 +118,21 @@ def block_splits(
     return table
 
 
-# Cut one window of a location into time-series tiles, reading each file's part of it once.
-
-
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """
+    """Everything that a task needs to cut one window. It travels in the details of a source.
+
     Attributes:
-        grid: The location's, of which `columns` tiles fit across.
-        tiles: Its first row and column, and its rows and columns, in tiles.
-        splits: For each square of `block` tiles, if the location is divided. Else `split`.
+        location: The name of the location.
+        grid: The 10 m grid of the whole location.
+        columns: The number of tiles across the whole location, from which tile ids are computed.
+        tiles: The window's first row, first column, number of rows and number of columns, in tiles.
+        dates: The date of each observation, in ISO format.
+        observations: The scenes of each observation.
+        labels: The labels that reach the location, or None if the run has no labels.
+        block: The side of the squares in `splits`, in tiles.
+        splits: The result of `block_splits`, if `--holdout` divides the location.
+        split: The split of all the tiles, if the location is not divided.
     """
 
     location: str
@@ -112,9 +147,26 @@ class Window:
     split: str
 
 
+class _PendingTile(NamedTuple):
+    """A tile that is to be cut. `record` has the features that are known without its pixels."""
+
+    split: str
+    origin: Origin
+    record: dict[str, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class TileCutter:
-    """`picked` are the only tile ids to cut, if there are any."""
+    """Cuts windows into tiles, and skips the tiles that the options leave out.
+
+    Attributes:
+        bands: The bands to read, and how to treat clouds.
+        side: The side of a tile in 10 m pixels.
+        picked: The ids of the only tiles to cut. If there are none, all tiles are cut.
+        aoi: The area of interest. A tile that touches none of these polygons is skipped.
+        min_labelled: A tile with a smaller share of labelled pixels is skipped.
+        sample: The share of the tiles that `--sample` keeps.
+    """
 
     bands: Bands
     side: int
@@ -126,28 +178,31 @@ class TileCutter:
     def cut(
         self, source: Source, window: Window, schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
-        area = [self.side * tiles for tiles in window.tiles]
-        records = dict(self._tiles_to_cut(source, window, area, schema, ledger))
-        if not records:
+        """Yields the records of a window's tiles, and enters each tile in the ledger."""
+        area = [self.side * tiles for tiles in window.tiles]  # This is the window in 10 m pixels.
+        pending = dict(self._tiles_to_cut(source, window, area, schema, ledger))
+        if not pending:
             return
         length = next(iter(schema.analyzed.values())).fixed_shape[0]
         tile_bytes = sum(2 * feature.fixed_size for feature in schema.analyzed.values())
-        # A window of many dates is larger than the memory, so its planes wait in a file.
+        # A window of many dates may not fit into memory, so its planes can spill into a file.
         with tempfile.SpooledTemporaryFile(BLOCK_BYTES) as spool:
             planes = self._spool_planes(window, area, spool, ledger)
             step = max(1, 4 * BATCH_BYTES // tile_bytes)
-            for start in range(0, max(records) + 1, step):
-                chosen = [index for index in range(start, start + step) if index in records]
+            for start in range(0, max(pending) + 1, step):
+                chosen = [index for index in range(start, start + step) if index in pending]
                 if chosen:
                     images = self._load_images(planes, spool, chosen, len(window.dates), ledger)
-                    yield from self._batches(
-                        window, [records[i] for i in chosen], images, length, schema, ledger
-                    )
+                    tiles = [pending[index] for index in chosen]
+                    yield from self._batches(window, tiles, images, length, schema, ledger)
 
     def _tiles_to_cut(
         self, source: Source, window: Window, area: list[int], schema: Schema, ledger: Ledger
-    ) -> Iterator[tuple[int, tuple[str, Origin, dict[str, Any]]]]:
-        """By index in the window: each tile that needs its pixels, with what is known without."""
+    ) -> Iterator[tuple[int, _PendingTile]]:
+        """Yields each tile whose pixels are needed, after the tile's index within the window.
+
+        The tiles that are skipped or rejected without reading any band are counted here.
+        """
         top, left, rows, columns = window.tiles
         grid, picked = window.grid.window(*area), set(self.picked)
         inside = _as_tiles(self.aoi.covers(grid), self.side) if self.aoi else None
@@ -181,12 +236,17 @@ class TileCutter:
                 continue
             splits = window.splits
             split = splits[row // window.block][column // window.block] if splits else window.split
-            yield index, (split, origin, record)
+            yield index, _PendingTile(split, origin, record)
 
     def _spool_planes(
         self, window: Window, area: list[int], spool: IO[bytes], ledger: Ledger
     ) -> dict[tuple[int, str], tuple[int, int]]:
-        """Writes each date's bands tile by tile. Gives where each starts, and a tile's side."""
+        """Reads every band of every date, and writes each plane to `spool` tile by tile.
+
+        Returns:
+            For each date's index and band, the position of the plane in `spool`, and the side of a
+            tile in that plane's pixels.
+        """
         planes = {}
         for part in (part for parts in window.observations for part in parts):
             reflectances.note_offset(part.name, part.offset, ledger)
@@ -205,7 +265,11 @@ class TileCutter:
         dates: int,
         ledger: Ledger,
     ) -> dict[str, np.ndarray]:
-        """uint16 [tiles, dates, y, x, bands] for each image."""
+        """Reads the chosen tiles back from `spool`, and masks their clouds.
+
+        Returns:
+            Each image as uint16 `[tiles, dates, y, x, bands]`.
+        """
         rows = np.array(chosen) - chosen[0]
 
         def stacked(bands: Sequence[str]) -> np.ndarray:
@@ -215,9 +279,8 @@ class TileCutter:
                 for index, band in enumerate(bands):
                     spool.seek(planes[date, band][0] + 2 * side * side * chosen[0])
                     data = spool.read(2 * side * side * (int(rows[-1]) + 1))
-                    stack[:, date, :, :, index] = np.frombuffer(data, np.uint16).reshape(
-                        -1, side, side
-                    )[rows]
+                    tiles = np.frombuffer(data, np.uint16).reshape(-1, side, side)
+                    stack[:, date, :, :, index] = tiles[rows]
             return stack
 
         images = {name: stacked(bands) for name, bands in self.bands.images.items()}
@@ -228,12 +291,16 @@ class TileCutter:
     def _batches(
         self,
         window: Window,
-        tiles: Sequence[tuple[str, Origin, dict[str, Any]]],
+        tiles: Sequence[_PendingTile],
         images: dict[str, np.ndarray],
         length: int,
         schema: Schema,
         ledger: Ledger,
     ) -> Iterator[Batch]:
+        """Completes the tiles' records, and yields one batch for each split.
+
+        Each tile keeps only the dates on which it has data, and is padded to `length` observations.
+        """
         dates = [datetime.date.fromisoformat(text) for text in window.dates]
         by_date = {
             "doy": np.array([date.timetuple().tm_yday for date in dates], np.int16),
@@ -263,6 +330,7 @@ class TileCutter:
 
 
 def _padded(values: np.ndarray, real: np.ndarray, length: int) -> np.ndarray:
+    """Returns the observations at the indices `real`, followed by zeros up to `length`."""
     if len(real) == length:
         return values
     padded = np.zeros((length, *values.shape[1:]), values.dtype)
@@ -271,7 +339,6 @@ def _padded(values: np.ndarray, real: np.ndarray, length: int) -> np.ndarray:
 
 
 def _as_tiles(pixels: np.ndarray, side: int) -> np.ndarray:
-    """[tiles, side, side], row by row."""
-    return (
-        pixels.reshape(len(pixels) // side, side, -1, side).swapaxes(1, 2).reshape(-1, side, side)
-    )
+    """Cuts an array `[y, x]` into `[tiles, side, side]`, with the tiles in order row by row."""
+    by_row_and_column = pixels.reshape(len(pixels) // side, side, -1, side).swapaxes(1, 2)
+    return by_row_and_column.reshape(-1, side, side)

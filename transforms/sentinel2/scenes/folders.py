@@ -1,4 +1,4 @@
-"""Which files make a scene, and its date, going by their names alone."""
+"""Groups the input files into scenes and finds each scene's date, from their names alone."""
 
 import contextlib
 import dataclasses
@@ -11,22 +11,28 @@ from schemas import sentinel2
 from schemas.errors import JobError
 from transforms.io.sources import Source
 
+# The groups of this pattern are the start of the name, the band, and the resolution in meters.
+# Files whose names start with MSK_ are a product's quality masks.
 _BAND = re.compile(
     r"(?!MSK_)(.*[_.-])?(B0?(?:8A|1[0-2]|[1-9])|SCL)(?:_(\d0)m)?\.(?:tiff?|jp2)", re.IGNORECASE
 )
 _RASTER = re.compile(r"(?!MSK_).*\.(tiff?|jp2)", re.IGNORECASE)
 _DATE = re.compile(r"(?<!\d)(20\d\d)([-_.]?)(\d\d)\2(\d\d)(?:T?(\d{6}))?(?!\d)")
 _METADATA = re.compile(r"MTD_MSIL\w+\.xml|.*metadata.*\.xml|.*\.json", re.IGNORECASE)
-ALL_BANDS = "*"  # stands for the bands of a file that has many
+ALL_BANDS = "*"  # This is the key in `Scene.files` of a file that holds all the bands.
 
 
 @dataclasses.dataclass
 class Scene:
-    """
+    """The files of one satellite image.
+
     Attributes:
-        path: Of its folder or file, or what its files' paths start with.
-        time: Of the acquisition, where its name has it.
-        files: By band.
+        path: The scene's folder or, if the scene has no folder of its own, the common start of its
+            files' paths.
+        date: The date of the acquisition. Only a patch may have none.
+        time: The time of the acquisition as `HHMMSS`, or empty text if the names do not give it.
+        files: The raster of each band, or a single raster under the key `ALL_BANDS`.
+        metadata: The XML and JSON files that describe the scene.
     """
 
     path: str
@@ -45,7 +51,7 @@ class Scene:
 
     @property
     def level(self) -> str | None:
-        """`1C` or `2A`, where its names or its bands tell."""
+        """Returns the processing level, `1C` or `2A`, if the names or the bands reveal it."""
         names = [self.name, *(source.file_name for source in self.metadata)]
         for name in names:
             if found := re.search(r"(?:MSI|\b|_)L(1C|2A)(?![A-Z])", name.upper()):
@@ -57,7 +63,16 @@ class Scene:
 
 
 def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]:
-    """Scenes with a file for each band, and other rasters that may have many; in date order."""
+    """Returns the scenes among some files, in date order.
+
+    A scene is either a set of files with one band each, or any other raster, which may turn out to
+    hold many bands when it is opened.
+
+    Args:
+        files: The input files.
+        needs_date: Whether a scene must have a date. If so, band files without a date are an error,
+            and other rasters without a date are left out.
+    """
     band_files: dict[str, list[Source]] = {}
     metadata: dict[str, list[Source]] = {}
     others = []
@@ -91,17 +106,22 @@ def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]
 
 
 def _band_of(source: Source) -> str | None:
+    """Returns the band that a file's name gives, or None if it gives no band to read."""
     found = _BAND.fullmatch(source.file_name)
     band = sentinel2.band_name(found[2]) if found else None
     if not found or not band:
         return None
-    # Level-2A has each band at coarser resolutions too.
+    # Level-2A also has coarser copies of each band, which are not read. SCL comes at 20 m.
     meters = 10 * sentinel2.FACTORS.get(band, 2)
     return band if found[3] in (None, str(meters)) else None
 
 
 def _scenes_in(folder: str, files: Sequence[Source], metadata: list[Source]) -> list[Scene]:
-    """One, unless a band is there twice. Then folders and the starts of names tell them apart."""
+    """Returns the scenes that the band files of one product folder form.
+
+    The files form one scene, unless a band occurs twice. In that case, their subfolders and the
+    starts of their names tell the scenes apart.
+    """
     by_band = {str(_band_of(source)): source for source in files}
     if len(by_band) == len(files):
         stem = _stem_of(files[0])
@@ -118,28 +138,31 @@ def _scenes_in(folder: str, files: Sequence[Source], metadata: list[Source]) -> 
 
 
 def _stem_of(source: Source) -> str:
-    """Its path without the band, and without the folder of its resolution."""
+    """Returns a band file's path without the band, and without a folder such as `R10m`."""
     found = _BAND.fullmatch(source.file_name)
     folder = re.sub(r"/R\d0m$", "", posixpath.dirname(source.path))
     return f"{folder}/{found[1][:-1]}" if found and found[1] else folder
 
 
 def _product_of(source: Source) -> str:
-    """The folder that holds `GRANULE` or is named `.SAFE`; else the nearest within the input that
-    has a date; else the file's own.
+    """Returns the path of the folder that holds the whole product to which a file belongs.
+
+    That is the nearest folder within the input whose name ends in `.SAFE`, or else the folder that
+    holds `GRANULE`, or else the nearest folder with a date in its name, or else the file's folder.
     """
     parts = source.path.split("/")[:-1]
+    if source.file_name.upper().startswith("MTD_MSIL"):  # This file lies at the top of a product.
+        return "/".join(parts)
     depths = range(len(parts), len(parts) - len(source.folders), -1)
     products = (depth for depth in depths if parts[depth - 1].upper().endswith(".SAFE"))
     granules = (depth - 1 for depth in depths if parts[depth - 1] == "GRANULE")
     dated = (depth for depth in depths if _date_in(parts[depth - 1])[0])
-    is_products_own = source.file_name.upper().startswith("MTD_MSIL")
-    depth = len(parts) if is_products_own else [*products, *granules, *dated, len(parts)][0]
-    return "/".join(parts[:depth])
+    candidates = [*products, *granules, *dated, len(parts)]
+    return "/".join(parts[: candidates[0]])
 
 
 def _date_in(*paths: str) -> tuple[datetime.date | None, str]:
-    """The first date, with its time, in the last names of the paths."""
+    """Returns the first valid date, with its time, in the last name of any of the paths."""
     for path in paths:
         for year, _, month, day, time in _DATE.findall(path.rpartition("/")[2]):
             with contextlib.suppress(ValueError):

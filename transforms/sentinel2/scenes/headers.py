@@ -1,4 +1,4 @@
-"""What a scene's files say of themselves: their grid, bands, blocks and offset."""
+"""Opens a scene's files to learn their grid, bands, blocks and offset, and caches the results."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +15,20 @@ from transforms.sentinel2.reflectances import Calibration, calibrations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.staging.values import from_plain, to_plain
 
+_T = TypeVar("_T")
+_PIXEL_FACTORS = tuple(sentinel2.PIXEL_FACTORS.values())
+_WEB_MERCATOR = 3857  # This system stretches its meters, so they do not give a pixel's true size.
+
 
 class BandInFile(NamedTuple):
-    """`number` counts from 1. `factor` is a pixel's side, and `block` a block's, in 10 m pixels."""
+    """Says where a band is in its file, and how to read the band.
+
+    Attributes:
+        number: The number of the band in the file, which counts from 1.
+        factor: The side of the band's pixels, measured in 10 m pixels.
+        block: The height and width of the file's blocks, measured in 10 m pixels.
+        calibration: How the band's values become stored values.
+    """
 
     number: int
     factor: int
@@ -27,7 +38,14 @@ class BandInFile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """`grid` is at 10 m. `covered` is the height and width of what all bands have of it."""
+    """Everything that planning learns by opening the files of one scene.
+
+    Attributes:
+        grid: The scene's grid at 10 m.
+        covered: The height and width of the part of the grid that all the bands cover.
+        bands: The wanted bands that the scene has, by name.
+        offset: The offset of the scene's values.
+    """
 
     grid: Grid
     covered: tuple[int, int]
@@ -36,78 +54,124 @@ class Header:
 
 
 class NoBandsError(UsageError):
-    """A raster that does not say which bands it has, and may be no scene at all."""
+    """A raster does not say which bands it has, so it may not be a scene at all."""
+
+
+class _OpenedBand(NamedTuple):
+    """A band as its own file describes it. `block` is measured in that file's pixels."""
+
+    source: Source
+    grid: Grid
+    number: int
+    block: tuple[int, int]
+    calibration: Calibration
 
 
 def read_header(
     scene: Scene, bands: Bands, given: Mapping[str, int], needs_georeference: bool = True
 ) -> Header:
-    """`needs_georeference`: The files must be georeferenced."""
-    found: dict[str, tuple[Source, Grid, int, tuple[int, int], Calibration]] = {}
-    for key, source in scene.files.items():
-        if key == ALL_BANDS or key in bands.wanted:
-            with open_raster(source.path, source.size) as raster:
-                numbers = _band_numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
-                _check_raster(raster, source, key != ALL_BANDS, needs_georeference)
-                spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
-                calibration_of = dict(
-                    zip(spectral, calibrations(raster, spectral, source.path) if spectral else ())
-                )
-                grid, block = Grid.of(raster), raster.block_shapes[0]
-            found |= {
-                b: (source, grid, n, block, calibration_of.get(n, Calibration()))
-                for b, n in numbers.items()
-            }
-    if missing := [b for b in bands.wanted if b not in found and not bands.is_optional(b)]:
-        has = "" if ALL_BANDS in scene.files else f" It has {', '.join(scene.files)}."
-        raise JobError(f"{scene.path} lacks {', '.join(missing)}.{has} See --bands.")
+    """Opens the files of a scene, checks that they fit together, and returns what they declare.
 
-    finest = min((b for b in bands.spectral if b in found), key=lambda b: sentinel2.FACTORS[b])
-    reference, grid = found[finest][:2]
-    grid = grid.scaled(1 / _pixel_factor(scene, grid, finest, bands))
-    firsts: dict[int, tuple[Source, Grid]] = {}
-    described = {}
-    for band in (band for band in (finest, *bands.wanted) if band in found):
-        source, own, number, block, calibration = found[band]
-        factor = min((1, 2, 6), key=lambda f: abs(own.width * f - grid.width))
-        first, first_grid = firsts.setdefault(factor, (source, own))
-        if not first_grid.matches(own) or (needs_georeference and not grid.matches(own, factor)):
-            other = (first, first_grid) if first is not source else (reference, grid)
-            raise grid_mismatch_error(source.path, own, other[0].path, other[1])
-        if not bands.is_resampled and factor != sentinel2.FACTORS.get(band, factor):
-            raise UsageError(f"{source} has {band} at {10 * factor} m. Pass --resample 10.")
-        described[band] = BandInFile(
-            number, factor, (block[0] * factor, block[1] * factor), calibration
+    Args:
+        scene: The scene to open.
+        bands: The bands that are wanted.
+        given: The parsed values of `--offset`.
+        needs_georeference: Whether the files must say where they lie. Patches need not.
+
+    Raises:
+        JobError: A band is missing, or the bands lie on different grids.
+        RasterError: A file is damaged.
+    """
+    found = _open_bands(scene, bands, needs_georeference)
+    missing = [band for band in bands.wanted if band not in found and not bands.is_optional(band)]
+    if missing:
+        has = "" if ALL_BANDS in scene.files else f" It has {', '.join(scene.files)}."
+        raise JobError(
+            f"{scene.path} lacks {', '.join(missing)}.{has} Choose the bands to read with --bands."
         )
-    height = min(grid.height, *(own.height * factor for factor, (_, own) in firsts.items()))
-    width = min(grid.width, *(own.width * factor for factor, (_, own) in firsts.items()))
-    band_calibrations = (b.calibration for name, b in described.items() if name != sentinel2.SCL)
-    offset = reflectances.offset_of(
-        scene.path, scene.date, given, band_calibrations, scene.metadata
-    )
+
+    spectral = [band for band in bands.spectral if band in found]
+    finest = min(spectral, key=lambda band: sentinel2.FACTORS[band])
+    reference = found[finest]
+    grid = reference.grid.scaled(1 / _pixel_factor(scene, reference.grid, finest, bands))
+
+    # Each band must match the first band of its own resolution, and also the 10 m grid.
+    first_by_factor: dict[int, _OpenedBand] = {}
+    described = {}
+    for name in (name for name in (finest, *bands.wanted) if name in found):
+        band = found[name]
+        factor = min(_PIXEL_FACTORS, key=lambda factor: abs(band.grid.width * factor - grid.width))
+        first = first_by_factor.setdefault(factor, band)
+        if not first.grid.matches(band.grid) or (
+            needs_georeference and not grid.matches(band.grid, factor)
+        ):
+            if first.source is band.source:
+                raise grid_mismatch_error(band.source.path, band.grid, reference.source.path, grid)
+            raise grid_mismatch_error(band.source.path, band.grid, first.source.path, first.grid)
+        if not bands.is_resampled and factor != sentinel2.FACTORS.get(name, factor):
+            raise UsageError(
+                f"{band.source} has {name} at {10 * factor} m, which is not that band's own "
+                "resolution. Pass --resample 10."
+            )
+        block = (band.block[0] * factor, band.block[1] * factor)
+        described[name] = BandInFile(band.number, factor, block, band.calibration)
+
+    height, width = grid.height, grid.width
+    for factor, first in first_by_factor.items():
+        height = min(height, first.grid.height * factor)
+        width = min(width, first.grid.width * factor)
+    declared = [found[name].calibration for name in spectral]
+    offset = reflectances.offset_of(scene.path, scene.date, given, declared, scene.metadata)
     return Header(grid, (height, width), described, offset)
 
 
+def _open_bands(scene: Scene, bands: Bands, needs_georeference: bool) -> dict[str, _OpenedBand]:
+    """Opens each file that may hold a wanted band, and returns the wanted bands by name."""
+    found = {}
+    for key, source in scene.files.items():
+        if key != ALL_BANDS and key not in bands.wanted:
+            continue
+        with open_raster(source.path, source.size) as raster:
+            numbers = _band_numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
+            _check_raster(raster, source, key != ALL_BANDS, needs_georeference)
+            spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
+            declared = calibrations(raster, spectral, source.path) if spectral else []
+            grid, block = Grid.of(raster), raster.block_shapes[0]
+        calibration_by_number = dict(zip(spectral, declared))
+        for band, number in numbers.items():
+            calibration = calibration_by_number.get(number, Calibration())
+            found[band] = _OpenedBand(source, grid, number, block, calibration)
+    return found
+
+
 def _pixel_factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
-    """Of the finest band's pixels. A grid in degrees, or none, does not tell it."""
-    by_size = [f for f in (1, 2, 6) if abs(grid.pixel_size / f - 10) < 1]
-    is_in_meters = grid.pixel_size > 1 and grid.srid != 3857  # Mercator's are stretched
+    """Returns the side of the pixels of the scene's finest band, measured in 10 m pixels.
+
+    With `--resample`, a grid in meters gives the answer. Otherwise a multi-band file or a grid of
+    10 m pixels counts as 10 m, and any other band is taken to have its usual resolution.
+    """
+    by_size = [factor for factor in _PIXEL_FACTORS if abs(grid.pixel_size / factor - 10) < 1]
+    is_in_meters = grid.pixel_size > 1 and grid.srid != _WEB_MERCATOR
     if bands.is_resampled and is_in_meters:
         if not by_size:
-            size = f"{grid.pixel_size:.3g} m"
-            raise JobError(f"{scene.path} has pixels of {size}; --resample takes 10, 20 and 60 m.")
+            raise JobError(
+                f"{scene.path} has pixels of {grid.pixel_size:.3g} m, but --resample takes only "
+                "pixels of 10, 20 or 60 m."
+            )
         return by_size[0]
     return 1 if ALL_BANDS in scene.files or by_size == [1] else sentinel2.FACTORS[band]
 
 
 def grid_mismatch_error(path: str, grid: Grid, other_path: str, other: Grid) -> JobError:
+    """Returns the error for a file whose grid differs from the grid of the file at `other_path`."""
     return JobError(
         f"{path} is on another grid than {other_path}: {grid}, against {other}. Convert those "
-        "scenes apart, or warp them onto one grid."
+        "scenes in separate runs, or warp them onto one grid."
     )
 
 
 def _check_raster(raster: Any, source: Source, is_one_band: bool, needs_georeference: bool) -> None:
+    """Refuses a raster that is too large, has the wrong bands, or lacks a needed georeference."""
     if max(raster.shape) > limits.RASTER_SIDE:
         raise JobError(
             f"{source}: {raster.width:,} x {raster.height:,} px is over the limit of "
@@ -122,7 +186,10 @@ def _check_raster(raster: Any, source: Source, is_one_band: bool, needs_georefer
 
 
 def _band_numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
-    """The wanted bands of a file that has many."""
+    """Returns the number, counted from 1, of each wanted band that a multi-band file has.
+
+    The bands' names come from `--band-order`, or else from the descriptions in the file.
+    """
     names = [sentinel2.band_name(text or "") for text in raster.descriptions]
     if bands.order:
         if len(bands.order) != raster.count:
@@ -140,14 +207,16 @@ def _band_numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
     return {name: names.index(name) + 1 for name in bands.wanted if name in names}
 
 
-# What planning has learned by opening files. The manifest keeps it, so a rerun opens none.
-
-
-_T = TypeVar("_T")
-
-
 class HeaderCache:
-    """`entries` has what this run has asked for. `settings` is all that the answers depend on."""
+    """Remembers what planning has learned by opening files, so that a rerun need not open them.
+
+    Args:
+        earlier: The `entries` of the previous run, which the manifest has kept.
+        settings: All the options on which the cached values depend.
+
+    Attributes:
+        entries: The values that this run has asked for, as JSON for the next manifest.
+    """
 
     def __init__(self, earlier: Mapping[str, Any], settings: object) -> None:
         self._earlier = earlier
@@ -155,6 +224,14 @@ class HeaderCache:
         self.entries: dict[str, Any] = {}
 
     def get(self, files: Sequence[Source], kind: Any, read: Callable[[], _T]) -> _T:
+        """Returns the cached value for some files, or calls `read` if they are new or have changed.
+
+        Args:
+            files: The files that `read` opens.
+            kind: The type of the value. Its full name is part of the key, so moving or renaming
+                `Header` would make a rerun on an existing data set open every file again.
+            read: Computes the value.
+        """
         key = digest(self._settings, str(kind), [(f.path, f.size, f.modified) for f in files])[:24]
         self.entries[key] = self._earlier[key] if key in self._earlier else to_plain(read(), kind)
         value: _T = from_plain(self.entries[key], kind)

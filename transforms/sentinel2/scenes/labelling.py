@@ -1,4 +1,8 @@
-"""Class ids on a grid, from rasters or from polygons."""
+"""Labels the pixels of scenes, from label rasters or from polygons.
+
+During planning, `Labelling` settles the classes and finds the labels that reach each location.
+During decoding, each location's `LabelMaps` gives the class ids of a window.
+"""
 
 import dataclasses
 import functools
@@ -12,7 +16,7 @@ from transforms.io import listing
 from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.sentinel2 import polygons
-from transforms.sentinel2.classes import class_file, declared_classes
+from transforms.sentinel2.classes import MAX_LABEL, class_file, declared_classes
 from transforms.sentinel2.options import SceneOptions
 from transforms.sentinel2.polygons import Polygons
 from transforms.sentinel2.rasters import Grid, import_rasterio, open_raster
@@ -21,10 +25,13 @@ from transforms.sentinel2.scenes.headers import HeaderCache
 
 @dataclasses.dataclass(frozen=True)
 class LabelMaps:
-    """
+    """The rasters or the polygons that label one location.
+
     Attributes:
-        rasters: Those that reach the location. The first that has a pixel gives it.
-        names: The id of each value of the polygons' field, where those are text.
+        rasters: The paths of the label rasters that reach the location. Where they overlap, the
+            first raster that has data for a pixel counts.
+        polygons: The polygons, if the labels come from polygons instead.
+        names: The class id for each value of the polygons' field, if those values are text.
     """
 
     rasters: list[str]
@@ -32,7 +39,7 @@ class LabelMaps:
     names: dict[str, int] | None = None
 
     def ids_on(self, grid: Grid) -> np.ndarray:
-        """float64 [y, x]: the class id under each pixel's centre, or NaN."""
+        """Returns the class id at the centre of each pixel as float64 `[y, x]`, or NaN for none."""
         if self.polygons:
             return self.polygons.ids_on(grid, self.names)
         rasterio = import_rasterio()
@@ -52,20 +59,18 @@ class LabelMaps:
 
 
 def bounds_in_degrees(grid: Grid) -> list[float]:
-    """Its bounds in longitude and latitude. One that crosses the date line goes all around."""
+    """Returns the west, south, east and north edges of a grid, in longitude and latitude.
+
+    A grid that crosses the date line gets the whole range of longitudes.
+    """
     west, south, east, north = import_rasterio().warp.transform_bounds(
         grid.crs, "EPSG:4326", *grid.bounds
     )
     return [west, south, east, north] if west <= east else [-180.0, south, 180.0, north]
 
 
-# Planning the labels of scenes: rasters that are matched by place, or polygons.
-
-
-_MAX_LABEL = 32767  # labels are stored as int16
-
-
 def label_rasters(job: SceneOptions) -> list[Source]:
+    """Returns the rasters that `--label-raster` names, as a file, a folder or a glob."""
     if not job.label_raster:
         return []
     try:
@@ -77,15 +82,30 @@ def label_rasters(job: SceneOptions) -> list[Source]:
 
 
 def polygon_files(path: str | None, flag: str) -> list[Source]:
+    """Returns the files of the polygons that the option `flag` names. A shapefile has several."""
     return [listing.single_file(file, flag) for file in polygons.files_of(path)] if path else []
 
 
 def polygons_of(files: Sequence[Source], field: str | None = None) -> Polygons:
+    """Returns a reference to the polygons in the files that `polygon_files` has found."""
     return Polygons(files[0].path, field, digest([(f.size, f.modified) for f in files])[:16])
 
 
 class Labelling:
-    """`classes` are the schema's arguments, and `side_files` what all records depend on."""
+    """Settles the classes of a run, and finds the labels that reach each location.
+
+    Args:
+        job: The job's options.
+        rasters: The result of `label_rasters`.
+        cache: Saves opening the label files again on a rerun.
+
+    Attributes:
+        has_labels: Whether any label raster or polygons were given.
+        classes: The schema's arguments `classes` and `class_ids`. It is empty if each id is its own
+            label.
+        side_files: The files of polygons and of classes, on which all records depend.
+        unlisted: The class names that the polygons have and `--classes` lacks.
+    """
 
     def __init__(self, job: SceneOptions, rasters: Sequence[Source], cache: HeaderCache) -> None:
         self._rasters = rasters
@@ -94,34 +114,34 @@ class Labelling:
         self.has_labels = bool(rasters or self._polygons)
         if job.classes and not self.has_labels:
             raise UsageError(
-                "--classes names the ids in a --label-raster or --label-polygons, and none is given"
+                "--classes names the ids in a --label-raster or --label-polygons, but neither "
+                "option is given"
             )
         self._names: dict[str, int] | None = None
         self.unlisted: Sequence[str] = ()
-        values = (
-            cache.get(self.side_files, Any, self._polygons.distinct_values)
-            if self._polygons
-            else []
-        )
+        values: list[int] | list[str] = []
+        if self._polygons:
+            values = cache.get(self.side_files, Any, self._polygons.distinct_values)
         self.classes = declared_classes(class_file(job, self.side_files))
         if values and isinstance(values[0], str):
             self._name_classes([str(value) for value in values])
-        elif (
-            not self.classes and values and not 0 <= int(values[0]) <= int(values[-1]) <= _MAX_LABEL
-        ):
+        elif values and not self.classes and (int(values[0]) < 0 or int(values[-1]) > MAX_LABEL):
+            # These ids cannot serve as labels themselves, so they are numbered in sorted order.
             self.classes = {"classes": [str(value) for value in values], "class_ids": values}
-        if len(self.classes.get("classes", ())) > _MAX_LABEL:
-            raise JobError(f"--label-field {job.label_field} has over {_MAX_LABEL:,} classes.")
-        places = [
-            cache.get([s], list[float], functools.partial(_raster_bounds, s)) for s in rasters
+        if len(self.classes.get("classes", ())) > MAX_LABEL:
+            raise JobError(f"--label-field {job.label_field} has over {MAX_LABEL:,} classes.")
+        bounds = [
+            cache.get([raster], list[float], functools.partial(_raster_bounds, raster))
+            for raster in rasters
         ]
-        self._places = np.reshape(places, (-1, 4))
+        self._bounds = np.reshape(bounds, (-1, 4))
 
     def maps_for(self, grid: Grid) -> LabelMaps | None:
+        """Returns the labels that may reach a location's grid, or None if the run has no labels."""
         if not self.has_labels:
             return None
         west, south, east, north = bounds_in_degrees(grid)
-        left, bottom, right, top = self._places.T
+        left, bottom, right, top = self._bounds.T
         near = np.flatnonzero((right >= west) & (left <= east) & (top >= south) & (bottom <= north))
         return LabelMaps(
             [self._rasters[index].path for index in near.tolist()], self._polygons, self._names
@@ -132,18 +152,28 @@ class Labelling:
         return [source.name for source in self._rasters]
 
     def check_no_new_raster(self, known: Mapping[str, Grid], names: Collection[str]) -> None:
-        """For an append: a raster that is not among `names` may label no `known` location."""
+        """Refuses an append in which a new label raster covers a location that is already written.
+
+        Args:
+            known: The grid of each location in the data set, by name.
+            names: The names of the label rasters that earlier runs have used.
+        """
         new = {source.path for source in self._rasters if source.name not in names}
-        for name, grid in known.items() if new else ():
-            maps, coarse = self.maps_for(grid), grid.scaled(max(1, grid.width // 1024))
+        if not new:
+            return
+        for name, grid in known.items():
+            maps = self.maps_for(grid)
+            coarse = grid.scaled(max(1, grid.width // 1024))  # This keeps the check quick.
             for path in new.intersection(maps.rasters if maps else ()):
                 if not np.isnan(LabelMaps([path]).ids_on(coarse)).all():
                     raise JobError(
-                        f"{path} is new, and bears on the records of the location {name} that are "
-                        "already written. Rebuild the data set with --overwrite. " + REBUILD_CAUTION
+                        f"{path} is new, and would change the records of the location {name} that "
+                        "are already written. Rebuild the data set with --overwrite. "
+                        + REBUILD_CAUTION
                     )
 
     def _name_classes(self, names: Sequence[str]) -> None:
+        """Gives an id to each class name of the polygons, from `--classes` or else by counting."""
         if not self.classes:
             self.classes = {"classes": list(names), "class_ids": list(range(len(names)))}
         self._names = dict(zip(self.classes["classes"], self.classes["class_ids"]))
@@ -151,7 +181,8 @@ class Labelling:
 
 
 def _raster_bounds(source: Source) -> list[float]:
+    """Returns the west, south, east and north edges of a label raster, in degrees."""
     with open_raster(source.path, source.size) as raster:
         if not raster.crs:
-            raise JobError(f"{source} and the scenes each need a reference system.")
+            raise JobError(f"{source} needs a reference system to be matched with the scenes.")
         return bounds_in_degrees(Grid.of(raster))

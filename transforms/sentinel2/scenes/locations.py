@@ -1,4 +1,4 @@
-"""Scenes, grouped by their grids into locations, and by their times into observations."""
+"""Groups scenes into locations by their grids, and into observations by their times."""
 
 import dataclasses
 import itertools
@@ -16,13 +16,22 @@ from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes.folders import Scene
 from transforms.sentinel2.scenes.headers import Header, grid_mismatch_error
 
+_MGRS_TILE = re.compile(r"(?<![A-Za-z\d])T?(\d\d[A-Z]{3})(?![A-Z\d])")  # An example is T32UPU.
+
 _Scenes = list[tuple[Scene, Header]]
-_Cell = tuple[str, int, int, int]
+_Cell = tuple[str, int, int, int]  # The reference system, the log2 of the side, the column and row.
 
 
 @dataclasses.dataclass(eq=False)
 class Location:
-    """`is_known`: The data set that is appended to has it."""
+    """An area on the ground, with all the scenes that share its pixel grid.
+
+    Attributes:
+        grid: The grid at 10 m.
+        scenes: Each scene with its header, in date order.
+        name: The value of the feature `location` in the records.
+        is_known: Whether the run appends to a data set that already has this location.
+    """
 
     grid: Grid
     scenes: _Scenes
@@ -31,14 +40,18 @@ class Location:
 
     @property
     def split(self) -> str | None:
-        """That of the folder in which all its scenes lie."""
+        """Returns the name of the split folder, such as `test`, if all the scenes lie in one."""
         above = (splits.from_the_split_down(scene.sources[0].lineage) for scene, _ in self.scenes)
         names = {folders[0].lower() if folders else None for folders in above}
         return names.pop() if len(names) == 1 else None
 
     @property
     def observations(self) -> list[_Scenes]:
-        """The parts of one acquisition, as a product that was cut in two has them, are one."""
+        """Returns the scenes of each observation, in date order.
+
+        One acquisition may be delivered as several products. Scenes of the same satellite, level,
+        date and time are therefore the parts of one observation.
+        """
         groups: dict[object, _Scenes] = {}
         for scene, header in self.scenes:
             satellite = re.match(r"S2[A-D]", scene.name)
@@ -48,50 +61,67 @@ class Location:
 
 
 def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]:
-    """By name. `known` keep their names, and may have no scenes."""
+    """Groups scenes by their grids, and returns the locations in the order of their names.
+
+    Args:
+        scenes: Each scene with its header, in date order.
+        known: The grid of each location that the data set already has, by name. These locations
+            keep their names, and are returned even if they have no scenes now.
+
+    Raises:
+        JobError: Two different grids share more than half of the smaller grid's area.
+    """
     locations = [Location(grid, [], name, is_known=True) for name, grid in known.items()]
-    nearby: dict[_Cell, list[Location]] = {}
+    by_cell: dict[_Cell, list[Location]] = {}
     for location in locations:
-        nearby.setdefault(next(_lattice_cells(location.grid)), []).append(location)
+        by_cell.setdefault(next(_lattice_cells(location.grid)), []).append(location)
     for scene, header in scenes:
-        around = [other for cell in _lattice_cells(header.grid) for other in nearby.get(cell, ())]
-        own = next((other for other in around if other.grid.matches(header.grid)), None)
-        if own is None:
-            own = Location(header.grid, [])
-            locations.append(own)
-            nearby.setdefault(next(_lattice_cells(own.grid)), []).append(own)
-        own.scenes.append((scene, header))
-    for *pair, _ in (found for found in overlaps(locations) if found[2] > 0.5):
-        # The grid that most scenes have is the right one, so that the odd scene gets named.
-        odd, model = sorted(
-            pair,
-            key=lambda location: (
-                location.is_known,
-                len(location.scenes),
-                -locations.index(location),
-            ),
-        )
-        raise grid_mismatch_error(_example_file(odd), odd.grid, _example_file(model), model.grid)
+        nearby = [other for cell in _lattice_cells(header.grid) for other in by_cell.get(cell, ())]
+        match = next((other for other in nearby if other.grid.matches(header.grid)), None)
+        if match is None:
+            match = Location(header.grid, [])
+            locations.append(match)
+            by_cell.setdefault(next(_lattice_cells(match.grid)), []).append(match)
+        match.scenes.append((scene, header))
+
+    def credibility(location: Location) -> tuple[bool, int, int]:
+        return location.is_known, len(location.scenes), -locations.index(location)
+
+    for first, second, share in overlaps(locations):
+        if share > 0.5:
+            # The error blames the odd grid: the new one, or else the one with fewer scenes.
+            odd, usual = sorted((first, second), key=credibility)
+            raise grid_mismatch_error(
+                _example_file(odd), odd.grid, _example_file(usual), usual.grid
+            )
     _assign_names(locations)
     return sorted(locations, key=lambda location: location.name)
 
 
 def overlaps(locations: Sequence[Location]) -> Iterator[tuple[Location, Location, float]]:
-    """Pairs in one reference system that share pixels, with the share of the smaller one."""
+    """Yields each pair of overlapping locations, and the share of the smaller that is overlapped.
+
+    Locations in different reference systems are not compared.
+    """
     ordered = sorted(locations, key=lambda location: (location.grid.crs, location.grid.bounds))
-    for _, group in itertools.groupby(ordered, key=lambda location: location.grid.crs):
-        own = list(group)
-        low, high = np.hsplit(np.array([location.grid.bounds for location in own]), 2)
-        areas, stops = (high - low).prod(1), np.searchsorted(low[:, 0], high[:, 0])
-        for index, location in enumerate(own):
+    for _, same_crs in itertools.groupby(ordered, key=lambda location: location.grid.crs):
+        group = list(same_crs)
+        # `low` has each location's west and south edges, and `high` its east and north edges.
+        low, high = np.hsplit(np.array([location.grid.bounds for location in group]), 2)
+        areas = (high - low).prod(1)
+        # The group runs from west to east, so a location is compared only with the following
+        # locations that start before its east edge.
+        stops = np.searchsorted(low[:, 0], high[:, 0])
+        for index, location in enumerate(group):
             rest = slice(index + 1, stops[index])
             sides = np.minimum(high[index], high[rest]) - np.maximum(low[index], low[rest])
             for other in np.flatnonzero((sides > location.grid.pixel_size / 2).all(1)).tolist():
                 smaller = min(areas[index], areas[rest][other])
-                yield location, own[index + 1 + other], sides[other].prod() / smaller
+                yield location, group[index + 1 + other], sides[other].prod() / smaller
 
 
 def _example_file(location: Location) -> str:
+    """Returns the path of a file that stands for a location in an error message."""
     if not location.scenes:
         return f"the data set's location {location.name}"
     files = location.scenes[0][0].files
@@ -99,7 +129,12 @@ def _example_file(location: Location) -> str:
 
 
 def _lattice_cells(grid: Grid) -> Iterator[_Cell]:
-    """Its own cell of a lattice that fits its size, and then those around it."""
+    """Yields the lattice cell that holds a grid's centre, and then the neighbouring cells.
+
+    The cells are squares of about the grid's size, and the neighbours include cells of half and of
+    twice that side. A matching grid lies in one of these cells, so a scene need not be compared
+    with every location.
+    """
     west, south, east, north = grid.bounds
     power = math.ceil(math.log2(max(east - west, north - south)))
     for size, across, up in itertools.product((0, -1, 1), repeat=3):
@@ -109,7 +144,7 @@ def _lattice_cells(grid: Grid) -> Iterator[_Cell]:
 
 
 def _assign_names(locations: Sequence[Location]) -> None:
-    """By the first of its candidates that no other location has."""
+    """Gives each unnamed location the first of its candidate names that is not ambiguous."""
     taken = {location.name for location in locations}
     candidates = {
         id(location): _candidate_names(location) for location in locations if not location.name
@@ -124,27 +159,33 @@ def _assign_names(locations: Sequence[Location]) -> None:
 
 
 def _candidate_names(location: Location) -> list[str | None]:
-    """The folder around its scenes, its MGRS tile, a name that is more than a date, its corner."""
-    scenes = [scene for scene, _ in location.scenes]
-    folders = set(map(_folder_of, scenes))
-    tiles = {
-        (re.findall(r"(?<![A-Za-z\d])T?(\d\d[A-Z]{3})(?![A-Z\d])", s.name) or [""])[0]
-        for s in scenes
-    }
-    names = {scene.name if re.search("[A-SU-Za-z]", scene.name) else "" for scene in scenes}
+    """Returns four possible names for a location, with the best first.
+
+    They are the folder around its scenes, its MGRS tile, the scenes' name if that is more than a
+    date, and the position of its corner. A candidate is None if the scenes disagree on it.
+    """
+    folders, mgrs_tiles, names = set(), set(), set()
+    for scene, _ in location.scenes:
+        folders.add(_folder_of(scene))
+        mgrs_tile = _MGRS_TILE.search(scene.name)
+        mgrs_tiles.add(mgrs_tile[1] if mgrs_tile else "")
+        # The only letter in a date with a time is T.
+        names.add(scene.name if re.search("[A-SU-Za-z]", scene.name) else "")
+    agreed = [found.pop() if len(found) == 1 else None for found in (folders, mgrs_tiles, names)]
     grid = location.grid
     corner = f"{grid.srid}_{grid.terms[0]:.10g}_{grid.terms[3]:.10g}_{grid.width}x{grid.height}"
-    return [*(own.pop() if len(own) == 1 else None for own in (folders, tiles, names)), corner]
+    return [*agreed, corner]
 
 
 def _folder_of(scene: Scene) -> str:
-    """The path of the folder around it within the input, or else that folder's name."""
+    """Returns the folder around a scene, as a path within the input or else as a bare name."""
     source, folder = scene.sources[0], posixpath.dirname(scene.path)
     root = source.path.removesuffix(source.name)
     return folder[len(root) :] if folder.startswith(root) else posixpath.basename(folder)
 
 
 def tile_rows_and_columns(location: Location, side: int) -> tuple[int, int]:
+    """Returns how many whole tiles of `side` 10 m pixels fit down and across a location."""
     height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
     if min(height, width) < side:
         raise UsageError(

@@ -1,4 +1,8 @@
-"""One window of one observation, read from its files and brought onto the images' grids."""
+"""Reads a window of an observation from its files, joins its parts, and masks its clouds.
+
+An observation is one acquisition. It usually has one scene, but may be delivered as several, which
+are called its parts. A plane is the two-dimensional array of one band in a window.
+"""
 
 import contextlib
 import dataclasses
@@ -19,18 +23,27 @@ from transforms.sentinel2.reflectances import read_stored
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.sentinel2.scenes.headers import BandInFile, Header
 
-_AHEAD_BYTES = 256 << 20  # of pixels that are read before their turn
-_BandsOfFile = dict[str, tuple[str, int, BandInFile]]  # the bands of a scene that share a path
+_AHEAD_BYTES = 256 << 20  # Spare cores may read this many bytes of pixels ahead.
+# These are the entries of `SceneFiles.files` for the bands that lie in one file.
+_BandsOfFile = dict[str, tuple[str, int, BandInFile]]
 
 
 class _FileWindow(NamedTuple):
+    """The planes that were read from one file, by band, and the counts to add to the ledger."""
+
     planes: dict[str, np.ndarray]
     notes: Mapping[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class SceneFiles:
-    """All that decoding needs of a scene. `files` has each band's path, size and place in it."""
+    """Everything that decoding needs to know about a scene.
+
+    Attributes:
+        name: The scene's name, for messages.
+        offset: The offset of the scene's values.
+        files: For each band, the path of its file, the file's size in bytes, and how to read it.
+    """
 
     name: str
     offset: reflectances.Offset
@@ -44,18 +57,23 @@ class SceneFiles:
 
 
 def shared_offset(parts: Sequence[SceneFiles]) -> int:
+    """Returns the offset of a joined observation, which is the lowest offset of its parts."""
     return min(part.offset.value for part in parts)
 
 
 def read_planes(
     parts: Sequence[SceneFiles], bands: Bands, window: Sequence[int], ledger: Ledger
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Each wanted band as uint16 [y, x]; the scene classification at 10 m.
+    """Reads one observation, and yields the name and the uint16 plane `[y, x]` of each wanted band.
+
+    A spectral band has the resolution of its image, and the scene classification has 10 m pixels.
 
     Args:
-        parts: Of one acquisition. The first that has a pixel gives it, unless `--mask-scl` masks
-            that pixel by the part's own classification.
-        window: Top, left, height and width in 10 m pixels.
+        parts: The scenes of the observation. A pixel comes from the first part that has data for
+            it, unless `--mask-scl` masks the pixel by that part's own classification.
+        bands: The bands to read.
+        window: The top, left, height and width of the window, in 10 m pixels.
+        ledger: Receives the counts of saturated and of negative values.
     """
     files = (_read_file(window, file) for file in _files_of(parts, bands))
     return _join_parts(parts, files, bands, window, ledger)
@@ -64,7 +82,10 @@ def read_planes(
 def read_series(
     series: Sequence[Sequence[SceneFiles]], bands: Bands, window: Sequence[int], ledger: Ledger
 ) -> Iterator[tuple[int, str, np.ndarray]]:
-    """`read_planes` of each date, with the date's index. Spare cores read the next files."""
+    """Yields the results of `read_planes` for a series, each after the index of its observation.
+
+    Spare cores read the next files in the meantime.
+    """
     needed = [file for parts in series for file in _files_of(parts, bands)]
     file_bytes = 2 * window[2] * window[3] * max(map(len, needed), default=1)
     files = spare_cores.mapped(
@@ -77,22 +98,21 @@ def read_series(
 
 
 def _bands_in_reading_order(bands: Bands) -> list[str]:
-    """The classification first, since the parts are joined by it."""
+    """Returns the wanted bands with the classification first, as joining the parts needs it."""
     return sorted(bands.wanted, key=lambda band: band != sentinel2.SCL)
 
 
 def _files_of(parts: Sequence[SceneFiles], bands: Bands) -> list[_BandsOfFile]:
-    """In the order in which `_join_parts` comes to need them."""
-    paths = (
-        (index, part.files[band][0])
-        for band in _bands_in_reading_order(bands)
-        for index, part in enumerate(parts)
-        if band in part.files
-    )
-    return [
-        {band: about for band, about in parts[index].files.items() if about[0] == path}
-        for index, path in dict.fromkeys(paths)
-    ]
+    """Returns the files of an observation, in the order in which `_join_parts` needs them."""
+    files: dict[tuple[int, str], _BandsOfFile] = {}
+    for band in _bands_in_reading_order(bands):
+        for index, part in enumerate(parts):
+            if band in part.files:
+                path = part.files[band][0]
+                files[index, path] = {
+                    name: entry for name, entry in part.files.items() if entry[0] == path
+                }
+    return list(files.values())
 
 
 def _join_parts(
@@ -102,9 +122,15 @@ def _join_parts(
     window: Sequence[int],
     ledger: Ledger,
 ) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each band's plane, joined from the parts as `read_planes` describes.
+
+    `files` must give the window of each file in the order of `_files_of`.
+    """
     factors = {band: bands.factor_of(image) for image, own in bands.images.items() for band in own}
+    # A multi-band file is read once, and each part's planes wait here until their band's turn.
     waiting: list[dict[str, np.ndarray]] = [{} for _ in parts]
-    clouds: dict[int, np.ndarray] = {}  # by part; `mask_clouds` does for a single one
+    # These are the cloud masks of the parts. A lone part needs none, as `mask_clouds` follows.
+    clouds: dict[int, np.ndarray] = {}
     for band in _bands_in_reading_order(bands):
         factor = factors.get(band, 1)
         merged = np.zeros((window[2] // factor, window[3] // factor), np.uint16)
@@ -112,7 +138,9 @@ def _join_parts(
             if band not in part.files:
                 continue
             if band not in read:
-                read.update(_booked(next(files), ledger))
+                file = next(files)
+                ledger.notes.update(file.notes)
+                read.update(file.planes)
             plane = _resample(read.pop(band), part.files[band][2].factor, factor, window)
             if band != sentinel2.SCL:
                 reflectances.count_negative_values(part.name, plane, part.offset.value, ledger)
@@ -121,6 +149,7 @@ def _join_parts(
                     plane = np.where(_coarsen_mask(clouds[index], factor), np.uint16(0), plane)
             elif bands.masked and len(parts) > 1:
                 clouds[index] = np.isin(plane, bands.masked)
+                # Where the earlier parts are cloudy, this part's class takes over with its pixels.
                 merged = np.where(np.isin(merged, bands.masked) & (plane > 0), plane, merged)
             merged = plane if index == 0 else np.where(merged == 0, plane, merged)
         yield band, merged
@@ -129,11 +158,13 @@ def _join_parts(
 def mask_clouds(
     images: dict[str, np.ndarray], classes: np.ndarray, bands: Bands, ledger: Ledger
 ) -> None:
-    """Makes no-data of what `--mask-scl` and `--max-cloud` leave out.
+    """Sets the pixels that `--mask-scl` and `--max-cloud` leave out to no-data, in place.
 
     Args:
-        images: Each [..., y, x, bands].
-        classes: The scene classification, [..., y, x] at 10 m.
+        images: The uint16 images by name, each `[..., y, x, bands]`.
+        classes: The scene classification at 10 m, `[..., y, x]`.
+        bands: Holds the values of the two options.
+        ledger: Receives the counts of dropped observations and of masked pixels.
     """
     is_cloud = np.isin(classes, bands.masked or sentinel2.CLOUD_CLASSES)
     if bands.max_cloud is not None:
@@ -149,14 +180,15 @@ def mask_clouds(
 
 
 def _coarsen_mask(is_cloud: np.ndarray, factor: int) -> np.ndarray:
+    """Returns a 10 m mask at a coarser resolution, where a pixel is cloud if any part of it is."""
     *lead, height, width = is_cloud.shape
     blocks = is_cloud.reshape(*lead, height // factor, factor, width // factor, factor)
     return np.asarray(blocks.any((-3, -1)))
 
 
 def _read_file(window: Sequence[int], own: _BandsOfFile) -> _FileWindow:
-    """All its bands at once, since a block may hold them all."""
-    ledger = Ledger()  # the unit's is for one thread only
+    """Reads a window of all the wanted bands in a file at once, since they may share its blocks."""
+    ledger = Ledger()  # This may run on a spare core, and the unit's ledger is not thread-safe.
     path, size, (_, factor, _, _) = next(iter(own.values()))
     top, left, height, width = window
     start = top // factor, left // factor
@@ -168,20 +200,21 @@ def _read_file(window: Sequence[int], own: _BandsOfFile) -> _FileWindow:
     return _FileWindow(dict(zip(own, planes, strict=True)), ledger.notes)
 
 
-def _booked(read: _FileWindow, ledger: Ledger) -> dict[str, np.ndarray]:
-    ledger.notes.update(read.notes)
-    return read.planes
+def _resample(plane: np.ndarray, factor: int, new_factor: int, window: Sequence[int]) -> np.ndarray:
+    """Brings a coarse plane to 10 m by nearest neighbour, which changes no value.
 
-
-def _resample(plane: np.ndarray, has: int, needs: int, window: Sequence[int]) -> np.ndarray:
-    """By nearest neighbour, which changes no value."""
-    if has == needs:
+    The factors are the sides of a pixel in 10 m pixels. If they differ, `new_factor` must be 1.
+    """
+    if factor == new_factor:
         return plane
     top, left, height, width = window
-    return plane[(top % has + np.arange(height)) // has][:, (left % has + np.arange(width)) // has]
+    rows = (top % factor + np.arange(height)) // factor
+    columns = (left % factor + np.arange(width)) // factor
+    return plane[rows][:, columns]
 
 
 def _shift_values(plane: np.ndarray, by: int, name: str) -> np.ndarray:
+    """Adds `by` to the pixels that have data, so that the part `name` can use a lower offset."""
     if not by:
         return plane
     if int(plane.max()) + by >= sentinel2.SATURATED:

@@ -1,4 +1,7 @@
-"""`--patches`: each file with many bands, or folder of band files, is one labelled record."""
+"""Plans and decodes `--patches`, where each small image becomes one record with one label.
+
+A patch is either a multi-band file or a folder with a file for each band.
+"""
 
 import collections
 import dataclasses
@@ -22,13 +25,20 @@ from transforms.sentinel2.scenes import observations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
-_SAMPLE_SIZE = 9  # patches, for the size that most have
+_SAMPLE_SIZE = 9  # Planning opens this many patches to find the size that most patches have.
 
 
 def plan_patches(
     job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
 ) -> Plan | None:
-    """None if there are none. Only a few are opened."""
+    """Returns a plan with one source for each patch, or None if the files hold no patches.
+
+    Args:
+        job: The job's options.
+        bands: The bands to read.
+        files: The input files. Only a few of them are opened.
+        earlier: The schema of the data set that is already in the output folder, if there is one.
+    """
     scenes = find_scenes(files, needs_date=False)
     if not scenes:
         return None
@@ -45,11 +55,14 @@ def plan_patches(
         height, width = cache.get(own, tuple[int, int], lambda: _commonest_size(sample, bands))
     if height % bands.side_multiple or width % bands.side_multiple:
         raise UsageError(
-            f"patches of {width} x {height} px hold no whole coarse pixels. Pass --resample 10."
+            f"patches of {width} x {height} px do not hold a whole number of "
+            f"{10 * bands.side_multiple} m pixels. Pass --resample 10."
         )
     images = bands.shapes(height, width)
     if 2 * sum(np.prod(shape) for shape in images.values()) > limits.RECORD:
-        raise UsageError(limits.over(f"--patches: one of {width:,} x {height:,} px", limits.RECORD))
+        raise UsageError(
+            limits.over(f"--patches: a patch of {width:,} x {height:,} px", limits.RECORD)
+        )
     side_files: list[Source] = []
     schema = Schema.of(
         [
@@ -71,15 +84,23 @@ def plan_patches(
 def read_patch(
     source: Source, bands: Bands, given: Mapping[str, int], schema: Schema, ledger: Ledger
 ) -> dict[str, Any] | None:
-    """Without its label. None if nothing of it is left."""
+    """Returns a patch's record without its label, or None if the patch is all no-data or cloud.
+
+    The images are uint16 `[y, x, bands]`. `given` holds the parsed values of `--offset`.
+
+    Raises:
+        BadRecord: The patch cannot be read, or does not have the size that the schema gives.
+    """
     [scene] = find_scenes(source.parts or [source], needs_date=False)
     height, width = schema.details["size"]
     try:
         header = read_header(scene, bands, given, needs_georeference=False)
         if header.covered != (height, width):
             found = f"{header.covered[1]} x {header.covered[0]} px"
-            raise BadRecord("wrong shape", f"it has {found}, and most have {width} x {height}")
-        # Counts by name would grow with the patches.
+            raise BadRecord(
+                "wrong shape", f"the patch has {found}, but most patches have {width} x {height}"
+            )
+        # All patches are counted under one name, or the ledger would grow with every patch.
         parts = [dataclasses.replace(observations.SceneFiles.of(scene, header), name="the patches")]
         planes = dict(observations.read_planes(parts, bands, (0, 0, height, width), ledger))
     except (RasterError, JobError) as error:
@@ -92,7 +113,9 @@ def read_patch(
         observations.mask_clouds(images, planes[sentinel2.SCL][None], bands, ledger)
     if not any(image.any() for image in images.values()):
         return None
-    date, base_year = scene.date, -int(np.ravel(schema.features("train")["year"].offset)[0])
+    date = scene.date
+    # A patch without a date stores the base year, so that the reader gives 0 for its year.
+    base_year = -int(np.ravel(schema.features("train")["year"].offset)[0])
     return {name: image[0] for name, image in images.items()} | {
         "doy": date.timetuple().tm_yday if date else 0,
         "year": date.year if date else base_year,
@@ -104,6 +127,7 @@ def read_patch(
 
 
 def split_and_class(source: Source, schema: Schema) -> tuple[str, str]:
+    """Returns a patch's split and class name, from its folders unless an option gave its label."""
     if source.given and "label" in source.given:
         above = splits.from_the_split_down(source.lineage)
         return above[0].lower() if above else "train", source.given["label"]
@@ -111,6 +135,7 @@ def split_and_class(source: Source, schema: Schema) -> tuple[str, str]:
 
 
 def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
+    """Returns the commonest height and width among the patches that can be read, in 10 m pixels."""
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     faults: list[Exception] = []
     for scene in scenes:
@@ -124,11 +149,13 @@ def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
 
 
 def _as_source(scene: Scene) -> Source:
-    """A file alone stands for itself. Several are the parts of one source."""
+    """Returns a patch as one source: its only file, or a source that has its files as parts."""
     first = scene.sources[0]
     if len(scene.sources) == 1 and ALL_BANDS in scene.files:
         return first
     path = first.path if ALL_BANDS in scene.files else scene.path
+    # The new source is `below` levels above the first file, so its name and folders are the first
+    # file's without those levels.
     below = first.path.count("/") - path.count("/")
     folders = [*first.lineage, first.file_name][: -1 - below]
     inner = first.name.split("/")[: -1 - below]

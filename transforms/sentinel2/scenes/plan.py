@@ -1,4 +1,4 @@
-"""Planning for scenes: their locations, the features, and the windows to cut."""
+"""Plans a run on scenes: finds their locations, declares the features, and lists the windows."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Plan
 from transforms.io.sources import Source
 from transforms.sentinel2 import polygons, reflectances
+from transforms.sentinel2.classes import unlisted_warning
 from transforms.sentinel2.options import Bands, SceneOptions
 from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes import cutting, labelling
@@ -29,15 +30,23 @@ from transforms.sentinel2.scenes.locations import (
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.values import from_plain, to_plain
 
-_KnownLocations = dict[
-    str, tuple[Grid, list[str]]
-]  # a location's grid and its scenes' dates, by name
+# The manifest keeps the grid of each location and the dates of its scenes, by the location's name.
+_KnownLocations = dict[str, tuple[Grid, list[str]]]
 
 
 def plan_scenes(
     job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
 ) -> Plan | None:
-    """None if there are no scenes. `earlier` is the schema of the data set that is there."""
+    """Returns a plan with one source for each window, or None if the files hold no scenes.
+
+    With `--append`, only the locations that the data set does not have yet get windows.
+
+    Args:
+        job: The job's options.
+        bands: The bands to read.
+        files: The input files.
+        earlier: The schema of the data set that is already in the output folder, if there is one.
+    """
     rasters = labelling.label_rasters(job)
     not_scenes = {job.label_polygons, job.aoi, *(raster.path for raster in rasters)}
     found = find_scenes([file for file in files if file.path not in not_scenes])
@@ -46,14 +55,15 @@ def plan_scenes(
     settings = [dataclasses.asdict(bands), job.offset, job.label_field]
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
     given = reflectances.parse_offsets(job.offset)
-    if not job.append:  # a later night need not have the scenes that the option names
+    if not job.append:  # The input of an append need not contain the scenes that `--offset` names.
         reflectances.check_named_scenes_exist(given, [scene.path for scene in found])
     scenes = _with_headers(found, bands, given, cache)
     labels = labelling.Labelling(job, rasters, cache)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
     if aoi:
         cache.get(aoi, bool | None, functools.partial(polygons.check, aoi[0].path))
-    if (labels.has_labels or aoi) and (unplaced := [s.path for s, h in scenes if not h.grid.crs]):
+    unplaced = [scene.path for scene, header in scenes if not header.grid.crs]
+    if unplaced and (labels.has_labels or aoi):
         raise JobError(
             f"{unplaced[0]} needs a reference system to be matched with labels or --aoi."
         )
@@ -69,7 +79,8 @@ def plan_scenes(
     assigned = splits.parse_assignments(job.assign)
     if not job.append and (unknown := sorted(assigned.keys() - {*names})):
         raise UsageError(
-            f"--assign: no location is named {first_few(unknown)}, only {first_few(names, limit=12)}"
+            f"--assign: no location is named {first_few(unknown)}. The locations are: "
+            f"{first_few(names, limit=12)}"
         )
     new = [location for location in locations if not _is_already_written(location, known)]
     is_alone = len(all_locations) == 1
@@ -78,6 +89,7 @@ def plan_scenes(
         location.name: (location.grid, [str(scene.date) for scene, _ in location.scenes])
         for location in new
     }
+    # Splits take whole locations, unless there is only one, which `--holdout` divides into blocks.
     is_by_location = bool(job.assign) or not is_alone
     schema = Schema.of(
         features,
@@ -94,7 +106,10 @@ def plan_scenes(
     if tile_bytes > limits.RECORD:
         raise UsageError(limits.over("--tile-size: a tile with all its dates", limits.RECORD))
     if job.holdout_block and is_by_location:
-        raise UsageError("--holdout-block divides one location, and here whole ones are held out.")
+        raise UsageError(
+            "--holdout-block divides a single location, but with several locations or with "
+            "--assign, whole locations are held out. Leave the option out."
+        )
     sizes = [tile_rows_and_columns(location, job.tile_size) for location in new]
     most = max((rows * columns for rows, columns in sizes), default=0)
     if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
@@ -124,7 +139,7 @@ def plan_scenes(
 def _with_headers(
     scenes: Sequence[Scene], bands: Bands, given: Mapping[str, int], cache: HeaderCache
 ) -> list[tuple[Scene, Header]]:
-    """Without the rasters that turn out to be no scenes."""
+    """Returns each scene with its header, and leaves out rasters that do not name their bands."""
 
     def read(scene: Scene) -> Header | None:
         try:
@@ -137,10 +152,12 @@ def _with_headers(
 
     with ThreadPoolExecutor(8) as pool:
         found = [(s, header) for s, header in zip(scenes, pool.map(cached, scenes)) if header]
-    return found or [(scenes[0], read_header(scenes[0], bands, given))]  # which says why not
+    # If no raster is a scene, reading the first raster again raises the error that explains why.
+    return found or [(scenes[0], read_header(scenes[0], bands, given))]
 
 
 def _files_read(scenes: Sequence[tuple[Scene, Header]]) -> list[Source]:
+    """Returns the rasters and the metadata files on which the scenes' records depend."""
     files = {}
     for scene, header in scenes:
         for band, source in scene.files.items():
@@ -151,24 +168,26 @@ def _files_read(scenes: Sequence[tuple[Scene, Header]]) -> list[Source]:
 
 
 def _known_locations(schema: Schema | None) -> _KnownLocations:
+    """Returns the locations of the data set with this schema, or none if there is no schema."""
     details = schema.details if schema else {}
     if "grid" not in details:
         return from_plain(details.get("locations", {}), _KnownLocations)
-    old = details["grid"]  # format 1 has one location
+    old = details["grid"]  # A data set of format 1 has exactly one location.
     crs = f"EPSG:{old['srid']}" if old["srid"] else old["crs"]
     grid = Grid(old["terms"], old["width"], old["height"], crs, old["srid"])
     return {"scenes": (grid, [scene["date"] for scene in details["scenes"]])}
 
 
 def _is_already_written(location: Location, known: _KnownLocations) -> bool:
+    """Returns whether the data set has this location. If so, a new scene there is an error."""
     if not location.is_known:
         return False
     dates = list(known[location.name][1])
     for scene, _ in location.scenes:
         if str(scene.date) not in dates:
             raise JobError(
-                f"{scene.path} is new, and bears on the records of the location {location.name} "
-                "that are already written. Rebuild the data set with --overwrite. "
+                f"{scene.path} is new, and would change the records of the location "
+                f"{location.name} that are already written. Rebuild the data set with --overwrite. "
                 + REBUILD_CAUTION
             )
         dates.remove(str(scene.date))
@@ -182,6 +201,10 @@ def _features(
     has_labels: bool,
     earlier: Schema | None,
 ) -> list[Feature]:
+    """Returns the features of the tiles, with a time axis that fits the longest new location.
+
+    An append passes the data set's schema as `earlier`, and keeps the length of its time axis.
+    """
     longest = max(new, key=lambda location: len(location.observations), default=None)
     length = len(longest.observations) if longest else 0
     if earlier:
@@ -200,7 +223,8 @@ def _features(
         if new:
             raise JobError(
                 f"{new[0].scenes[0][0].path} is a new location, and the data set is of format 1, "
-                "whose records name none. Rebuild it with --overwrite. " + REBUILD_CAUTION
+                "whose records do not name their location. Rebuild it with --overwrite. "
+                + REBUILD_CAUTION
             )
         return features
     return [*features, Feature("location", "string")]
@@ -214,6 +238,18 @@ def _window_sources(
     is_alone: bool,
     is_divided: bool,
 ) -> Iterator[Source]:
+    """Yields a source for each window of a location, with the `Window` in the source's details.
+
+    A source's span says which bytes of the location's decoded tiles its window accounts for.
+
+    Args:
+        job: The job's options.
+        location: The location to divide into windows.
+        labels: The labels of the run.
+        tile_bytes: The size of a tile with all its dates and bands.
+        is_alone: Whether this is the only location in the data set.
+        is_divided: Whether `--holdout` divides this location into blocks.
+    """
     rows, columns = tile_rows_and_columns(location, job.tile_size)
     block = job.holdout_block or max(4, max(rows, columns) // 16)
     shares = splits.parse_holdout(job.holdout) if is_divided else {}
@@ -231,8 +267,9 @@ def _window_sources(
         "train" if is_alone else location.split or "train",
     )
     plain = to_plain(whole, Window)
-    own = (band for _, header in location.scenes for band in header.bands.values())
-    blocks = [(*band.block, band.factor**-2) for band in own]
+    all_bands = (band for _, header in location.scenes for band in header.bands.values())
+    # A coarse band has fewer pixels to decode, so its blocks weigh less.
+    blocks = [(*band.block, band.factor**-2) for band in all_bands]
     name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
     start = 0
     for tiles in cutting.choose_windows(rows, columns, job.tile_size, tile_bytes, blocks):
@@ -242,46 +279,46 @@ def _window_sources(
         yield Source(name, path, rows * columns * tile_bytes, span=span, details=details)
 
 
-# The notices and warnings that follow from the scenes' plan.
-
-
 def _notices(
     job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
 ) -> Iterator[str]:
+    """Yields remarks on the locations, on unused edges, on a missing B10 and on joined scenes."""
     if len(locations) > 1:
-        yield f"{counted(len(locations), 'location')}: {first_few(location.name for location in locations)}"
+        names = [location.name for location in locations]
+        yield f"{counted(len(locations), 'location')}: {first_few(names)}"
     if old := [location.name for location in locations if location.is_known]:
-        yield f"{counted(len(old), 'location')} went in before: {first_few(old)}"
-    edges: dict[tuple[int, int], list[str]] = {}
+        yield f"the data set already has {counted(len(old), 'location')}: {first_few(old)}"
+
+    names_by_edge: dict[tuple[int, int], list[str]] = {}
     for location in new:
         rows, columns = tile_rows_and_columns(location, job.tile_size)
-        edge = (
-            location.grid.width - columns * job.tile_size,
-            location.grid.height - rows * job.tile_size,
-        )
-        edges.setdefault(edge, []).append(location.name)
-    for (right, bottom), names in [item for item in edges.items() if any(item[0])][:3]:
+        right = location.grid.width - columns * job.tile_size
+        bottom = location.grid.height - rows * job.tile_size
+        if right or bottom:
+            names_by_edge.setdefault((right, bottom), []).append(location.name)
+    for (right, bottom), names in list(names_by_edge.items())[:3]:
         where = f" of {first_few(names)}" if len(locations) > 1 else ""
         yield (
             f"edge pixels that fill no tile are left out: {right} columns on the right "
             f"and {bottom} rows at the bottom{where}"
         )
-    optional = sentinel2.OPTIONAL_BAND
-    lacking = [
-        scene.name
-        for location in new
-        for scene, header in location.scenes
-        if optional not in header.bands
-    ]
-    if lacking and optional in bands.spectral:
+
+    lacking, joined = [], []
+    for location in new:
+        for scene, header in location.scenes:
+            if sentinel2.OPTIONAL_BAND not in header.bands:
+                lacking.append(scene.name)
+        for parts in location.observations:
+            if len(parts) > 1:
+                joined.append(" + ".join(scene.name for scene, _ in parts))
+    if lacking and sentinel2.OPTIONAL_BAND in bands.spectral:
         yield f"B10 is no-data where a scene lacks it, as Level-2A does: {first_few(lacking)}"
-    if joined := [
-        " + ".join(s.name for s, _ in o) for location in new for o in location.observations if o[1:]
-    ]:
-        yield f"parts of one acquisition, joined into one observation: {first_few(joined)}"
+    if joined:
+        yield f"the parts of an acquisition are joined into one observation: {first_few(joined)}"
 
 
 def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
+    """Yields warnings about series that mix processing levels, and about `unlisted` class names."""
     mixed = []
     for location in locations:
         levels = {scene.level: scene.name for scene, _ in location.scenes}
@@ -289,16 +326,16 @@ def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterato
             mixed.append(f"{location.name} ({levels['1C']} and {levels['2A']})")
     if mixed:
         message = (
-            f"Level-1C and Level-2A are in one series: {first_few(mixed)}. Their reflectances differ by "
-            "the atmosphere. Keep to one level."
+            f"Level-1C and Level-2A are in one series: {first_few(mixed)}. Their reflectances "
+            "differ by the atmosphere. Keep to one level."
         )
         yield DataWarning("mixed_levels", message, len(mixed))
     if unlisted:
-        message = f"the list of classes lacks {first_few(unlisted)}, which became -1. Add them to --classes."
-        yield DataWarning("unlisted_labels", message, len(unlisted))
+        yield unlisted_warning(unlisted)
 
 
 def _leak_warnings(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
+    """Yields a warning if a location for training overlaps a location for evaluation."""
     assigned = splits.parse_assignments(job.assign)
 
     def is_for_training(location: Location) -> bool:
@@ -313,7 +350,7 @@ def _leak_warnings(job: SceneOptions, locations: Sequence[Location]) -> Iterator
     ]
     if pairs:
         message = (
-            f"{first_few(pairs)}: locations that overlap are in a training and in an evaluation split. "
-            "Put them into one with --assign."
+            f"{first_few(pairs)}: locations that overlap are in a training and in an evaluation "
+            "split. Put them into the same split with --assign."
         )
         yield DataWarning("leak", message, len(pairs))
