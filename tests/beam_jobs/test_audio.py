@@ -158,24 +158,42 @@ def write_stfts(path, tensors, label):
     return inputs.write_records(path, records)
 
 
-def test_existing_stft_records_are_scaled_and_mixed(tmp_path):
-    tensors = np.random.default_rng(0).uniform(0, 9, (2, 30, 4, 6)).astype(np.float32)
+STFTS = np.random.default_rng(0).uniform(0, 9, (2, 30, 4, 6)).astype(np.float32)
+
+
+def write_flat_stfts(folder):
     for label in (0, 1):
-        write_stfts(
-            tmp_path / "in" / f"class{label}.tfrecord", tensors[label].reshape(30, -1), label
-        )
+        write_stfts(folder / f"class{label}.tfrecord", STFTS[label].reshape(30, -1), label)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def restated(tmp_path_factory):
+    """A data set made from `STFTS`, with a split whose name no folder rule knows."""
+    folder = tmp_path_factory.mktemp("stfts")
+    source = write_flat_stfts(folder / "in")
+    Audio(input=source, output=folder / "out", shape="4x6", holdout="unseen=0.2").run()
+    return folder / "out"
+
+
+def test_flat_stft_records_need_a_shape(tmp_path):
     with pytest.raises(UsageError, match="stored flat, with 24 values.*--shape"):
-        decoded(Audio, tmp_path / "in")
-    Audio(input=tmp_path / "in", output=tmp_path / "out", shape="4x6").run()
-    labels = [record["label"][0] for record in stored(tmp_path / "out", "train")]
+        decoded(Audio, write_flat_stfts(tmp_path))
+
+
+def test_existing_stft_records_are_scaled_and_mixed(restated):
+    examples = list(shardmill.load(restated, "train").as_numpy_iterator())
+    labels = [record["label"][0] for record in stored(restated, "train")]
     assert set(labels[:10]) == set(labels[-10:]) == {0, 1}
-    expected = 2 * (tensors - tensors.min()) / np.ptp(tensors) - 1
-    for example in shardmill.load(tmp_path / "out", "train").as_numpy_iterator():
-        np.testing.assert_allclose(
-            example["stft"],
-            expected[example["label"], int(example["id"].split(b"#")[1])],
-            atol=1e-6,
-        )
+    given = np.array([STFTS[e["label"], int(e["id"].split(b"#")[1])] for e in examples])
+    expected = 2 * (given - given.min()) / np.ptp(given) - 1
+    np.testing.assert_allclose([example["stft"] for example in examples], expected, atol=1e-6)
+
+
+def test_a_data_set_of_spectrograms_as_input_keeps_its_splits(restated):
+    counts = {name: split["num_records"] for name, split in manifest(restated)["splits"].items()}
+    assert decoded(Audio, restated).counts == counts
+    assert set(counts) == {"train", "unseen"} and sum(counts.values()) == 60
 
 
 def test_stft_records_that_do_not_fit(tmp_path):

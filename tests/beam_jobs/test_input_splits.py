@@ -1,11 +1,9 @@
 """Which split a TFRecord file's records go to."""
 
-import numpy as np
 import pytest
-import tensorflow as tf
 
-from beam_jobs import Audio, UsageError, Yt8m
-from tests.inputs import example, write_records, write_videos
+from beam_jobs import UsageError, Yt8m
+from tests.inputs import write_videos
 from tests.outputs import decoded
 
 
@@ -25,6 +23,13 @@ def codes(result):
         ("train/testimonials.tfrecord", "train", []),
         ("train/tester.tfrecord", "train", []),
         ("frames/tester.tfrecord", "test", []),  # as YouTube-8M names its files
+        ("eval/tester.tfrecord", "test", []),
+        ("bal_train/tester.tfrecord", "bal_train", []),
+        ("frames/TestSet.tfrecord", "test", []),
+        ("frames/training.tfrecord", "train", []),
+        ("frames/traindata-1.tfrecord", "train", []),
+        ("frames/trainval.tfrecord", "train", []),
+        ("frames/validation.tfrecord", "frames", []),
         ("eval/2026-03-01/part.tfrecord", "eval", []),
         ("train/validate0001.tfrecord", "validate", ["split_unclear"]),
         ("2026-03-01/part.tfrecord", "2026-03-01", ["split_from_folder"]),
@@ -41,24 +46,6 @@ def test_a_holdout_that_can_move_nothing_names_the_remedy(tmp_path):
     [warning] = decoded(Yt8m, source, holdout="eval=0.5").plan.warnings
     assert "monday, tuesday" in warning.message and "--split train" in warning.message
     assert not decoded(Yt8m, source, holdout="eval=0.5", split="train").plan.warnings
-
-
-def test_a_data_set_of_videos_as_input_keeps_its_splits(tmp_path):
-    source = with_videos(tmp_path / "in", "train0.tfrecord", "train1.tfrecord", "eval/a.tfrecord")
-    Yt8m(input=source, output=tmp_path / "out", views="all,first_half").run(quiet=True)
-    assert decoded(Yt8m, tmp_path / "out/*/all").counts == {"train/all": 4, "eval/all": 2}
-    assert decoded(Yt8m, tmp_path / "out/eval/all").counts == {"eval/all": 2}
-    with pytest.raises(UsageError, match="split eval/first_half of a shardmill data set"):
-        decoded(Yt8m, tmp_path / "out")
-
-
-def test_a_data_set_of_spectrograms_as_input_keeps_its_splits(tmp_path):
-    stfts = np.random.default_rng(0).random((20, 3, 4), np.float32)
-    records = [example({"stft": tf.io.serialize_tensor(s).numpy(), "label": 0}) for s in stfts]
-    source = write_records(tmp_path / "in/a.tfrecord", records)
-    summary = Audio(input=source, output=tmp_path / "out", holdout="unseen=0.4").run(quiet=True)
-    counts = {name: split["num_records"] for name, split in summary.splits.items()}
-    assert decoded(Audio, tmp_path / "out").counts == counts and len(counts) == 2
 
 
 @pytest.mark.parametrize("option", ["split", "holdout"])

@@ -80,8 +80,22 @@ def test_the_real_video_from_the_command_line(real_data, tmp_path):
     assert serve(raw, view="second_half")["mean_rgb"][0, 0] == pytest.approx(-0.394402, abs=1e-6)
 
 
-def test_real_audioset_is_scaled_by_its_training_split(real_data, tmp_path):
-    summary = Yt8m(input=real_data / "audioset", output=tmp_path, normalize="minmax").run()
+@pytest.fixture(scope="module")
+def audioset(real_data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("audioset")
+    return out, Yt8m(input=real_data / "audioset", output=out, normalize="minmax").run()
+
+
+def test_a_data_set_of_videos_as_input_keeps_its_splits(audioset):
+    out, _ = audioset
+    assert decoded(Yt8m, out / "*/all").counts == {"bal_train/all": 176, "eval/all": 169}
+    assert decoded(Yt8m, out / "eval/all").counts == {"eval/all": 169}
+    with pytest.raises(UsageError, match="split bal_train/first_half of a shardmill data set"):
+        decoded(Yt8m, out)
+
+
+def test_real_audioset_is_scaled_by_its_training_split(real_data, audioset):
+    out, summary = audioset
     assert summary.notes == {
         "short videos (10 frames or fewer) whole in each half": 345,
         "unused files": 1,
@@ -100,7 +114,7 @@ def test_real_audioset_is_scaled_by_its_training_split(real_data, tmp_path):
         low, high = pooled["bal_train"].min(), pooled["bal_train"].max()
         for split, count in (("bal_train", 176), ("eval", 169)):
             for view in VIEWS:
-                records = by_id(tmp_path, f"{split}/{view}")
+                records = by_id(out, f"{split}/{view}")
                 assert len(records) == count
                 for (context, _), values in zip(clips[split], pooled[split], strict=True):
                     record = records[context["video_id"][0].decode()]
@@ -109,7 +123,7 @@ def test_real_audioset_is_scaled_by_its_training_split(real_data, tmp_path):
                     )
                     for key in ("labels", "start_time_seconds", "end_time_seconds"):
                         np.testing.assert_array_equal(record[key], context[key])
-    assert manifest(tmp_path)["num_classes"] == 527
+    assert manifest(out)["num_classes"] == 527
 
 
 def test_real_video_level_files_are_restated(real_data, tmp_path):

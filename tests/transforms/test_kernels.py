@@ -113,31 +113,37 @@ def test_a_large_input_gives_the_same_bytes(tmp_path, monkeypatch):
     assert shard_hashes(tmp_path / "compiled") == shard_hashes(tmp_path / "plain")
 
 
-def test_without_a_folder_for_its_code_a_process_compiles_once():
-    code = """
-import numba.core.event, numpy as np
-from beam_jobs._transforms.yt8m.pooling_kernels import looked_up_sums
-numba.config.CACHE_LOCATOR_CLASSES = "UserProvidedCacheLocator"  # and none is provided
-numba.config.CACHE_DIR = ""
-for _ in range(2):
-    with numba.core.event.install_recorder("numba:compile") as compiled:
-        total = looked_up_sums(np.ones((3, 1), np.uint8), np.arange(2.0))
-    print(total[0], bool(compiled.buffer))
-"""
-    assert python(code).split() == ["3.0", "True", "3.0", "False"]
-
-
-def test_kept_code_that_is_cut_short_is_replaced(tmp_path):
+@pytest.fixture(scope="module")
+def cache_trials(tmp_path_factory):
+    """Each call's result and whether it compiled, from one new process that tries both cases."""
     code = """
 import numba.core.event, numpy as np, os, pathlib, sys
 from beam_jobs._transforms.kernels import kernel
 from beam_jobs._transforms.yt8m.pooling_kernels import looked_up_sums
+
+def call(function):
+    with numba.core.event.install_recorder("numba:compile") as compiled:
+        total = function(np.ones((3, 1), np.uint8), np.arange(2.0))
+    print(total[0], bool(compiled.buffer))
+
 numba.config.CACHE_DIR = sys.argv[1]
 for pattern, size in ("none", 0), ("*.nbi", 0), ("*.nbc", 99), ("none", 0):
     for path in pathlib.Path(sys.argv[1]).rglob(pattern):
         os.truncate(path, size)
-    with numba.core.event.install_recorder("numba:compile") as compiled:
-        total = kernel()(looked_up_sums.__wrapped__)(np.ones((3, 1), np.uint8), np.arange(2.0))
-    print(total[0], bool(compiled.buffer))
+    call(kernel()(looked_up_sums.__wrapped__))
+
+numba.config.CACHE_LOCATOR_CLASSES = "UserProvidedCacheLocator"  # and none is provided
+numba.config.CACHE_DIR = ""
+for _ in range(2):
+    call(looked_up_sums)
 """
-    assert python(code, tmp_path).split() == [*["3.0", "True"] * 3, "3.0", "False"]
+    lines = python(code, tmp_path_factory.mktemp("cache")).splitlines()
+    return {"cut short": lines[:4], "no folder": lines[4:]}
+
+
+def test_without_a_folder_for_its_code_a_process_compiles_once(cache_trials):
+    assert cache_trials["no folder"] == ["3.0 True", "3.0 False"]
+
+
+def test_kept_code_that_is_cut_short_is_replaced(cache_trials):
+    assert cache_trials["cut short"] == ["3.0 True", "3.0 True", "3.0 True", "3.0 False"]
