@@ -1,7 +1,8 @@
-"""Records in memory, as a NumPy array for each feature, and their form in Arrow.
+"""Records in memory, as a NumPy array for each feature, and their conversion to and from Arrow.
 
-A feature of fixed shape is an array [records, *shape]. Strings, and features whose length varies,
-are object arrays with an item for each record.
+Such an array is called a column. For a feature of fixed shape, it is `[records, *shape]`. For text,
+and for a feature whose length varies, it is an object array `[records]`. Each item of that array is
+then one record's bytes, its list of bytes, or its array `[steps, ...]`.
 """
 
 import itertools
@@ -17,31 +18,38 @@ Columns = dict[str, np.ndarray]
 
 
 def as_column(feature: Feature, values: Any) -> np.ndarray:
-    """Converts what a job handed over. Raises `ValueError` if it does not fit the feature."""
+    """Turns a value for each record into a column, in the dtype that the feature is staged in.
+
+    Raises:
+        ValueError: The values have another shape, or the dtype cannot hold them.
+    """
     if feature.dtype == "string":
         if feature.varies:
             return _object_array([[_as_bytes(feature, item) for item in row] for row in values])
-        return _object_array(
-            [item if type(item) is bytes else _as_bytes(feature, item) for item in values]
-        )
+        texts = [item if type(item) is bytes else _as_bytes(feature, item) for item in values]
+        return _object_array(texts)
     if feature.varies:
         return _object_array([_as_numbers(feature, row, feature.fixed_shape) for row in values])
     return _as_numbers(feature, values, feature.fixed_shape)
 
 
 def empty_lists(feature: Feature, count: int) -> np.ndarray:
+    """Returns a column of `count` records that have no steps, for a feature whose length varies."""
     return as_column(feature, [[]] * count)
 
 
 def flat_values(column: np.ndarray) -> np.ndarray:
-    """The steps of all records in a row. Those of a single record, maybe huge, are not copied."""
+    """Joins the steps of all records into one array `[steps, ...]`.
+
+    A column of fixed shape is returned as it is. A single record, which may be huge, is not copied.
+    """
     if column.dtype != object:
         return column
     return np.asarray(column[0]) if len(column) == 1 else np.concatenate(list(column))
 
 
 def flattened(feature: Feature, columns: Columns) -> Columns:
-    """`flat_values` of a feature, and of those that its values depend on."""
+    """Returns the `flat_values` of a feature, and of those that give its padding or its shift."""
     return {name: flat_values(columns[name]) for name in (feature.name, *feature.companions)}
 
 
@@ -51,24 +59,28 @@ def as_records(flat: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def with_lengths(flat: np.ndarray, lengths: Any) -> np.ndarray:
+    """Cuts an array `[steps, ...]` into a column whose records have these numbers of steps."""
     return _object_array(np.split(flat, np.cumsum(lengths)[:-1]))
 
 
 def size_of(columns: Columns) -> int:
-    """Roughly the bytes that the records take."""
-    return sum(
-        sum(getattr(row, "nbytes", None) or len(row) + 8 for row in column)
-        if column.dtype == object
-        else column.nbytes
-        for column in columns.values()
-    )
+    """Returns about how many bytes the records take in memory."""
+    size = 0
+    for column in columns.values():
+        if column.dtype == object:
+            size += sum(getattr(row, "nbytes", None) or len(row) + 8 for row in column)
+        else:
+            size += column.nbytes
+    return size
 
 
 def take(columns: Columns, rows: Any) -> Columns:
+    """Returns the records that `rows` selects. It is a slice, a list of positions or a mask."""
     return {name: column[rows] for name, column in columns.items()}
 
 
 def to_arrow(feature: Feature, column: np.ndarray) -> pa.Array:
+    """Returns a column as an Arrow array, in which each record's numbers are one flat list."""
     if feature.dtype == "string":
         kind = pa.large_list(pa.large_binary()) if feature.varies else pa.large_binary()
         return pa.array(column.tolist(), kind)
@@ -79,7 +91,10 @@ def to_arrow(feature: Feature, column: np.ndarray) -> pa.Array:
 
 
 def from_arrow(features: Mapping[str, Feature], batch: pa.RecordBatch) -> Columns:
-    """Without copying. A list that the batch lacks is empty in each of its records."""
+    """Undoes `to_arrow` for each feature, without copying the numbers.
+
+    A list feature that the batch lacks is empty in each of its records.
+    """
     columns = {}
     names = set(batch.schema.names)
     for name, feature in features.items():
@@ -99,7 +114,12 @@ def from_arrow(features: Mapping[str, Feature], batch: pa.RecordBatch) -> Column
 
 
 def gather(features: Mapping[str, Feature], parts: Sequence[Columns], order: np.ndarray) -> Columns:
-    """The parts' records, joined and then taken in `order`, with a single copy."""
+    """Joins several batches and reorders their records, copying each value only once.
+
+    Args:
+        parts: The batches. A list feature that one of them lacks is empty in its records.
+        order: A permutation. The result's record `i` is the record `order[i]` of the joined parts.
+    """
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     counts = [len(next(iter(part.values()))) for part in parts]
@@ -135,7 +155,7 @@ def _as_numbers(feature: Feature, values: Any, shape: tuple[int, ...]) -> np.nda
 
 def _as_bytes(feature: Feature, item: Any) -> bytes:
     if not isinstance(item, (bytes, str)):
-        remedy = ". A list of texts needs shape=(None,)" * isinstance(item, list | tuple)
+        remedy = ". A list of texts needs shape=(None,)" if isinstance(item, list | tuple) else ""
         raise ValueError(f"{feature.name} must be text here, and it is {item!r}{remedy}")
     return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
 

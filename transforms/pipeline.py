@@ -33,7 +33,7 @@ class Stages:
     """The stages of one run, each with all that it needs to know.
 
     Attributes:
-        transform: How to make the transform, or the one of another run to write with.
+        transform: Either the request for a new transform, or another run's saved transform.
     """
 
     schema: Schema
@@ -191,5 +191,5 @@ def _count_written(written: Any) -> Any:
 
 
 def _count(name: str, amount: int) -> None:
-    """Beam's counters are for people to look at. The counts that matter are in the tallies."""
+    """Adds to a Beam counter. These are only for display, and the manifest uses the tallies."""
     Metrics.counter(METRICS_NAMESPACE, name).inc(amount)

@@ -22,10 +22,10 @@ class Task(NamedTuple):
     """One piece of a stage's work.
 
     Attributes:
-        id: Tells it from the stage's other tasks, and is the same whenever they are listed. It
+        id: A name that is unique in the stage, and is the same whenever the tasks are listed. It
             becomes part of a file's name.
-        weight: About how many bytes it handles. Heavy tasks start first.
-        work: What the stage's `run_task` is given.
+        weight: About how many bytes the task handles. Heavy tasks start first.
+        work: The argument that the stage's `run_task` is given.
     """
 
     id: str
@@ -34,12 +34,12 @@ class Task(NamedTuple):
 
 
 class Stage(abc.ABC, Generic[State, NextState]):
-    """A step of a run that takes what is known so far, and returns that with its own result.
+    """A step of a run. It takes the run's state, and returns the state with its results added.
 
     Any of its methods may be called twice, on any worker, so each must be safe to repeat.
 
     Attributes:
-        staging: Where the stage keeps its files.
+        staging: The folder in which the stage keeps its files.
         task_noun: What the tasks are called in a message, in the plural.
         progress_name: The name of the stage's progress bar, or None if it has no bar.
     """

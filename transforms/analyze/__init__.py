@@ -1,1 +1,1 @@
-"""The analyze stage: statistics and the saved transform, from tf.Transform."""
+"""The stages that compute the statistics, and that make the saved transform with tf.Transform."""

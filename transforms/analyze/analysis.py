@@ -38,6 +38,7 @@ class Statistics:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Statistics":
+        """Returns the statistics of a published data set."""
         transform = manifest.current["transform"]
         return cls(manifest["statistics"], transform["normalization"], transform["outputs"])
 
@@ -52,8 +53,8 @@ class NewTransform:
 
     Attributes:
         step: The user's `preprocessing_fn`, if there is one.
-        given_statistics: Another data set's statistics by feature. They are scaled by in place of
-            this run's own, where that data set's saved transform does not fit the features.
+        given_statistics: Another data set's statistics by feature, to scale by in place of this
+            run's own. They are used if that data set's saved transform cannot be reused.
     """
 
     step: UserStep | None = None
@@ -85,4 +86,5 @@ class Analyzed(Measured):
 
     @classmethod
     def of(cls, measured: Measured, transform: StagedTransform) -> "Analyzed":
+        """Returns the measured state with the transform added."""
         return cls(**vars(measured), transform=transform)

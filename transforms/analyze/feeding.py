@@ -27,6 +27,8 @@ _BATCH_BYTES = 2 << 20
 
 
 class SplitChunk(NamedTuple):
+    """A sorted chunk, with the name of the split that it belongs to."""
+
     split: str
     chunk: SortedChunk
 
@@ -132,7 +134,7 @@ class Feed:
 
 
 def _first_row_id(split: str, chunk: SortedChunk) -> int:
-    """A chunk's rows are numbered from a hash of its name.
+    """Returns the id of a chunk's first row, which is a hash of its split and its order.
 
     The records' sort keys would not do as ids, because the views of one video share their key.
     """

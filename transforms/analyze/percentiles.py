@@ -1,8 +1,10 @@
 """A tf.Transform analyzer of exact percentiles, in memory that does not grow with the values.
 
-`tft.quantiles` is approximate, and depends on the order of the batches. Here each float32 becomes
-four bytes that sort as it does, and waits in staging. A pass counts the next byte of the values
-that begin as a wanted one does, so four passes find that value.
+`tft.quantiles` is approximate, and its result depends on the order of the batches. This analyzer is
+a radix selection. Each float32 is turned into a code, which is a uint32 that sorts as the float
+does, and the codes wait in staging. A first pass counts how many codes start with each byte, which
+reveals the first byte of the code at a wanted rank. The next pass counts the second bytes of only
+those codes that start with that byte. After four passes the whole value is known.
 """
 
 import dataclasses
@@ -18,26 +20,28 @@ from schemas.errors import JobError
 from shardmill import storage
 from transforms.analyze.saved_transform import import_tft
 from transforms.staging.control import RunControl
-from transforms.staging.folder import (
-    Staging,
-    append_checksum,
-    checksum,
-    strip_checksum,
-)
+from transforms.staging.folder import Staging, append_checksum, checksum, strip_checksum
 
 tft = import_tft()
 
-_SIGN = np.uint32(1 << 31)
-_NAN = np.uint32(0xFFFFFFFF)  # no number has these bytes
-_GROUPS = 64  # the tasks of a pass; one step then adds up their counts
+_SIGN_BIT = np.uint32(1 << 31)
+_CODE_OF_ZERO = _SIGN_BIT
+_CODE_OF_NAN = np.uint32(0xFFFFFFFF)  # no number has this code
+_CODE_BYTES = 4
+_TASKS_PER_PASS = 64
 
 
 def exact_percentiles(
     tables: Sequence[tf.Tensor], percents: Sequence[float], staging: Staging
 ) -> list[tf.Tensor]:
-    """float64 [percents, columns] of each float32 [rows, columns], as `np.nanpercentile` gives.
+    """An analyzer that returns each column's percentiles, as `np.nanpercentile` computes them.
 
-    A column without values gets 0.
+    Args:
+        tables: Each is float32 `[rows, columns]`, with NaN for the values to leave out.
+        percents: Numbers from 0 to 100.
+
+    Returns:
+        For each table, float64 `[percents, columns]`. A column without any value gets 0.
     """
     widths = [table.shape[1] for table in tables]
     [found] = tft.experimental.ptransform_analyzer(
@@ -51,124 +55,159 @@ def exact_percentiles(
 
 
 class _Search(NamedTuple):
-    """The two values on either side of each percentile, as far as they are known.
+    """What is known so far about the wanted values.
+
+    A percentile lies between two neighbouring values of its column, and both of them are wanted.
+    So the first three arrays have the shape `[2, percents, columns]`.
 
     Attributes:
-        leading: [2, percents, columns], the bytes that each begins with.
-        sizes: How many values begin so.
-        ranks: Which of those it is.
-        weights: [percents, columns], of the upper value.
+        prefixes: The bytes that the wanted value's code is known to start with.
+        num_candidates: How many codes of the column start with that prefix.
+        ranks: The place of the wanted value among those candidates, from 0.
+        weights: `[percents, columns]`, the weight of the upper neighbour in the percentile.
     """
 
-    leading: np.ndarray
-    sizes: np.ndarray
+    prefixes: np.ndarray
+    num_candidates: np.ndarray
     ranks: np.ndarray
     weights: np.ndarray
 
 
 @dataclasses.dataclass(eq=False)
 class FindPercentiles(beam.PTransform):
-    """Batches, each a sequence of tables, to the percentiles of all their columns."""
+    """Takes batches that are each a list of tables, and gives one array `[percents, columns]`.
+
+    Attributes:
+        columns: The number of columns that the tables of a batch have together.
+    """
 
     columns: int
     percents: Sequence[float]
     staging: Staging
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        groups = batches | beam.Map(_stage_batch, self.staging) | beam.GroupByKey()
-        sides: list[object] = []
-        for known in range(4):
-            wanted = (
-                groups
-                | f"Count{known}"
-                >> beam.Map(_count_next_bytes, self.columns, self.staging, known, *sides)
-                | f"Gather{known}" >> beam.combiners.ToList().without_defaults()
-                | f"Narrow{known}" >> beam.Map(_narrow_search, self.percents, self.staging, *sides)
+        tasks = batches | beam.Map(_stage_batch, self.staging) | beam.GroupByKey()
+        previous: list[object] = []  # the side input with the last pass's search, if there is one
+        for known_bytes in range(_CODE_BYTES):
+            count = beam.Map(_count_next_bytes, self.columns, self.staging, known_bytes, *previous)
+            narrow = beam.Map(_narrow_search, self.percents, self.staging, *previous)
+            search = (
+                tasks
+                | f"Count{known_bytes}" >> count
+                | f"Gather{known_bytes}" >> beam.combiners.ToList().without_defaults()
+                | f"Narrow{known_bytes}" >> narrow
             )
-            sides = [beam.pvalue.AsSingleton(wanted)]
-        return wanted | beam.Map(_interpolated)
+            previous = [beam.pvalue.AsSingleton(search)]
+        return search | beam.Map(_interpolate)
+
+
+def _to_codes(values: np.ndarray) -> np.ndarray:
+    """Turns float32 values into uint32 codes that sort in the same order."""
+    bits = (values + np.float32(0)).view(np.uint32)  # the addition turns -0 into 0
+    codes = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT)
+    return np.where(np.isnan(values), _CODE_OF_NAN, codes)
+
+
+def _from_codes(codes: np.ndarray) -> np.ndarray:
+    """Undoes `_to_codes`."""
+    return np.where(codes & _SIGN_BIT, codes ^ _SIGN_BIT, ~codes).view(np.float32)
 
 
 def _stage_batch(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
-    """A group, which is the same when the runner does this again, and the path."""
+    """Writes a batch's codes to staging, and returns the task that will count them, and the path.
 
-    def sortable(values: np.ndarray) -> np.ndarray:
-        bits = (values + np.float32(0)).view(np.uint32)  # -0 is 0
-        return np.where(np.isnan(values), _NAN, np.where(bits & _SIGN, ~bits, bits | _SIGN))
-
-    arrays = [np.ascontiguousarray(sortable(table)) for table in tables]
-    return sum(map(checksum, arrays)) % _GROUPS, _saved(arrays, staging)
+    The task's number comes from the content, so it stays the same if a runner repeats this step.
+    """
+    arrays = [np.ascontiguousarray(_to_codes(table)) for table in tables]
+    return sum(map(checksum, arrays)) % _TASKS_PER_PASS, _save_arrays(arrays, staging)
 
 
 def _count_next_bytes(
-    group: tuple[int, Iterable[str]],
+    task: tuple[int, Iterable[str]],
     columns: int,
     staging: Staging,
-    known: int,
-    wanted: _Search | None = None,
+    known_bytes: int,
+    search: _Search | None = None,
 ) -> str:
-    """Stages [wanted values, columns, 256]: how often each byte follows the `known` ones."""
-    leading = wanted.leading.reshape(-1, columns) if wanted else np.zeros((1, columns), np.uint32)
-    counts = np.zeros((*leading.shape, 256), np.int64)
-    for path in group[1]:
-        first = 0
-        for bits in _loaded(path, staging):
-            width, head = bits.shape[1], bits >> (24 - 8 * known)
-            own = slice(first, first := first + width)
-            cells = (head & 255) + 256 * np.arange(width, dtype=np.uint32)
-            begun = np.where(bits == _NAN, _NAN, head >> 8)
-            for row, total in zip(leading[:, own], counts[:, own], strict=True):
-                total += np.bincount(cells[begun == row], minlength=total.size).reshape(-1, 256)
-    return _saved([counts.astype(np.min_scalar_type(counts.max()))], staging)
+    """Counts how often each byte follows each known prefix, in the batches of one task.
+
+    Returns:
+        The path of the staged counts `[wanted values, columns, 256]`. In the first pass all
+        prefixes are empty, so a single row serves all wanted values.
+    """
+    _, paths = task
+    prefixes = search.prefixes.reshape(-1, columns) if search else np.zeros((1, columns), np.uint32)
+    counts = np.zeros((*prefixes.shape, 256), np.int64)
+    for path in paths:
+        first_column = 0
+        for codes in _load_arrays(path, staging):
+            width = codes.shape[1]
+            span = slice(first_column, first_column + width)
+            first_column = span.stop
+            heads = codes >> (8 * (_CODE_BYTES - 1 - known_bytes))  # the prefix and one more byte
+            found_prefixes = np.where(codes == _CODE_OF_NAN, _CODE_OF_NAN, heads >> 8)
+            # Each column gets 256 bins of its own, so that one `bincount` counts all columns.
+            bins = (heads & 255) + 256 * np.arange(width, dtype=np.uint32)
+            for prefix, total in zip(prefixes[:, span], counts[:, span], strict=True):
+                candidates = bins[found_prefixes == prefix]
+                total += np.bincount(candidates, minlength=total.size).reshape(-1, 256)
+    return _save_arrays([counts.astype(np.min_scalar_type(counts.max()))], staging)
 
 
 def _narrow_search(
     paths: Iterable[str],
     percents: Sequence[float],
     staging: Staging,
-    wanted: _Search | None = None,
+    search: _Search | None = None,
 ) -> _Search:
-    """By one more byte."""
-    counts = sum(own.astype(np.int64) for path in paths for own in _loaded(path, staging))
-    wanted = wanted or _unknown(np.sum(counts, (0, 2)), percents)
-    counts = np.resize(counts, (*wanted.sizes.shape, 256))  # at first, one row is for all
-    if (counts.sum(-1) != wanted.sizes).any():
+    """Adds up the counts of one pass, and returns the search with one more byte of each prefix."""
+    counts = sum(part.astype(np.int64) for path in paths for part in _load_arrays(path, staging))
+    search = search or _start_search(np.sum(counts, (0, 2)), percents)
+    counts = np.resize(counts, (*search.ranks.shape, 256))  # this repeats the first pass's one row
+    if (counts.sum(-1) != search.num_candidates).any():
         with RunControl(staging).supervising():
             raise JobError(
                 "the runner lost or repeated values while it found the percentiles, so nothing is "
                 "published. The same command continues the work."
             )
-    is_before = counts.cumsum(-1) <= wanted.ranks[..., None]
-    byte = is_before.argmin(-1)
+    is_below_wanted = counts.cumsum(-1) <= search.ranks[..., None]
+    next_byte = is_below_wanted.argmin(-1)
     return _Search(
-        wanted.leading << 8 | byte.astype(np.uint32),
-        np.take_along_axis(counts, byte[..., None], -1)[..., 0],
-        wanted.ranks - counts.sum(-1, where=is_before),
-        wanted.weights,
+        prefixes=search.prefixes << 8 | next_byte.astype(np.uint32),
+        num_candidates=np.take_along_axis(counts, next_byte[..., None], -1)[..., 0],
+        ranks=search.ranks - counts.sum(-1, where=is_below_wanted),
+        weights=search.weights,
     )
 
 
-def _unknown(sizes: np.ndarray, percents: Sequence[float]) -> _Search:
-    places = np.outer(percents, np.maximum(sizes - 1, 0)) / 100
-    ranks = np.stack([np.floor(places), np.ceil(places)]).astype(np.int64)
+def _start_search(num_values: np.ndarray, percents: Sequence[float]) -> _Search:
+    """Returns the search before any byte is known, given how many values each column has."""
+    positions = np.outer(percents, np.maximum(num_values - 1, 0)) / 100
+    ranks = np.stack([np.floor(positions), np.ceil(positions)]).astype(np.int64)
     return _Search(
-        np.zeros(ranks.shape, np.uint32), np.resize(sizes, ranks.shape), ranks, places % 1
+        prefixes=np.zeros(ranks.shape, np.uint32),
+        num_candidates=np.resize(num_values, ranks.shape),
+        ranks=ranks,
+        weights=positions % 1,
     )
 
 
-def _interpolated(wanted: _Search) -> np.ndarray:
-    bits = np.where(wanted.sizes > 0, wanted.leading, _SIGN)
-    low, high = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(np.float64)
-    return np.asarray(low + (high - low) * wanted.weights)
+def _interpolate(search: _Search) -> np.ndarray:
+    """Returns the percentiles, as float64 `[percents, columns]`, once all four bytes are known."""
+    codes = np.where(search.num_candidates > 0, search.prefixes, _CODE_OF_ZERO)
+    low, high = _from_codes(codes).astype(np.float64)
+    return np.asarray(low + (high - low) * search.weights)
 
 
-def _saved(arrays: Iterable[np.ndarray], staging: Staging) -> str:
-    np.savez(file := io.BytesIO(), *arrays)
+def _save_arrays(arrays: Iterable[np.ndarray], staging: Staging) -> str:
+    file = io.BytesIO()
+    np.savez(file, *arrays)
     path = staging.locate(staging.new_name("percentiles"))
     storage.write(path, append_checksum(file.getvalue()))
     return path
 
 
-def _loaded(path: str, staging: Staging) -> list[np.ndarray]:
+def _load_arrays(path: str, staging: Staging) -> list[np.ndarray]:
     with RunControl(staging).supervising():
-        return list(np.load(io.BytesIO(strip_checksum(storage.read(path), path))).values())
+        data = strip_checksum(storage.read(path), path)
+        return list(np.load(io.BytesIO(data)).values())

@@ -1,4 +1,8 @@
-"""Import TensorFlow and tf.Transform without changing the program that calls a job."""
+"""Loads a saved transform, and applies it to records in memory.
+
+The functions here import TensorFlow only when they are called. The import takes seconds, and the
+launcher and the decode stage import this module without needing it.
+"""
 
 import glob
 import itertools
@@ -13,16 +17,21 @@ import numpy as np
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from transforms import columns as cols
+from transforms.analyze.step_inputs import tensor_spec
 
 _KERAS_SWITCH = "TF_USE_LEGACY_KERAS"
+_LOADING = threading.Lock()  # only one thread at a time loads or traces a transform
 
 
 def import_tft() -> Any:
-    """Returns `tensorflow_transform`. A plain import would turn `tf.keras` into Keras 2."""
+    """Imports and returns `tensorflow_transform`.
+
+    A plain import would switch `tf.keras` to Keras 2, in the whole program that runs the job.
+    """
     import tensorflow as tf
 
     was_set = _KERAS_SWITCH in os.environ
-    getattr(tf.keras, "version", None)  # settles which Keras the lazy name stands for
+    getattr(tf.keras, "version", None)  # `tf.keras` is lazy, and this first use fixes its version
     import tensorflow_transform as tft
 
     if not was_set:
@@ -30,20 +39,22 @@ def import_tft() -> Any:
     return tft
 
 
-# Load a saved transform from anywhere, and apply it to columns.
-
-
-_LOADING = threading.Lock()
-
-
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
-    """A local folder that TensorFlow can use: it takes a SavedModel's path for a pattern."""
+    """Returns a temporary folder without `*`, `?` or `[` in its path.
+
+    TensorFlow takes the path of a SavedModel for a glob pattern.
+    """
     parent = "/tmp" if glob.has_magic(tempfile.gettempdir()) else None
     return tempfile.TemporaryDirectory(prefix="shardmill-", dir=parent)
 
 
 def loaded(files: Mapping[str, bytes], folder: str) -> Any:
-    """tf.Transform's loader. The files go into `folder`, which must last as long as it does."""
+    """Writes a saved transform to a local folder, and returns tf.Transform's loader for it.
+
+    Args:
+        files: The content of each of the transform's files, by its relative path.
+        folder: A `scratch_folder`, which must exist for as long as the loader is used.
+    """
     for name, data in files.items():
         os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
         with open(os.path.join(folder, name), "wb") as file:
@@ -53,40 +64,46 @@ def loaded(files: Mapping[str, bytes], folder: str) -> Any:
 
 
 class SavedTransform:
-    """
+    """A saved transform that takes and returns NumPy columns. Several threads may call it at once.
+
     Args:
         files: The content of `transform_fn/` and `transformed_metadata/`, by relative path.
-        schema: What the job declared.
+        schema: The features as the job declared them, before the transform.
     """
 
     def __init__(self, files: Mapping[str, bytes], schema: Schema) -> None:
         self._inputs = schema.transform_inputs
-        self._folder = scratch_folder()  # a vocabulary's table may be filled from it at any time
+        # The folder is kept, because TensorFlow may read a vocabulary from it at any later time.
+        self._folder = scratch_folder()
         self._loader = loaded(files, self._folder.name)
         self._traced: dict[tuple[str, ...], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
     def __call__(self, columns: cols.Columns) -> cols.Columns:
-        """The finished values of all that can be computed from `columns`."""
+        """Takes staged columns, and returns every output that can be computed from them.
+
+        Raises:
+            JobError: An operation of the transform fails on these records.
+        """
         given = {
             name: self._tensor(name, columns[name]) for name in self._inputs if name in columns
         }
         result = {}
         for name, tensor in self._apply(given).items():
             if hasattr(tensor, "flat_values"):
-                result[name] = cols.with_lengths(
-                    tensor.flat_values.numpy(), tensor.row_lengths().numpy()
-                )
+                lengths = tensor.row_lengths().numpy()
+                result[name] = cols.with_lengths(tensor.flat_values.numpy(), lengths)
             elif tensor.dtype == "string":
                 result[name] = tensor.numpy()
             else:
-                result[name] = np.asarray(memoryview(tensor))
+                result[name] = np.asarray(memoryview(tensor))  # `numpy()` would copy the values
         return result
 
     def _apply(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Traced once for each set of features: a plain call costs more than a batch's work."""
-        import tensorflow as tf
+        """Runs the transform, which is traced once for each set of input features.
 
-        from transforms.analyze.step_inputs import tensor_spec
+        Without that trace, the overhead of each call would be more than the work on its batch.
+        """
+        import tensorflow as tf
 
         with _LOADING:
             if tuple(given) not in self._traced:
@@ -96,8 +113,7 @@ class SavedTransform:
         try:
             return self._traced[tuple(given)](given)
         except tf.errors.InvalidArgumentError as error:
-            lines = [line for line in error.message.splitlines() if line.strip()]
-            cause = next((a for a, b in itertools.pairwise(lines) if "[[{{" in b), lines[-1])
+            cause = _cause_in(error.message)
             raise JobError(f"the transform fails on these records: {cause}") from None
 
     def _tensor(self, name: str, column: np.ndarray) -> Any:
@@ -109,6 +125,14 @@ class SavedTransform:
         is_text = feature.dtype == "string"
         flat = [text for row in column for text in row] if is_text else cols.flat_values(column)
         values = tf.convert_to_tensor(flat, feature.staged_dtype)
-        return tf.RaggedTensor.from_row_lengths(
-            values, np.array([len(r) for r in column], np.int64)
-        )
+        lengths = np.array([len(row) for row in column], np.int64)
+        return tf.RaggedTensor.from_row_lengths(values, lengths)
+
+
+def _cause_in(message: str) -> str:
+    """Returns the line of a TensorFlow error that says what went wrong."""
+    lines = [line for line in message.splitlines() if line.strip()]
+    for line, next_line in itertools.pairwise(lines):
+        if "[[{{" in next_line:  # the cause is followed by a line such as `[[{{node Substr}}]]`
+            return line
+    return lines[-1]

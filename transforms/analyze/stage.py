@@ -22,16 +22,17 @@ from transforms.analyze.analysis import Analyzed, StagedTransform, Statistics, p
 from transforms.analyze.feeding import Feed
 from transforms.analyze.graph import Preprocessing, ScalingTable, tft
 from transforms.analyze.measurement import Measured
+from transforms.analyze.step_tracing import example_dtype
 from transforms.decode import totals
 from transforms.spreading import SpreadTasks
 from transforms.staging.control import RunControl
 from transforms.staging.values import stage_value
 from transforms.tasks import Task
 
-tft_beam = importlib.import_module("tensorflow_transform.beam")  # only after `import_tft`
+tft_beam = importlib.import_module("tensorflow_transform.beam")  # this must follow `import_tft`
 
 _PROGRESS_NAME = "analyze"
-_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # how tf.Transform ends the label of such a step
+_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # the labels of tracing steps end with this
 _TRACING_LOCK = threading.Lock()
 
 
@@ -109,8 +110,8 @@ def _stage_transform(state: Any, saved_model: str, metadata: Any, feed: Feed) ->
 def _read_results(saved_model: str, state: Measured, feed: Feed) -> dict[str, np.ndarray]:
     """Runs the saved transform on one row, and returns those `RESULT_OUTPUTS` that it has.
 
-    tf.Transform makes up the inputs that it is not given, and runs the whole graph on them. A user's
-    step may fail on such values, for example on an empty string, so a step gets a real record.
+    tf.Transform makes up the inputs that it is not given, and runs the whole graph on them. A
+    user's step may fail on such values, as on an empty string, so a step is given a real record.
     """
     inputs = {graph.ROW_IDS: tf.constant([0], tf.int64)}
     if feed.preprocessing.step and state.splits:
@@ -153,8 +154,7 @@ def _statistics(preprocessing: Preprocessing, results: Mapping[str, np.ndarray])
 
 def _parsing_spec(feature: Feature) -> Any:
     """Returns a feature's spec for `tf.io.parse_example`, which knows only int64 and float32."""
-    kind = tf.as_dtype(feature.staged_dtype)
-    dtype = kind if kind == tf.string else tf.float32 if kind.is_floating else tf.int64
+    dtype = example_dtype(tf.as_dtype(feature.staged_dtype))
     if not feature.varies:
         return tf.io.FixedLenFeature(feature.shape, dtype)
     rows = [tf.io.RaggedFeature.UniformRowLength(size) for size in feature.fixed_shape]

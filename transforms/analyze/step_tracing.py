@@ -1,4 +1,12 @@
-"""Runs a user's `preprocessing_fn` on tensors, and finds out what it makes."""
+"""Runs a user's `preprocessing_fn` on tensors, and finds out which features it makes.
+
+The function is traced once before the run. Its graph shows the dtype and the shape of each output,
+the inputs that the output is computed from, and whether the output still has the time steps of a
+padded input. Such an output inherits the padding: it is zero there, and its statistics skip it.
+
+The user's function as a whole is called the step. The plural, steps, always means the entries along
+a record's first axis, such as frames or dates. That is axis 1 of a batch.
+"""
 
 import dataclasses
 import importlib
@@ -20,19 +28,98 @@ from transforms.analyze.user_step import UserStep
 
 tft = import_tft()
 
+_FILLER_OUTPUT = ""  # tf.Transform refuses to trace a function without outputs
+_SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}  # they ignore the values
+_REORDERING_OPS = {"ReverseV2", "ReverseSequence", "Roll", "Transpose", "TopKV2"}
+_REDUCING_OPS = {
+    "Sum",
+    "Mean",
+    "Max",
+    "Min",
+    "Prod",
+    "Any",
+    "All",
+    "ArgMax",
+    "ArgMin",
+    "EuclideanNorm",
+}
 
-@dataclasses.dataclass(frozen=True)
-class TracedStep:
-    """`analyzes` are the inputs that reach its analyzers."""
 
-    step: UserStep
-    outputs: Mapping[str, StepOutput]
-    analyzes: Sequence[str]
+class Inputs(dict[str, Any]):
+    """The argument of a user's `preprocessing_fn`: a dict of batched tensors by feature.
+
+    The values are dequantized and not yet scaled, and they are zero for padding and no-data.
+
+        def preprocessing_fn(inputs):
+            real = inputs.without_padding("acc")
+            return {"acc": inputs["acc"] - tft.mean(real)}
+    """
+
+    def __init__(self, schema: Schema, staged: Mapping[str, Any]) -> None:
+        self._features, self._staged = schema.transform_inputs, staged
+        names = [*schema.analyzed, *schema.step_inputs]
+        super().__init__({name: dequantized(self._features[name], staged) for name in names})
+
+    def mask(self, name: str) -> Any:
+        """Returns bools in the shape of an input, which are False for padding and no-data.
+
+            num_values = tf.math.count_nonzero(inputs.mask("acc"), axis=[1, 2])
+
+        Args:
+            name: The name of the input.
+        """
+        feature, values = self._features[name], self._staged[name]
+        batch = scaling.flattened(feature, self._staged) if feature.varies else self._staged
+        is_real = padding.real_values(feature, batch, tf)
+        is_real = tf.broadcast_to(True if is_real is None else is_real, tf.shape(batch[name]))
+        is_real.set_shape(batch[name].shape)
+        return values.with_flat_values(is_real) if feature.varies else is_real
+
+    def without_padding(self, name: str, values: Any = None) -> tf.Tensor:
+        """Returns an input as a table `[rows, channels]` without padding, to give to an analyzer.
+
+        A row is left out if any of its channels is padding or no-data.
+
+            mean_square = tft.mean(inputs.without_padding("acc", inputs["acc"] ** 2))
+
+        Args:
+            name: The name of the input.
+            values: A tensor in the input's shape, to take the rows from in place of the input.
+        """
+        channels = self._features[name].num_channels
+
+        def as_table(tensor: Any) -> tf.Tensor:
+            return tf.reshape(getattr(tensor, "flat_values", tensor), [-1, channels])
+
+        rows = as_table(self[name] if values is None else values)
+        return tf.boolean_mask(rows, tf.reduce_all(as_table(self.mask(name)), 1))
+
+    def with_padding_of(self, name: str, values: tf.Tensor) -> tf.Tensor:
+        """Returns `values`, marked as having the steps of an input and therefore its padding.
+
+        This is needed only where tracing cannot see that the steps are kept.
+
+            mixed = tf.tensordot(inputs["acc"], weights, 1)
+            return {"mixed": inputs.with_padding_of("acc", mixed)}
+
+        Args:
+            name: The name of the input.
+            values: A tensor `[records, steps, ...]` that has as many steps as the input.
+        """
+        if values.shape[1:2] != self[name].shape[1:2]:
+            raise ValueError(
+                f"a tensor of the shape {values.shape} does not have the steps of {name}, whose "
+                f"shape is {self[name].shape}. Axis 1 must be the same in both."
+            )
+        return tf.identity(values, f"{_padding_mark(name)}steps")
 
 
 def call_step(step: UserStep, inputs: Inputs) -> dict[str, Any]:
-    """Without the inputs that come back as they were, in the types that records can hold."""
-    given = dict(inputs)
+    """Calls the user's function, and returns its outputs as float32, int64 or string tensors.
+
+    An input that the function returns unchanged is left out. A feature that it drops is None.
+    """
+    given = dict(inputs)  # the function may change the dict
     returned = step(inputs)
     if not isinstance(returned, Mapping):
         raise JobError(f"{step.path}: preprocessing_fn must return a dict of tensors by name.")
@@ -41,30 +128,64 @@ def call_step(step: UserStep, inputs: Inputs) -> dict[str, Any]:
         if tensor is None:
             results[name] = None
         elif not isinstance(tensor, tf.Tensor | tf.RaggedTensor) or tensor.dtype.is_complex:
-            raise _fault(step, name, "is no dense or ragged tensor of real numbers or text")
+            raise _bad_output(step, name, "is not a dense or ragged tensor of real numbers or text")
         elif tensor is not given.get(name):
-            kind = tensor.dtype
-            stored = kind if kind == tf.string else tf.float32 if kind.is_floating else tf.int64
-            results[name] = tensor if kind == stored else tf.cast(tensor, stored)
+            dtype = example_dtype(tensor.dtype)
+            results[name] = tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
     return results
 
 
+def example_dtype(dtype: tf.DType) -> tf.DType:
+    """Returns the dtype in which a `tf.train.Example` holds these values."""
+    if dtype == tf.string:
+        return tf.string
+    return tf.float32 if dtype.is_floating else tf.int64
+
+
 def mask_of_output(output: StepOutput, inputs: Inputs) -> tf.Tensor | None:
-    """bool that broadcasts to the output: False for its padding."""
+    """Returns bools that broadcast to an output and are False at its padding, if it has any.
+
+    A place in the output is real if any of the inputs that pad it has a real value there.
+    """
     assert output.feature
-    shape, real = (None, *output.feature.shape), None
+    shape, is_real = (None, *output.feature.shape), None
     for name in output.padded_like:
         mask = inputs.mask(name)
-        shared = next((i for i, (a, b) in enumerate(zip(mask.shape, shape)) if a != b), len(shape))
-        shared = min(shared, mask.shape.rank)
-        own = tf.reduce_any(mask, list(range(shared, mask.shape.rank)))
-        own = own[(..., *[None] * (len(shape) - shared))]
-        real = own if real is None else real | own
-    return real
+        shared_axes = 0
+        for input_size, output_size in zip(mask.shape, shape):
+            if input_size != output_size:
+                break
+            shared_axes += 1
+        mask = tf.reduce_any(mask, list(range(shared_axes, mask.shape.rank)))
+        new_axes = [tf.newaxis] * (len(shape) - shared_axes)
+        mask = mask[(..., *new_axes)]
+        is_real = mask if is_real is None else is_real | mask
+    return is_real
+
+
+# Describing the outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedStep:
+    """A user's function, with what tracing has found out about it.
+
+    Attributes:
+        outputs: The features that it adds, changes or drops.
+        analyzes: The names of the inputs that reach its analyzers.
+    """
+
+    step: UserStep
+    outputs: Mapping[str, StepOutput]
+    analyzes: Sequence[str]
 
 
 def traced(step: UserStep, schema: Schema) -> TracedStep:
-    """Raises `JobError` for an error in the function, and for what cannot be stored."""
+    """Traces a user's function on the schema's features. No record is needed for that.
+
+    Raises:
+        JobError: The function fails, or gives an output that cannot be stored.
+    """
     features = schema.transform_inputs
     specs = {name: tensor_spec(feature) for name, feature in features.items()}
     dropped: set[str] = set()
@@ -73,50 +194,61 @@ def traced(step: UserStep, schema: Schema) -> TracedStep:
     def function(staged: Mapping[str, Any]) -> dict[str, Any]:
         results = call_step(step, Inputs(schema, staged))
         dropped.update(name for name, tensor in results.items() if tensor is None)
-        # tf.Transform refuses a function without outputs.
-        return {n: t for n, t in results.items() if t is not None} | {"": tf.constant([0])}
+        tensors = {name: tensor for name, tensor in results.items() if tensor is not None}
+        return tensors | {_FILLER_OUTPUT: tf.constant([0])}
 
     helper = importlib.import_module("tensorflow_transform.impl_helper")
     _, staged, results = helper.trace_preprocessing_function(function, specs, False)
-    declared = {n: f for group in schema.groups.values() for n, f in group.items()}
+    declared = {name: f for group in schema.groups.values() for name, f in group.items()}
     outputs = {name: StepOutput(None) for name in sorted(dropped)}
-    for name in sorted(results.keys() - {""}):
+    for name in sorted(results.keys() - {_FILLER_OUTPUT}):
         tensor = results[name]
-        needs = [features[n] for n in sorted(staged) if is_computed_from(tensor, staged[n])]
+        needs = [features[n] for n in sorted(staged) if _is_computed_from(tensor, staged[n])]
         try:
-            alike = [f for f in needs if _has_the_steps_of(name, tensor, f, staged[f.name])]
-            outputs[name] = _output(name, tensor, needs, alike, declared)
+            same_steps = [f for f in needs if _has_the_steps_of(name, tensor, f, staged[f.name])]
+            _check_can_be_stored(tensor, needs)
+            outputs[name] = _describe_output(name, tensor, needs, same_steps, declared.get(name))
         except ValueError as error:
-            raise _fault(step, name, f"cannot be stored: {error}") from None
-    _check(step, schema, outputs, declared)
+            raise _bad_output(step, name, f"cannot be stored: {error}") from None
+    _check_against_schema(step, schema, outputs, declared)
     return TracedStep(step, outputs, tft.get_analyze_input_columns(function, specs))
 
 
-def _output(
+def _check_can_be_stored(tensor: Any, needs: Sequence[Feature]) -> None:
+    """Raises `ValueError` unless the output has one row for each record, of a known shape."""
+    if not needs or not tensor.shape.rank or tensor.shape[0] is not None:
+        raise ValueError("it must be computed from the inputs, with the batch as its first axis")
+    shape, is_ragged = tuple(tensor.shape[1:]), isinstance(tensor, tf.RaggedTensor)
+    fixed_shape = shape[1:] if is_ragged else shape
+    if None in fixed_shape or (is_ragged and (tensor.ragged_rank > 1 or shape[0])):
+        raise ValueError(f"its shape {list(shape)} is not known. Set it with tf.ensure_shape")
+    if tensor.dtype == tf.string and fixed_shape:
+        raise ValueError("text must be one string for each record, or a ragged list of strings")
+
+
+def _describe_output(
     name: str,
     tensor: Any,
     needs: Sequence[Feature],
-    alike: Sequence[Feature],
-    declared: Mapping[str, Feature],
+    same_steps: Sequence[Feature],
+    replaced: Feature | None,
 ) -> StepOutput:
-    """`alike` are those of its `needs` whose steps it has."""
-    is_ragged = isinstance(tensor, tf.RaggedTensor)
-    if not needs or not tensor.shape.rank or tensor.shape[0] is not None:
-        raise ValueError("it must be computed from the inputs, with the batch as its first axis")
+    """Returns the feature that an output is stored as.
+
+    Args:
+        needs: The inputs that the output is computed from.
+        same_steps: Those of the inputs whose steps the output has kept.
+        replaced: The job's own feature of the same name, if there is one.
+    """
     shape, dtype = tuple(tensor.shape[1:]), tensor.dtype.name
-    if None in shape[is_ragged:] or (is_ragged and (tensor.ragged_rank > 1 or shape[0])):
-        raise ValueError(f"its shape {list(shape)} is not known. Set it with tf.ensure_shape")
-    if dtype == "string" and shape[is_ragged:]:
-        raise ValueError("text is one string for each record, or a ragged list")
-    # The input of the same name speaks for it alone.
-    alike = [f for f in alike if f.name == name] or alike
-    padded = [f for f in alike if not f.varies and (f.length or f.mask or f.nodata is not None)]
-    padded = [] if dtype == "string" else padded
-    before, model = declared.get(name), next(iter(alike), None)
-    is_raw = dtype != "string" and (
-        (is_ragged and len(shape) > 1) or bool(model and model.encoding == "raw" and model.analyzed)
-    )
-    is_like = before is not None and (before.dtype, before.shape) == (dtype, shape)
+    # If the output replaces one of these inputs, that input alone decides about the padding.
+    same_steps = [f for f in same_steps if f.name == name] or same_steps
+    model = same_steps[0] if same_steps else None  # the output's axes and encoding follow it
+    padded, is_raw = [], False
+    if dtype != "string":
+        padded = [f for f in same_steps if _is_padded(f)]
+        is_ragged_table = isinstance(tensor, tf.RaggedTensor) and len(shape) > 1
+        is_raw = is_ragged_table or bool(model and model.encoding == "raw" and model.analyzed)
     feature = Feature(
         name,
         dtype,
@@ -124,153 +256,143 @@ def _output(
         model.axes[: len(shape)] if model and model.shape[:-1] in (shape, shape[:-1]) else (),
         encoding="raw" if is_raw else "list",
         stored_dtype=dtype if is_raw else None,
-        length=_agreed([f.length for f in padded]),
-        mask=_agreed([f.mask for f in padded]),
+        length=_common_name([f.length for f in padded]),
+        mask=_common_name([f.mask for f in padded]),
         nodata=0 if any(f.nodata is not None for f in padded) else None,
     )
-    if before and is_like:
-        kept = ("axes", "analyzed", "channels")
-        feature = dataclasses.replace(feature, **{key: getattr(before, key) for key in kept})
-        if before.encoding == "tensor":
+    if replaced and (replaced.dtype, replaced.shape) == (dtype, shape):
+        feature = dataclasses.replace(
+            feature, axes=replaced.axes, analyzed=replaced.analyzed, channels=replaced.channels
+        )
+        if replaced.encoding == "tensor":
             feature = dataclasses.replace(feature, encoding="tensor", stored_dtype=None)
     return StepOutput(feature, [f.name for f in needs], [f.name for f in padded])
 
 
-def _has_the_steps_of(name: str, tensor: Any, feature: Feature, source: Any) -> bool:
-    """It has the feature's shape but for the channels, or the same values in each step."""
-    shape = tuple(tensor.shape[1:]) if tensor.shape.rank else ()
-    if not shape or not feature.shape or shape[0] != feature.shape[0]:
-        return False
-    is_dense = isinstance(tensor, tf.Tensor) and not feature.varies
-    is_in_its_place = (name, shape) == (feature.name, feature.shape)
-    if is_in_its_place or (is_dense and is_vouched_for(tensor, feature.name)):
-        return True
-    is_reshaped = math.prod(size or 1 for size in shape) == feature.fixed_size
-    fits = is_reshaped or (len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1]))
-    return fits and (not is_dense or keeps_steps(tensor, source))
+def _is_padded(feature: Feature) -> bool:
+    return not feature.varies and bool(feature.length or feature.mask or feature.nodata is not None)
 
 
-def _agreed(names: Sequence[str | None]) -> str | None:
+def _common_name(names: Sequence[str | None]) -> str | None:
+    """Returns the name if all the names are the same, and otherwise None."""
     return names[0] if len(set(names)) == 1 else None
 
 
-def _check(
+def _check_against_schema(
     step: UserStep,
     schema: Schema,
     outputs: Mapping[str, StepOutput],
     declared: Mapping[str, Feature],
 ) -> None:
+    """Raises `JobError` if the outputs would leave some split with records that cannot be read."""
+    groups = list(schema.groups.values())
     for name, output in outputs.items():
         if name in declared and declared[name].label:
-            raise _fault(step, name, "is the label, which stays as it is. Give it another name")
+            raise _bad_output(step, name, "is the label and must not change. Give it another name")
         if not output.feature and name not in declared:
-            raise _fault(step, name, f"is None, and no feature. There are: {', '.join(declared)}")
-        having = [group for group in schema.groups.values() if group.keys() >= {*output.needs}]
-        if not having or any(name in g and g not in having for g in schema.groups.values()):
-            raise _fault(step, name, f"needs {', '.join(output.needs)}, which lie in other splits")
-    for group in schema.groups.values():
-        after = finished(group, outputs)
-        if not any(feature.stored for feature in after.values()):
-            raise JobError(f"{step.path}: preprocessing_fn leaves no feature.")
-        for feature in after.values():
-            for name in filter(outputs.__contains__, (feature.length or "", feature.shift or "")):
-                raise _fault(
-                    step, name, f"must stay as it is, because {feature.name} is read by it"
-                )
+            problem = f"is None, and no feature has that name. There are: {', '.join(declared)}"
+            raise _bad_output(step, name, problem)
+        lacking = [group for group in groups if not group.keys() >= {*output.needs}]
+        if len(lacking) == len(groups) or any(name in group for group in lacking):
+            problem = f"needs {', '.join(output.needs)}, which lie in other splits"
+            raise _bad_output(step, name, problem)
+    for group in groups:
+        after_step = finished(group, outputs)
+        if not any(feature.stored for feature in after_step.values()):
+            raise JobError(f"{step.path}: preprocessing_fn leaves no feature to store.")
+        for feature in after_step.values():
+            for name in (feature.length, feature.shift):
+                if name in outputs:
+                    problem = f"must stay as it is, because it is needed to read {feature.name}"
+                    raise _bad_output(step, name, problem)
 
 
-def _fault(step: UserStep, name: object, text: str) -> JobError:
-    return JobError(f"{step.path}: preprocessing_fn gives {name!r}, which {text}.")
+def _bad_output(step: UserStep, name: object, problem: str) -> JobError:
+    return JobError(f"{step.path}: preprocessing_fn gives {name!r}, which {problem}.")
 
 
-class Inputs(dict[str, Any]):
-    """Batched tensors by name, dequantized, with zero for padding and no-data."""
-
-    def __init__(self, schema: Schema, staged: Mapping[str, Any]) -> None:
-        self._features, self._staged = schema.transform_inputs, staged
-        names = [*schema.analyzed, *schema.step_inputs]
-        super().__init__({name: dequantized(self._features[name], staged) for name in names})
-
-    def mask(self, name: str) -> Any:
-        """bool, in the shape of the input `name`: False for padding and no-data."""
-        feature, values = self._features[name], self._staged[name]
-        batch = scaling.flattened(feature, self._staged) if feature.varies else self._staged
-        real = padding.real_values(feature, batch, tf)
-        real = tf.broadcast_to(True if real is None else real, tf.shape(batch[name]))
-        real.set_shape(batch[name].shape)
-        return values.with_flat_values(real) if feature.varies else real
-
-    def without_padding(self, name: str, values: Any = None) -> tf.Tensor:
-        """For an analyzer: [rows, channels], of the rows in which every channel is real.
-
-        Args:
-            values: In place of the input `name`, what has been computed from it, in its shape.
-        """
-        pair = (self[name] if values is None else values), self.mask(name)
-        channels = self._features[name].num_channels
-        rows, real = (tf.reshape(getattr(t, "flat_values", t), [-1, channels]) for t in pair)
-        return tf.boolean_mask(rows, tf.reduce_all(real, 1))
-
-    def with_padding_of(self, name: str, values: tf.Tensor) -> tf.Tensor:
-        """Declares that an output has the steps of the input `name`, and so its padding."""
-        if values.shape[1:2] != self[name].shape[1:2]:
-            raise ValueError(f"{values.shape} does not have the steps of {name}")
-        return tf.identity(values, f"{KEEPS_STEPS}/{name.encode().hex()}/steps")
+# Following the graph from an input to an output
 
 
-KEEPS_STEPS = "with_padding_of"  # the name of an operation by which the user vouches for it
+def _is_computed_from(output: Any, source: Any) -> bool:
+    """Returns whether data flows from one dense or ragged tensor into another.
 
-_OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-_REORDERING = {"ReverseV2", "ReverseSequence", "Roll", "Transpose", "TopKV2"}
-_REDUCING = {"Sum", "Mean", "Max", "Min", "Prod", "Any", "All", "ArgMax", "ArgMin", "EuclideanNorm"}
-
-
-def is_computed_from(output: Any, source: Any) -> bool:
-    """Of dense or ragged tensors. An order among stateful operations does not count."""
-    behind = _behind(tf.nest.flatten(output, expand_composites=True), lambda tensor: True)
-    return any(part.name in behind for part in tf.nest.flatten(source, expand_composites=True))
+    A control dependency, which only fixes the order of stateful operations, does not count.
+    """
+    ancestors = _ancestors(tf.nest.flatten(output, expand_composites=True), lambda tensor: True)
+    return any(part.name in ancestors for part in tf.nest.flatten(source, expand_composites=True))
 
 
-def is_vouched_for(output: tf.Tensor, name: str) -> bool:
-    return any(
-        f"{KEEPS_STEPS}/{name.encode().hex()}/" in key for key in _behind([output], _is_a_copy)
-    )
+def _has_the_steps_of(name: str, output: Any, feature: Feature, source: Any) -> bool:
+    """Returns whether the output `name` has kept the steps of `source`, the input `feature`.
+
+    It has if it replaces the input in the same shape, or if the user has said so. Otherwise its
+    shape must fit, and no operation on the way may move the steps. A shape fits if it differs from
+    the input's only in the channels, or if each step is merely reshaped.
+    """
+    shape = tuple(output.shape[1:]) if output.shape.rank else ()
+    if not shape or not feature.shape or shape[0] != feature.shape[0]:
+        return False
+    is_dense = isinstance(output, tf.Tensor) and not feature.varies
+    replaces_input = (name, shape) == (feature.name, feature.shape)
+    if replaces_input or (is_dense and _has_padding_mark(output, feature.name)):
+        return True
+    is_reshaped = math.prod(size or 1 for size in shape) == feature.fixed_size
+    has_other_channels = len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1])
+    return (is_reshaped or has_other_channels) and (not is_dense or _keeps_steps(output, source))
 
 
-def keeps_steps(output: tf.Tensor, source: tf.Tensor) -> bool:
-    """Whether the source's second axis stays the second, in order, on each way to the output."""
-    behind = _behind([output], lambda tensor: tensor.op.type not in _OF_SHAPES)
+def _padding_mark(name: str) -> str:
+    """Returns the scope that `with_padding_of` gives its operation. Hex is valid in any scope."""
+    return f"with_padding_of/{name.encode().hex()}/"
+
+
+def _has_padding_mark(output: tf.Tensor, name: str) -> bool:
+    """Returns whether the output is the result of `with_padding_of(name, ...)`, or a copy of it."""
+    copies = _ancestors([output], lambda tensor: tensor.op.type in ("Identity", "Cast"))
+    return any(_padding_mark(name) in tensor_name for tensor_name in copies)
+
+
+def _keeps_steps(output: tf.Tensor, source: tf.Tensor) -> bool:
+    """Returns whether axis 1 keeps its size and its order on every path from source to output."""
+    ancestors = _ancestors([output], lambda tensor: tensor.op.type not in _SHAPE_OPS)
     reached = {source.name}
-    for operation in output.graph.get_operations():  # each comes after its inputs
-        if operation.type in _OF_SHAPES or reached.isdisjoint(t.name for t in operation.inputs):
+    for operation in output.graph.get_operations():  # each is listed after its inputs
+        if operation.type in _SHAPE_OPS or reached.isdisjoint(t.name for t in operation.inputs):
             continue
-        for tensor in (tensor for tensor in operation.outputs if tensor.name in behind):
-            if tensor.shape[1:2] != source.shape[1:2] or _moves_steps(operation):
+        for tensor in operation.outputs:
+            if tensor.name not in ancestors:
+                continue
+            if tensor.shape[1:2] != source.shape[1:2] or _may_move_steps(operation):
                 return False
             reached.add(tensor.name)
     return output.name in reached
 
 
-def _behind(tensors: list[tf.Tensor], goes_on: Callable[[tf.Tensor], bool]) -> set[str]:
+def _ancestors(tensors: Sequence[tf.Tensor], follows: Callable[[tf.Tensor], bool]) -> set[str]:
+    """Returns the names of the tensors, and of all tensors that they are computed from.
+
+    Args:
+        follows: Says whether the search goes on from a tensor to the inputs of its operation.
+    """
     names: set[str] = set()
-    while tensors:
-        tensor = tensors.pop()
+    waiting = list(tensors)
+    while waiting:
+        tensor = waiting.pop()
         if tensor.name not in names:
             names.add(tensor.name)
-            tensors += tensor.op.inputs if goes_on(tensor) else ()
+            if follows(tensor):
+                waiting.extend(tensor.op.inputs)
     return names
 
 
-def _is_a_copy(tensor: tf.Tensor) -> bool:
-    return tensor.op.type in ("Identity", "Cast")
-
-
-def _moves_steps(operation: tf.Operation) -> bool:
-    if operation.type in _REDUCING or operation.type == "GatherV2":
+def _may_move_steps(operation: tf.Operation) -> bool:
+    """Returns whether an operation may reduce or reorder axis 1, although the size is the same."""
+    if operation.type in _REDUCING_OPS or operation.type == "GatherV2":
         axes, rank = tf.get_static_value(operation.inputs[-1]), operation.inputs[0].shape.rank
         return axes is None or not rank or 1 in np.ravel(axes) % rank
     if operation.type == "StridedSlice":
         strides = tf.get_static_value(operation.inputs[3])
-        is_behind_ellipsis = operation.get_attr("ellipsis_mask") & 1
-        return strides is None or (not is_behind_ellipsis and bool((strides[1:2] < 0).any()))
-    return operation.type in _REORDERING
+        starts_with_ellipsis = operation.get_attr("ellipsis_mask") & 1  # as in `x[..., ::-1]`
+        return strides is None or (not starts_with_ellipsis and bool((strides[1:2] < 0).any()))
+    return operation.type in _REORDERING_OPS

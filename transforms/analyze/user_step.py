@@ -1,4 +1,8 @@
-"""A `preprocessing_fn` of the user's: where it comes from, and its errors. No TensorFlow."""
+"""A user's own `preprocessing_fn`, which the code calls the user's step.
+
+This module loads the function and explains its errors. It does not import TensorFlow, so planning
+can use it. `step_tracing` runs the function on tensors.
+"""
 
 import contextlib
 import dataclasses
@@ -15,7 +19,13 @@ from schemas.errors import JobError
 
 @dataclasses.dataclass(frozen=True)
 class UserStep:
-    """A job's `method`, or the function in a file's `code`, which so travels to the workers."""
+    """A `preprocessing_fn` that can be sent to the workers, and called like the function itself.
+
+    Attributes:
+        path: The file that defines the function. Error messages name it.
+        method: The function, if it is a method of the job.
+        code: Otherwise, the content of the `--preprocess` file, which a worker may not have.
+    """
 
     path: str
     method: Callable[[Any], Any] | None = None
@@ -23,10 +33,12 @@ class UserStep:
 
     @classmethod
     def of_method(cls, method: Callable[[Any], Any]) -> "UserStep":
+        """Makes the step from a job's `preprocessing_fn` method."""
         return cls(inspect.getfile(inspect.unwrap(method)), method)
 
     @classmethod
     def of_file(cls, path: str, code: bytes) -> "UserStep":
+        """Makes the step from a file's content, or raises `JobError` for a syntax error in it."""
         step = cls(path, code=code)
         with step.explaining_errors():
             compile(code, path, "exec")
@@ -38,6 +50,7 @@ class UserStep:
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
+        """Turns an exception into a `JobError` that names the line in the user's file."""
         try:
             yield
         except JobError:
@@ -53,6 +66,7 @@ class UserStep:
 
 @functools.lru_cache(1)
 def _function_in(path: str, code: bytes) -> Any:
+    """Runs a file's code as a module, and returns the `preprocessing_fn` that it defines."""
     module = sys.modules["_shardmill_preprocess"] = types.ModuleType("_shardmill_preprocess")
     module.__file__ = path
     exec(compile(code, path, "exec", dont_inherit=True), vars(module))

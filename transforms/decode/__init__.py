@@ -1,1 +1,1 @@
-"""The decode stage: units of input become staged runs and counts."""
+"""The decode stage, which turns each unit of input into sorted chunks and a tally."""

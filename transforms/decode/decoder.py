@@ -70,11 +70,26 @@ class Batch:
     def of_records(
         cls, split: str, origins: Sequence[Origin], records: Sequence[Mapping[str, Any]]
     ) -> "Batch":
-        """Makes a batch from records that are each a dict of values by feature."""
+        """Makes a batch from records that are each a dict of values by feature.
+
+            Batch.of_records("train", [Origin(source, 0)], [{"x": [1.0, 2.0, 3.0]}])
+
+        Args:
+            split: The name of the split that the records go to.
+            origins: For each record, the input record that it comes from.
+            records: At least one record. All of them have the same features.
+        """
         return cls(split, origins, {name: [r[name] for r in records] for name in records[0]})
 
     def take(self, rows: Sequence[int], split: str | None = None) -> "Batch":
-        """Returns the records at these ascending positions, in another `split` if one is given."""
+        """Returns a batch with some of the records.
+
+            held_out = batch.take([0, 2], "eval")
+
+        Args:
+            rows: The positions of the records to keep, in ascending order and each only once.
+            split: The split of the new batch. By default it is this batch's split.
+        """
         if len(rows) == len(self.origins):
             return dataclasses.replace(self, split=split or self.split)
         columns = {

@@ -58,7 +58,7 @@ class CheckedBatch(NamedTuple):
     """The records of a batch that passed the checks, with a NumPy array for each feature.
 
     Attributes:
-        extra: As in `Batch`.
+        extra: The list features that are not in the schema, as in `Batch`.
         first_rows: The positions of the records that are the first from their input record. One
             video, for example, gives a record for each view, and only one of those is listed.
     """
@@ -117,7 +117,7 @@ class DecodeLoop:
             raise
 
     def finish(self, sources: Sequence[Source]) -> None:
-        """Raises `JobError` unless the files are unchanged and each record read is accounted for."""
+        """Raises `JobError` if a file has changed, or if the counts of records do not add up."""
         watching.check_unchanged(sources)
         ledger = self._ledger
         read, written = ledger.num_read, len(self.accepted)

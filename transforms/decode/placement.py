@@ -1,4 +1,9 @@
-"""Labels, splits and groups from files' names and from tables, for any job that reads files."""
+"""Gives records their labels, splits and groups, from the files' names and from tables.
+
+This is the work behind `--name-pattern`, `--metadata`, `--split-list`, `--holdout` and `--assign`,
+and any job that reads files can use it. The values that a name or a table gives are called fields.
+The fields `label`, `split` and `group` have a meaning, and any other just becomes a text feature.
+"""
 
 import dataclasses
 import functools
@@ -17,6 +22,7 @@ from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
+# These are the kinds under which `Ledger.observe` counts rows and groups.
 _SEEN_ROWS, _SEEN_GROUPS = "rows of members", "groups by split"
 _MAX_GROUPS_LISTED = 30
 _NO_ROW = "no row of --metadata is about it, so it is left out. Check the table and --columns."
@@ -24,27 +30,43 @@ _NO_ROW = "no row of --metadata is about it, so it is left out. Check the table 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A table comes before a name, a list before a table, and `--assign` before all."""
+    """Applies the options that place records.
+
+    If several of them give the same field, a table overrides the file's name, a `--split-list`
+    overrides a `--metadata` table, and `--assign` overrides all of these.
+
+    Attributes:
+        pattern: The value of `--name-pattern`, such as `{label}_{group}.wav`.
+        holdout: The values of `--holdout`, such as `eval=0.1`.
+        assign: The values of `--assign`, such as `test=theo`.
+    """
 
     pattern: str | None
     holdout: Sequence[str]
     assign: Sequence[str]
 
     def extended(self, schema: Schema, tables: FileTables | None) -> Schema:
-        """The job's schema with the features that names and tables give."""
+        """Returns the job's schema with a text feature for each field but `label` and `split`.
+
+        Raises:
+            UsageError: The fields or `--assign` do not fit the job's own features.
+        """
         names = [*name_patterns.field_names(self.pattern)] if self.pattern else []
         names = list(dict.fromkeys([*names, *(tables.columns if tables else ())]))
         groups, added = {}, []
         for pattern, features in schema.groups.items():
             if "label" in names and not any(f.label and not f.shape for f in features.values()):
-                raise UsageError("a label is given, and this job's records have no single label")
-            fields = [name for name in names if name not in ("label", "split")]
-            if taken := [
-                n for n in fields if n in features and features[n] != Feature(n, "string")
-            ]:
                 raise UsageError(
-                    f"the job has a feature {taken[0]} of its own. Call the field otherwise."
+                    "--name-pattern or --metadata gives a label, but this job's records have no "
+                    "single label. Give the field another name."
                 )
+            fields = [name for name in names if name not in ("label", "split")]
+            for name in fields:
+                if name in features and features[name] != Feature(name, "string"):
+                    raise UsageError(
+                        f"the job has a feature {name} of its own. Give the field another name "
+                        "in --name-pattern or --columns."
+                    )
             added += [name for name in fields if name not in features and name not in added]
             groups[pattern] = dict(features) | {name: Feature(name, "string") for name in fields}
         group = "group" if "group" in names else schema.group_feature
@@ -62,7 +84,11 @@ class Placement:
     def described(
         self, sources: Iterable[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Source]:
-        """Sets each source's `given`. One that nothing is known of counts as one input record."""
+        """Sets `source.given` to each file's fields, and yields the files that are to be decoded.
+
+        A file whose fields are bad is rejected, and one that `--metadata` lacks is skipped.
+        Such a file counts as one input record.
+        """
         for source in sources:
             try:
                 source.given = self._fields_of(source, schema, ledger)
@@ -78,12 +104,12 @@ class Placement:
                 yield source
 
     def placed(self, batch: Batch, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        """With what is given of its records, and divided by their final splits."""
+        """Adds the fields of each record's file to a batch, and yields a batch per final split."""
         given = [origin.source.given or {} for origin in batch.origins]
         columns = dict(batch.columns)
         label = schema.label(batch.split)
-        for name in dict.fromkeys(name for own in given for name in own if name != "split"):
-            values: list[Any] = [own.get(name, "") for own in given]
+        for name in dict.fromkeys(name for fields in given for name in fields if name != "split"):
+            values: list[Any] = [fields.get(name, "") for fields in given]
             if name == "label" and label:
                 columns[label.name] = [_parse_label(value, schema) for value in values]
             else:
@@ -101,9 +127,11 @@ class Placement:
             if groups[row] and (self.holdout or self.assign):
                 self._observe_group(split, groups[row], ledger)
         whole = dataclasses.replace(batch, columns=columns)
-        yield from (whole.take(own, split) for split, own in rows.items())
+        for split, rows_of_split in rows.items():
+            yield whole.take(rows_of_split, split)
 
     def notices(self, seen: Mapping[str, Counter[str]]) -> Iterator[str]:
+        """Yields notices of where the groups went, and of assigned groups that are missing."""
         pairs = sorted(key.split("\0", 1) for key in seen.get(_SEEN_GROUPS, ()))
         if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):
             yield f"--assign: no record of this run has the group {first_few(absent)}"
@@ -115,12 +143,13 @@ class Placement:
             yield f"the groups went to {'; '.join(lists)}"
 
     def _fields_of(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
+        """Returns a file's fields, or None if `--metadata` is given and has no row for the file."""
         given: dict[str, str] = {}
         if tables := schema.tables:
             indices = tables.rows_of(source.unpacked_path, source.name)
             for index in indices:
                 given |= tables.rows[index].values
-                if source.data is not None:
+                if source.data is not None:  # it is a member of an archive
                     ledger.observe(_SEEN_ROWS, str(index))
             if tables.has_metadata and all(tables.rows[index].is_listed for index in indices):
                 return None
@@ -132,19 +161,22 @@ class Placement:
         if self.pattern:
             given = name_patterns.fields_of(self.pattern, source.unpacked_path) | given
         try:
-            given |= {"split": splits.as_given(given["split"])} if given.get("split") else {}
+            if given.get("split"):
+                given["split"] = splits.as_given(given["split"])
         except ValueError as error:
             raise BadRecord("not a split", str(error)) from None
         if "label" in given:
-            _parse_label(given["label"], schema)
+            _parse_label(given["label"], schema)  # this raises `BadRecord` for an unknown class
         return given
 
     def _final_split(self, split: str, group: str, source: Source) -> str:
+        """Returns a record's split. A group is held out whole, and otherwise each file is."""
         if group:
             return splits.of_group(split, group, self._assigned, self.holdout)
         return splits.held_out(split, file_key(source), self.holdout)
 
     def _observe_group(self, split: str, group: str, ledger: Ledger) -> None:
+        """Notes a group for `notices`. Once there are too many, only assigned ones are noted."""
         if group in self._assigned or len(ledger.seen.get(_SEEN_GROUPS, ())) < _MAX_GROUPS_LISTED:
             ledger.observe(_SEEN_GROUPS, f"{split}\0{group}")
 
@@ -154,12 +186,18 @@ class Placement:
 
 
 def file_key(source: Source) -> str:
-    """The file's name and its folder's, which packing or moving the input keeps."""
+    """Returns `folder/name`, which stays the same if the input is moved or put into an archive."""
     return f"{source.folders[-1]}/{source.file_name}"
 
 
 def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-    """Once every archive is read: no row may be about two members, and each should be about one."""
+    """Yields a warning if some rows of the tables match no input file.
+
+    This can only be checked after decoding, because only then are all members of archives known.
+
+    Raises:
+        JobError: One row matches several members.
+    """
     members = seen.get(_SEEN_ROWS, Counter())
     for index, count in members.items():
         if count > 1:
@@ -172,7 +210,7 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
 
 
 def _parse_label(text: str, schema: Schema) -> str | int:
-    """As the job's own labels are handed over: a name or an index."""
+    """Returns a label field in the form in which the job gives labels: as a name or as an index."""
     if schema.labels_are_names:
         return text
     if text in (schema.classes or ()):

@@ -1,4 +1,8 @@
-"""`--sample`: a share of the input records, by a hash of each one's file and number."""
+"""Implements `--sample`, which keeps a share of the input records.
+
+Whether a record is kept depends only on a hash of its file's name and of its number in that file.
+So every run keeps the same records, and the records that come from one input record stay together.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,11 +17,15 @@ SKIPPED = "not in --sample"
 
 
 def is_sampled(origin: Origin, share: float | None) -> bool:
+    """Returns whether an input record is kept. `share` is from 0 to 1, or None to keep all."""
     return splits.is_sampled(f"{file_key(origin.source)}#{origin.number}", share)
 
 
 def is_passed_over(source: Source, share: float | None, ledger: Ledger) -> bool:
-    """For a file that is one input record, so that it need not be decoded. Counts it if so."""
+    """Returns whether the sample leaves out a file that is one input record, and counts it if so.
+
+    A job calls this before it decodes such a file, so that the decoding can be saved.
+    """
     if is_sampled(Origin(source), share):
         return False
     ledger.read()
@@ -26,9 +34,11 @@ def is_passed_over(source: Source, share: float | None, ledger: Ledger) -> bool:
 
 
 def sampled(batches: Iterable[Batch], share: float, ledger: Ledger) -> Iterator[Batch]:
+    """Yields the batches without the records that the sample leaves out, which count as skipped."""
     skipped = RecordSet()
 
     def count_as_reject_only(origin: Origin, _: object) -> None:
+        """Takes back the skip of an input record in which the job finds a fault later."""
         if origin in skipped:
             ledger.skipped[SKIPPED] -= 1
 

@@ -1,4 +1,8 @@
-"""Cores that no other unit needs, for a decoder whose work cannot be cut into more units."""
+"""Lets a decoder use the cores that are idle because there are fewer units than workers.
+
+The decode stage says how many cores each unit may use. A decoder whose work cannot be cut into more
+units, such as one that reads many rasters for one window, then calls `mapped` in place of `map`.
+"""
 
 import collections
 import contextlib
@@ -14,7 +18,7 @@ _cores = contextvars.ContextVar("cores", default=1)
 
 @contextlib.contextmanager
 def granted(cores: int) -> Iterator[None]:
-    """To the unit that this thread decodes."""
+    """Lets `mapped` use so many cores, within the `with` block and in this thread."""
     token = _cores.set(cores)
     try:
         yield
@@ -25,17 +29,25 @@ def granted(cores: int) -> Iterator[None]:
 def mapped(
     function: Callable[[_In], _Out], items: Iterable[_In], most: int
 ) -> Generator[_Out, None, None]:
-    """As `map`, with results and errors in order, but working on up to `most` items ahead."""
+    """Yields `function(item)` for each item, computed on as many threads as cores were granted.
+
+    As with `map`, the results and any error come in the order of the items.
+
+    Args:
+        most: The most results that may be under way or waiting at once. This bounds the memory.
+    """
     cores = min(_cores.get(), most)
     if cores < 2:
         yield from map(function, items)
         return
+    # More items are queued than there are cores, so that one slow item leaves no core idle.
+    max_pending = min(most, 4 * cores)
     pending: collections.deque[Future[_Out]] = collections.deque()
     pool = ThreadPoolExecutor(cores)
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) == min(most, 4 * cores):  # more than the cores, as items differ in size
+            if len(pending) == max_pending:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -103,11 +103,12 @@ class Decode:
 
     Attributes:
         decoder: The job.
-        is_append: The records join a data set, so it is no fault if there are none.
+        is_append: Whether the records join a data set. It is then no error if there are none.
         known_members: The archive members that this data set already has, which are passed over.
         has_archives: Whether any of the input is an archive.
         is_large: Whether the input is large enough to repay loading the Numba kernels.
-        cores_per_unit: Above 1 if there are fewer units than local workers.
+        cores_per_unit: The cores that one unit may use. This is above 1 if there are fewer units
+            than local workers.
         archive_threads: On one machine, this many threads decode a compressed archive's members
             beside the thread that reads it. With 0, the members go to any worker through staging.
     """

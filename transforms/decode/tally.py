@@ -17,7 +17,7 @@ from transforms.io.units import Unit
 from transforms.staging.chunks import SortedChunk
 from transforms.staging.values import StagedValue
 
-MAX_EXAMPLES = 20  # so many rejects, and so many unused members, are kept to be shown
+MAX_EXAMPLES = 20  # a tally keeps this many rejects, and this many unused members, to show them
 
 
 @dataclasses.dataclass

@@ -127,7 +127,7 @@ class _UnitWriter:
                 self._write_pending()
                 try:
                     self._list_sources()
-                finally:  # listing reads the rest of each file, so only now can it be unchanged
+                finally:  # listing reads the rest of each file, so check for changes after it
                     self._loop.finish(sources)
         except TooManyBadRecordsError:
             tally.stopped = True

@@ -1,1 +1,1 @@
-"""Collections of `(split, record)`, for a pipeline of one's own."""
+"""The steps behind the public PTransforms, whose elements are pairs `(split, record)`."""

@@ -1,4 +1,8 @@
-"""Floats that a job hands over in its source's units, as the values that they stand for."""
+"""Runs a job's decoding inside a user's pipeline, for `ReadRecords` and `ReadVideos`.
+
+The records pass the same checks as in a job. They are not staged, but are handed on as elements.
+A job may decode floats in its source's own units, so those are dequantized first.
+"""
 
 import collections
 import dataclasses
@@ -26,18 +30,26 @@ from transforms.pipeline import SumTallies
 from transforms.records.elements import REJECTED, Element, Outputs, rejected, with_schema
 from transforms.spreading import OnePerKey, SpreadTasks
 
+_TALLIES = "tallies"
+# An element cannot be taken back. So this many bytes of records are held before they are passed on,
+# in case a later part of their input record turns out to be bad.
+_HELD_BYTES = 64 << 20
+_log = logging.getLogger("shardmill")
+
 
 def dequantized(features: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
+    """Returns the columns with the scale and the offset applied to each quantized feature."""
     result = dict(columns)
     for name, feature in features.items():
         if _is_quantized(feature):
-            line = np.array(feature.scale), np.array(feature.offset)
-            flat = scaling.scaled(feature, cols.flattened(feature, columns), *line, np)
+            scale, offset = np.array(feature.scale), np.array(feature.offset)
+            flat = scaling.scaled(feature, cols.flattened(feature, columns), scale, offset, np)
             result[name] = cols.as_records(flat, columns[name]) if feature.varies else flat
     return result
 
 
 def dequantized_schema(schema: Schema) -> Schema:
+    """Returns the schema that describes the records after `dequantized`."""
     groups = {
         pattern: {
             name: dataclasses.replace(f, scale=1.0, offset=0.0) if _is_quantized(f) else f
@@ -49,25 +61,24 @@ def dequantized_schema(schema: Schema) -> Schema:
 
 
 def _is_quantized(feature: Feature) -> bool:
-    """Raw features stay narrow, and no-data and shifts have a meaning only in stored units."""
+    """Returns whether a feature has a scale or an offset that `dequantized` should apply.
+
+    A raw feature keeps its narrow dtype. A feature with no-data or a shift is left alone too,
+    because those have a meaning only in its stored units.
+    """
     is_plain = feature.encoding != "raw" and feature.nodata is None and not feature.shift
     return is_plain and feature.is_affine
 
 
-# A job's units to records, by the job's own decoding and the checks that every job's pass.
-
-
-_TALLIES = "tallies"
-_HELD_BYTES = 64 << 20  # of records that wait, in case a later part of their input record is bad
-_log = logging.getLogger("shardmill")
-
-
 @dataclasses.dataclass(eq=False)
 class DecodeRecords(beam.PTransform):
-    """The start of a pipeline to `Outputs`.
+    """Starts a pipeline by decoding a job's units, and gives `Outputs`.
 
     Attributes:
-        waits_for_checks: No record is passed on until the job has judged the whole input.
+        decoder: The job.
+        keeps_rejects: Whether bad records go to the `rejected` output instead of failing the run.
+        waits_for_checks: Whether all records are held back until the job has checked the whole
+            input.
     """
 
     decoder: Decoder
@@ -93,7 +104,7 @@ class DecodeRecords(beam.PTransform):
             checked = total | "Check" >> beam.Map(_check_whole_input, context)
             records |= "Wait" >> beam.Map(_pass_on, beam.pvalue.AsSingleton(checked))
         _ = total | "Warn" >> beam.Map(_log_warnings)
-        # One input record may give several elements, so an id that comes twice is no fault.
+        # One input record may give several elements, so an id may rightly occur twice.
         passed_on = dataclasses.replace(
             dequantized_schema(self.schema),
             id_feature=None,
@@ -106,7 +117,7 @@ class DecodeRecords(beam.PTransform):
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
-    """Beam's type check refuses a protocol as an argument of its own."""
+    """The arguments of the steps. Beam's type check would refuse a `Decoder` passed by itself."""
 
     decoder: Decoder
     schema: Schema
@@ -169,6 +180,7 @@ def _decode_unit(unit: Any, context: _Context) -> Iterator[Any]:
 
 
 def _check_whole_input(total: Tally, context: _Context) -> bool:
+    """Logs the job's warnings. The result only tells the waiting records that the check is done."""
     for warning in whole_input_warnings(context.decoder, context.schema, total):
         _log.warning(warning.message)
     return True

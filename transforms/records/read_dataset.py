@@ -1,4 +1,4 @@
-"""`ReadDataset`: one of our data sets as a source."""
+"""`ReadDataset`, which reads a data set that shardmill has written into a Beam pipeline."""
 
 import dataclasses
 import glob
@@ -21,11 +21,18 @@ from transforms.spreading import SpreadTasks
 
 
 class ReadDataset(beam.PTransform):
-    """Gives `(split, record)`, with the values that `shardmill.iter_examples` gives.
+    """Reads a data set, and gives an element `(split, record)` for each of its records.
+
+    A record is a dict with the values that `shardmill.iter_examples` gives.
+
+        with beam.Pipeline() as pipeline:
+            records = pipeline | ReadDataset("out", "train")
+            records | beam.MapTuple(lambda split, record: record["id"]) | beam.Map(print)
 
     Args:
-        split: A split, or a pattern of splits. By default all.
-        features: The ones to read. By default all.
+        path: The data set's folder or URL. Its manifest is read when the pipeline is built.
+        split: The name of a split, or a pattern such as `train*`. By default all splits are read.
+        features: The names of the features to read. By default all features are read.
     """
 
     def __init__(
@@ -39,18 +46,17 @@ class ReadDataset(beam.PTransform):
     def expand(self, begin: Any) -> beam.PCollection:
         manifest = read_manifest(self._path)
         names = list(manifest.splits)
-        if self._split is not None:  # `select` explains a pattern that matches nothing
+        if self._split is not None:  # if nothing matches, `select` raises the error
             names = split_patterns.matching(self._split, names) or [self._split]
-        chosen = {name: select(self._path, name, self._features, None) for name in names}
-        shards = [(name, part) for name, own in chosen.items() for part in own.slices]
-        bare = dataclasses.replace(manifest, json={}, splits={})  # it would swell the graph
-        needed = {
-            name: dataclasses.replace(own, manifest=bare, groups=()) for name, own in chosen.items()
-        }
-        groups = {
-            glob.escape(name): {n: _as_read(own.features[n], own.wanted) for n in own.wanted}
-            for name, own in chosen.items()
-        }
+        selections = {name: select(self._path, name, self._features, None) for name in names}
+        # The selections go into the pipeline's graph, which the whole manifest would swell.
+        bare_manifest = dataclasses.replace(manifest, json={}, splits={})
+        shards, for_workers, groups = [], {}, {}
+        for name, selection in selections.items():
+            shards += [(name, part) for part in selection.slices]
+            for_workers[name] = dataclasses.replace(selection, manifest=bare_manifest, groups=())
+            features, wanted = selection.features, selection.wanted
+            groups[glob.escape(name)] = {n: _as_read(features[n], wanted) for n in wanted}
         first, *others = groups.values()
         schema = Schema(
             {"*": first} if all(group == first for group in others) else groups,
@@ -62,25 +68,33 @@ class ReadDataset(beam.PTransform):
             begin
             | beam.Create([shards])
             | "Shards" >> SpreadTasks(list)
-            | "Read" >> beam.FlatMap(_records, needed)
+            | "Read" >> beam.FlatMap(_read_shard, for_workers)
         )
         return with_schema(records, schema)
 
 
-def _records(shard: Any, selections: Mapping[str, Any]) -> Iterator[Any]:
+def _read_shard(shard: Any, selections: Mapping[str, Any]) -> Iterator[Any]:
     split, part = shard
     return ((split, example) for example in slice_examples(selections[split], part))
 
 
 def _as_read(feature: Feature, wanted: Sequence[str]) -> Feature:
-    """The reader has applied the scale, the offset and the shift, and made no-data zero."""
-    is_half, needs_raw = feature.encoding == "float16", feature.varies and len(feature.shape) > 1
-    is_converted = feature.encoding == "raw" and (feature.is_affine or feature.shift)
-    is_converted = is_converted or (is_half and needs_raw)
+    """Returns the feature that describes the values as the reader gives them.
+
+    The reader has applied the scale, the offset and the shift, has set no-data to zero, and has
+    turned float16 into float32. A mask or a length is kept only if it is among the `wanted`.
+    """
+    encoding, stored_dtype = feature.encoding, feature.stored_dtype
+    if encoding == "raw" and (feature.is_affine or feature.shift):
+        stored_dtype = feature.dtype
+    elif encoding == "float16" and feature.varies and len(feature.shape) > 1:
+        encoding, stored_dtype = "raw", feature.dtype  # a list cannot have this shape
+    elif encoding == "float16":
+        encoding = "list"
     return dataclasses.replace(
         feature,
-        encoding="list" if is_half and not needs_raw else "raw" if is_half else feature.encoding,
-        stored_dtype=feature.dtype if is_converted else feature.stored_dtype,
+        encoding=encoding,
+        stored_dtype=stored_dtype,
         scale=1.0,
         offset=0.0,
         shift=None,

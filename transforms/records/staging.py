@@ -1,4 +1,10 @@
-"""An element held against a schema, in one form for equal values, and its content's digest."""
+"""Stages the elements of a user's pipeline for `WriteDataset`, in place of a job's decode stage.
+
+Each element is checked against the schema and gets a digest of its content. The elements are then
+grouped into units by ranges of those digests, and each unit is staged as a job's unit is. The unit
+of a record and its place in that unit follow from its content. So the shards depend neither on the
+order in which the elements arrive nor on the workers.
+"""
 
 import dataclasses
 import itertools
@@ -28,14 +34,21 @@ from transforms.io.sources import Source
 from transforms.io.units import UNIT_BYTES, Unit, digest
 from transforms.pipeline import SumTallies
 from transforms.staging.control import RunControl
-from transforms.staging.folder import (
-    Staging,
-    checksum,
-    verify_checksum,
-)
+from transforms.staging.folder import Staging, checksum, verify_checksum
+
+PIPELINE = "pipeline"  # this stands in messages and lists where a job would name an input file
+_SPILL_BYTES = 128 << 20
+_DIGEST_BITS, _BUCKET_BITS = 128, 16
 
 
 class FittedRecord(NamedTuple):
+    """An element that fits the schema, with its values converted to the staged dtypes.
+
+    Attributes:
+        digest: A 128-bit hash of the split and of the values.
+        size: About how many bytes the record takes in memory.
+    """
+
     split: str
     digest: int
     size: int
@@ -43,6 +56,7 @@ class FittedRecord(NamedTuple):
 
 
 def fitted(element: Any, schema: Schema) -> FittedRecord:
+    """Converts an element to the schema's dtypes, or raises `JobError` if it does not fit."""
     split, record = split_and_record(element)
     try:
         features = features_of(splits.checked(split), schema)
@@ -58,18 +72,20 @@ def fitted(element: Any, schema: Schema) -> FittedRecord:
         data = _as_bytes(value)
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
-        size += len(data) + 100  # about what Python adds
+        size += len(data) + 100  # Python's objects add about 100 bytes to each value
     return FittedRecord(split, digest.intdigest(), size, values)
 
 
 def split_and_record(element: Any) -> tuple[str, Mapping[str, Any]]:
+    """Unpacks an element, or raises `JobError` if it is not a pair of a string and a dict."""
     match element:
         case (str() as split, Mapping() as record):
             return split, record
-    raise JobError(f"an element must be (split, dict of values), and one is {element!r:.200}")
+    raise JobError(f"an element must be (split, dict of values), but this one is {element!r:.200}")
 
 
 def features_of(split: str, schema: Schema) -> dict[str, Feature]:
+    """Returns a split's staged features, or raises `ValueError` if the schema lacks the split."""
     try:
         return schema.staged_features(split)
     except StopIteration:
@@ -77,15 +93,18 @@ def features_of(split: str, schema: Schema) -> dict[str, Feature]:
 
 
 def misfit(split: str, record: Mapping[str, Any], fault: object) -> JobError:
+    """Returns the error for a record that does not fit the schema because of `fault`."""
     return JobError(f"{place_of(split, record)} does not fit the schema: {fault}")
 
 
 def place_of(split: str, record: Mapping[str, Any]) -> str:
+    """Returns the words that name a record in a message, such as `the record r1 of train`."""
     named = f"the record {texts([record['id']])[0]}" if "id" in record else "a record"
     return f"{named} of {split}"
 
 
 def _convert_value(feature: Feature, value: Any, schema: Schema) -> Any:
+    """Returns one value of a record in its staged form. A label that is a name stays a string."""
     if feature.label and schema.labels_are_names and np.asarray(value).dtype.kind in "OSU":
         return texts(value) if np.ndim(value) else texts([value])[0]
     if feature.varies and (isinstance(value, str | bytes) or not np.iterable(value)):
@@ -94,6 +113,7 @@ def _convert_value(feature: Feature, value: Any, schema: Schema) -> Any:
 
 
 def _as_bytes(value: Any) -> bytes:
+    """Returns the bytes of a converted value, for the record's digest."""
     if isinstance(value, bytes):
         return bytes(value)
     if isinstance(value, list):
@@ -101,15 +121,11 @@ def _as_bytes(value: Any) -> bytes:
     return value.encode(errors="surrogateescape") if isinstance(value, str) else value.tobytes()
 
 
-# Records to units, by ranges of their digests.
-
-
-_SPILL_BYTES = 128 << 20
-_BUCKET_BITS = 16
+# Grouping the records into units
 
 
 class _Block(NamedTuple):
-    """The records of one bucket of digests, in a spilled file."""
+    """The place in a spill file of the pickled records whose digests fall into one bucket."""
 
     bucket: int
     start: int
@@ -119,6 +135,8 @@ class _Block(NamedTuple):
 
 @dataclasses.dataclass
 class _Spill:
+    """A staged file of records, or some blocks of it. It crosses the shuffle in their place."""
+
     path: str
     blocks: list[_Block]
     num_records: int = 0
@@ -127,11 +145,15 @@ class _Spill:
 
 @dataclasses.dataclass(eq=False)
 class GroupRecords(beam.PTransform):
-    """`FittedRecord` records to `(number, records)` for each unit, and to their count and size in all.
+    """Takes `FittedRecord`s, and groups them into units of about `UNIT_BYTES` by their digests.
+
+    It gives two collections. The first has `(number, values)` for each unit, and `_read_group`
+    turns those values back into records. The second has one element, which is the number of all
+    records and their size in bytes.
 
     Attributes:
-        spill_to: If given, the records wait there and only their places cross the shuffle. That
-            is for a runner whose shuffle is the launcher's memory. The units are the same.
+        spill_to: If given, the records wait in staging and only their places cross the shuffle.
+            That suits a runner that shuffles in the launcher's memory. The units are the same.
     """
 
     spill_to: Staging | None
@@ -150,7 +172,7 @@ class GroupRecords(beam.PTransform):
 
 
 def _read_group(values: Iterable[Any]) -> Iterator[FittedRecord]:
-    """Of a unit that `GroupRecords` gave."""
+    """Yields the records of one unit from `GroupRecords`, reading those that were spilled."""
     for value in values:
         if isinstance(value, FittedRecord):
             yield value
@@ -164,6 +186,8 @@ def _read_group(values: Iterable[Any]) -> Iterator[FittedRecord]:
 
 
 class _SpillRecords(beam.DoFn):
+    """Writes records to staging, sorted by bucket, and gives a `_Spill` for each file."""
+
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
 
@@ -185,8 +209,8 @@ class _SpillRecords(beam.DoFn):
         path = self._staging.locate(self._staging.new_name("records"))
         spill, position = _Spill(path, [], len(self._records), self._size), 0
         with storage.create(path) as file:
-            for bucket, own in itertools.groupby(sorted(self._records, key=_bucket), _bucket):
-                packed = pickle.dumps(list(own), protocol=5)
+            for bucket, group in itertools.groupby(sorted(self._records, key=_bucket), _bucket):
+                packed = pickle.dumps(list(group), protocol=5)
                 file.write(packed)
                 end = position + len(packed)
                 spill.blocks.append(_Block(bucket, position, end, checksum(packed)))
@@ -196,7 +220,8 @@ class _SpillRecords(beam.DoFn):
 
 
 def _bucket(record: FittedRecord) -> int:
-    return record.digest >> (128 - _BUCKET_BITS)
+    """Returns the top bits of a record's digest."""
+    return record.digest >> (_DIGEST_BITS - _BUCKET_BITS)
 
 
 def _count_and_size(item: Any) -> tuple[int, int]:
@@ -204,21 +229,21 @@ def _count_and_size(item: Any) -> tuple[int, int]:
 
 
 def _key_by_unit(item: Any, totals: tuple[int, int], unit_bytes: int) -> Iterator[tuple[int, Any]]:
-    count = totals[1] // unit_bytes + 1
+    """Yields a record, or each unit's part of a `_Spill`, keyed by the number of its unit."""
+    _, total_bytes = totals
+    num_units = total_bytes // unit_bytes + 1
+
+    def unit_of(bucket: int) -> int:
+        return (bucket * num_units) >> _BUCKET_BITS
+
     if isinstance(item, FittedRecord):
-        yield _bucket(item) * count >> _BUCKET_BITS, item
+        yield unit_of(_bucket(item)), item
         return
-    for unit, blocks in itertools.groupby(item.blocks, lambda b: b.bucket * count >> _BUCKET_BITS):
+    for unit, blocks in itertools.groupby(item.blocks, lambda block: unit_of(block.bucket)):
         yield unit, _Spill(item.path, list(blocks))
 
 
-# Records to staged runs, in place of a job's decode stage.
-#
-# Units and each record's place in its unit follow from the records' content, so nothing depends on
-# the order in which they come, or on the workers.
-
-
-PIPELINE = "pipeline"  # stands where a job names an input file
+# Staging the units
 
 
 @dataclasses.dataclass(eq=False)
@@ -253,6 +278,8 @@ class StageRecords(beam.PTransform):
 
 @dataclasses.dataclass(frozen=True)
 class _UnitDecoder:
+    """A `Decoder` that yields records that are already in memory, so `Decode` can stage them."""
+
     records: Sequence[FittedRecord]
 
     def takes(self, source: Source) -> bool:
@@ -261,10 +288,13 @@ class _UnitDecoder:
     def final_batches(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
+        # A new batch starts wherever the split changes, and after every `BATCH_BYTES`.
         ends = itertools.accumulate(record.size for record in self.records)
-        batches = [(r.split, end // BATCH_BYTES) for r, end in zip(self.records, ends)]
-        for (split, _), own in itertools.groupby(range(len(batches)), batches.__getitem__):
-            records = {number: self.records[number].record for number in own}
+        batch_keys = [(record.split, end // BATCH_BYTES) for record, end in zip(self.records, ends)]
+        for (split, _), numbers in itertools.groupby(
+            range(len(batch_keys)), lambda n: batch_keys[n]
+        ):
+            records = {number: self.records[number].record for number in numbers}
             origins = [Origin(sources[0], n, place=place_of(split, r)) for n, r in records.items()]
             ledger.read(len(origins))
             yield Batch.of_records(split, origins, list(records.values()))
@@ -277,10 +307,12 @@ class _UnitDecoder:
 
 
 def _fit_element(element: Any, planned: Any, opened: Any) -> Any:
+    """Calls `fitted`. The side input `opened` makes this wait until the schema is in staging."""
     return fitted(element, planned.schema.load())
 
 
 def _stage_group(group: Any, stage: Any, planned: Any) -> Tally:
+    """Sorts the records of one unit by their digests, stages them, and returns the unit's tally."""
     number, values = group
     records = sorted(_read_group(values), key=lambda record: (record.split, record.digest))
     size, order = sum(record.size for record in records), f"{number:09d}"
@@ -293,6 +325,7 @@ def _stage_group(group: Any, stage: Any, planned: Any) -> Tally:
 def _finish_staging(
     tally: Tally, totals: tuple[int, int], stage: Any, planned: Any, opened: Any
 ) -> Any:
+    """Checks that every record was staged exactly once, and returns the `Decoded` state."""
     control, (num_records, _) = RunControl(stage.staging), totals
     if not control.has_claim():
         raise JobError(

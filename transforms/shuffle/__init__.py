@@ -1,1 +1,1 @@
-"""Sorting across units: merging a split's many runs, and finding what is there twice."""
+"""The stages that sort across units: one merges chunks, and the other finds repeated records."""

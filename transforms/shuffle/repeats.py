@@ -1,7 +1,9 @@
-"""Find files, ids and groups that a data set has twice, or on both sides of training.
+"""The stage that finds duplicates and leaks, by comparing the fingerprints that decoding left.
 
-Each task takes one range of fingerprints from this run's staged runs and from the lists that
-earlier runs have published, so memory does not depend on the size of the data set.
+A duplicate is a file or an id that the data set has twice. A leak is a file, an id or a group that
+is both in a training split and in another split. Each task compares one range of buckets, from this
+run's chunks and from the lists that earlier runs have published. So this run's fingerprints never
+have to be in memory all at once.
 """
 
 import dataclasses
@@ -26,7 +28,7 @@ from transforms.staging.folder import Staging
 from transforms.staging.values import StagedValue, stage_value
 from transforms.tasks import Stage, Task
 
-_TASK_RECORDS = 200_000
+_TASK_RECORDS = 200_000  # one task compares about this many of the run's fingerprints
 _MESSAGES = {
     ("duplicates", "file"): "the same content is in the data set more than once. Remove the copies",
     ("duplicates", "id"): "the same id is in the data set more than once. Remove the copies",
@@ -38,7 +40,11 @@ _MESSAGES = {
 
 @dataclasses.dataclass(frozen=True)
 class FingerprintList:
-    """A file of fingerprints, from the first of `buckets` up to the second."""
+    """An Arrow file of sorted fingerprints, which is published for later runs to compare with.
+
+    Attributes:
+        buckets: The range of buckets that the file covers, as `(start, stop)`.
+    """
 
     path: str
     num_bytes: int
@@ -47,12 +53,18 @@ class FingerprintList:
 
     @classmethod
     def of(cls, path: str, data: bytes, buckets: tuple[int, int]) -> "FingerprintList":
+        """Describes the file at `path`, whose content is `data`."""
         return cls(path, len(data), hashlib.sha256(data).hexdigest(), buckets)
 
 
 @dataclasses.dataclass(frozen=True)
 class Repeats:
-    """What involves this run's records, and this run's fingerprints for later runs."""
+    """The result of the search.
+
+    Attributes:
+        findings: The warnings about those duplicates and leaks that involve this run's records.
+        lists: This run's fingerprints, ready to be published.
+    """
 
     findings: Findings
     lists: list[FingerprintList]
@@ -78,7 +90,7 @@ class FindRepeats(Stage[Merged, Compared]):
     task_noun = "searches for duplicates"
 
     def list_tasks(self, state: Merged) -> list[Task]:
-        """Each task's work is a range of buckets, as `(start, stop)`."""
+        """Returns tasks whose work is a range of buckets, as `(start, stop)`."""
         total = sum(chunk.num_records for chunk in state.tally.load().fingerprints)
         count = min(math.ceil(total / _TASK_RECORDS), chunks.NUM_BUCKETS)
         if not count:
@@ -126,7 +138,7 @@ def encode_list(columns: cols.Columns) -> bytes:
 
 
 def _read_matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
-    """An earlier run's fingerprints that have one of the sorted `keys`."""
+    """Reads an earlier run's list, and returns the fingerprints whose key is in sorted `keys`."""
     data = storage.read(listed.path)
     if hashlib.sha256(data).hexdigest() != listed.sha256:
         advice = f"Rebuild the data set with --force. {REBUILD_CAUTION}"
@@ -142,21 +154,29 @@ def _read_matching(listed: FingerprintList, keys: np.ndarray) -> cols.Columns:
 def _shared_values(
     old: Sequence[cols.Columns], new: cols.Columns
 ) -> Iterator[tuple[list[Fingerprint], list[Fingerprint]]]:
-    """The earlier and the new fingerprints of each value that has several."""
-    keys, counts = np.unique(
-        np.concatenate([c[chunks.KEY] for c in (*old, new)]), return_counts=True
-    )
+    """Yields the earlier and the new fingerprints of each new value whose key occurs again."""
+    all_keys = np.concatenate([columns[chunks.KEY] for columns in (*old, new)])
+    keys, counts = np.unique(all_keys, return_counts=True)
+    # Different values may have the same key, so the fingerprints are grouped by the value itself.
     by_value: dict[tuple[str, str], tuple[list[Fingerprint], list[Fingerprint]]] = {}
     for columns in (*old, new):
         shared = cols.take(columns, np.isin(columns[chunks.KEY], keys[counts > 1]))
         for found in map(Fingerprint, *(fingerprints.texts(shared[name]) for name in FEATURES)):
-            before, now = by_value.setdefault(found[:2], ([], []))
+            before, now = by_value.setdefault((found.kind, found.value), ([], []))
             (now if columns is new else before).append(found)
-    yield from (pair for pair in by_value.values() if pair[1])
+    for before, now in by_value.values():
+        if now:
+            yield before, now
 
 
 def _warn_of_repeats(before: list[Fingerprint], now: list[Fingerprint], findings: Findings) -> None:
-    both, (kind, value, _, _) = before + now, now[0]
+    """Adds warnings for the duplicates and the leak that this run causes with one value.
+
+    Args:
+        before: The value's fingerprints from earlier runs, whose repeats were reported then.
+        now: The value's fingerprints from this run.
+    """
+    both, kind, value = before + now, now[0].kind, now[0].value
 
     def warn(code: str, count: int, places: set[str]) -> None:
         listed = first_few(sorted(places), limit=3)
@@ -167,16 +187,19 @@ def _warn_of_repeats(before: list[Fingerprint], now: list[Fingerprint], findings
     copies = _count_copies(both) - max(_count_copies(before), 1)
     if kind != "group" and copies > 0:
         warn("duplicates", copies, {found.file for found in both})
-    # One file's records may be divided between the sides on purpose.
-    if _is_on_both_sides(both) and not _is_on_both_sides(before) and (kind != "file" or copies > 0):
+    is_new_leak = _is_on_both_sides(both) and not _is_on_both_sides(before)
+    # One file's records may be divided between the sides on purpose, so only a copy of it leaks.
+    if is_new_leak and (kind != "file" or copies > 0):
         warn("leak", 1, {f.file if kind == "file" else f.split for f in both})
 
 
 def _count_copies(prints: list[Fingerprint]) -> int:
-    """A file has a fingerprint for each of its splits."""
+    """Returns how often a value occurs. A file counts once, however many splits it is in."""
     is_file = prints and prints[0].kind == "file"
     return len({found.file for found in prints}) if is_file else len(prints)
 
 
 def _is_on_both_sides(prints: list[Fingerprint]) -> bool:
-    return len({is_training(split) for split in {found.split for found in prints} if split}) == 2
+    """Returns whether a value is both in a training split and in a split of another kind."""
+    splits = {found.split for found in prints if found.split}
+    return {is_training(split) for split in splits} == {True, False}

@@ -69,6 +69,7 @@ class RunControl:
         storage.touch(self.staging.path("claim"))
 
     def has_claim(self) -> bool:
+        """Returns whether the staging folder still belongs to this run."""
         return storage.exists(self.staging.path("claim"))
 
     def stop(self) -> None:
@@ -77,6 +78,7 @@ class RunControl:
             storage.touch(self.staging.path("stop"))
 
     def is_stopped(self) -> bool:
+        """Returns whether the run was stopped, or has lost its claim to a later run."""
         return storage.exists(self.staging.path("stop")) or not self.has_claim()
 
     def raise_if_stopped(self) -> None:
@@ -99,6 +101,7 @@ class RunControl:
         storage.write(self._result_path(type(result)), to_bytes(result, type(result)))
 
     def has_delivered(self, kind: type) -> bool:
+        """Returns whether a pipeline has delivered a result of this class."""
         return storage.exists(self._result_path(kind))
 
     def collect(self, kind: type[_T]) -> _T:
@@ -111,12 +114,15 @@ class RunControl:
     # Progress
 
     def mark_stage_begun(self, stage: str, total_weight: int) -> None:
+        """Records how many bytes a stage's tasks handle in all."""
         self.mark_task_done(stage, _TOTAL_MARK, total_weight)
 
     def mark_task_done(self, stage: str, task_id: str, weight: int, rejects: int = 0) -> None:
+        """Records that a task has handled `weight` bytes, and has found so many bad records."""
         storage.touch(self.staging.path(f"progress/{stage}/{task_id}_{weight}_{rejects}"))
 
     def mark_stage_ended(self, stage: str) -> None:
+        """Records that a stage is complete."""
         self.mark_task_done(stage, _END_MARK, 0)
 
     def progress_of(self, stage: str) -> StageProgress:

@@ -1,6 +1,8 @@
-"""Typed values that lie in staging, so that only their names travel through the pipeline.
+"""Values and lists that are kept in staging, so that only their paths travel through the pipeline.
 
-That keeps the graph the same size for any input, and the local runner's memory small.
+That keeps the pipeline's graph the same size for any input, and the local runner's memory small.
+A value is stored as JSON with a checksum. A list that may be too long for memory is stored as a
+GZIP file of JSON lines.
 """
 
 import dataclasses
@@ -20,25 +22,27 @@ from shardmill import storage
 from shardmill.format.features import Feature, features_from_json, features_to_json
 from shardmill.format.inflate import StreamError, inflated
 from transforms.io.sources import Source
-from transforms.staging.folder import (
-    DamagedStagingError,
-    Staging,
-    append_checksum,
-    strip_checksum,
-)
+from transforms.staging.folder import DamagedStagingError, Staging, append_checksum, strip_checksum
 
 _T = TypeVar("_T")
+_PENDING_BYTES = 1 << 16  # a `LineFile` collects this much text before it compresses any
 
 
 @dataclasses.dataclass(frozen=True)
 class StagedValue(Generic[_T]):
-    """A file is named by its content, so a step that runs twice changes none."""
+    """A small handle of a value in staging.
+
+    The file's name holds a hash of its content, so a step that runs twice changes no file.
+
+    Attributes:
+        kind: The value's type, such as `Tally` or `list[Unit]`.
+    """
 
     path: str
     kind: Any
 
     def load(self) -> _T:
-        """The callers in a process share the value, and must leave it as it is."""
+        """Returns the value. The callers in one process share it, so they must not change it."""
         value: _T = _load(self)
         return value
 
@@ -73,26 +77,30 @@ class PendingFiles:
         return StagedValue(path, kind)
 
     def write(self) -> None:
+        """Writes all the files that were added."""
         for path, data in self._contents.items():
             storage.write(path, data)
 
 
 def to_bytes(value: _T, kind: type[_T]) -> bytes:
+    """Returns the content of a staged file that holds a value of the type `kind`."""
     return append_checksum(
         json.dumps(_converter.unstructure(value, kind), allow_nan=False).encode()
     )
 
 
 def to_plain(value: Any, kind: Any) -> Any:
-    """As JSON would give it back."""
+    """Returns a value of the type `kind` as the dicts, lists and scalars that JSON has."""
     return json.loads(json.dumps(_converter.unstructure(value, kind)))
 
 
 def from_plain(entry: Any, kind: type[_T]) -> _T:
+    """Undoes `to_plain`."""
     return _converter.structure(entry, kind)
 
 
 def read_value(path: str, kind: type[_T]) -> _T:
+    """Reads a file that `to_bytes` made, or raises `DamagedStagingError`."""
     return _converter.structure(json.loads(strip_checksum(storage.read(path), path)), kind)
 
 
@@ -105,16 +113,18 @@ def _is_staged_value(kind: Any) -> bool:
     return typing.get_origin(kind) is StagedValue
 
 
+def _counter_from_json(entry: dict[str, int], kind: Any) -> Counter[int]:
+    return Counter(dict(zip(map(int, entry), entry.values())))  # the keys of JSON are strings
+
+
 _converter = make_converter(detailed_validation=False)
 _converter.register_unstructure_hook_func(_is_staged_value, lambda staged: staged.path)
 _converter.register_structure_hook_func(
     _is_staged_value, lambda path, kind: StagedValue(path, typing.get_args(kind)[0])
 )
-# A split's buckets, which are many.
+# A split's `buckets` have up to 65,536 entries, and cattrs would convert them one at a time.
 _converter.register_unstructure_hook_func(lambda kind: kind == Counter[int], dict)
-_converter.register_structure_hook_func(
-    lambda kind: kind == Counter[int], lambda e, _: Counter(dict(zip(map(int, e), e.values())))
-)
+_converter.register_structure_hook_func(lambda kind: kind == Counter[int], _counter_from_json)
 _converter.register_unstructure_hook(Source, Source.to_json)
 _converter.register_structure_hook(Source, lambda entry, _: Source.from_json(entry))
 _converter.register_unstructure_hook(Schema, Schema.to_json)
@@ -123,14 +133,8 @@ _converter.register_unstructure_hook(Feature, lambda f: features_to_json({f.name
 _converter.register_structure_hook(Feature, lambda e, _: features_from_json(e).popitem()[1])
 
 
-# Staged lists that are too long for memory: GZIP files of JSON lines, written as they grow.
-
-
-_PENDING_BYTES = 1 << 16
-
-
 class LineFile:
-    """No file is made until there is a line."""
+    """Writes a GZIP file of JSON lines. The file is only created when the first line is added."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -139,6 +143,7 @@ class LineFile:
         self._pending = bytearray()
 
     def add(self, line: Any) -> None:
+        """Appends a value as one line of JSON."""
         self._file = self._file or storage.create(self._path)
         self._pending += json.dumps(line).encode() + b"\n"
         if len(self._pending) >= _PENDING_BYTES:
@@ -146,7 +151,7 @@ class LineFile:
             self._pending.clear()
 
     def close(self) -> bool:
-        """Returns whether there is a file."""
+        """Finishes the file, and returns whether any line was added. It may be called twice."""
         if self._file and not self._file.closed:
             with self._file:
                 self._file.write(self._compressor.compress(self._pending))
@@ -155,7 +160,11 @@ class LineFile:
 
 
 def inflated_blocks(path: str) -> Iterator[bytes]:
-    """GZIP's own checksum guards them."""
+    """Yields the text of a `LineFile` in blocks, which need not end where a line ends.
+
+    Raises:
+        DamagedStagingError: The file does not match GZIP's own checksum.
+    """
     with storage.open_read(path) as file:
         stream = inflated(file, "gzip")
         try:

@@ -1,1 +1,1 @@
-"""The write stage: sorted records become shards."""
+"""The write stage, which turns the sorted chunks into shards."""

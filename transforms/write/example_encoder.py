@@ -1,8 +1,15 @@
-"""Columns as serialized `tf.train.Example`s.
+"""Encodes columns as serialized `tf.train.Example`s.
 
-Written by hand, because protobuf, and with it `tfx_bsl`'s coder, orders an Example's features
-anew in each process: the same records would not be the same bytes. Values go in as they lie in
-memory, which is also several times faster.
+This module writes protobuf's wire format itself. The protobuf library, and with it the coder of
+`tfx_bsl`, orders an Example's features anew in each process, so the same records would not give the
+same bytes. Copying the values as they lie in memory is also several times faster.
+
+An Example nests these messages, each as a tag, a length and the content:
+
+    Example > Features > an entry for each feature > its name, and a Feature > a list > the values
+
+All lengths come before the values. So an entry is made of a short head, which is cached because it
+depends only on the name and the size, and a body, which holds the values.
 """
 
 import functools
@@ -15,68 +22,86 @@ from shardmill.format.features import Feature
 from shardmill.format.protos import tensor_header
 from transforms.columns import Columns
 
-# The field that each kind of list has in the message `Feature`.
-_BYTES, _FLOATS, _INTEGERS = b"\x0a", b"\x12", b"\x1a"
-_FIRST, _SECOND = b"\x0a", b"\x12"
+# The tags of the fields 1, 2 and 3 of a message, where each field has a length.
+_FIELD_1, _FIELD_2, _FIELD_3 = b"\x0a", b"\x12", b"\x1a"
+# The message `Feature` has one such field for each kind of list.
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = _FIELD_1, _FIELD_2, _FIELD_3
 
 
 def encode_examples(features: Mapping[str, Feature], columns: Columns) -> list[bytes]:
-    pieces: list[list[Any]] = []
+    """Returns a serialized Example for each record, with the features sorted by name."""
+    heads_and_bodies: list[list[Any]] = []
     for name in sorted(features):
-        pieces += _entries(features[name], columns[name])
-    return [b"".join((_field(_FIRST, sum(map(len, row))), *row)) for row in zip(*pieces)]
+        heads, bodies = _encode_entries(features[name], columns[name])
+        heads_and_bodies += [heads, bodies]
+    return [
+        b"".join((_field_head(_FIELD_1, sum(map(len, pieces))), *pieces))
+        for pieces in zip(*heads_and_bodies)
+    ]
 
 
-def _entries(feature: Feature, column: np.ndarray) -> tuple[list[bytes], list[Any]]:
-    """Each record's entry in the map of features, as a head and a body."""
+def _encode_entries(feature: Feature, column: np.ndarray) -> tuple[list[bytes], list[Any]]:
+    """Returns the head and the body of each record's entry for one feature."""
     name = feature.name
     if feature.dtype == "string":
-        rows = column if feature.varies else ([item] for item in column)
-        bodies: list[Any] = [b"".join(_field(_FIRST, len(i)) + i for i in row) for row in rows]
-        return [_list_head(name, _BYTES, len(body)) for body in bodies], bodies
+        lists = column if feature.varies else ([text] for text in column)
+        bodies: list[Any] = [_encode_texts(texts) for texts in lists]
+        return [_entry_head(name, _BYTES_LIST, len(body)) for body in bodies], bodies
     if feature.encoding == "list" and feature.dtype == "int64":
-        numbers = [row.tolist() for row in column] if feature.varies else _rows(column).tolist()
-        bodies = [_varints(row) for row in numbers]
-        return [_value_head(name, _INTEGERS, len(body), b"") for body in bodies], bodies
-    kind = _FLOATS if feature.encoding == "list" else _BYTES
+        numbers = [row.tolist() for row in column] if feature.varies else _as_rows(column).tolist()
+        bodies = [b"".join(map(_varint, row)) for row in numbers]
+        return [_packed_entry_head(name, _INT64_LIST, len(body), b"") for body in bodies], bodies
+
+    # Lists of floats, and all other encodings, hold the array's own bytes.
+    kind = _FLOAT_LIST if feature.encoding == "list" else _BYTES_LIST
     prefix = tensor_header(feature.fixed_shape) if feature.encoding == "tensor" else b""
     if feature.varies:
         bodies = [row.ravel().view(np.uint8) for row in column]
-        return [_value_head(name, kind, len(body), prefix) for body in bodies], bodies
-    data = _rows(column).view(np.uint8)
-    return [_value_head(name, kind, data.shape[1], prefix)] * len(data), list(data)
+        return [_packed_entry_head(name, kind, len(body), prefix) for body in bodies], bodies
+    data = _as_rows(column).view(np.uint8)
+    return [_packed_entry_head(name, kind, data.shape[1], prefix)] * len(data), list(data)
 
 
-def _rows(column: np.ndarray) -> np.ndarray:
+def _encode_texts(texts: Iterable[bytes]) -> bytes:
+    return b"".join(_field_head(_FIELD_1, len(text)) + text for text in texts)
+
+
+def _as_rows(column: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(column).reshape(len(column), -1)
 
 
 @functools.lru_cache(4096)
-def _value_head(name: str, kind: bytes, size: int, prefix: bytes) -> bytes:
-    """For a list with one length-delimited value: packed numbers, or a single byte string."""
-    inner = _field(_FIRST, len(prefix) + size) + prefix if size or kind == _BYTES else b""
-    return _list_head(name, kind, len(inner) + size) + inner
+def _packed_entry_head(name: str, kind: bytes, size: int, prefix: bytes) -> bytes:
+    """Returns the head of an entry whose list is one field: packed numbers, or one byte string.
+
+    Args:
+        size: The number of bytes in the body.
+        prefix: Bytes that start the field's content, and that are the same in every record.
+    """
+    if not size and kind != _BYTES_LIST:  # an empty list of numbers has no field at all
+        return _entry_head(name, kind, 0)
+    start_of_list = _field_head(_FIELD_1, len(prefix) + size) + prefix
+    return _entry_head(name, kind, len(start_of_list) + size) + start_of_list
 
 
 @functools.lru_cache(4096)
-def _list_head(name: str, kind: bytes, size: int) -> bytes:
+def _entry_head(name: str, kind: bytes, size: int) -> bytes:
+    """Returns the bytes of an entry that come before the `size` bytes of its list's content."""
     key = name.encode()
-    head = _field(kind, size)
-    head = _field(_FIRST, len(key)) + key + _field(_SECOND, len(head) + size) + head
-    return _field(_FIRST, len(head) + size) + head
+    list_head = _field_head(kind, size)
+    feature_head = _field_head(_FIELD_2, len(list_head) + size) + list_head
+    start_of_entry = _field_head(_FIELD_1, len(key)) + key + feature_head
+    return _field_head(_FIELD_1, len(start_of_entry) + size) + start_of_entry
 
 
-def _field(tag: bytes, size: int) -> bytes:
+def _field_head(tag: bytes, size: int) -> bytes:
     return tag + _varint(size)
-
-
-def _varints(numbers: Iterable[int]) -> bytes:
-    return b"".join(map(_varint, numbers))
 
 
 @functools.lru_cache(1 << 16)
 def _varint(number: int) -> bytes:
-    number &= (1 << 64) - 1
+    """Returns an int64 as protobuf writes it, with seven bits in each byte and the lowest first."""
+    number &= (1 << 64) - 1  # a negative number becomes its two's complement
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

@@ -1,4 +1,4 @@
-"""Finished values as float16, and how much smaller that makes the shards."""
+"""Implements `--dtype float16`: it rounds the scaled values, and estimates the space saved."""
 
 from collections.abc import Mapping
 
@@ -19,23 +19,32 @@ _SAMPLE_BYTES = 2 << 20
 
 
 def to_float16(stored: Mapping[str, Feature], columns: cols.Columns) -> cols.Columns:
+    """Returns the columns with those features rounded whose encoding in `stored` is float16.
+
+    Raises:
+        JobError: A value is too large for float16.
+    """
     result = dict(columns)
     for name in float16.names_in(stored):
         values = cols.flat_values(columns[name])
         with np.errstate(over="ignore"):
-            narrow = values.astype("<f2")
-        if (beyond := np.isinf(narrow)).any():
+            rounded = values.astype("<f2")
+        if (is_too_large := np.isinf(rounded)).any():
             raise JobError(
-                f"{name} has the value {values[beyond][0]:g} after scaling, and float16 ends at "
-                f"±{float16.LARGEST:,.0f}. Scale it with --normalize, hold outliers with --clip, or "
-                "build the data set without --dtype float16."
+                f"{name} has the value {values[is_too_large][0]:g} after scaling, and float16 ends "
+                f"at ±{float16.LARGEST:,.0f}. Scale it with --normalize, hold outliers with "
+                "--clip, or build the data set without --dtype float16."
             )
-        result[name] = cols.as_records(narrow, columns[name]) if stored[name].varies else narrow
+        result[name] = cols.as_records(rounded, columns[name]) if stored[name].varies else rounded
     return result
 
 
 def size_ratio(decoded: Decoded, split: str, staging: Staging, settings: SharedOptions) -> float:
-    """Of the shards to those in float32, from the first records of the split's largest run."""
+    """Estimates a split's size on disk as a share of the size that it would have in float32.
+
+    The first records of the split's largest chunk are encoded both ways. The share is 1 if no
+    feature is stored as float16.
+    """
     features = {n: f for n, f in decoded.staged_features(split).items() if f.stored}
     narrow = float16.as_stored(features, settings.dtype)
     if narrow == features:
@@ -51,12 +60,15 @@ def size_ratio(decoded: Decoded, split: str, staging: Staging, settings: SharedO
         data = b"".join(examples)
         return len(isal_zlib.compress(data, 1) if settings.compression == "gzip" else data)
 
-    after = size(encode_examples(narrow, to_float16(narrow, scaled)))
-    return after / size(encode_examples(features, columns))
+    size_in_float16 = size(encode_examples(narrow, to_float16(narrow, scaled)))
+    return size_in_float16 / size(encode_examples(features, columns))
 
 
 def _roughly_scaled(values: np.ndarray, settings: SharedOptions) -> np.ndarray:
-    """How well halves compress depends on where they lie. The sample's own statistics must do."""
+    """Scales a sample by its own statistics, because the data set's may not be known yet.
+
+    The scaling matters, since how well float16 values compress depends on their range.
+    """
     values = values.astype(np.float64)
     if settings.range and settings.normalize != "none" and values.size:
         axes = tuple(range(max(values.ndim - 1, 1))) if settings.per_channel else None

@@ -1,7 +1,7 @@
 """The write stage: each split is cut into shards, and each shard is written by one task.
 
 A shard holds one stretch of its split's records, in the order of their sort keys. Its task reads
-that stretch from every sorted chunk, applies the transform, encodes the records and compresses them.
+that stretch from every sorted chunk, applies the transform, and encodes and compresses the records.
 """
 
 import collections
@@ -86,7 +86,7 @@ class Written(Analyzed):
 
 
 def count_shards(settings: SharedOptions, num_records: int, num_bytes: int) -> int:
-    """Returns the number of shards for a split that takes `num_bytes` on disk. None is empty."""
+    """Returns the number of shards for a split of `num_bytes` on disk, leaving no shard empty."""
     by_size = math.ceil(num_bytes / (settings.shard_size or DEFAULT_SHARD_SIZE))
     return min(settings.num_shards or by_size, num_records)
 
