@@ -51,8 +51,12 @@ class BundleRunner(fn_runner.FnApiRunner):
 
 
 def _stage_name(descriptor: Any) -> str:
-    """Returns the name of the top-level transform to which most of a stage's steps belong."""
-    names = sorted(step.unique_name.partition("/")[0] for step in descriptor.transforms.values())
+    """Returns the name of the top-level transform to which most of a stage's steps belong.
+
+    `AnalyzeAndWrite` only groups several stages of a job, so its parts count as top-level.
+    """
+    paths = (step.unique_name for step in descriptor.transforms.values())
+    names = sorted(path.removeprefix("AnalyzeAndWrite/").partition("/")[0] for path in paths)
     return str(collections.Counter(names).most_common(1)[0][0])
 
 
