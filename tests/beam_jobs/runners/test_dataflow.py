@@ -75,9 +75,9 @@ def test_each_jobs_description(gcs, job_inputs, name):
     assert {
         "Decode/Units/Spread",
         "Decode/FanOut" if name == "har" else "Decode/Stage",  # only an archive fans out
-        "Analyze/Analyzers",
-        "WriteShards/Tasks/Spread",
-        "Publish",
+        "AnalyzeAndWrite/Analyze/AnalyzeDataset",
+        "AnalyzeAndWrite/WriteShards/Tasks/Spread",
+        "Deliver",
     } < steps
 
 

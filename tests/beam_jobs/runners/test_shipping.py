@@ -24,9 +24,10 @@ def test_the_wheel_pins_every_library_that_a_worker_may_need(tmp_path, monkeypat
 def test_beams_s3_flags_need_no_boto3_which_the_wheel_leaves_out():
     code = (
         "import sys; sys.modules['boto3'] = None\n"
-        "from transforms.io import store_clients\n"
-        "with store_clients.configured({'s3_region_name': 'eu-west-1'}):\n"
-        "    filesystem = store_clients.place_of('s3://bucket/a').store.filesystem\n"
+        "from shardmill import storage\n"
+        "from transforms.io import s3_options\n"
+        "with s3_options.configured({'s3_region_name': 'eu-west-1'}):\n"
+        "    filesystem = storage.store_of('s3://bucket/a').filesystem\n"
         "print(filesystem.client_kwargs['region_name'])"
     )
     assert python(code) == "eu-west-1\n"

@@ -1,5 +1,6 @@
 import random
 import tarfile
+import zipfile
 
 import pytest
 
@@ -81,5 +82,6 @@ def test_damage_that_would_hide_members_is_refused(tmp_path):
 
 
 def test_a_zip_of_more_than_65535_members_is_whole(tmp_path):
-    path = write_zip(tmp_path / "a.zip", dict.fromkeys(map(str, range(65_540)), b""))
+    files = dict.fromkeys(map(str, range(65_540)), b"")
+    path = write_zip(tmp_path / "a.zip", files, zipfile.ZIP_STORED)
     assert sum(piece.count for piece in pieces.divided(unit_of(path))) == 65_540

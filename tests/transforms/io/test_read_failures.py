@@ -15,10 +15,10 @@ import shapely
 
 from beam_jobs import Audio, BadRecord, Feature, FileJob, Har, Schema, Sentinel2, Yt8m
 from shardmill import storage
+from shardmill.storage import local
 from tests import inputs
 from tests.outputs import parts_of
 from tests.transforms.audio.test_clips import FORMATS, encoded
-from transforms.decode.decoder import DecodeSettings, RejectLimit
 from transforms.decode.unit_staging import stage_unit
 from transforms.io import read_failures
 from transforms.io.sources import Source
@@ -90,7 +90,7 @@ class FailingFile(io.FileIO):
 def disk(tmp_path, monkeypatch):
     disk = Disk(tmp_path / "in")
     disk.folder.mkdir()
-    monkeypatch.setattr(storage, "open", disk.open, raising=False)
+    monkeypatch.setattr(local, "open", disk.open, raising=False)
     return disk
 
 
@@ -99,16 +99,18 @@ def staged(job, folder):
     polygons._load.cache_clear()
     storage.delete_tree(str(folder))
     plan, staging = job.final_plan(), Staging(str(folder))
-    settings = DecodeSettings(job, 0, RejectLimit(1e9))
     count = 0
     for part in (part for unit in into_units(plan.sources, "") for part in parts_of(unit, job)):
         try:
-            tally = stage_unit(part, plan.schema, staging, settings)
+            tally = stage_unit(
+                part, job.final_batches, plan.schema, staging, seed=0, max_rejects=1e9
+            )
         except OSError:
             assert not storage.exists(staging.unit_commit(part.id))
             raise
         assert not tally.failures and not tally.rejected
-        count += sum(run.num_records for split in tally.splits.values() for run in split.runs)
+        for split in tally.splits.values():
+            count += sum(chunk.num_records for chunk in split.chunks)
     return count
 
 

@@ -13,7 +13,7 @@ from beam_jobs.runners import beam_options, remote
 from tests.beam_jobs.runners.servers import free_port
 from tests.inputs import write_files
 from tests.words import Words
-from transforms.staging.control import StopFlag
+from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
 
 
@@ -67,17 +67,19 @@ def service():
 
 
 @pytest.fixture
-def stop(tmp_path):
-    return StopFlag(Staging(str(tmp_path)))
+def control(tmp_path):
+    control = RunControl(Staging(str(tmp_path)))
+    control.claim()
+    return control
 
 
 @pytest.fixture
-def follow(service, stop, monkeypatch):
+def follow(service, control, monkeypatch):
     monkeypatch.setattr(remote, "POLL_SECONDS", 0)
 
     def follow(*more, has_delivered=False):
         options = beam_options.parse([*flags(service.port), *more], Words(input="a", output="b"))
-        job = remote.RemoteJob(options, stop, lambda: has_delivered, print)
+        job = remote.RemoteJob(options, control, lambda: has_delivered, print)
         pipeline = beam.Pipeline(options=options)
         _ = pipeline | beam.Impulse()
         job.run(pipeline)
@@ -100,11 +102,11 @@ def test_a_job_server_that_is_not_there_fails_before_anything_is_staged(tmp_path
     assert not (tmp_path / "out").exists()
 
 
-def test_a_broken_stream_and_missed_polls_do_not_end_the_wait(service, follow, stop):
+def test_a_broken_stream_and_missed_polls_do_not_end_the_wait(service, follow, control):
     gap = [None] * remote.JOB_SERVER_UNANSWERED_POLLS
     service.polls = [*gap, "RUNNING", *gap, "DONE"]
     follow()
-    assert not service.polls and not service.cancelled and not stop.is_set()
+    assert not service.polls and not service.cancelled and not control.is_stopped()
 
 
 def test_a_job_that_fails_out_of_sight_fails_the_run(service, follow):
@@ -113,10 +115,10 @@ def test_a_job_that_fails_out_of_sight_fails_the_run(service, follow):
         follow()
 
 
-def test_a_job_that_stays_out_of_sight_is_stopped_unless_it_has_delivered(service, follow, stop):
+def test_a_job_that_stays_out_of_sight_is_stopped_unless_it_has_delivered(service, follow, control):
     service.polls = []
     follow(has_delivered=True)
-    assert not service.cancelled and not stop.is_set()
+    assert not service.cancelled and not control.is_stopped()
     with pytest.raises(JobError, match="has not answered"):
         follow()
-    assert service.cancelled and stop.is_set()
+    assert service.cancelled and control.is_stopped()

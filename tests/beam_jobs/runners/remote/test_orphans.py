@@ -13,14 +13,13 @@ from apache_beam.runners.runner import PipelineRunner
 
 from beam_jobs import JobError
 from beam_jobs.launch import run as launch
-from beam_jobs.launch.execution import JobPipeline
+from beam_jobs.launch.execution import Execution
 from beam_jobs.output import locking
 from beam_jobs.runners import beam_options, remote
 from tests.inputs import write_files
 from tests.outputs import tree
 from tests.words import Words, words
-from transforms.staging.control import Mailbox
-from transforms.write.written import Outcome
+from transforms.write.stage import Written
 
 FLAGS = [
     f"--runner={__name__}.KeepingRunner",
@@ -132,7 +131,7 @@ def test_a_job_that_lost_its_lease_leaves_the_later_runs_output_alone(
 
 
 def test_a_lease_that_is_lost_while_planning_deletes_nothing(launch_with, out, monkeypatch):
-    plan, theirs = launch.PreparedRun, {".shardmill-staging/theirs/shard": "records"}
+    plan, theirs = launch.prepare, {".shardmill-staging/theirs/shard": "records"}
 
     def slow_plan(*arguments):
         prepared = plan(*arguments)
@@ -140,7 +139,7 @@ def test_a_lease_that_is_lost_while_planning_deletes_nothing(launch_with, out, m
         write_files(out, theirs)
         return prepared
 
-    monkeypatch.setattr(launch, "PreparedRun", slow_plan)
+    monkeypatch.setattr(launch, "prepare", slow_plan)
     with pytest.raises(JobError, match="lease expired"):
         launch_with(None)
     assert list(tree(out)) == list(theirs)
@@ -149,22 +148,21 @@ def test_a_lease_that_is_lost_while_planning_deletes_nothing(launch_with, out, m
 @pytest.mark.parametrize("has_published", [False, True])
 def test_a_templates_last_step_needs_the_lease(launch_with, out, monkeypatch, has_published):
     monkeypatch.setattr(beam_options, "is_template", lambda options: True)
-    submit, kept = JobPipeline.submit, []
+    submit, kept = Execution.submit, []
 
-    def without_last_step(pipeline, planned, last_step):
-        mailbox = Mailbox(pipeline.stages.staging)
-        submit(pipeline, planned, mailbox.deliver)
-        kept.extend([last_step, mailbox.collect(Outcome)])
+    def without_last_step(execution, temp_dir, last_step):
+        submit(execution, temp_dir)
+        kept.extend([last_step, execution._control.collect(Written)])
 
-    monkeypatch.setattr(JobPipeline, "submit", without_last_step)
+    monkeypatch.setattr(Execution, "submit", without_last_step)
     launch_with(lambda run_job: run_job())
-    last_step, outcome = kept
-    last_step(outcome) if has_published else drop_leases(out)
+    last_step, written = kept
+    last_step(written) if has_published else drop_leases(out)
     with locking.locked(str(out)):
         write_files(out, {".shardmill-staging/theirs/shard": "records"})
         before = tree(out)
         with contextlib.nullcontext() if has_published else pytest.raises(JobError, match="lease"):
-            last_step(outcome)
+            last_step(written)
         assert tree(out) == before
     assert (out / "manifest.json").exists() == has_published
 
