@@ -76,7 +76,7 @@ def _single_run(stored: Mapping[str, Any]) -> dict[str, Any]:
         }
     return {
         "time": None,
-        "counts": stored["counts"],
+        "counts": stored.get("counts"),
         "splits": splits,
         "label_counts": dict(labels),
         "statistics": {},

@@ -41,3 +41,11 @@ def test_it_equals_its_json_and_its_pickle_but_not_that_of_another_folder(tmp_pa
     assert manifest != CONTENT | {"job": "other"} and manifest != list(CONTENT)
     shutil.copy(DATA / "manifest.json", tmp_path)
     assert read_manifest(tmp_path) != manifest
+
+
+def test_a_manifest_without_counts_opens_because_reading_does_not_need_them(tmp_path):
+    content = {key: value for key, value in CONTENT.items() if key != "counts"}
+    (tmp_path / "manifest.json").write_text(json.dumps(content))
+    manifest = read_manifest(tmp_path)
+    assert manifest.splits["train"].num_records == 12
+    assert [run["counts"] for run in manifest.runs] == [None]
