@@ -8,14 +8,15 @@ from tests.inputs import write_videos
 
 @pytest.fixture(scope="package")
 def videos(tmp_path_factory):
-    """101 training videos in 11 shards a view, more than are read at once, and 5 others."""
+    """Returns a data set of 101 training videos and 5 validation videos.
+
+    Each training view has 11 shards, which is more than the readers open at once.
+    """
     folder = tmp_path_factory.mktemp("videos")
     write_videos(folder / "in" / "train0.tfrecord", 101)
     write_videos(folder / "in" / "validate0.tfrecord", 5, first=200)
-    views = "all,first_half,frames"
-    Yt8m(
-        input=folder / "in", output=folder / "out", views=views, num_shards=11, normalize="zscore"
-    ).run()
+    options = {"views": "all,first_half,frames", "num_shards": 11, "normalize": "zscore"}
+    Yt8m(input=folder / "in", output=folder / "out", workers=1, **options).run(quiet=True)
     return folder / "out"
 
 

@@ -93,16 +93,14 @@ def test_a_flipped_byte_at_any_position_never_gives_wrong_data(tmp_path, compres
         (tmp_path / "flipped").write_bytes(damaged)
         found, error = read_until_damage(tmp_path / "flipped")
         assert found == records[: len(found)]
-        assert error or (
-            compression and found == records
-        )  # a GZIP header has bytes that say nothing
+        # Some bytes of a GZIP header mean nothing, so flipping one of those is no damage.
+        assert error or (compression and found == records)
         if not compression:
             theirs = []
             with pytest.raises(tf.errors.OpError):
                 if "over the limit" not in error.cause:
-                    theirs.extend(
-                        tf.data.TFRecordDataset(str(tmp_path / "flipped")).as_numpy_iterator()
-                    )
+                    # This stock reader builds no graph, unlike a `TFRecordDataset`.
+                    theirs.extend(tf.compat.v1.io.tf_record_iterator(str(tmp_path / "flipped")))
             assert theirs == found
 
 

@@ -36,7 +36,7 @@ CASES = [
 LABEL = raw("label", "int64", offset=-1, length="n", label=True)
 
 
-class StagedValue(FileJob):
+class RawFeatures(FileJob):
     name = "stored"
 
     def schema(self):
@@ -49,7 +49,8 @@ class StagedValue(FileJob):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("stored")
-    StagedValue(input=inputs.write_files(root / "in", {"a": "x"}), output=root / "out").run()
+    source = inputs.write_files(root / "in", {"a": "x"})
+    RawFeatures(input=source, output=root / "out", workers=1).run(quiet=True)
     return root / "out"
 
 
@@ -62,7 +63,7 @@ def test_values_are_scaled_whatever_their_dtype(folder, reader):
         example = {name: values[0].numpy() for name, values in batch.items()}
     else:
         example = {
-            name: values[0] for name, values in load_transform(folder, StagedValue)("x").items()
+            name: values[0] for name, values in load_transform(folder, RawFeatures)("x").items()
         }
     for feature, _, expected in CASES:
         wanted = np.array(expected, feature.dtype)

@@ -20,6 +20,7 @@ def ids(dataset):
 
 
 def loaded_ids(folder, split="train/all", **options):
+    options.setdefault("batch_size", 32)  # Batches give the same order, and are faster to fetch.
     return ids(shardmill.load(folder, split, features=["id"], **options).as_numpy_iterator())
 
 

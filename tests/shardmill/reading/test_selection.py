@@ -10,7 +10,6 @@ import shardmill
 from tests.shardmill.reading.numbered import indexed, iterated, label_of, loaded, write_numbered
 
 ALL_THREE = pytest.mark.parametrize("read", [loaded, iterated, indexed])
-STREAMS = pytest.mark.parametrize("read", [loaded, iterated])
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["index", "no index"])
@@ -138,8 +137,10 @@ def test_ranks_and_workers_combine(small, appended):
         iterated(small, shard=(0, 66), equal_parts=True)
 
 
-@STREAMS
-def test_appended_records_are_in_every_part_and_every_tenth(appended, read):
+# Both readers follow the same lanes. `load` traces a graph for each lane, so it gets fewer runs.
+@pytest.mark.parametrize(("read", "later_runs"), [(loaded, 4), (iterated, 30)])
+def test_appended_records_are_in_every_part_and_every_tenth(tmp_path, read, later_runs):
+    appended = write_numbered(tmp_path, [[10_000] * 2, *[[6_000 // later_runs]] * later_runs])
     epoch = read(appended, shuffle=True, seed=0)
     parts = [read(appended, shuffle=True, seed=0, shard=(index, 4)) for index in range(4)]
     assert sorted(epoch) == sorted(itertools.chain(*parts)) == list(range(26_000))
