@@ -10,7 +10,7 @@ import rasterio
 
 from beam_jobs import JobError, Sentinel2
 from benchmarks.scenes import write_scenes
-from shardmill import storage
+from shardmill.storage.objects import ObjectStore
 from tests.inputs import write_raster, write_scene
 from tests.outputs import decoded, shard_hashes
 from transforms.sentinel2.scenes import cutting, observations
@@ -22,11 +22,12 @@ def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypat
     fsspec.filesystem("memory").put(f"{tmp_path}/", "/scenes", recursive=True)
     monkeypatch.setattr(cutting, "BLOCK_BYTES", cutting.BLOCK_BYTES // 4**2)
     fetched, pixels = [], []
-    read_range, read_stored = storage.read_range, observations.read_stored
+    read, read_stored = ObjectStore.read, observations.read_stored
 
-    def fetch(path, start, count):
-        fetched.append(count)
-        return read_range(path, start, count)
+    def fetch(store, path, start, stop):
+        data = read(store, path, start, stop)
+        fetched.append(len(data))
+        return data
 
     def decode(raster, bands, window, *others):
         top, left, height, width = window
@@ -39,7 +40,7 @@ def test_twelve_dates_of_tiled_jpeg_2000_are_read_about_once(tmp_path, monkeypat
         pixels.append(math.prod(sides))
         return read_stored(raster, bands, window, *others)
 
-    monkeypatch.setattr(storage, "read_range", fetch)
+    monkeypatch.setattr(ObjectStore, "read", fetch)
     monkeypatch.setattr(observations, "read_stored", decode)
     result = decoded(Sentinel2, "memory://scenes", tile_size=24, bands=["B2", "B5"])
     assert len(result.plan.sources) > 3 and result.counts == {"train": 57**2}
