@@ -90,7 +90,7 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
     parser = _Parser(
         prog=prog,
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
-        description=job_class.__doc__,
+        description=(job_class.__doc__ or "").partition("\n\n")[0],
         epilog="Beam's own options, such as --runner, --flink_master and --project, are passed on "
         "to Beam. The exit status is 0 for success, 1 for bad data or a failed run, 2 for wrong "
         "usage, and 3 if the store failed and it is not known whether the run was published.",
