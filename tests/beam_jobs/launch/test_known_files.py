@@ -1,5 +1,6 @@
 """A file is known by its content, wherever it lies and whatever its time."""
 
+import importlib
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from beam_jobs import JobError, UsageError, option
 from beam_jobs.cli import main
 from shardmill import storage
 from tests.inputs import write_files, write_tar
-from tests.outputs import command, manifest, tree
+from tests.outputs import manifest, tree
 from tests.words import Words, held, words
 
 FILES = {"train/cat/1.txt": "a\nb\n", "train/dog/1.txt": "c\n", "test/cat/2.txt": "d\n"}
@@ -33,12 +34,29 @@ class Scene:
         return self.run(source, append=True, **options)
 
 
+@pytest.fixture(scope="module")
+def first_runs(tmp_path_factory):
+    """Writes one data set from loose files and one from an archive, and keeps a copy of both."""
+    root = tmp_path_factory.mktemp("scenes")
+    loose, packed = Scene(root / "live/loose"), Scene(root / "live/packed")
+    write_files(loose.source, FILES)
+    packed.source.mkdir(parents=True)
+    write_tar(packed.source / "all.tar", FILES, "w")
+    loose.run()
+    packed.run()
+    shutil.copytree(root / "live", root / "saved")
+    return root
+
+
+def restored(root, name):
+    """A data set records its input's paths and times, so the copy goes back to the same place."""
+    shutil.rmtree(root / "live" / name)
+    return Scene(shutil.copytree(root / "saved" / name, root / "live" / name))
+
+
 @pytest.fixture
-def scene(tmp_path):
-    made = Scene(tmp_path)
-    write_files(made.source, FILES)
-    made.run()
-    return made
+def scene(first_runs):
+    return restored(first_runs, "loose")
 
 
 def as_format_1(out):
@@ -120,11 +138,9 @@ def test_an_unchanged_rerun_opens_no_input_even_after_a_touch(scene, monkeypatch
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])
-def test_an_archive_that_is_unpacked_or_grows(tmp_path, is_format_1):
-    scene = Scene(tmp_path)
-    scene.source.mkdir()
-    archive = write_tar(scene.source / "all.tar", FILES, "w")
-    scene.run()
+def test_an_archive_that_is_unpacked_or_grows(first_runs, is_format_1):
+    scene = restored(first_runs, "packed")
+    archive = scene.source / "all.tar"
     if is_format_1:
         as_format_1(scene.out)
     write_files(scene.source, FILES | {"test/dog/9.txt": "z\n"})
@@ -220,23 +236,26 @@ class Scaled(FileJob):
 
     def records(self, source):
         yield {"x": FACTOR * int(source.read())}
-
-Scaled.main()
 """
 
 
-def test_an_append_refuses_a_change_to_the_jobs_code(tmp_path):
-    def append(status):
-        arguments = ("job.py", "--input=in", "--output=out", "--append")
-        return command(*arguments, program=(sys.executable,), cwd=tmp_path, status=status).stderr
+def test_an_append_refuses_a_change_to_the_jobs_code(tmp_path, monkeypatch):
+    def append():
+        try:
+            job_class = importlib.import_module("scaled_job").Scaled
+            return Scene(tmp_path, job_class).append()
+        finally:  # so that the next call imports the files as they are then
+            sys.modules.pop("scaled_job", None)
+            sys.modules.pop("units", None)
 
-    files = {"job.py": JOB, "units.py": "FACTOR = 1", "in/a": "1"}
-    write_files(tmp_path, files)
-    append(0)
+    files = {"scaled_job.py": JOB, "units.py": "FACTOR = 1", "in/a": "1"}
+    monkeypatch.syspath_prepend(write_files(tmp_path, files))
+    assert [append().status, append().status] == ["written", "unchanged"]
     before = manifest(tmp_path / "out")
-    for name in ("job.py", "units.py"):
+    for name in ("scaled_job.py", "units.py"):
         write_files(tmp_path, files | {name: files[name] + "\nFACTOR = 10", "in/b": "2"})
-        assert "the job's code changed" in append(2)
+        with pytest.raises(UsageError, match="the job's code changed"):
+            append()
     assert manifest(tmp_path / "out") == before
 
 

@@ -9,35 +9,29 @@ import os
 import random
 import shutil
 
-import pytest
-
 from beam_jobs import JobError
-from shardmill import storage
+from tests.beam_jobs.output import disk_changes
 from tests.inputs import write_tar
 from tests.words import Words, words
+
+# An overwrite makes about this many changes, so a kill may come before or after its commit.
+MAX_CHANGES = 50
 
 
 class Killed(BaseException):
     pass
 
 
-@contextlib.contextmanager
 def dying_at(count):
     """From this change to the output on, none takes effect, as if the process were gone."""
     changes = itertools.count()
 
-    def mortal(step):
-        def wrapped(path, *rest):
-            if "/progress/" not in path and next(changes) >= count:
-                raise Killed
-            return step(path, *rest)
+    def die_or_change(do_it, step, paths):
+        if next(changes) >= count:
+            raise Killed
+        do_it()
 
-        return wrapped
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("move", "delete", "delete_tree"):
-            patch.setattr(storage, name, mortal(getattr(storage, name)))
-        yield
+    return disk_changes.intercepted(die_or_change)
 
 
 class Nights:
@@ -127,6 +121,7 @@ class Nights:
         place = luck.choice(["day1", "day2", "day1/sub"]), luck.choice(["cat", "dog"])
         spelling = luck.choice(["folder", "glob", "files", "below", "packed"])
         flag = luck.choice(["append", "append", "overwrite"])
+        death = dying_at(index % MAX_CHANGES)
         steps = {
             "add": (4, lambda: self.add(place, name)),
             "move": (2, lambda: self.transfer(index, place, shutil.move)),
@@ -139,7 +134,7 @@ class Nights:
             "link": (1, lambda: self.link(index)),
             "append": (5, lambda: self.run(spelling, index, append=True)),
             "overwrite": (1, lambda: self.run(spelling, index, overwrite=True)),
-            "kill": (2, lambda: self.run(spelling, index, dying_at(index % 25), **{flag: True})),
+            "kill": (2, lambda: self.run(spelling, index, death, **{flag: True})),
         }
         [chosen] = luck.choices(list(steps), [weight for weight, _ in steps.values()])
         print(chosen, place, name, index, spelling, flag)  # shown if the test fails

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from beam_jobs import Feature, Har, JobError, Plan, Schema, Source, UsageError
-from beam_jobs.launch.reruns.decision import RerunState, decide
-from beam_jobs.launch.reruns.provenance import Code
+from beam_jobs.launch.reruns.decision import RerunState, TableChanges, decide
+from beam_jobs.launch.settings import CodeHashes, Settings
 from beam_jobs.output.input_lists import InputFile
 from shardmill.format.manifest import Manifest
 
@@ -18,26 +18,29 @@ ALIKE = dataclasses.replace(MOVED, digest="other")
 REGROUPED = dataclasses.replace(MOVED, root="test")
 
 
-def decided(previous, sources, side=(), schema=SCHEMA, code=None, damage=(), **options):
+def decided(previous, sources, side=(), schema=SCHEMA, code=None, state=None, **options):
+    """Decides about `previous`, which has seen the file A. `state` sets fields of `RerunState`."""
     found = [
         InputFile(s.path, s.name, s.size, s.modified, role, s.lineage, s.digest)
         for role, own in (("data", sources), ("side", side))
         for s in own
     ]
-    held = decided(None, [A]).inputs if previous else []
-    evidence = RerunState(Code(code), found, held, damage=damage)
-    return decide(
-        previous, Plan(sources, schema, side), Har(input="/in", output="/out", **options), evidence
-    )
+    seen = decided(None, [A]).inputs if previous else []
+    settings = Settings.of(Har(input="/in", output="/out", **options))
+    settings = dataclasses.replace(settings, code=CodeHashes(code))
+    plan = Plan(sources, schema, side)
+    return decide(previous, plan, settings, RerunState(found, seen, **(state or {})))
 
 
 def data_set():
     options = Har(input="/in", output="/out").recorded_options()
     content = {
+        "format_version": 2,
         "job": "har",
         "options": options,
         "classes": None,
         "runs": [{}],
+        "transform": {},
         "schema": SCHEMA.to_json(),
     }
     return Manifest("/out", content, {})
@@ -60,7 +63,9 @@ CASES = {
     "new side file": ({"sources": [A], "side": [TABLE]}, "1 new input", WRITE_A, "table is new"),
     "seed": ({"sources": [A], "seed": 1}, "--seed was 0", WRITE_A, "--seed was 0 and is now 1"),
     "shards": ({"sources": [A], "num_shards": 2}, "--num-shards was not set", WRITE_A, KEEP),
-    "damage": ({"sources": [A], "damage": ["cut"]}, "cut", WRITE_A, "cut. Rebuild"),
+    "damage": ({"sources": [A], "state": {"damage": ["cut"]}}, "cut", WRITE_A, "cut. Rebuild"),
+    "all too young": ({"sources": [], "state": {"young_paths": [B.path]}}, KEEP, KEEP, KEEP),
+    "one too young": ({"sources": [A], "state": {"young_paths": [B.path]}}, KEEP, KEEP, KEEP),
     "features": (
         {"sources": [B], "schema": Schema.of([Feature("y")])},
         "1 new input",
@@ -88,3 +93,20 @@ def test_a_rerun(case, flag):
 def test_a_first_or_forced_run_writes_everything(previous, options):
     decision = decided(previous, [A], **options)
     assert (decision.action, decision.sources) == WRITE_A
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"append": True}])
+def test_a_lost_index_asks_for_the_index_command_and_not_for_a_rebuild(options):
+    with pytest.raises(JobError, match="shardmill index /out") as refusal:
+        decided(data_set(), [A], state={"lost_indexes": ["indexes/a"]}, **options)
+    assert "--overwrite" not in str(refusal.value)
+
+
+def test_an_append_reads_a_file_again_that_a_new_row_admits_and_refuses_a_changed_row():
+    def append(changes):
+        return decided(data_set(), [A], state={"table_changes": changes}, append=True)
+
+    decision = append(TableChanges(files_to_retry={A.path}))
+    assert (decision.action, decision.sources) == ("append", [A])
+    with pytest.raises(JobError, match="/in/a: the tables or lists say"):
+        append(TableChanges(contradicted=[A.path]))

@@ -65,12 +65,10 @@ def test_bundles_that_run_twice_count_once(reference, tmp_path):
     assert (summary.read, summary.written) == (96, 96)
 
 
-def test_small_chunks_and_merged_runs_give_the_same_records_in_order(
-    reference, tmp_path, monkeypatch
-):
+def test_small_and_merged_chunks_give_the_same_records_in_order(reference, tmp_path, monkeypatch):
     publish, merged = Publisher.publish, []
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(merging, "MAX_RUNS", 2)
+    monkeypatch.setattr(merging, "MAX_CHUNKS", 2)
     monkeypatch.setattr(
         Publisher, "publish", lambda *a: merged.extend(tmp_path.rglob("merged/*")) or publish(*a)
     )

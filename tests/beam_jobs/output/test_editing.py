@@ -13,7 +13,7 @@ import pytest
 import shardmill
 from beam_jobs import Har, JobError
 from beam_jobs.cli import main
-from shardmill import storage
+from shardmill.storage.local import LocalStore
 from tests.inputs import csv_line, har_values, write_files
 from tests.outputs import command, manifest, tree
 
@@ -148,13 +148,13 @@ def test_a_file_managers_file_among_the_leases_is_ignored(out):
 
 @pytest.mark.parametrize("name", ["rollback", "index"])
 def test_a_full_disk_is_explained(out, name, monkeypatch, capsys):
-    def full(path):
+    def full(store, path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if name == "index":
         next(out.glob("indexes/train/*")).unlink()
     before = manifest(out)
-    monkeypatch.setattr(storage, "create", full)
+    monkeypatch.setattr(LocalStore, "create", full)
     assert main([name, str(out)]) == 1
     assert f"{out}: No space left on device. Make room" in capsys.readouterr().err
     assert manifest(out) == before

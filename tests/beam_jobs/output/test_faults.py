@@ -21,7 +21,7 @@ import shardmill
 from beam_jobs import Yt8m
 from beam_jobs.cli import main, synthetic
 from beam_jobs.output.folder import OutputFolder
-from shardmill import storage
+from tests.beam_jobs.output import disk_changes
 from tests.outputs import SHARDMILL, by_id, command, manifest, shard_hashes, tree
 
 KINDS = ("first", "overwrite", "append")
@@ -30,7 +30,7 @@ KINDS = ("first", "overwrite", "append")
 LANDMARKS = (
     (".shardmill-staging/units/*.json", 0.2),
     (".shardmill-staging/*/shards/*", 0.3),
-    (".shardmill-staging/*/receipts-*", 0.06),
+    (".shardmill-staging/*/shards-*", 0.06),
     (".shardmill-staging/journal.json", 0.03),
     (".shardmill-staging", 6.0),
 )
@@ -157,23 +157,17 @@ def test_kill_9_at_a_random_moment(scenario, tmp_path, kill):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_crash_after_each_step_of_publishing(scenario, tmp_path, monkeypatch, kind):
+def test_a_crash_after_each_step_of_publishing(scenario, tmp_path, kind):
     out = scenario.start(kind, tmp_path / "out")
     crashes = []
 
-    def then_snapshot(step):
-        def wrapped(*arguments):
-            step(*arguments)
-            if (out / ".shardmill-staging" / "journal.json").exists() or crashes:
-                crashes.append(
-                    shutil.copytree(out, tmp_path / f"crash{len(crashes)}", copy_function=os.link)
-                )
+    def change_and_take_a_snapshot(do_it, step, paths):
+        do_it()
+        if (out / ".shardmill-staging" / "journal.json").exists() or crashes:
+            snapshot = tmp_path / f"crash{len(crashes)}"
+            crashes.append(shutil.copytree(out, snapshot, copy_function=os.link))
 
-        return wrapped
-
-    with monkeypatch.context() as patch:
-        for name in ("move", "delete"):
-            patch.setattr(storage, name, then_snapshot(getattr(storage, name)))
+    with disk_changes.intercepted(change_and_take_a_snapshot, disk_changes.FILE_STEPS):
         scenario.job(kind, out).run()
     assert len(crashes) > 12
     for crash in crashes:

@@ -9,8 +9,9 @@ import pytest
 import shardmill
 from beam_jobs.cli import main
 from beam_jobs.output import locking
-from shardmill import storage
 from shardmill.format import file_names
+from shardmill.storage.local import LocalStore
+from tests.beam_jobs.output import disk_changes
 from tests.outputs import manifest, serialized, shards, tree
 from tests.release import values
 from tests.release.cases import CASES, add_second_batch, printed, printed_json
@@ -111,16 +112,16 @@ def test_it_needs_a_data_set_and_the_lock(data, tmp_path):
 
 def test_a_kill_or_a_failure_at_each_step(data, tmp_path, monkeypatch):
     def run(folder, after_step):
-        def watched(step):
-            return lambda *arguments: (step(*arguments), after_step())[0]
+        def watch(do_it, step, paths):
+            do_it()
+            after_step()
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "cpu_count", lambda: 1)
-            for name in ("move", "delete"):
-                patch.setattr(storage, name, watched(getattr(storage, name)))
-            return main(["index", str(folder)])
+            with disk_changes.intercepted(watch, disk_changes.FILE_STEPS):
+                return main(["index", str(folder)])
 
-    monkeypatch.setattr(storage, "flush", lambda path: None)
+    monkeypatch.setattr(LocalStore, "flush", lambda store, path: None)
     left = []
     assert not run(data, lambda: left.append(shutil.copytree(data, tmp_path / f"kill{len(left)}")))
     assert len(left) > 20

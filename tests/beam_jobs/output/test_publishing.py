@@ -11,7 +11,7 @@ from beam_jobs import JobError, UsageError
 from beam_jobs.cli import main
 from beam_jobs.output import locking
 from beam_jobs.output.publishing import Publisher
-from shardmill import storage
+from tests.beam_jobs.output import disk_changes
 from tests.inputs import write_files
 from tests.outputs import manifest, tree
 from tests.words import Words, words
@@ -101,23 +101,21 @@ def test_force_reuses_nothing(run, monkeypatch):
 def test_publishing_gets_through_when_each_of_its_steps_fails_once(out, run, monkeypatch, kind):
     publish, failed = Publisher.publish, set()
 
-    def fails_once(step):
-        def wrapped(path, *rest, **options):
-            for moment in ("before", "after"):
-                if (
-                    key := (step, path, *(r for r in rest if isinstance(r, str)), moment)
-                ) not in failed and ".partial" not in path:
-                    failed.add(key)
-                    raise OSError(moment)
-                if moment == "before":
-                    step(path, *rest, **options)
+    def fail_once(*moment):
+        if moment not in failed:
+            failed.add(moment)
+            raise OSError(moment[0])
 
-        return wrapped
+    def fail_before_and_after(do_it, step, paths):
+        if paths[0].endswith(".partial"):  # each try has another such name, and would fail anew
+            do_it()
+            return
+        fail_once("before", step, paths)
+        do_it()
+        fail_once("after", step, paths)
 
     def until_it_works(publisher, written, progress):
-        with monkeypatch.context() as patch:
-            for name in ("move", "delete", "delete_tree"):
-                patch.setattr(storage, name, fails_once(getattr(storage, name)))
+        with disk_changes.intercepted(fail_before_and_after):
             for _ in range(200):
                 progress.notices.clear()
                 try:
@@ -138,11 +136,17 @@ def test_publishing_gets_through_when_each_of_its_steps_fails_once(out, run, mon
     assert main(["verify", str(out)]) == 0 and not list(out.glob(".*"))
 
 
-def test_nothing_old_is_deleted_until_the_new_manifest_reads_back(out, run, monkeypatch):
-    move = storage.move
-    monkeypatch.setattr(storage, "move", lambda a, b: b.endswith("manifest.json") or move(a, b))
-    with pytest.raises(JobError, match="does not read back"):
-        run(input=write_files(out.parent / "new", {"dog/2.txt": "e"}), overwrite=True)
+def test_nothing_old_is_deleted_until_the_new_manifest_reads_back(out, run):
+    def lose_the_manifest(do_it, step, paths):
+        if not paths[-1].endswith("manifest.json"):
+            do_it()
+
+    source = write_files(out.parent / "new", {"dog/2.txt": "e"})
+    with (
+        disk_changes.intercepted(lose_the_manifest),
+        pytest.raises(JobError, match="does not read back"),
+    ):
+        run(input=source, overwrite=True)
     assert words(out) == list("abcd")
 
 
