@@ -28,7 +28,7 @@ NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on D
 	the package python3-venv). These commands were tried: $(PYTHON). Install such a Python, or \
 	name one with PYTHON=/path/to/python
 
-.PHONY: check demo prism test test-cluster test-faults test-flink test-full-install test-install \
+.PHONY: check demo docs prism test test-cluster test-docs test-faults test-flink test-full-install test-install \
 	test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
@@ -42,6 +42,15 @@ test: $(VENV)/.dev-installed
 
 test-cluster: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile $(CLUSTER_TESTS)
+
+docs: $(VENV)/.dev-installed
+	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build
+	@echo "The site starts at out/site/index.html."
+
+test-docs: $(VENV)/.dev-installed
+	$(BIN)/mkdocs build
+	$(BIN)/pytest -n 2 tests/docs
 
 test-faults: $(VENV)/.dev-installed
 	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50

@@ -54,6 +54,8 @@ setup(
         "dev": [
             "gcp-storage-emulator",
             "import-linter",
+            "mkdocs<2",
+            "mkdocs-material",
             "moto[s3,server]",
             "mypy",
             "psutil",

@@ -23,12 +23,14 @@ class Demo(NamedTuple):
         writer: The function in `beam_jobs.cli.synthetic` that makes it, given its path.
         split: The splits from which a batch is read back.
         options: The job's options, besides the input and the output.
+        extras: The writer of each further input that the manual uses, by the input's name.
     """
 
     input_name: str
     writer: str
     split: str = "train"
     options: Mapping[str, Any] = {}
+    extras: Mapping[str, str] = {}
 
 
 class BuiltInJob(NamedTuple):
@@ -43,7 +45,12 @@ JOBS = {
     "yt8m": BuiltInJob(
         "Yt8m",
         "frame-level YouTube-8M or AudioSet to video-level records",
-        Demo("frames", "demo_videos", split="train/*"),
+        Demo(
+            "frames",
+            "demo_videos",
+            split="train/*",
+            extras={"new-frames": "demo_new_videos", "vocabulary.csv": "demo_vocabulary"},
+        ),
     ),
     "har": BuiltInJob(
         "Har",

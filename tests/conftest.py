@@ -7,8 +7,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 OFFLINE = ROOT / "tests" / "offline"
 
-# They need what `make test-install` and `make test-loaders` set up, and run only when named.
-collect_ignore = ["install", "loaders"]
+# Each of these folders has a make target of its own, and runs only when it is named.
+collect_ignore = ["docs", "install", "loaders"]
 
 # No cloud client may look for credentials, so none probes a metadata address.
 os.environ.update(

@@ -9,7 +9,7 @@ from shardmill.commands.dispatch import INSPECTING_COMMANDS, dispatch, run_entry
 from shardmill.commands.process import run_and_exit
 
 # Each command that is not a job has an entry point and a line of help.
-_COMMANDS = {
+COMMANDS = {
     "demo": ("beam_jobs.cli.demo:main", "make small inputs, run every job and read a batch back"),
     **INSPECTING_COMMANDS,
     "rollback": ("beam_jobs.cli.editing:rollback_command", "take the last append out again"),
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     description = "Turn raw data sets into sharded TFRecords, and see what is in them."
     help_lines = {name: job.help for name, job in JOBS.items()}
-    help_lines |= {name: text for name, (_, text) in _COMMANDS.items()}
+    help_lines |= {name: text for name, (_, text) in COMMANDS.items()}
     return dispatch(argv, description, help_lines, _run)
 
 
@@ -41,7 +41,7 @@ def _run(name: str, arguments: list[str]) -> int:
         from beam_jobs.cli.job_command import job_command
 
         return job_command(job_class(name), arguments, f"shardmill {name}")
-    return run_entry_point(_COMMANDS[name][0], arguments)
+    return run_entry_point(COMMANDS[name][0], arguments)
 
 
 def console() -> NoReturn:

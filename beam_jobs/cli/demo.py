@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import shardmill
@@ -21,30 +21,44 @@ def main(argv: Sequence[str]) -> int:
         metavar="DIR",
         help="the folder for the inputs and the data sets (default: out/demo)",
     )
-    root = Path(parser.parse_args(argv).output)
+    parser.add_argument(
+        "--inputs-only", action="store_true", help="make the inputs, and run no job on them"
+    )
+    arguments = parser.parse_args(argv)
+    root = Path(arguments.output)
+    demos = {name: job.demo for name, job in registry.JOBS.items() if job.demo}
     try:
-        _demo(root)
+        for demo in demos.values():
+            _make_inputs(demo, root / "inputs")
+        if arguments.inputs_only:
+            print(f"The inputs are in {root / 'inputs'}.")
+            return 0
+        _run_jobs(demos, root)
     except (JobError, OSError) as error:
         print(f"shardmill demo: error: {error}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
-    print(f"Next: shardmill info {root}/har, or shardmill report {root}/sentinel2")
+    print(f"Next: shardmill report {root}/sentinel2, or the tutorial in docs/tutorial.md")
     return 0
 
 
-def _demo(root: Path) -> None:
-    """Runs each job that has a demo, and prints the command that would do the same."""
+def _make_inputs(demo: registry.Demo, folder: Path) -> None:
+    """Writes those of a job's inputs that are not there yet."""
     from beam_jobs.cli import synthetic
 
-    for name, job in registry.JOBS.items():
-        if job.demo is None:
-            continue
-        input_name, writer, split, options = job.demo
-        source, output = root / "inputs" / input_name, root / name
-        if not source.exists():
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, writer in {demo.input_name: demo.writer, **demo.extras}.items():
+        if not (folder / name).exists():
             # The input gets its name only when it is whole, in case the demo is interrupted.
-            partial = source.with_name(f".{input_name}")
+            partial = folder / f".{name}"
             getattr(synthetic, writer)(partial)
-            partial.rename(source)
+            partial.rename(folder / name)
+
+
+def _run_jobs(demos: Mapping[str, registry.Demo], root: Path) -> None:
+    """Runs each job, and prints the command that would do the same."""
+    for name, demo in demos.items():
+        source, output = root / "inputs" / demo.input_name, root / name
+        split, options = demo.split, demo.options
         flags = "".join(f" --{key} {value}" for key, value in options.items())
         print(f"$ shardmill {name} --input {source} --output {output}{flags}", flush=True)
         print(

@@ -22,9 +22,43 @@ from transforms import columns as cols
 from transforms.write.example_encoder import encode_examples
 
 
+_DEMO_CLASSES = (
+    *("Game", "Vehicle", "Concert", "Food", "Animal", "Dance"),
+    *("Football", "Cartoon", "Guitar", "Fashion", "Piano", "Boat"),
+)
+
+
 def demo_videos(folder: Path) -> None:
-    write_videos(folder, 2, 24, num_classes=6)
-    write_videos(folder, 1, 16, "validate", num_classes=6)
+    """Writes the demo's 400 training videos and 100 validation videos."""
+    for name, count in (("train0000", 200), ("train0001", 200), ("validate0000", 100)):
+        _write_learnable_videos(folder / f"{name}.tfrecord", count)
+
+
+def demo_new_videos(folder: Path) -> None:
+    """Writes 100 more training videos, for the tutorial to append."""
+    _write_learnable_videos(folder / "train0002.tfrecord", 100)
+
+
+def demo_vocabulary(path: Path) -> None:
+    """Writes the names of the demo videos' classes, as YouTube-8M's `vocabulary.csv` has them."""
+    rows = (f"{index},{name}\n" for index, name in enumerate(_DEMO_CLASSES))
+    path.write_text("Index,Name\n" + "".join(rows))
+
+
+def _write_learnable_videos(path: Path, count: int) -> None:
+    """Writes short videos whose frames are noise plus a faint pattern for each of their labels."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    patterns = np.random.default_rng(0).normal(0, 3.5, (len(_DEMO_CLASSES), 1152))
+    random = np.random.default_rng(list(path.stem.encode()))
+    with path.open("wb") as file:
+        for video in range(count):
+            labels = np.unique(random.integers(len(_DEMO_CLASSES), size=random.integers(1, 4)))
+            centre = 128 + patterns[labels].sum(axis=0) + random.normal(0, 20, 1152)
+            noise = random.integers(-40, 41, (random.integers(12, 41), 1152))
+            values = (centre + noise).clip(0, 255).astype(np.uint8)
+            context = _example({"id": f"{path.stem}-{video}", "labels": labels})
+            lists = encode_feature_lists({"rgb": values[:, :1024], "audio": values[:, 1024:]})
+            file.writelines(framed(context + lists))
 
 
 def demo_har(path: Path) -> None:
