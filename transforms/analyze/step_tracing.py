@@ -301,7 +301,7 @@ def _check_against_schema(
         if not any(feature.stored for feature in after_step.values()):
             raise JobError(f"{step.path}: preprocessing_fn leaves no feature to store.")
         for feature in after_step.values():
-            for name in (feature.length, feature.shift):
+            for name in filter(None, (feature.length, feature.shift)):
                 if name in outputs:
                     problem = f"must stay as it is, because it is needed to read {feature.name}"
                     raise _bad_output(step, name, problem)

@@ -111,7 +111,9 @@ def opened(path: str, open_file: Callable[[], IO[bytes]], quiet: bool = False) -
             reports it. This is for a C library, through which an exception cannot pass.
     """
     with reading(path):
-        return io.BufferedReader(_CheckedFile(open_file(), path, quiet))
+        # A C library seeks a lot, and an object store's reader caches only such small reads.
+        buffer_size = 4096 if quiet else io.DEFAULT_BUFFER_SIZE
+        return io.BufferedReader(_CheckedFile(open_file(), path, quiet), buffer_size)
 
 
 class _CheckedFile(io.RawIOBase):
