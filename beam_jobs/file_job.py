@@ -13,6 +13,7 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, first_few, hidden_rest
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
+from shardmill.format.file_kinds import advice_for
 from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
@@ -106,6 +107,7 @@ class FileJob(Placing, Job):
             raise JobError(
                 f"{first_few(self.input)}: nothing here is input for this job, which reads "
                 f"{self.what_is_taken()}. There are: {first_few(source.name for source in unused)}"
+                + advice_for(source.path for source in unused)
             )
         tfrecord_input.note_data_set_splits(used)
         return listing.in_order(used), unused

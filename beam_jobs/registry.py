@@ -34,10 +34,20 @@ class Demo(NamedTuple):
 
 
 class BuiltInJob(NamedTuple):
-    """A job whose class lies in the module `beam_jobs.<name of the job>`."""
+    """A job whose class lies in the module `beam_jobs.<name of the job>`.
+
+    Attributes:
+        class_name: The name of the job's class.
+        help: The job's line in `shardmill --help`.
+        examples: The arguments of the examples with which the job's own `--help` opens.
+        common_options: Those of the job's own options that its `--help` lists first.
+        demo: How `shardmill demo` shows the job.
+    """
 
     class_name: str
     help: str
+    examples: Sequence[str] = ()
+    common_options: Sequence[str] = ()
     demo: Demo | None = None
 
 
@@ -45,6 +55,11 @@ JOBS = {
     "yt8m": BuiltInJob(
         "Yt8m",
         "frame-level YouTube-8M or AudioSet to video-level records",
+        (
+            "--input frames --output out/videos --normalize zscore",
+            "--input frames --output out/frames --views frames",
+        ),
+        ("views", "stats", "vocabulary"),
         Demo(
             "frames",
             "demo_videos",
@@ -55,16 +70,31 @@ JOBS = {
     "har": BuiltInJob(
         "Har",
         "the HAR tarball to accelerometer and gyroscope records",
+        (
+            "--input sepHARData_a.tar.gz --output out/har",
+            "--input samples --output out/har --steps 10 --classes sit walk",
+        ),
+        ("classes",),
         Demo("har.tar.gz", "demo_har"),
     ),
     "audio": BuiltInJob(
         "Audio",
-        "folders of clips to STFT records",
+        "folders of clips to spectrograms or waveforms",
+        (
+            "--input clips --output out/clips --holdout test=0.1",
+            "--input clips --output out/mel --representation mel --duration 5",
+        ),
+        ("representation", "duration", "sample_rate"),
         Demo("clips", "demo_clips", options={"holdout": "eval=0.2"}),
     ),
     "sentinel2": BuiltInJob(
         "Sentinel2",
         "MTLCC tiles or GeoTIFF scenes to time-series tiles",
+        (
+            "--input scenes --output out/tiles --label-raster crops.tif",
+            "--input patches --output out/patches --patches --resample 10",
+        ),
+        ("tile_size", "label_raster", "patches", "bands"),
         Demo("mtlcc", "demo_tiles"),
     ),
 }

@@ -19,6 +19,7 @@ from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, fir
 from schemas.options import added_option, flag, option, parse_share
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
+from shardmill.format.file_kinds import advice_for
 from shardmill.format.records import framed
 from transforms.decode import sampling
 from transforms.decode.decoder import Batch
@@ -257,6 +258,7 @@ class Sentinel2(Placing, Job):
                 "dated scenes. A scene has band files such as B02.tif, or many bands in one file. "
                 "For images without dates, pass --patches. The files are: "
                 f"{first_few(source.name for source in files)}"
+                + advice_for(source.path for source in files)
             )
         return plan
 

@@ -11,6 +11,7 @@ from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
 from schemas.options import added_option, option
 from schemas.warnings import DataWarning
+from shardmill.format.file_kinds import advice_for
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Batch
@@ -114,6 +115,7 @@ class Yt8m(Job):
             names = first_few(source.name for source in found)
             raise JobError(
                 f"{first_few(self.input)}: no file is named *.tfrecord*. There are: {names}"
+                + advice_for(source.path for source in found)
             )
         if not self.split:
             tfrecord_input.note_data_set_splits(files)

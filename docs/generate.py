@@ -120,7 +120,9 @@ def _describe_package(package: ModuleType) -> Iterator[str]:
         if not (inspect.isclass(value) and issubclass(value, beam_jobs.Job)):
             yield from _signature(name, value)
         yield from _as_markdown(value.__doc__)
-        if inspect.isclass(value) and name not in {job.class_name for job in registry.JOBS.values()}:
+        if inspect.isclass(value) and name not in {
+            job.class_name for job in registry.JOBS.values()
+        }:
             yield from _describe_methods(value)
 
 
@@ -169,7 +171,9 @@ def _as_markdown(docstring: str | None) -> Iterator[str]:
             yield f"```py\n{textwrap.dedent(rest).strip()}\n```"
         else:
             yield f"**{head}**"
-            items = (" ".join(item.split()) for item in re.split(r"\n(?=\S)", textwrap.dedent(rest)))
+            items = (
+                " ".join(item.split()) for item in re.split(r"\n(?=\S)", textwrap.dedent(rest))
+            )
             if head in ("Returns:", "Yields:"):
                 yield " ".join(items)
             else:

@@ -1,6 +1,5 @@
 """`shardmill demo` makes small inputs, runs every job on them, and reads a batch back."""
 
-import argparse
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +9,12 @@ from beam_jobs import registry
 from beam_jobs.runners import process_settings
 from schemas.errors import JobError
 from shardmill.commands.display import shape_text, table
+from shardmill.commands.invocation import parser_for
 
 
 def main(argv: Sequence[str]) -> int:
     description = "Make small inputs, run every job on them, and read a batch back."
-    parser = argparse.ArgumentParser(prog="shardmill demo", description=description)
+    parser = parser_for("demo", description, ["", "--inputs-only --output try"], bare_files=False)
     parser.add_argument(
         "--output",
         default="out/demo",

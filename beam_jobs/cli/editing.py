@@ -84,7 +84,8 @@ def _run(
     `edit` is given the data set's folder and whether to print JSON. Expected errors, and failures
     of the storage, are printed without a traceback.
     """
-    parser = parser_for(name, description, bare_files=False)
+    examples = ["out/videos", "s3://bucket/videos --json"]
+    parser = parser_for(name, description, examples, bare_files=False)
     parser.add_argument("path", metavar="DIR", help="a data set's folder or URL")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = parser.parse_args(argv)

@@ -10,17 +10,25 @@ import json
 import posixpath
 import re
 import sys
+import textwrap
 import tomllib
 from collections.abc import Sequence
 from typing import Any
 
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.progress import IN_COMMAND, print_warnings
+from beam_jobs.placing import Placing
+from beam_jobs.registry import JOBS
 from schemas import options
 from schemas.errors import JobError, UsageError
 from shardmill.commands.display import printable
+from shardmill.commands.invocation import HELP_WIDTH, with_examples
 from shardmill.storage import open_read, relative_to
 from transforms.io.text import decode_text
+
+# `--help` lists these options first, and shows these examples for a job of one's own.
+_COMMON = ("holdout", "normalize", "dry_run", "overwrite", "append", "max_bad_records")
+_EXAMPLES = ("--input raw --output out/data", "--input raw --output out/data --append")
 
 
 def job_command(
@@ -87,24 +95,39 @@ def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argpa
     The parsed namespace holds only the flags that were given, so that a default never overrides a
     value from the config file.
     """
+    built_in = JOBS.get((prog or "").removeprefix("shardmill "))
+    command = prog or f"python {posixpath.basename(sys.argv[0])}"
+    examples = [f"{command} {text}" for text in (built_in.examples if built_in else _EXAMPLES)]
+    epilog = (
+        "Beam's own options, such as --runner, --flink_master and --project, are passed on to "
+        "Beam. The exit status is 0 for success, 1 for bad data or a failed run, 2 for wrong "
+        "usage, and 3 if the store failed and it is not known whether the run was published."
+    )
     parser = _Parser(
         prog=prog,
         usage="%(prog)s --input PATH [--input PATH ...] --output DIR [options] [Beam options]",
-        description=(job_class.__doc__ or "").partition("\n\n")[0],
-        epilog="Beam's own options, such as --runner, --flink_master and --project, are passed on "
-        "to Beam. The exit status is 0 for success, 1 for bad data or a failed run, 2 for wrong "
-        "usage, and 3 if the store failed and it is not known whether the run was published.",
+        **with_examples((job_class.__doc__ or "").partition("\n\n")[0], examples),
+        epilog=textwrap.fill(epilog, HELP_WIDTH),
+        add_help=False,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     # argparse's own pattern would take a number such as -1e-3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
-    shared_names = {field.name for field in dataclasses.fields(JobDefinition)}
-    own = parser.add_argument_group("options of this job")
-    shared = parser.add_argument_group("options of every job")
-    for field in dataclasses.fields(job_class):
-        group = shared if field.name in shared_names else own
-        group.add_argument(options.flag(field.name), **_argparse_keywords(job_class, field))
+    common = parser.add_argument_group("common options")
+    own = parser.add_argument_group("more options of this job")
+    placing = parser.add_argument_group("labels and splits")
+    shared = parser.add_argument_group("more options of every job")
+    fields = {field.name: field for field in dataclasses.fields(job_class)}
+    common_names = ("input", "output", *(built_in.common_options if built_in else ()), *_COMMON)
+    groups = {field.name: placing for field in dataclasses.fields(Placing)}
+    groups |= {field.name: shared for field in dataclasses.fields(JobDefinition)}
+    groups |= dict.fromkeys(common_names, common)
+    for name in dict.fromkeys([*common_names, *fields]):
+        if name in fields:
+            keywords = _argparse_keywords(job_class, fields[name])
+            groups.get(name, own).add_argument(options.flag(name), **keywords)
+    shared.add_argument("-h", "--help", action="help", help="show this help and exit")
     shared.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     shared.add_argument(
         "--config", metavar="FILE", help="read options from a TOML file; flags override the file"

@@ -19,7 +19,8 @@ _Changes = dict[str, dict[str, Any]]
 
 def main(argv: Sequence[str]) -> int:
     description = "Compare the options, features, classes, counts and statistics of two data sets."
-    parser = invocation.parser_for("diff", description, bare_files=False)
+    examples = ["out/june out/july", "out/videos gs://bucket/videos --json"]
+    parser = invocation.parser_for("diff", description, examples, bare_files=False)
     parser.add_argument("a", metavar="A", help="a data set's folder or URL")
     parser.add_argument("b", metavar="B", help="the data set to compare A with")
     parser.add_argument("--json", action="store_true", help="print every difference, as JSON")

@@ -24,7 +24,8 @@ _VALUES_SHOWN = 6
 
 def main(argv: Sequence[str]) -> int:
     description = "Print the first records. Those of a data set are shown as the reader gives them."
-    parser = invocation.parser_for("head", description)
+    examples = ["out/clips --split test -n 1", "raw/train0000.tfrecord"]
+    parser = invocation.parser_for("head", description, examples)
     parser.add_argument(
         "-n",
         "--records",

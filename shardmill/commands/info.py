@@ -23,7 +23,8 @@ _RUNS_SHOWN = 12
 
 def main(argv: Sequence[str]) -> int:
     description = "Show splits, counts, sizes, features, ranges, class balance, runs and warnings."
-    return invocation.run(invocation.parser_for("info", description), argv, _info)
+    examples = ["out/videos", "raw/train0000.tfrecord --json"]
+    return invocation.run(invocation.parser_for("info", description, examples), argv, _info)
 
 
 def _info(arguments: argparse.Namespace) -> int:

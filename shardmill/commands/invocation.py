@@ -7,28 +7,44 @@ import argparse
 import glob
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from shardmill import storage
 from shardmill.commands.display import printable
 from shardmill.errors import DataLossError
 from shardmill.format.manifest import MANIFEST_NAME, Manifest, read_manifest
 
+HELP_WIDTH = 78
+
 
 class WrongUsageError(ValueError):
     """An argument is wrong or does not fit the data. The command exits with 2."""
 
 
-def parser_for(name: str, description: str, bare_files: bool = True) -> argparse.ArgumentParser:
+def with_examples(description: str, examples: Sequence[str]) -> dict[str, Any]:
+    """Returns the arguments of `ArgumentParser` that make `--help` open with some examples."""
+    lines = "".join(f"\n  {example}" for example in examples)
+    text = f"{textwrap.fill(' '.join(description.split()), HELP_WIDTH)}\n\nexamples:{lines}"
+    return {"description": text, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+
+def parser_for(
+    name: str, description: str, examples: Sequence[str], bare_files: bool = True
+) -> argparse.ArgumentParser:
     """Returns the parser of the command `shardmill <name>`.
 
     Args:
         name: The command's name, such as `info`.
         description: The text at the top of the command's `--help`.
+        examples: The arguments of each example that `--help` shows.
         bare_files: Whether the command also takes bare files. If so, the parser gets the arguments
             `PATH ...` and `--json`. Otherwise the caller adds all arguments.
     """
-    parser = argparse.ArgumentParser(prog=f"shardmill {name}", description=description)
+    prog = f"shardmill {name}"
+    commands = [f"{prog} {arguments}".strip() for arguments in examples]
+    parser = argparse.ArgumentParser(prog=prog, **with_examples(description, commands))
     if bare_files:
         paths_help = "a data set's folder or URL, or else TFRecord files, globs or folders"
         parser.add_argument("paths", nargs="+", metavar="PATH", help=paths_help)

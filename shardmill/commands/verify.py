@@ -27,7 +27,8 @@ def main(argv: Sequence[str]) -> int:
         "Check each shard's size, hash, checksums, record count and index, and look for shards "
         "that the manifest does not list."
     )
-    return invocation.run(invocation.parser_for("verify", description), argv, _verify)
+    examples = ["out/videos", "'raw/*.tfrecord' --json"]
+    return invocation.run(invocation.parser_for("verify", description, examples), argv, _verify)
 
 
 def _verify(arguments: argparse.Namespace) -> int:

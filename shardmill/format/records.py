@@ -14,6 +14,7 @@ import google_crc32c
 
 from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
+from shardmill.format import file_kinds
 from shardmill.format.inflate import StreamCutError, StreamError, compression_of, inflated
 
 MAX_RECORD_SIZE = 128 << 20
@@ -117,9 +118,7 @@ def read_records(
             if len(header) < _HEADER.size:
                 raise TruncatedError(name, "the file is cut inside the header", number, offset)
             if not _is_header(header):
-                cause = "the length's checksum is wrong"
-                if offset == 0:
-                    cause = f"not a TFRecord file, or damaged at its start ({cause})"
+                cause = "the length's checksum is wrong" if offset else _wrong_start(name, header)
                 raise DataLossError(name, cause, number, offset)
             length = _HEADER.unpack(header)[0]
             if length > max_record_size:
@@ -208,6 +207,14 @@ def _masked_crc(data: bytes) -> int:
     """Returns the CRC-32C of `data`, rotated and offset as the TFRecord format prescribes."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _wrong_start(name: str, head: bytes) -> str:
+    """Says why a file does not start with a record. It may be another kind of file altogether."""
+    kind = file_kinds.describe(name, head)
+    if kind and "TFRecord" not in kind:
+        return f"not a TFRecord file, but {kind}"
+    return "not a TFRecord file, or damaged at its start (the length's checksum is wrong)"
 
 
 def _is_header(header: bytes) -> bool:

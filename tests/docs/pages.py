@@ -48,7 +48,10 @@ def _run_commands(code, run_shardmill, printed):
         else:
             path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
             done = subprocess.run(
-                ["bash", "-c", line], capture_output=True, text=True, env=os.environ | {"PATH": path}
+                ["bash", "-c", line],
+                capture_output=True,
+                text=True,
+                env=os.environ | {"PATH": path},
             )
             printed.write(done.stderr + done.stdout)
             status = done.returncode

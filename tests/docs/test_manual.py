@@ -41,7 +41,9 @@ def test_a_guide_starts_with_a_command_and_its_output(page):
 
 def test_a_page_that_shows_other_output_fails(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("```python\nprint('3 records in 0.5 s')\n```\n\n```text\n3 records in 9.1 s\n```\n")
+    page.write_text(
+        "```python\nprint('3 records in 0.5 s')\n```\n\n```text\n3 records in 9.1 s\n```\n"
+    )
     assert run_page(page, cli.main) == 1
     page.write_text(page.read_text().replace("3 records in 9", "4 records in 9"))
     with pytest.raises(AssertionError, match="shows '4 records"):

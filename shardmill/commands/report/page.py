@@ -42,7 +42,8 @@ i { display: inline-block; height: .7em; width: .7em; margin-right: .4em }
 
 def main(argv: Sequence[str]) -> int:
     description = "Write one self-contained HTML page that shows what is in a data set."
-    parser = invocation.parser_for("report", description, bare_files=False)
+    examples = ["out/videos", "gs://bucket/videos --output videos.html"]
+    parser = invocation.parser_for("report", description, examples, bare_files=False)
     parser.add_argument("path", metavar="PATH", help="a data set's folder or URL")
     parser.add_argument(
         "-o",
