@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from shardmill.format.features import Feature
-from transforms.analyze.step_inputs import tensor_spec
+from transforms.analyze.saved_transform import tensor_spec
 
 STRINGS = tf.TensorSpec([None], tf.string, name="raw")
 

@@ -21,7 +21,6 @@ from shardmill.format.records import framed
 from transforms import columns as cols
 from transforms.write.example_encoder import encode_examples
 
-
 _DEMO_CLASSES = (
     *("Game", "Vehicle", "Concert", "Food", "Animal", "Dance"),
     *("Football", "Cartoon", "Guitar", "Fashion", "Piano", "Boat"),

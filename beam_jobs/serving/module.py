@@ -17,8 +17,7 @@ from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from shardmill.storage import PathLike
 from transforms.analyze.analysis import Statistics
-from transforms.analyze.saved_transform import loaded, scratch_folder
-from transforms.analyze.step_inputs import dequantized
+from transforms.analyze.saved_transform import dequantized, loaded, scratch_folder
 from transforms.front_end import all_in_row, required
 
 

@@ -24,8 +24,7 @@ from shardmill.format.features import Feature
 from transforms.analyze import analyzers
 from transforms.analyze.analysis import percentiles_to_find
 from transforms.analyze.percentiles import exact_percentiles
-from transforms.analyze.saved_transform import import_tft
-from transforms.analyze.step_inputs import dequantized
+from transforms.analyze.saved_transform import dequantized, import_tft
 from transforms.analyze.step_tracing import Inputs, TracedStep, call_step, mask_of_output
 from transforms.decode import totals
 from transforms.staging.folder import Staging

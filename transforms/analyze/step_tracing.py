@@ -22,8 +22,7 @@ from schemas.errors import JobError
 from schemas.step_outputs import StepOutput, finished
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
-from transforms.analyze.saved_transform import import_tft
-from transforms.analyze.step_inputs import dequantized, tensor_spec
+from transforms.analyze.saved_transform import dequantized, import_tft, tensor_spec
 from transforms.analyze.user_step import UserStep
 
 tft = import_tft()
