@@ -112,7 +112,7 @@ def _spread_evenly(units: Sequence[Unit]) -> list[Unit]:
 
 
 def _decode(sample: Sequence[Unit], setup: RunSetup) -> tuple[Decoded, int]:
-    """Returns the sample's state after decoding, and how many bytes of input it stands for."""
+    """Decodes the start of each sampled unit. Returns the state, and the input bytes decoded."""
     decode, tally, sampled_bytes = setup.stages.decode, Tally(), 0
     for unit in sample:
         for part in _start_of(unit, decode):

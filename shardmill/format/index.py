@@ -85,7 +85,7 @@ def lists_labels(label: Feature | None) -> bool:
 
 
 def listed_label(features: Mapping[str, Feature]) -> Feature | None:
-    """Returns the label feature that the index of a shard with these features stores, or None."""
+    """Returns the label feature if a record has one label or a list of them, and else None."""
     label = label_among(features)
     return label if lists_labels(label) else None
 

@@ -88,7 +88,10 @@ def _decode_stored(options: ArrayOptions, records: Sequence[LocatedRecord]) -> d
 
 
 def _finish_feature(options: ArrayOptions, feature: Feature, batch: dict[str, Any]) -> Any:
-    """Scales one feature, and applies the options `classes`, `one_hot` and `channel_axis`."""
+    """Returns one feature of a batch as the reader gives it.
+
+    A raw feature is scaled, and then `classes`, `one_hot` and `channel_axis` are applied.
+    """
     values = batch[feature.name]
     if feature.encoding == "raw" and not feature.varies:
         values = scaling.read_back(feature, batch, np)

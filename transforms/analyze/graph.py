@@ -1,9 +1,16 @@
 """The tf.Transform `preprocessing_fn` that every job shares: dequantize, analyze, scale.
 
-Two things differ from a textbook `preprocessing_fn`, both for speed. The channels of all features
-are joined into one row, because every analyzer adds start-up time. And the analyzers are usually
-not fed the records, but the totals of each chunk, which decoding has already worked out. The
-minimum of the chunks' minima is the minimum of all values, so the result is the same.
+In effect, it takes `x = stored * scale + offset`, analyzes `x`, and returns `x * factor + shift`.
+There are two full-pass analyzers: `tft.max` finds the minimum and the maximum, and our own
+`analyzers.moments` finds the mean and the standard deviation.
+
+Three things differ from a textbook `preprocessing_fn`, all for speed:
+
+- The channels of all features are joined into one row, because every analyzer adds start-up time.
+- The analyzers are usually not fed the records, but the totals of each chunk, which decoding has
+  already worked out. The minimum of the chunks' minima is the minimum of all values.
+- Only a user's step gets dequantized values. Otherwise `_analyze` dequantizes the totals, and
+  `_scale` dequantizes and scales each value in a single multiplication.
 
 The scaling is written out here, because `tft.scale_by_min_max` and its kin silently turn into a
 sigmoid where a feature is constant, and cannot leave padding at zero.
@@ -32,7 +39,7 @@ from transforms.staging.folder import Staging
 tft = import_tft()
 
 # Only the analysis gives these inputs.
-CHUNK_TOTALS = "analysis_chunk_totals"  # float64 [1, 5, channels]: the totals of one chunk
+CHUNK_TOTALS = "analysis_chunk_totals"  # float64 [1, rows of totals, channels], of one chunk
 HAS_FEATURES = "analysis_has_features"  # int64 [records, features]: 1 if a record has a feature
 ROW_IDS = "analysis_row_ids"  # int64 [rows]: for checking that each row was counted once
 # These outputs pass the results of the analysis on to the manifest, as serialized tensors. They are
@@ -46,7 +53,7 @@ RESULT_OUTPUTS = (FOUND_TOTALS, FOUND_ROW_COUNT, FOUND_SCALING)
 _NO_BOUND = 3e38  # nearly the largest float32
 
 
-class Ranges(NamedTuple):
+class FoundStatistics(NamedTuple):
     """What the analysis found, as float64 `[channels]` for all features in a row.
 
     Without `--per-channel`, each feature's overall value is repeated for each of its channels.
@@ -77,7 +84,7 @@ class ScalingTable(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class FeatureBatch:
+class Column:
     """One feature of a batch, in the units that it is staged in.
 
     Attributes:
@@ -93,7 +100,7 @@ class FeatureBatch:
     is_real: tf.Tensor | None = None
 
     def totals(self) -> tf.Tensor:
-        """Returns the totals `[5, channels]` of the values that are not padding."""
+        """Returns the totals of the values that are not padding, in the rows that `totals` has."""
         return analyzers.totals_of_batch(self.feature, self.tensors, self.has_feature, self.is_real)
 
     def dequantized_or_nan(self) -> tf.Tensor:
@@ -147,13 +154,14 @@ class Preprocessing:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        batches, outputs = self._dequantize_and_run_step(inputs)
+        columns, outputs = self._run_user_step(inputs)
         results = {FOUND_SCALING: tf.zeros([0], tf.float64)}
-        if batches:
-            ranges, results = self._analyze(inputs, batches)
-            table = self._scaling_table(ranges, batches)
-            outputs |= self._scale(batches, table)
+        if columns:
+            statistics, results = self._analyze(inputs, columns)
+            table = self._scaling_table(statistics, columns)
+            outputs |= self._scale(columns, table)
             results[FOUND_SCALING] = tf.stack(table)
+        # A transform's outputs need a row for each input row, so each result is repeated as text.
         for name, result in results.items():
             outputs[name] = tf.fill(tf.shape(inputs[ROW_IDS]), tf.io.serialize_tensor(result))
         return outputs
@@ -175,28 +183,26 @@ class Preprocessing:
         has_percentiles = bool(percentiles_to_find(self.settings) and self.schema.analyzed)
         return bool(self.step) or has_percentiles
 
-    def _dequantize_and_run_step(
-        self, inputs: Mapping[str, Any]
-    ) -> tuple[list[FeatureBatch], dict[str, Any]]:
+    def _run_user_step(self, inputs: Mapping[str, Any]) -> tuple[list[Column], dict[str, Any]]:
         """Returns the features to analyze, and the step's other outputs, which are finished.
 
         The step is given dequantized values. A feature that it leaves alone stays in its staged
         units, so that one multiplication can later both dequantize and scale it.
         """
-        from_step: dict[str, FeatureBatch] = {}
+        from_step: dict[str, Column] = {}
         if self.step:
             dequantized_inputs = Inputs(self.schema, inputs)
             results = call_step(self.step.step, dequantized_inputs)
             for name, output in self.step_outputs.items():
                 if output.feature:
-                    from_step[name] = FeatureBatch(
+                    from_step[name] = Column(
                         dataclasses.replace(output.feature, length=None, mask=None, nodata=None),
                         {name: results[name]},
                         self._records_with(output.needs, inputs),
                         mask_of_output(output, dequantized_inputs),
                     )
         to_analyze = [
-            from_step.get(name) or FeatureBatch(feature, inputs, self._records_with([name], inputs))
+            from_step.get(name) or Column(feature, inputs, self._records_with([name], inputs))
             for name, feature in self.analyzed_features.items()
         ]
         finished = {
@@ -205,15 +211,17 @@ class Preprocessing:
         return to_analyze, finished
 
     def _analyze(
-        self, inputs: Mapping[str, Any], batches: Sequence[FeatureBatch]
-    ) -> tuple[Ranges, dict[str, tf.Tensor]]:
+        self, inputs: Mapping[str, Any], columns: Sequence[Column]
+    ) -> tuple[FoundStatistics, dict[str, tf.Tensor]]:
         """Returns the dequantized statistics of the whole data set, and results to record."""
-        features, per_channel = [batch.feature for batch in batches], self.settings.per_channel
+        features, per_channel = [column.feature for column in columns], self.settings.per_channel
         if self.given_statistics is not None:
             given = [self.given_statistics[feature.name] for feature in features]
-            return Ranges(*tf.unstack(analyzers.statistics_table(given, bool(per_channel)))), {}
+            return FoundStatistics(
+                *tf.unstack(analyzers.statistics_table(given, bool(per_channel)))
+            ), {}
         if self.needs_records:
-            batch_totals = tf.concat([batch.totals() for batch in batches], axis=1)
+            batch_totals = tf.concat([column.totals() for column in columns], axis=1)
         else:
             batch_totals = inputs[CHUNK_TOTALS][0]
 
@@ -236,35 +244,41 @@ class Preprocessing:
             )
 
         moments = analyzers.moments(batch_totals, inputs[ROW_IDS], features, bool(per_channel))
-        ranges = Ranges(moments.count_of_values, minimum, maximum, moments.mean, moments.std)
-        return ranges, {FOUND_TOTALS: moments.totals, FOUND_ROW_COUNT: moments.row_count}
+        statistics = FoundStatistics(
+            moments.count_of_values, minimum, maximum, moments.mean, moments.std
+        )
+        return statistics, {FOUND_TOTALS: moments.totals, FOUND_ROW_COUNT: moments.row_count}
 
-    def _scaling_table(self, ranges: Ranges, batches: Sequence[FeatureBatch]) -> ScalingTable:
+    def _scaling_table(
+        self, statistics: FoundStatistics, columns: Sequence[Column]
+    ) -> ScalingTable:
         """Works out the scaling that the options ask for.
 
         A constant is moved to the middle of the range and is not stretched, so the scaling can
         always be undone. A channel without any value is left as it is.
         """
-        low, high = ranges.minimum, ranges.maximum
+        low, high = statistics.minimum, statistics.maximum
         if percents := percentiles_to_find(self.settings):
-            found = self._percentiles(batches, percents)
+            found = self._percentiles(columns, percents)
             low, high = tf.unstack(tf.minimum(tf.maximum(found, low), high))
 
         one, zero = tf.ones_like(low), tf.zeros_like(low)
         if self.settings.normalize == "none":
             factor, shift = one, zero
         elif self.settings.normalize == "zscore":
-            factor = tf.where(ranges.std > 0, 1 / ranges.std, one)
-            shift = -ranges.mean * factor
+            factor = tf.where(statistics.std > 0, 1 / statistics.std, one)
+            shift = -statistics.mean * factor
         else:
             assert self.settings.range
             start, end = self.settings.range
             by_percentiles = self.settings.normalize == "percentile"
-            first, last = (low, high) if by_percentiles else (ranges.minimum, ranges.maximum)
+            first, last = (
+                (low, high) if by_percentiles else (statistics.minimum, statistics.maximum)
+            )
             factor = tf.where(last > first, (end - start) / (last - first), one)
             shift = tf.where(last > first, start - first * factor, (start + end) / 2 - first)
 
-        has_values = ranges.count_of_values > 0
+        has_values = statistics.count_of_values > 0
         shift = tf.where(has_values, shift, zero)
         return ScalingTable(
             factor,
@@ -275,9 +289,9 @@ class Preprocessing:
             clip_high=tf.where(has_values, high * factor + shift, zero + _NO_BOUND),
         )
 
-    def _scale(self, batches: Sequence[FeatureBatch], table: ScalingTable) -> dict[str, Any]:
+    def _scale(self, columns: Sequence[Column], table: ScalingTable) -> dict[str, Any]:
         """Returns each feature dequantized and scaled, which together is `stored * a + b`."""
-        features = [batch.feature for batch in batches]
+        features = [column.feature for column in columns]
         scale, offset = _dequantization(features)
         rows = [table.factor * scale, table.factor * offset + table.shift]
         if self.settings.clip:
@@ -285,22 +299,22 @@ class Preprocessing:
         changes_nothing = self.settings.normalize == "none" and not self.settings.clip
 
         outputs = {}
-        for batch, columns in zip(batches, tf.split(tf.stack(rows), _num_channels(features), 1)):
-            feature = batch.feature
+        for column, own in zip(columns, tf.split(tf.stack(rows), _num_channels(features), 1)):
+            feature = column.feature
             is_plain_float = feature.staged_dtype == "float32" and not feature.is_affine
             if changes_nothing and is_plain_float and not feature.companions:
-                outputs[feature.name] = batch.unscaled()
+                outputs[feature.name] = column.unscaled()
             else:
-                own_scale, own_offset, *bounds = tf.unstack(columns)
-                outputs[feature.name] = batch.scaled(own_scale, own_offset, bounds or None)
+                own_scale, own_offset, *bounds = tf.unstack(own)
+                outputs[feature.name] = column.scaled(own_scale, own_offset, bounds or None)
         return outputs
 
-    def _percentiles(self, batches: Sequence[FeatureBatch], percents: Sequence[float]) -> tf.Tensor:
+    def _percentiles(self, columns: Sequence[Column], percents: Sequence[float]) -> tf.Tensor:
         """Returns the lower and the upper percentile of each channel, as `[2, channels]`."""
-        widths = _num_channels([batch.feature for batch in batches])
+        widths = _num_channels([column.feature for column in columns])
         tables = [
-            tf.reshape(batch.dequantized_or_nan(), [-1, width if self.settings.per_channel else 1])
-            for batch, width in zip(batches, widths, strict=True)
+            tf.reshape(column.dequantized_or_nan(), [-1, width if self.settings.per_channel else 1])
+            for column, width in zip(columns, widths, strict=True)
         ]
         found = exact_percentiles(tables, percents, self.staging)
         return tf.concat([tf.broadcast_to(f, [2, width]) for f, width in zip(found, widths)], 1)

@@ -86,7 +86,7 @@ def _packed_entry_head(name: str, kind: bytes, size: int, prefix: bytes) -> byte
 
 @functools.lru_cache(4096)
 def _entry_head(name: str, kind: bytes, size: int) -> bytes:
-    """Returns the bytes of an entry that come before the `size` bytes of its list's content."""
+    """Returns the protobuf bytes that come before the `size` bytes of one feature's values."""
     key = name.encode()
     list_head = _field_head(kind, size)
     feature_head = _field_head(_FIELD_2, len(list_head) + size) + list_head
