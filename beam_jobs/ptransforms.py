@@ -226,8 +226,9 @@ def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool) -> Any:
         if has_published or (control.has_claim() and control.is_stopped()):
             raise UsageError(
                 f"this pipeline has already been run on {folder.path}, and WriteDataset can run "
-                "only once. Build the pipeline again. A `with beam.Pipeline()` block runs it when "
-                "it ends, so call no run() inside one."
+                "only once. Whatever it published is intact. Build the pipeline again, with "
+                "overwrite=True, to write the data set anew. A `with beam.Pipeline()` block runs its "
+                "pipeline when it ends, so call no run() inside one."
             )
         previous = _data_set_to_replace(folder, overwrite, force)
         if not control.has_claim():  # a runner may repeat this step while the others work

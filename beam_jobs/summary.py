@@ -99,7 +99,8 @@ class Summary:
             lines.append("The scaling differs from that of the data set that was replaced:")
             lines += [printable(f"  {name}: {how}") for name, how in self.changed_scaling.items()]
             lines.append(
-                "A model that was trained on the old data set does not fit the new values. To keep "
-                f"the present scaling through later rebuilds, add --transform-from {output}."
+                "A model that was trained on the old data set does not fit the new values, and the "
+                "old transform is gone. To keep the new scaling through later rebuilds, add "
+                f"--transform-from {output}."
             )
         return "\n".join(lines)

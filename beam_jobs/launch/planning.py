@@ -48,7 +48,8 @@ def plan_input(
     if any(map(tfrecord_input.split_in_data_set, sources)):
         notices.append(
             "the input is a shardmill data set. Its records keep their splits, and are read as "
-            "they are stored: values that were scaled stay scaled, and class names are not taken."
+            "they are stored, so --normalize scales values that may be scaled already. The class "
+            "names and an audio record's num_frames are lost. To keep them, convert the raw input."
         )
 
     # A file that an option names is a side file, and is not decoded even if it lies in --input.

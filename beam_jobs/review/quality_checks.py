@@ -177,7 +177,7 @@ def _drift(
         message = (
             f"the new records are unlike the analyzed ones: {first_few(above)}. Check what made "
             "them. If the change is real, build a data set with statistics of its own. "
-            "`shardmill rollback` undoes an append."
+            "If this run was an append, `shardmill rollback` undoes it."
         )
         found.append(DataWarning("drift", message, len(above)))
     return {name: round(score.value, 4) for name, score in scores.items()}

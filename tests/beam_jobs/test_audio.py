@@ -196,6 +196,20 @@ def test_a_data_set_of_spectrograms_as_input_keeps_its_splits(restated):
     assert set(counts) == {"train", "unseen"} and sum(counts.values()) == 60
 
 
+@pytest.mark.parametrize("what", ["classes", "scalings"])
+def test_data_sets_that_mean_different_things_are_not_joined(restated, tmp_path, what):
+    other = shutil.copytree(restated, tmp_path / "other")
+    assert sum(decoded(Audio, [restated, other]).counts.values()) == 120
+    content = manifest(other)
+    if what == "classes":
+        content["classes"] = ["cat", "dog"]
+    else:
+        content["transform"]["normalization"]["stft"]["scale"] = 3.0
+    (other / "manifest.json").write_text(json.dumps(content))
+    with pytest.raises(UsageError, match=f"data sets with different {what}"):
+        decoded(Audio, [restated, other])
+
+
 def test_stft_records_that_do_not_fit(tmp_path):
     ones = np.ones((4, 6), np.float32)
     result = decoded(

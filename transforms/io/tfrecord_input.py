@@ -13,7 +13,7 @@ from schemas.warnings import DataWarning
 from shardmill import storage
 from shardmill.errors import DataLossError, ManifestError
 from shardmill.format import file_names, records
-from shardmill.format.manifest import MANIFEST_NAME, read_manifest
+from shardmill.format.manifest import MANIFEST_NAME, Manifest, read_manifest
 from shardmill.format.split_patterns import is_training
 from shardmill.storage import join
 from transforms.io.ledger import Ledger, Origin
@@ -37,8 +37,10 @@ def note_data_set_splits(sources: Iterable[Source]) -> None:
     """Notes in the `details` of each shard of a shardmill data set which split it belongs to.
 
     Raises:
-        UsageError: The data set's manifest lists a shard in several splits, or in none.
+        UsageError: The data set's manifest lists a shard in several splits, or in none. Or
+            the shards come from data sets whose labels or values do not mean the same.
     """
+    manifests: dict[str, Manifest] = {}
 
     @functools.cache
     def splits_by_shard(folder: str) -> dict[str, list[str]] | None:
@@ -46,6 +48,7 @@ def note_data_set_splits(sources: Iterable[Source]) -> None:
         if storage.exists(join(folder, MANIFEST_NAME)):
             with contextlib.suppress(ManifestError):  # other tools use that file name too
                 manifest, found = read_manifest(folder), collections.defaultdict(list)
+                manifests[folder] = manifest
                 for name, split in manifest.splits.items():
                     for shard in split.shards:
                         found[manifest.locate(shard.path)].append(name)
@@ -66,6 +69,20 @@ def note_data_set_splits(sources: Iterable[Source]) -> None:
                 "of --input, or copy it into a folder that is named after the split."
             )
         source.details = {**(source.details or {}), _DATA_SET_SPLIT: names[0]}
+    for first, second in itertools.pairwise(manifests.values()):
+        _check_mean_the_same(first, second)
+
+
+def _check_mean_the_same(first: Manifest, second: Manifest) -> None:
+    """Raises `UsageError` if joining two data sets would mix up their classes or their scales."""
+    scalings = [manifest["transform"]["normalization"] for manifest in (first, second)]
+    if first["classes"] != second["classes"] or scalings[0] != scalings[1]:
+        what = "classes" if first["classes"] != second["classes"] else "scalings"
+        raise UsageError(
+            f"{first.folder} and {second.folder} are shardmill data sets with different {what}, "
+            "so their records cannot be joined as they are stored. Convert their raw input "
+            "together instead."
+        )
 
 
 def name_and_folder_disagree(sources: Iterable[Source]) -> Iterator[DataWarning]:
