@@ -227,8 +227,8 @@ def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool) -> Any:
             raise UsageError(
                 f"this pipeline has already been run on {folder.path}, and WriteDataset can run "
                 "only once. Whatever it published is intact. Build the pipeline again, with "
-                "overwrite=True, to write the data set anew. A `with beam.Pipeline()` block runs its "
-                "pipeline when it ends, so call no run() inside one."
+                "overwrite=True, to write the data set anew. A `with beam.Pipeline()` block runs "
+                "its pipeline when it ends, so call no run() inside one."
             )
         previous = _data_set_to_replace(folder, overwrite, force)
         if not control.has_claim():  # a runner may repeat this step while the others work
