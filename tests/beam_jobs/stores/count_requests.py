@@ -13,7 +13,6 @@ from shardmill import storage
 from tests.beam_jobs.runners.servers import free_port, server
 from tests.beam_jobs.stores.proxy import Proxy
 from tests.outputs import command
-from transforms.io.s3_options import place_of
 
 
 def report(title, requests):
@@ -34,7 +33,7 @@ def main(files=8, videos=500):
         moto = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
         os.environ["AWS_ENDPOINT_URL"] = emulator = f"http://127.0.0.1:{port}"
         with server(moto, port, folder / "log"), Proxy(emulator).serving() as proxy:
-            place_of("s3://bucket").store.filesystem.mkdir("bucket")
+            storage.store_of("s3://bucket").filesystem.mkdir("bucket")
             synthetic.write_videos(folder / "in", files, videos)
             for path in (folder / "in").iterdir():
                 storage.write(f"s3://bucket/in/{path.name}", path.read_bytes())

@@ -8,7 +8,7 @@ import pytest
 import shardmill
 from beam_jobs import Audio, JobError
 from shardmill import storage
-from shardmill.stores.store import BLOCK_BYTES
+from shardmill.storage.objects import BLOCK_BYTES
 from tests import inputs
 from tests.beam_jobs.stores.proxy import refusal
 from transforms.sentinel2.rasters import open_raster

@@ -12,9 +12,8 @@ import pytest
 
 from beam_jobs.launch.progress import Progress
 from shardmill import storage
-from shardmill.stores import streams
+from shardmill.storage import objects
 from tests.beam_jobs.stores.proxy import Answer, refusal
-from transforms.io.s3_options import place_of
 
 DATA = random.Random(0).randbytes(100_000)
 
@@ -78,9 +77,9 @@ def test_times_do_not_depend_on_the_time_zone(proxy, folder, zone):
 
 def test_a_process_has_one_client(proxy, folder):
     with ThreadPoolExecutor(4) as pool:
-        places = list(pool.map(place_of, [f"{folder}/{number}" for number in range(8)]))
-    places.append(storage.Place.of(folder))
-    assert len({id(place.store.filesystem) for place in places}) == 1
+        stores = list(pool.map(storage.store_of, [f"{folder}/{number}" for number in range(8)]))
+    stores.append(storage.store_of(folder))
+    assert len({id(store.filesystem) for store in stores}) == 1
 
 
 def test_each_operation_is_one_request(proxy, folder):
@@ -93,7 +92,7 @@ def test_each_operation_is_one_request(proxy, folder):
         assert storage.entry(path).size == len(DATA)
         assert not storage.exists(f"{folder}/absent")
         assert not list(storage.walk(f"{folder}/absent"))
-        storage.copy_object(path, f"{folder}/copy", len(DATA))
+        storage.put_in_place(path, f"{folder}/copy", len(DATA))
         storage.delete(path)
     assert kinds(requests) == ["put", "get", "get", "head", "head", "list", "copy", "delete"]
     assert storage.read(f"{folder}/copy") == DATA
@@ -102,7 +101,7 @@ def test_each_operation_is_one_request(proxy, folder):
 @pytest.mark.parametrize("size", [None, len(DATA)])
 def test_an_open_file_asks_once_for_each_range(proxy, folder, size, monkeypatch):
     storage.write(f"{folder}/a", DATA)
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(objects, "BLOCK_BYTES", 20_000)
     with proxy.watching() as requests, storage.open_read(f"{folder}/a", size) as file:
         file.seek(50_000)
         assert file.read(10) + file.raw.read(0) + file.read(9_990) == DATA[50_000:60_000]
@@ -146,7 +145,7 @@ def test_errors_name_the_object_and_the_cause(proxy, folder):
 def test_deletes_go_in_batches_and_show_progress(proxy, folder, monkeypatch, capsys):
     names = [f"{number} *&<é" for number in range(40)]
     fill(folder, [*names, "kept"])
-    monkeypatch.setattr(type(place_of(folder).store), "batch_size", 2)
+    monkeypatch.setattr(type(storage.store_of(folder)), "delete_batch_size", 2)
     monkeypatch.setattr("beam_jobs.launch.progress.MANY_OBJECTS", 10)
     with proxy.watching() as requests:
         storage.delete_all(folder, [*names, "absent"], Progress(quiet=False).deleted)
