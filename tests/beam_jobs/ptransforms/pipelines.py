@@ -1,3 +1,4 @@
+import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing import test_pipeline
 
@@ -7,6 +8,11 @@ STOCK = ["--runner=DirectRunner", "--prism_location=no-prism"]
 
 
 def pipeline(*flags):
-    return test_pipeline.TestPipeline(
-        options=PipelineOptions(list(flags or ["--runner=FnApiRunner"]))
-    )
+    """Returns an empty pipeline on Beam's Python engine, or a `TestPipeline` with these flags.
+
+    A `TestPipeline` also checks that the graph survives being serialized and read back. That takes
+    seconds, so only the few tests that choose their own flags pay for it.
+    """
+    if flags:
+        return test_pipeline.TestPipeline(options=PipelineOptions(list(flags)))
+    return beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner"]))

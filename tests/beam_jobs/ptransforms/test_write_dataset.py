@@ -14,12 +14,14 @@ from beam_jobs import (
     UsageError,
     WriteDataset,
     load_transform,
+    ptransforms,
 )
-from beam_jobs.launch.graph import Stages
-from beam_jobs.ptransforms import write_dataset
+from beam_jobs.output import locking
+from beam_jobs.output.publishing import Publisher
 from shardmill.commands import verify
 from tests import outputs
 from tests.beam_jobs.ptransforms.pipelines import pipeline
+from tests.inputs import write_files
 from transforms.records import staging
 from transforms.records.staging import fitted
 
@@ -46,11 +48,12 @@ def element(n, **changed):
 
 
 ELEMENTS = [*map(element, range(40)), element(1)]
+UNIT_BYTES = 5000  # so that the elements make several units
 
 
 def write(folder, elements, *flags, **options):
     with pytest.MonkeyPatch.context() as patch, pipeline(*flags) as p:
-        patch.setattr(staging, "UNIT_BYTES", 5000)
+        patch.setattr(staging, "UNIT_BYTES", UNIT_BYTES)
         _ = p | beam.Create(elements) | WriteDataset(folder, SCHEMA, num_shards=2, **options)
     return folder
 
@@ -85,6 +88,105 @@ def test_an_output_that_exists_needs_overwrite(written):
     with pytest.raises(UsageError, match="overwrite=True"):
         write(written, ELEMENTS)
     assert outputs.tree(written) == before
+
+
+def built(folder, elements, **options):
+    """Returns a pipeline that has not run yet."""
+    unstarted = pipeline()
+    _ = unstarted | beam.Create(elements) | WriteDataset(folder, SCHEMA, num_shards=2, **options)
+    return unstarted
+
+
+def everything_in(folder):
+    """Returns the bytes of each file and None for each folder, with each file's time."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None
+        for path in folder.rglob("*")
+    }
+
+
+@pytest.mark.parametrize("output", ["absent/deep/out", "empty"])
+def test_building_a_pipeline_makes_no_file_and_removes_no_folder(tmp_path, output):
+    (tmp_path / "empty").mkdir()
+    built(tmp_path / output, ELEMENTS, normalize="zscore")
+    assert everything_in(tmp_path) == {tmp_path / "empty": None}
+
+
+def test_building_a_pipeline_does_not_lock_repair_or_clear_a_data_set(written, tmp_path):
+    out = shutil.copytree(written, tmp_path / "out")
+    shutil.rmtree(out / "transform_fn")  # a run would put this copy back
+    write_files(out / ".shardmill-staging", {"README": "", "units/left.json": "{}"})
+    before = everything_in(tmp_path)
+    with locking.locked(str(out)):
+        built(out, ELEMENTS, normalize="zscore", overwrite=True)
+    assert everything_in(tmp_path) == before
+
+
+RUN_TWICE = "already been run .* Build the pipeline again"
+
+
+def check_is_refused(refused_pipeline, folder, message):
+    def published():  # tf.Transform may have put files into staging before the refusal
+        found = everything_in(folder)
+        return {path: found[path] for path in found if ".shardmill-staging" not in path.parts}
+
+    before = published()
+    with pytest.raises(Exception, match=message):
+        refused_pipeline.run()
+    assert published() == before
+    assert verify.main([str(folder)]) == 0
+
+
+def test_building_a_second_pipeline_does_not_break_the_first(written, tmp_path, monkeypatch):
+    def build_another_and_publish(publisher, state):
+        built(tmp_path, ELEMENTS[:3])
+        calls.append(publisher)
+        return publish(publisher, state)
+
+    publish, calls = Publisher.publish, []
+    monkeypatch.setattr(Publisher, "publish", build_another_and_publish)
+    monkeypatch.setattr(staging, "UNIT_BYTES", UNIT_BYTES)
+    first = built(tmp_path, ELEMENTS, normalize="zscore")
+    second = built(tmp_path, ELEMENTS[:3])
+    first.run()
+    assert len(calls) == 1
+    assert outputs.shard_hashes(tmp_path) == outputs.shard_hashes(written)
+    assert verify.main([str(tmp_path)]) == 0
+
+    check_is_refused(second, tmp_path, "holds a data set. Pass overwrite=True")
+    check_is_refused(first, tmp_path, RUN_TWICE)
+
+
+def test_a_pipeline_that_may_overwrite_is_refused_too_when_it_is_run_twice(tmp_path):
+    once = built(tmp_path, ELEMENTS, overwrite=True)
+    once.run()
+    check_is_refused(once, tmp_path, RUN_TWICE)
+    assert outputs.manifest(tmp_path)["counts"]["written"] == len(ELEMENTS)
+
+
+VOCABULARY_STEP = """
+import tensorflow_transform as tft
+
+def preprocessing_fn(inputs):
+    return dict(inputs, rank=tft.compute_and_apply_vocabulary(inputs["word"]))
+"""
+
+
+def test_a_preprocessing_fn_may_compute_a_vocabulary(tmp_path):
+    words = {"train": ["or", "be", "to", "be", "to", "to"], "eval": ["be", "not", "not"]}
+    elements = [(split, {"word": word}) for split in words for word in words[split]]
+    step, out = write_files(tmp_path, {"step.py": VOCABULARY_STEP}) / "step.py", tmp_path / "out"
+    with pipeline() as p:
+        schema = Schema.of([Feature("word", "string")])
+        _ = p | beam.Create(elements) | WriteDataset(out, schema, preprocess=step)
+
+    ranks = {b"to": 0, b"be": 1, b"or": 2, b"not": -1}  # by their frequency in train alone
+    for split, given in words.items():
+        found = sorted((r["word"], r["rank"]) for r in shardmill.iter_examples(out, split))
+        assert found == sorted((word.encode(), ranks[word.encode()]) for word in given)
+    assert verify.main([str(out)]) == 0 and not list(out.glob(".*"))
+    # Staging is gone, so this also shows that the vocabulary was published with the transform.
+    assert load_transform(out)({"word": list(ranks)})["rank"].tolist() == list(ranks.values())
 
 
 def with_a_bad_twin(element):
@@ -130,8 +232,9 @@ def test_records_from_elsewhere_need_a_schema(tmp_path):
     ],
 )
 def test_a_misfit_or_a_bad_record_fails_the_pipeline(tmp_path, monkeypatch, x, message):
-    monkeypatch.setattr(Stages, "analyze_and_write", lambda _, decoded, __: decoded)  # for speed
-    monkeypatch.setattr(write_dataset, "_publish", lambda *_: pytest.fail("published"))
+    # The failure comes before the analysis, which takes longest to build.
+    monkeypatch.setattr(ptransforms, "AnalyzeAndWrite", lambda *_: beam.Map(lambda state: state))
+    monkeypatch.setattr(ptransforms, "_publish", lambda *_: pytest.fail("published"))
     with pytest.raises(Exception, match=message):
         write(tmp_path, [element(0), element(1, x=x)])
     assert not (tmp_path / "manifest.json").exists()
