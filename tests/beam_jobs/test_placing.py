@@ -1,5 +1,6 @@
 """Labels, splits and groups from names and tables, in the layouts that collections come in."""
 
+import importlib.util
 import json
 import shutil
 import sys
@@ -13,7 +14,7 @@ from beam_jobs.cli import main
 from tests import inputs
 from tests.conftest import ROOT
 from tests.inputs import write_files, write_tar
-from tests.outputs import command, decoded, manifest
+from tests.outputs import decoded, manifest
 from tests.words import Words, held
 
 
@@ -267,18 +268,16 @@ def test_holdout_moves_whole_groups_whatever_else_is_there(tmp_path):
     assert 10 < sum(split == "eval" for _, split in everything) < 27
 
 
-def test_the_example_holds_out_whole_users(tmp_path):
+def test_the_example_holds_out_whole_users(tmp_path, monkeypatch):
     lines = (f"{user},{doing},0,{user},1,2\n" for doing in ("Walk", "Sit") for user in range(12))
     write_files(tmp_path, {"logs/all.txt": "".join(lines)})
-    program = (sys.executable, ROOT / "examples" / "accelerometer_job.py")
-    command(
-        "--input=logs",
-        "--output=out",
-        "--holdout=eval=0.4",
-        "--strict",
-        program=program,
-        cwd=tmp_path,
-    )
+    spec = importlib.util.spec_from_file_location("example", ROOT / "examples/accelerometer_job.py")
+    example = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, example)
+    spec.loader.exec_module(example)
+    example.Accelerometer(
+        input=tmp_path / "logs", output=tmp_path / "out", holdout="eval=0.4", strict=True
+    ).run()
     users = [
         {e["user"] for e in shardmill.iter_examples(tmp_path / "out", s)} for s in ("train", "eval")
     ]
