@@ -45,11 +45,11 @@ test-cluster: $(VENV)/.dev-installed
 
 docs: $(VENV)/.dev-installed
 	$(BIN)/python docs/generate.py
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 	@echo "The site starts at out/site/index.html."
 
 test-docs: $(VENV)/.dev-installed
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 	$(BIN)/pytest -n 2 tests/docs
 
 test-faults: $(VENV)/.dev-installed

@@ -25,7 +25,7 @@ from beam_jobs.cli.job_command import job_parser
 
 _REFERENCE = Path(__file__).parent / "reference"
 _NOTE = "<!-- `make docs` writes this page from the code. Edit the code, not this page. -->"
-_SECTION = re.compile(r"(Args|Attributes|Returns|Yields|Raises|Examples?):")
+_SECTION = re.compile(r"(Args|Attributes|Returns|Yields|Raises|Warns|Examples?):")
 
 
 def pages() -> dict[Path, str]:

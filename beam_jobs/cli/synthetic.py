@@ -47,7 +47,7 @@ def demo_vocabulary(path: Path) -> None:
 def _write_learnable_videos(path: Path, count: int) -> None:
     """Writes short videos whose frames are noise plus a faint pattern for each of their labels."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    patterns = np.random.default_rng(0).normal(0, 3.5, (len(_DEMO_CLASSES), 1152))
+    patterns = np.random.default_rng(0).normal(0, 5, (len(_DEMO_CLASSES), 1152))
     random = np.random.default_rng(list(path.stem.encode()))
     with path.open("wb") as file:
         for video in range(count):

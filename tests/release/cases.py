@@ -288,7 +288,7 @@ def set_times(root):
 def rewrite_paths(data, old, new):
     """Replaces the folder `old` by `new` in the manifest and in the lists of rejects and inputs.
 
-    The sizes and hashes that depend on those paths are worked out here as docs/format.md defines
+    The sizes and hashes that depend on those paths are worked out here as the manual defines
     them, and not by the code under test. The fingerprints keep their paths, as they do when a
     user moves the input.
     """

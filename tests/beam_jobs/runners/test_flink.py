@@ -1,4 +1,4 @@
-"""The jobs on a real Flink cluster: `make test-flink`. docs/runners.md says what has been run."""
+"""The jobs on a real Flink cluster: `make test-flink`. They have not been run yet."""
 
 import subprocess
 import time
