@@ -16,13 +16,19 @@ beam_jobs.run("yt8m", input=folder / "in", output=folder / "out", views="all", n
 
 
 @pytest.fixture(scope="session")
-def videos(request, tmp_path_factory):
-    """Returns a data set of 131 videos, a prime, so that ranks and workers never divide evenly."""
-    folder = tmp_path_factory.mktemp("videos")
+def full_python(request):
+    """Returns the Python of the full install. This environment has only the reader."""
     python = request.config.getoption("full_python")
     if not python:
-        pytest.fail("the full install writes the data set: run `make test-loaders`")
-    subprocess.run([python, "-c", WRITE, folder], cwd=ROOT, check=True, timeout=300)
+        pytest.fail("The full install must write the data sets. Run `make test-loaders`.")
+    return python
+
+
+@pytest.fixture(scope="session")
+def videos(full_python, tmp_path_factory):
+    """Returns a data set of 131 videos, a prime, so that ranks and workers never divide evenly."""
+    folder = tmp_path_factory.mktemp("videos")
+    subprocess.run([full_python, "-c", WRITE, folder], cwd=ROOT, check=True, timeout=300)
     return folder / "out"
 
 
