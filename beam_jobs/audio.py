@@ -28,6 +28,7 @@ from transforms.audio.representations import (
 )
 from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
+from transforms.decode.placement import CLASS_FOLDERS
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -296,6 +297,8 @@ class Audio(FileJob):
                 continue
             if source.data is not None and not self.classes and not self.is_placed_by_options:
                 ledger.observe(_PACKED_FOLDERS, "\0".join([source.path, *source.folders[1:3]]))
+            if "label" not in (source.given or ()):
+                ledger.observe(CLASS_FOLDERS, label)
             survey.observe(clip, self.sample_rate, source, ledger)
             if self._is_waveform and np.abs(clip.windows).max() > 1:
                 ledger.note("clips that were clipped to full scale")

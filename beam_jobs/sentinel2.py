@@ -23,6 +23,7 @@ from shardmill.format.file_kinds import advice_for
 from shardmill.format.records import framed
 from transforms.decode import sampling
 from transforms.decode.decoder import Batch
+from transforms.decode.placement import CLASS_FOLDERS
 from transforms.io import listing
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -59,7 +60,15 @@ _OPTIONS_BY_LAYOUT = {
         "holdout_block",
         "tile_ids",
     ),
-    "--patches": (*_SCENE_AND_PATCH_OPTIONS, "name_pattern", "metadata", "split_list"),
+    "--patches": (
+        *_SCENE_AND_PATCH_OPTIONS,
+        "name_pattern",
+        "metadata",
+        "split_list",
+        "no_labels",
+        "folds",
+        "stratify",
+    ),
 }
 
 
@@ -318,6 +327,8 @@ class Sentinel2(Placing, Job):
         if record is None:
             ledger.skip("without any observation")
         else:
+            if "label" not in (source.given or ()):
+                ledger.observe(CLASS_FOLDERS, label)
             split = self.held_out(split, source)
             yield Batch.of_records(split, [Origin(source)], [record | {"label": label}])
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from schemas.file_tables import FileTables
+from schemas.folds import Deal
 from shardmill.format.features import Feature, features_from_json, features_to_json, label_among
 
 
@@ -45,6 +46,9 @@ class Schema:
             share and that is stored once. Decoding gives the part's name in place of a split's.
         step_inputs: The staged features that a `preprocessing_fn` gets besides the analyzed ones.
         step_file: The SHA-256 of the file that `--preprocess` names.
+        dropped_label: The name of the job's own label, if `--no-labels` or a list of labels has
+            taken it out of the features. Decoding may still give it, and it is then ignored.
+        deal: What planning has dealt for `--folds` or `--stratify`.
     """
 
     groups: Mapping[str, Mapping[str, Feature]]
@@ -63,6 +67,8 @@ class Schema:
     parts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     step_inputs: Mapping[str, Feature] = dataclasses.field(default_factory=dict)
     step_file: str | None = None
+    dropped_label: str | None = None
+    deal: Deal | None = None
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -180,7 +186,13 @@ class Schema:
         groups = [[pattern, features_to_json(group)] for pattern, group in self.groups.items()]
         tables = self.tables.to_json() if self.tables else None
         inputs = features_to_json(self.step_inputs)
-        return vars(self) | {"groups": groups, "tables": tables, "step_inputs": inputs}
+        deal = vars(self.deal) if self.deal else None
+        return vars(self) | {
+            "groups": groups,
+            "tables": tables,
+            "step_inputs": inputs,
+            "deal": deal,
+        }
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Schema":
@@ -188,7 +200,9 @@ class Schema:
         groups = {pattern: features_from_json(group) for pattern, group in entry["groups"]}
         tables = FileTables.from_json(entry["tables"]) if entry.get("tables") else None
         inputs = features_from_json(entry.get("step_inputs", {}))
-        return cls(**{**entry, "groups": groups, "tables": tables, "step_inputs": inputs})
+        deal = Deal(**entry["deal"]) if entry.get("deal") else None
+        converted = {"groups": groups, "tables": tables, "step_inputs": inputs, "deal": deal}
+        return cls(**{**entry, **converted})
 
 
 def by_name(features: Sequence[Feature]) -> dict[str, Feature]:

@@ -110,7 +110,9 @@ def checked(name: str) -> str:
     for part in parts:
         is_hidden = part.startswith(".") or part in _SYSTEM_FOLDERS
         is_too_long = len(part.encode(errors="surrogateescape")) > _MAX_NAME_BYTES
-        if not part or is_hidden or is_too_long or re.search(r"[\\\x00-\x1f]", part):
+        if is_too_long:
+            raise ValueError(f"{name!r} is too long for a split: over {_MAX_NAME_BYTES} bytes")
+        if not part or is_hidden or re.search(r"[\\\x00-\x1f]", part):
             raise ValueError(f"{name!r} cannot name a split: its parts must be plain folder names")
     if reserved := _RESERVED.match(name):
         raise ValueError(f"{name!r} cannot name a split: the output has its own {reserved[0]}")
@@ -148,7 +150,7 @@ def is_sampled(key: str, share: float | None) -> bool:
 
     The answer depends only on the key and the share, so a smaller sample lies within a larger one.
     """
-    return share is None or _hash_fraction(f"sample/{key}") < share
+    return share is None or hash_fraction(f"sample/{key}") < share
 
 
 def parse_holdout(shares: Sequence[str]) -> dict[str, float]:
@@ -178,7 +180,7 @@ def held_out(split: str, key: str, holdout: Sequence[str]) -> str:
     """
     if not holdout or not is_training(split):
         return split
-    point = _hash_fraction(key)
+    point = hash_fraction(key)
     parent = split.rpartition("/")[0]
     for name, share in _sorted_shares(tuple(holdout)):
         if point < share:
@@ -195,7 +197,7 @@ def of_group(split: str, group: str, assigned: Mapping[str, str], holdout: Seque
     return assigned.get(group) or held_out(split, f"group/{group}", holdout)
 
 
-def _hash_fraction(key: str) -> float:
+def hash_fraction(key: str) -> float:
     """Returns a number from 0 to 1 that is fixed for a key, and spread evenly over keys."""
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
     return int.from_bytes(digest, "little") / 2**64

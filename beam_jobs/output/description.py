@@ -82,7 +82,12 @@ def describe(
         "num_classes": len(classes) if classes else max(known) or None,
         "counts": counts,
         "schema": dataclasses.replace(
-            schema, classes=None, class_ids=None, first_classes=(), tables=None
+            schema,
+            classes=None,
+            class_ids=None,
+            first_classes=(),
+            tables=None,
+            deal=schema.deal and schema.deal.without_records(),
         ).to_json(),
     }
     found = [

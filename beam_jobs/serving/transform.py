@@ -179,10 +179,10 @@ class Transform:
         """
         for batch in self._job.decode(sources, schema, ledger):
             label = schema.label(batch.split)
-            if label and label.name not in batch.columns:
-                blank = ["" if schema.labels_are_names else 0] * len(batch.origins)
-                batch = dataclasses.replace(batch, columns={**batch.columns, label.name: blank})
-            yield batch
+            columns = {n: c for n, c in batch.columns.items() if n != schema.dropped_label}
+            if label and label.name not in columns:
+                columns[label.name] = ["" if schema.labels_are_names else 0] * len(batch.origins)
+            yield dataclasses.replace(batch, columns=columns)
 
 
 def _rounded_to_float16(column: np.ndarray) -> np.ndarray:

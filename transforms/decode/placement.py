@@ -1,12 +1,12 @@
-"""Gives records their labels, splits and groups, from the files' names and from tables.
+"""Gives records the labels, splits and groups that file names, tables and options say they have.
 
-This is the work behind `--name-pattern`, `--metadata`, `--split-list`, `--holdout` and `--assign`,
-and any job that reads files can use it. The values that a name or a table gives are called fields.
-The fields `label`, `split` and `group` have a meaning, and any other just becomes a text feature.
+This works for any job that reads files. It wraps the job's `decode`: before it, each file is looked
+up, and after it, the records get their fields and their final splits.
 """
 
 import dataclasses
 import functools
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,83 +15,100 @@ from schemas import name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, UsageError, counted, first_few
 from schemas.file_tables import FileTables, ambiguous_row
+from schemas.folds import Card
 from schemas.warnings import DataWarning
-from shardmill.format.features import Feature
+from shardmill.format.features import Feature, label_among
+from shardmill.format.split_patterns import is_training
 from transforms.decode import fingerprints
 from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
-# These are the kinds under which `Ledger.observe` counts rows and groups.
-_SEEN_ROWS, _SEEN_GROUPS = "rows of members", "groups by split"
-_MAX_GROUPS_LISTED = 30
+LABEL_LIST = Feature("labels", "int64", (None,), label=True)
+# The ledger counts under these names the rows that members of archives match, and where groups go.
+_ROWS, _GROUPS = "rows of members", "groups by split"
+CLASS_FOLDERS = "classes from folders"  # A job counts a class under this name if a folder gave it.
+_FEW_GROUPS = 30  # With fewer groups than this, a notice says where each went.
 _NO_ROW = "no row of --metadata is about it, so it is left out. Check the table and --columns."
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Applies the options that place records.
+    """The options that place records.
 
-    If several of them give the same field, a table overrides the file's name, a `--split-list`
-    overrides a `--metadata` table, and `--assign` overrides all of these.
+    Where they disagree, `--assign` wins over a list, a list over a table, a table over a file's
+    name, and the name over the folders.
 
     Attributes:
-        pattern: The value of `--name-pattern`, such as `{label}_{group}.wav`.
-        holdout: The values of `--holdout`, such as `eval=0.1`.
-        assign: The values of `--assign`, such as `test=theo`.
+        pattern: The value of `--name-pattern`.
+        holdout: The values of `--holdout`.
+        assign: The values of `--assign`.
+        stratify: Whether the held-out records are dealt by planning, and not chosen by a hash.
     """
 
     pattern: str | None
     holdout: Sequence[str]
     assign: Sequence[str]
+    stratify: bool = False
 
-    def extended(self, schema: Schema, tables: FileTables | None) -> Schema:
-        """Returns the job's schema with a text feature for each field but `label` and `split`.
+    def extended(
+        self, schema: Schema, tables: FileTables | None, no_labels: bool, has_label_lists: bool
+    ) -> Schema:
+        """Returns the job's schema with the features that names and tables give.
 
-        Raises:
-            UsageError: The fields or `--assign` do not fit the job's own features.
+        Args:
+            no_labels: Drop the job's label.
+            has_label_lists: Put the list feature `labels` in the place of the job's label.
         """
         names = [*name_patterns.field_names(self.pattern)] if self.pattern else []
         names = list(dict.fromkeys([*names, *(tables.columns if tables else ())]))
-        groups, added = {}, []
+        replaces_label = no_labels or has_label_lists
+        not_fields = ("label", "split", "labels") if has_label_lists else ("label", "split")
+        fields = {name: Feature(name, "string") for name in names if name not in not_fields}
+        if has_label_lists:
+            fields["labels"] = LABEL_LIST
+
+        groups, added, dropped = {}, {}, None
         for pattern, features in schema.groups.items():
-            if "label" in names and not any(f.label and not f.shape for f in features.values()):
+            label = label_among(features)
+            if "label" in names and not replaces_label and (label is None or label.shape):
+                raise UsageError("a label is given, and this job's records have no single label.")
+            if replaces_label and label:
+                features = {name: f for name, f in features.items() if f != label}
+                dropped = label.name
+            if taken := [name for name, f in fields.items() if features.get(name, f) != f]:
                 raise UsageError(
-                    "--name-pattern or --metadata gives a label, but this job's records have no "
-                    "single label. Give the field another name."
+                    f"the job has a feature {taken[0]} of its own. Give the field another name."
                 )
-            fields = [name for name in names if name not in ("label", "split")]
-            for name in fields:
-                if name in features and features[name] != Feature(name, "string"):
-                    raise UsageError(
-                        f"the job has a feature {name} of its own. Give the field another name "
-                        "in --name-pattern or --columns."
-                    )
-            added += [name for name in fields if name not in features and name not in added]
-            groups[pattern] = dict(features) | {name: Feature(name, "string") for name in fields}
+            added |= {name: f for name, f in fields.items() if name not in features}
+            groups[pattern] = dict(features) | fields
         group = "group" if "group" in names else schema.group_feature
         if self.assign and not group:
             raise UsageError("--assign places groups. Name them with --name-pattern or --metadata.")
+        if no_labels:
+            schema = dataclasses.replace(schema, classes=None, class_ids=None, num_classes=0)
+        elif has_label_lists and not dropped:
+            schema = dataclasses.replace(schema, labels_are_names=True)
         return dataclasses.replace(
             schema,
             groups=groups,
-            given_features=added,
+            given_features=list(added),
             group_feature=group,
-            numbered_classes="label" in names,
+            numbered_classes="label" in names or has_label_lists,
             tables=tables,
+            dropped_label=dropped,
         )
 
     def described(
         self, sources: Iterable[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Source]:
-        """Sets `source.given` to each file's fields, and yields the files that are to be decoded.
+        """Sets each source's `given`, and yields the sources that are to be decoded.
 
-        A file whose fields are bad is rejected, and one that `--metadata` lacks is skipped.
-        Such a file counts as one input record.
+        A source that has no row, or a bad one, counts as one input record that is left out.
         """
         for source in sources:
             try:
-                source.given = self._fields_of(source, schema, ledger)
+                source.given = self._given(source, schema, ledger)
             except BadRecord as fault:
                 ledger.read()
                 ledger.reject(Origin(source), fault)
@@ -104,81 +121,107 @@ class Placement:
                 yield source
 
     def placed(self, batch: Batch, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
-        """Adds the fields of each record's file to a batch, and yields a batch per final split."""
+        """Adds the given fields to a decoded batch, and yields a batch for each final split."""
         given = [origin.source.given or {} for origin in batch.origins]
-        columns = dict(batch.columns)
-        label = schema.label(batch.split)
-        for name in dict.fromkeys(name for fields in given for name in fields if name != "split"):
-            values: list[Any] = [fields.get(name, "") for fields in given]
-            if name == "label" and label:
-                columns[label.name] = [_parse_label(value, schema) for value in values]
-            else:
+        columns = {name: c for name, c in batch.columns.items() if name != schema.dropped_label}
+        features, label = schema.features(batch.split), schema.label(batch.split)
+        for name in dict.fromkeys(name for own in given for name in own if name != "split"):
+            values: list[Any] = [own.get(name, "") for own in given]
+            if features.get(name) == LABEL_LIST:
+                columns[name] = [_labels(value, schema) for value in values]
+            elif name != "label":
                 columns[name] = values
+            elif label and label != LABEL_LIST:
+                columns[label.name] = [_label(value, schema) for value in values]
         for name in schema.given_features:
             columns.setdefault(name, [""] * len(given))
+
         group = schema.group_feature
         groups = fingerprints.texts(columns[group]) if group else [""] * len(given)
         rows: dict[str, list[int]] = {}
         for row, origin in enumerate(batch.origins):
-            split = self._final_split(
-                given[row].get("split") or batch.split, groups[row], origin.source
-            )
+            split = given[row].get("split") or batch.split
+            split = self._final_split(split, groups[row], origin, schema, ledger)
             rows.setdefault(split, []).append(row)
-            if groups[row] and (self.holdout or self.assign):
-                self._observe_group(split, groups[row], ledger)
         whole = dataclasses.replace(batch, columns=columns)
-        for split, rows_of_split in rows.items():
-            yield whole.take(rows_of_split, split)
+        yield from (whole.take(own, split) for split, own in rows.items())
+
+    def folder_split(self, source: Source, schema: Schema) -> str:
+        """Returns the split that a file's folders give, for when the file is not decoded."""
+        folders = [name for name in source.lineage if name not in (schema.classes or ())]
+        return next(iter(splits.from_the_split_down(folders)), "train")
+
+    def split_of_group(self, split: str, group: str) -> str:
+        """Returns the split of a group after `--assign` and `--holdout`."""
+        return splits.of_group(split, group, self._assigned, self.holdout)
 
     def notices(self, seen: Mapping[str, Counter[str]]) -> Iterator[str]:
-        """Yields notices of where the groups went, and of assigned groups that are missing."""
-        pairs = sorted(key.split("\0", 1) for key in seen.get(_SEEN_GROUPS, ()))
+        """Yields remarks on classes that are folders' names, and on where the groups went."""
+        if classes := sorted(seen.get(CLASS_FOLDERS, ())):
+            yield (
+                f"the classes are the names of folders: {first_few(classes)}. If those are no "
+                "classes, pass --no-labels, or take the labels from --metadata or --name-pattern."
+            )
+        pairs = sorted(key.split("\0", 1) for key in seen.get(_GROUPS, ()))
         if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):
             yield f"--assign: no record of this run has the group {first_few(absent)}"
-        if 0 < len(pairs) < _MAX_GROUPS_LISTED:
+        if 0 < len(pairs) < _FEW_GROUPS:
             by_split: dict[str, list[str]] = {}
             for split, group in pairs:
                 by_split.setdefault(split, []).append(group)
             lists = (f"{split}: {', '.join(groups)}" for split, groups in by_split.items())
             yield f"the groups went to {'; '.join(lists)}"
 
-    def _fields_of(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
-        """Returns a file's fields, or None if `--metadata` is given and has no row for the file."""
+    def _given(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
+        """Returns the fields of a file, or None if `--metadata` has no row about it."""
         given: dict[str, str] = {}
         if tables := schema.tables:
             indices = tables.rows_of(source.unpacked_path, source.name)
             for index in indices:
                 given |= tables.rows[index].values
-                if source.data is not None:  # it is a member of an archive
-                    ledger.observe(_SEEN_ROWS, str(index))
+                if source.data is not None:
+                    ledger.observe(_ROWS, str(index))
             if tables.has_metadata and all(tables.rows[index].is_listed for index in indices):
                 return None
-            needed = {"label", "group"} & {*tables.columns}
-            if empty := sorted(name for name in needed if not given.get(name)):
+            needed = {"group"} if schema.dropped_label else {"label", "group"}
+            if empty := sorted(name for name in needed & {*tables.columns} if not given.get(name)):
                 raise BadRecord(
                     f"no {empty[0]}", f"its row has none: {tables.rows[indices[0]].place}"
                 )
         if self.pattern:
             given = name_patterns.fields_of(self.pattern, source.unpacked_path) | given
         try:
-            if given.get("split"):
-                given["split"] = splits.as_given(given["split"])
+            given |= {"split": splits.as_given(given["split"])} if given.get("split") else {}
         except ValueError as error:
             raise BadRecord("not a split", str(error)) from None
-        if "label" in given:
-            _parse_label(given["label"], schema)  # this raises `BadRecord` for an unknown class
+        if schema.dropped_label:
+            given["label"] = ""  # so the job does not look for a label, which would be dropped
+        elif "label" in given and any(map(schema.label, schema.groups)):
+            _label(given["label"], schema)
+        if schema.features("train").get("labels") == LABEL_LIST and "labels" in given:
+            _labels(given["labels"], schema)
         return given
 
-    def _final_split(self, split: str, group: str, source: Source) -> str:
-        """Returns a record's split. A group is held out whole, and otherwise each file is."""
+    def _final_split(
+        self, split: str, group: str, origin: Origin, schema: Schema, ledger: Ledger
+    ) -> str:
+        """Applies `--assign` and `--holdout` to one record, and then `--folds`."""
+        deal, card = schema.deal, card_of(origin)
         if group:
-            return splits.of_group(split, group, self._assigned, self.holdout)
-        return splits.held_out(split, file_key(source), self.holdout)
+            split = self.split_of_group(split, group)
+            if self.holdout or self.assign:
+                self._observe(split, group, ledger)
+        elif deal and card.name in deal.split_of_record:
+            split = deal.split_of_record[card.name] or split
+        elif deal or not self.stratify:  # with --stratify and no deal yet, planning is looking
+            split = splits.held_out(split, file_key(origin.source), self.holdout)
+        if deal and deal.num_folds and is_training(split):
+            return list(schema.parts)[deal.fold_of(group, card)]
+        return split
 
-    def _observe_group(self, split: str, group: str, ledger: Ledger) -> None:
-        """Notes a group for `notices`. Once there are too many, only assigned ones are noted."""
-        if group in self._assigned or len(ledger.seen.get(_SEEN_GROUPS, ())) < _MAX_GROUPS_LISTED:
-            ledger.observe(_SEEN_GROUPS, f"{split}\0{group}")
+    def _observe(self, split: str, group: str, ledger: Ledger) -> None:
+        if group in self._assigned or len(ledger.seen.get(_GROUPS, ())) < _FEW_GROUPS:
+            ledger.observe(_GROUPS, f"{split}\0{group}")
 
     @functools.cached_property
     def _assigned(self) -> dict[str, str]:
@@ -186,19 +229,22 @@ class Placement:
 
 
 def file_key(source: Source) -> str:
-    """Returns `folder/name`, which stays the same if the input is moved or put into an archive."""
+    """Returns the names of a file and of its folder, which moving or packing the input keeps."""
     return f"{source.folders[-1]}/{source.file_name}"
 
 
-def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-    """Yields a warning if some rows of the tables match no input file.
+def card_of(origin: Origin) -> Card:
+    """Returns the names by which an input record is dealt. The windows of a clip share them."""
+    return Card(f"{origin.source}#{origin.number}", f"{file_key(origin.source)}#{origin.number}")
 
-    This can only be checked after decoding, because only then are all members of archives known.
+
+def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
+    """Yields a warning about rows without a file. It can run only once every archive is read.
 
     Raises:
-        JobError: One row matches several members.
+        JobError: A row matches several members of archives.
     """
-    members = seen.get(_SEEN_ROWS, Counter())
+    members = seen.get(_ROWS, Counter())
     for index, count in members.items():
         if count > 1:
             raise ambiguous_row(tables.rows[int(index)], f"{count} members of archives")
@@ -209,8 +255,13 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
         yield DataWarning("row_without_file", message, len(rows))
 
 
-def _parse_label(text: str, schema: Schema) -> str | int:
-    """Returns a label field in the form in which the job gives labels: as a name or as an index."""
+def _labels(cell: str, schema: Schema) -> list[str | int]:
+    """Returns the labels in a row's `labels`, which the table reader has made a JSON list."""
+    return [_label(name, schema) for name in json.loads(cell or "[]")]
+
+
+def _label(text: str, schema: Schema) -> str | int:
+    """Returns a given label in the form of the job's own labels, which is a name or an index."""
     if schema.labels_are_names:
         return text
     if text in (schema.classes or ()):

@@ -279,6 +279,8 @@ class Decoded:
         schema = self.schema.load()
         if schema.classes is not None or not schema.labels_are_names:
             return schema.classes
+        if not any(map(schema.label, schema.groups)):
+            return None
         found = {name for split in self.splits.values() for name in split.labels}
         new_names = sorted(found - {*schema.first_classes})
         if schema.numbered_classes and all(name.isdecimal() for name in found):

@@ -7,7 +7,6 @@ and split. If the tiles are GeoTIFFs, these text files may be absent.
 
 import contextlib
 import dataclasses
-import hashlib
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 from schemas import sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, first_few
+from schemas.folds import part_name
 from schemas.sentinel2 import TileShape
 from shardmill import storage
 from transforms.decode.decoder import Plan
@@ -32,7 +32,6 @@ _TFRECORD_NAME = re.compile(r"(\d{1,18})\.tfrecord(\.gz)?", re.IGNORECASE)
 _FOLD_LIST = re.compile(r"tileids/(?:train|test)_fold(0|[1-9][0-9]*)\.tileids")
 _DATED = r"(\d{8})_([126]0m)|([126]0m)/(\d{8})"
 _RASTER_NAME = re.compile(rf"(\d{{1,18}})/(?:{_DATED}|y|labels)\.tiff?", re.IGNORECASE)
-_LONGEST_NAME = 100  # A part's name goes into a path, and file systems allow 255 bytes.
 
 
 def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) -> Plan:
@@ -353,22 +352,6 @@ def shared_parts(
     part_of, parts = {}, {}
     for tile, listed_in in splits_of.items():
         if len(listed_in) > 1:
-            part_of[tile] = f"{prefix}folds/{_part_name(listed_in)}"
+            part_of[tile] = prefix + part_name(listed_in)
             parts[part_of[tile]] = [prefix + split for split in listed_in]
     return part_of, dict(sorted(parts.items()))
-
-
-def _part_name(splits: Sequence[str]) -> str:
-    """Returns a name such as `train-0-2_test-1`, for tiles that folds 0 and 2 train on and 1 tests.
-
-    The name contains `train` exactly if some fold trains on the part. The search for leaks between
-    training and evaluation relies on that.
-    """
-    folds: dict[str, list[str]] = {"train": [], "test": []}
-    for split in splits:
-        fold, _, side = split.partition("/")
-        folds[side].append(fold.removeprefix("fold"))
-    name = "_".join("-".join([side, *own]) for side, own in folds.items() if own)
-    if len(name) > _LONGEST_NAME:
-        return f"{name[:_LONGEST_NAME]}_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-    return name
