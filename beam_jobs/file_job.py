@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.placing import Placing
-from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, first_few, hidden_rest
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from shardmill.format.file_kinds import advice_for
 from transforms.decode.decoder import BATCH_BYTES, Batch
-from transforms.io import listing, tfrecord_input
+from transforms.io import listing, source_splits, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed import archives
 from transforms.io.sources import Source
@@ -45,6 +44,8 @@ class FileJob(Placing, Job):
     """
 
     patterns: ClassVar[Sequence[str]] = ("*",)
+    # This is the schema of the run that is being decoded. `split_of` needs its classes and rule.
+    __decoded_schema: ClassVar[Schema | None] = None
 
     def schema(self) -> Schema:
         """Returns the features and classes, usually as `Schema.of([Feature(...), ...])`."""
@@ -65,11 +66,14 @@ class FileJob(Placing, Job):
     def split_of(self, source: Source) -> str:
         """Returns a file's split: the nearest folder above it with a split's name, or `train`.
 
-        A shard of a shardmill data set keeps the split that it has there.
+        Where no folder has a usual name such as `test`, a folder such as `dev-clean` is a split,
+        unless it is the file's class. A shard of a shardmill data set keeps the split that it has
+        there.
         """
         if split := tfrecord_input.split_in_data_set(source):
             return split
-        return next(filter(None, map(splits.from_folder, reversed(source.lineage))), "train")
+        schema = self.__decoded_schema or Schema({}, labels_are_names=True)
+        return source_splits.folder_split(source, schema)
 
     def takes(self, source: Source) -> bool:
         """Tells whether the job reads this file or member of an archive."""
@@ -111,6 +115,13 @@ class FileJob(Placing, Job):
             )
         tfrecord_input.note_data_set_splits(used)
         return listing.in_order(used), unused
+
+    def final_batches(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[Batch]:
+        """Returns the batches of `decode`, after the shared options have acted on them."""
+        object.__setattr__(self, "_FileJob__decoded_schema", schema)
+        return super().final_batches(sources, schema, ledger)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Calls `records` for each file, and yields the records in batches of one split each."""

@@ -13,6 +13,7 @@ from transforms import columns as cols
 from transforms.decode.decoder import Batch
 from transforms.har.number_lines import has_line_of, read_numbers, split_cells
 from transforms.har.sensors import cut_sensors, find_faults
+from transforms.io import source_splits
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.text import decode_text
@@ -41,6 +42,8 @@ class Har(FileJob):
 
     name = "har"
     patterns = ("*.csv", "*.tsv")
+    # Planning sets this to the schema's `suffixed_splits`, because `takes` gets no schema.
+    _suffixed_splits = True
 
     layout: str = option(
         "steps",
@@ -78,8 +81,10 @@ class Har(FileJob):
 
         The file must lie below a split's folder, unless options such as `metadata` place the files.
         """
-        has_split = bool(splits.from_the_split_down(source.lineage)) or self.is_placed_by_options
-        return super().takes(source) and has_split
+        named = splits.from_the_split_down(source.lineage)
+        if not named and self._suffixed_splits:
+            named = source_splits.from_the_suffixed_split_down(source, self.classes)
+        return super().takes(source) and (bool(named) or self.is_placed_by_options)
 
     def what_is_taken(self) -> str:
         """Returns a description of the input, for the error when no input is found."""

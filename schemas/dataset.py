@@ -49,6 +49,8 @@ class Schema:
         dropped_label: The name of the job's own label, if `--no-labels` or a list of labels has
             taken it out of the features. Decoding may still give it, and it is then ignored.
         deal: What planning has dealt for `--folds` or `--stratify`.
+        suffixed_splits: Whether folders such as `dev-clean` name splits. This is False for a data
+            set of release 0.1.0 or 0.2.0, and stays so when records are appended to it.
     """
 
     groups: Mapping[str, Mapping[str, Feature]]
@@ -69,6 +71,7 @@ class Schema:
     step_file: str | None = None
     dropped_label: str | None = None
     deal: Deal | None = None
+    suffixed_splits: bool = True
 
     @classmethod
     def of(cls, features: Sequence[Feature], **rest: Any) -> "Schema":
@@ -202,7 +205,7 @@ class Schema:
         inputs = features_from_json(entry.get("step_inputs", {}))
         deal = Deal(**entry["deal"]) if entry.get("deal") else None
         converted = {"groups": groups, "tables": tables, "step_inputs": inputs, "deal": deal}
-        return cls(**{**entry, **converted})
+        return cls(**{"suffixed_splits": False, **entry, **converted})
 
 
 def by_name(features: Sequence[Feature]) -> dict[str, Feature]:

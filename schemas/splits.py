@@ -24,6 +24,7 @@ _SPLIT_FOLDERS = frozenset(
         "devel",
     }
 )
+_SUFFIXED = re.compile(rf"({'|'.join(sorted(_SPLIT_FOLDERS))})[-_][^\\\x00-\x1f]+")
 _WORD_IN_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)(ing|set|data|val)?(?![a-z])")
 # YouTube-8M's own files have two letters or digits after the split, as in `trainXy.tfrecord`.
 _YT8M_FILE_NAME = re.compile(r"(?<![a-z])(train|validate|test)[\w-]{2}\.tfrecord")
@@ -39,6 +40,11 @@ _MAX_NAME_BYTES = 255
 def from_folder(name: str) -> str | None:
     """Returns the split that a folder's name stands for, in lower case, or None."""
     return name.lower() if name.lower() in _SPLIT_FOLDERS else None
+
+
+def is_suffixed(name: str) -> bool:
+    """Tells whether a name is a split's usual name, then `-` or `_` and more, as in `dev-clean`."""
+    return bool(_SUFFIXED.fullmatch(name.lower()))
 
 
 def from_the_split_down(folders: Sequence[str]) -> list[str]:

@@ -33,9 +33,17 @@ def plan_input(
         previous: The data set that is in the output folder.
         taken_from: The data set whose statistics the run takes.
     """
+    earlier = None
     if previous and previous["job"] == settings.job_name and not settings.force:
+        earlier = Schema.from_json(previous["schema"])
+    # A data set keeps its rule for split folders until it is rebuilt. The rule is set on the run's
+    # own job, and not only on the copy that plans, because `takes` needs it on the workers too.
+    keeps_rule = settings.append or not settings.overwrite
+    suffixed_splits = earlier.suffixed_splits if earlier and keeps_rule else True
+    object.__setattr__(job, "_suffixed_splits", suffixed_splits)
+    if earlier:
         job = copy.copy(job)
-        object.__setattr__(job, "previous_schema", Schema.from_json(previous["schema"]))
+        object.__setattr__(job, "previous_schema", earlier)
     with read_failures.checked():
         plan = job.final_plan()
     notices = list(plan.notices)
@@ -65,7 +73,8 @@ def plan_input(
     if unused:
         notices.append(f"{counted(len(unused), 'file')} not used: {first_few(unused)}")
 
-    schema, all_side_files = plan.schema, list(side_files.values())
+    schema = dataclasses.replace(plan.schema, suffixed_splits=suffixed_splits)
+    all_side_files = list(side_files.values())
     is_append = settings.append and taken_from is not None and taken_from.folder == settings.output
     if taken_from and not is_append:
         all_side_files.append(reference.transform_file(taken_from))

@@ -21,6 +21,7 @@ from shardmill.format.features import Feature, label_among
 from shardmill.format.split_patterns import is_training
 from transforms.decode import fingerprints
 from transforms.decode.decoder import Batch
+from transforms.io import source_splits
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
@@ -149,7 +150,8 @@ class Placement:
     def folder_split(self, source: Source, schema: Schema) -> str:
         """Returns the split that a file's folders give, for when the file is not decoded."""
         folders = [name for name in source.lineage if name not in (schema.classes or ())]
-        return next(iter(splits.from_the_split_down(folders)), "train")
+        named = splits.from_the_split_down(folders) or source_splits.suffixed_in(source, schema)
+        return named[0].lower() if named else "train"
 
     def split_of_group(self, split: str, group: str) -> str:
         """Returns the split of a group after `--assign` and `--holdout`."""

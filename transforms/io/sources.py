@@ -47,6 +47,8 @@ class Source:
         digester: Computes the file's digest from the bytes that the decoder reads.
         given: The `label`, `split`, `group` and other fields that the file's name or a table gives
             to this source.
+        root_is_inferred: The file itself was given as input, so `root` is only the folder that it
+            shares with the other files that were given.
     """
 
     name: str
@@ -64,6 +66,7 @@ class Source:
     digest: str | None = None
     digester: Digester | None = None
     given: Mapping[str, str] | None = None
+    root_is_inferred: bool = False
 
     def __str__(self) -> str:
         is_member = self.data is not None and self.path != self.name
@@ -166,7 +169,7 @@ class Source:
             entry: The result of `to_json`.
         """
         parts = [cls.from_json(part) for part in entry[-1]]
-        return cls(**dict(zip(_PLANNED_FIELDS, entry)), parts=parts)
+        return cls(**dict(zip(_PLANNED_FIELDS, entry[:-1])), parts=parts)
 
 
 def unpacked_path(archive: str, member: str) -> str:
@@ -176,5 +179,5 @@ def unpacked_path(archive: str, member: str) -> str:
 
 _PLANNED_FIELDS = (
     *("name", "path", "size", "modified", "root", "is_archive", "span", "details"),
-    *("above", "known_by"),
+    *("above", "known_by", "root_is_inferred"),
 )

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from schemas import limits, sentinel2, splits
+from schemas import limits, sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from shardmill.format.features import Feature
 from transforms.decode.decoder import Plan
+from transforms.io import source_splits
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2 import reflectances
@@ -129,9 +130,8 @@ def read_patch(
 def split_and_class(source: Source, schema: Schema) -> tuple[str, str]:
     """Returns a patch's split and class name, from its folders unless an option gave its label."""
     if source.given and "label" in source.given:
-        above = splits.from_the_split_down(source.lineage)
-        return above[0].lower() if above else "train", source.given["label"]
-    return splits.split_and_class(source.lineage, schema.classes or schema.first_classes, "patch")
+        return source_splits.folder_split(source, schema), source.given["label"]
+    return source_splits.split_and_class(source, schema, "patch")
 
 
 def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
@@ -169,4 +169,5 @@ def _as_source(scene: Scene) -> Source:
         above=above,
         known_by="content",
         parts=scene.sources,
+        root_is_inferred=first.root_is_inferred,
     )

@@ -1,0 +1,75 @@
+"""Finds the split and the class that the folders above a source give.
+
+A folder with a split's usual name, such as `train`, always decides. Where there is none, a folder
+with a suffixed name, such as `train-clean-100` or `test_other`, is a split under its own name. Such
+a name is weaker evidence, because `train_horn` may be a class and `test-data` may be any folder. So
+it does not count above the input, nor where the folder is a class.
+"""
+
+from collections.abc import Collection
+
+from schemas import splits
+from schemas.dataset import Schema
+from transforms.io.sources import Source
+
+
+def folder_split(source: Source, schema: Schema) -> str:
+    """Returns the split that the source's folders give, which is `train` if they give none."""
+    named = splits.from_the_split_down(source.lineage) or suffixed_in(source, schema)
+    return named[0].lower() if named else "train"
+
+
+def split_and_class(source: Source, schema: Schema, what: str) -> tuple[str, str]:
+    """Returns the split and the class of a source whose label comes from its folders.
+
+    Args:
+        what: The word for the source in an error.
+
+    Raises:
+        BadRecord: The source lies directly in a split's folder.
+    """
+    classes = schema.classes or schema.first_classes
+    named = suffixed_in(source, schema)
+    if len(named) < 2:
+        return splits.split_and_class(source.lineage, classes, what)
+    split, *below = named
+    known = [name for name in below if name in classes]
+    return split.lower(), known[-1] if known else below[0]
+
+
+def suffixed_in(source: Source, schema: Schema) -> list[str]:
+    """Returns the result of `from_the_suffixed_split_down` by the rule of a data set."""
+    if not schema.suffixed_splits:
+        return []
+    classes = [*(schema.classes or ()), *schema.first_classes]
+    given = source.given or {}
+    if "label" in given:
+        classes.append(given["label"])
+    # A source that is not described yet has its label from an option if the schema says so.
+    has_given_label = "label" in given or schema.numbered_classes or schema.dropped_label
+    return from_the_suffixed_split_down(
+        source, classes, holder_is_class=schema.labels_are_names and not has_given_label
+    )
+
+
+def from_the_suffixed_split_down(
+    source: Source, classes: Collection[str] = (), holder_is_class: bool = False
+) -> list[str]:
+    """Returns the innermost folder that is a split with a suffixed name, and the folders below it.
+
+    The list is empty if there is no such folder, or if any folder has a split's usual name. The
+    source's root counts only if it was given as input, and has folders between it and the source.
+
+    Args:
+        classes: The names that are known to be classes.
+        holder_is_class: Whether the folder that holds the source directly is its class.
+    """
+    if any(splits.from_folder(name) and name not in classes for name in source.lineage):
+        return []
+    folders = source.folders
+    first = 1 if source.root_is_inferred or len(folders) == 1 else 0
+    stop = len(folders) - 1 if holder_is_class else len(folders)
+    for depth in reversed(range(first, stop)):
+        if splits.is_suffixed(folders[depth]) and folders[depth] not in classes:
+            return list(folders[depth:])
+    return []
