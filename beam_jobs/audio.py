@@ -29,7 +29,7 @@ from transforms.audio.representations import (
 from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
 from transforms.decode.placement import CLASS_FOLDERS
-from transforms.io import listing, tfrecord_input
+from transforms.io import listing, source_splits, tfrecord_input
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 
 # Under this name, the ledger counts the folders in which the clips of each archive lie.
 _PACKED_FOLDERS = "folders of clips in archives"
+_MAX_SECONDS = 86_400
+# A whole clip leaves this many bytes of a record to the other features, such as a transcript.
+_OTHER_FEATURES_BYTES = 1 << 16
 _MEL_OPTIONS = ("mels", "mel_range")
 # These are the options that have no use with each representation.
 _UNUSED_OPTIONS = {
@@ -60,6 +63,23 @@ def _parse_shape(value: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def _parse_duration(value: Any) -> float | str:
+    """Returns the value of `--duration`, which is a number of seconds or the word `full`."""
+    if value == audio.FULL_DURATION:
+        return audio.FULL_DURATION
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if isinstance(value, bool) or not math.isfinite(seconds):
+        raise ValueError(f"{value!r} is not a finite number, nor the word full")
+    if seconds < 0:
+        raise ValueError(f"{value} is below the minimum of 0")
+    if seconds > _MAX_SECONDS:
+        raise ValueError(f"{value} is above the maximum of {_MAX_SECONDS:,}")
+    return seconds
+
+
 class Audio(FileJob):
     """Turns clips in class folders, or existing STFT TFRecords, into spectrograms or waveforms.
 
@@ -71,7 +91,8 @@ class Audio(FileJob):
 
     Args:
         sample_rate: The rate in Hz to which clips are resampled.
-        duration: The length of a record in seconds. A shorter clip is padded with silence.
+        duration: The length of a record in seconds. A shorter clip is padded with silence. With
+            `"full"`, each clip keeps its own length.
         windows: Whether a longer clip gives a record for each window of `duration` seconds.
             Otherwise only its first window is kept.
         frame_length: The number of samples in an STFT frame.
@@ -99,12 +120,11 @@ class Audio(FileJob):
         minimum=1,
         maximum=audio.MAX_SAMPLE_RATE,
     )
-    duration: float = option(
+    duration: float | str = option(
         2.0,
-        "the length to which clips are cut or padded",
-        metavar="SECONDS",
-        minimum=0,
-        maximum=86_400,
+        "the length to which clips are cut or padded; the word full keeps each clip's own length",
+        metavar="SECONDS|full",
+        convert=_parse_duration,
     )
     windows: bool = option(False, "keep every window of a long clip, not only the first")
     frame_length: int = option(
@@ -159,6 +179,11 @@ class Audio(FileJob):
         """Raises `ValueError` if the options conflict, or give records that are too large."""
         super().check()
         self._check_options_apply()
+        if self._keeps_whole_clips and self.windows:
+            raise ValueError(
+                "--windows cuts clips into windows of --duration seconds, so it does not go with "
+                "--duration full"
+            )
         if 4 * self._num_samples > limits.RECORD:
             what = f"--duration: a window of {self._num_samples:,} samples"
             raise ValueError(limits.over(what, limits.RECORD))
@@ -211,6 +236,8 @@ class Audio(FileJob):
         if len(stored) == len(sources):
             if self._options.representation != "stft":
                 raise UsageError("--representation is for clips, and the input is STFT TFRecords.")
+            if self._keeps_whole_clips:
+                raise UsageError("--duration full is for clips, and the input is STFT TFRecords.")
             shape = self.shape or _stored_shape(sorted(stored, key=self.is_too_young))
             features = audio.features(audio.spectrogram("stft", shape))
             schema = Schema.of(features, classes=self.classes or None)
@@ -260,17 +287,42 @@ class Audio(FileJob):
             rows = self._clip_rows(sources, schema, ledger)
         else:
             rows = self._stft_record_rows(sources, sound.fixed_shape, ledger)
-        size = sound.fixed_shape[0] * self._stft.bins if self._stft.mel else sound.fixed_size
-        # A row takes memory for its window of samples, and for the FFT's temporary arrays.
-        row_bytes = 16 * size + 4 * self._num_samples
-        count = max(1, BATCH_BYTES // row_bytes)
-        while chunk := sorted(itertools.islice(rows, count), key=lambda row: row[0]):
+        while chunk := sorted(self._next_rows(rows, sound), key=lambda row: row[0]):
             for split, own in itertools.groupby(chunk, lambda row: row[0]):
                 _, origins, records = zip(*own, strict=True)
                 columns = dict(Batch.of_records(split, origins, records).columns)
-                if has_clips:
+                if has_clips and not sound.varies:
                     columns[name] = self._to_representation(np.stack(columns[name]))
                 yield Batch(split, origins, columns)
+
+    def _next_rows(self, rows: Iterator[_Row], sound: Feature) -> list[_Row]:
+        """Takes as many of `rows` as fill about `BATCH_BYTES` of memory, and at least one."""
+        if not sound.varies:
+            size = sound.fixed_shape[0] * self._stft.bins if self._stft.mel else sound.fixed_size
+            # A row takes memory for its window of samples, and for the FFT's temporary arrays.
+            row_bytes = 16 * size + 4 * self._num_samples
+            return list(itertools.islice(rows, max(1, BATCH_BYTES // row_bytes)))
+        taken, size = [], 0
+        while size < BATCH_BYTES and (row := next(rows, None)):
+            taken.append(row)
+            size += row[2][sound.name].nbytes
+        return taken
+
+    def _whole_sound(self, waveform: np.ndarray) -> np.ndarray:
+        """Returns a whole clip's float32 [samples] as a spectrogram, or as int16 [samples, 1].
+
+        Raises:
+            BadRecord: The result would be too large for a record.
+        """
+        count = len(waveform)
+        size = count if self._is_waveform else math.prod(self._stft.shape(count))
+        if 4 * size + _OTHER_FEATURES_BYTES > limits.RECORD:
+            what = f"a record of {count / self.sample_rate:,.0f} s of sound"
+            remedy = "Cut the clip with --duration SECONDS --windows."
+            raise BadRecord("clip too long", f"{limits.over(what, limits.RECORD)}. {remedy}")
+        if self._is_waveform:
+            return as_16_bit(waveform)[:, None]
+        return self._stft.of_whole_clip(waveform)
 
     def _to_representation(self, windows: np.ndarray) -> np.ndarray:
         """Returns float32 [windows, samples] as spectrograms, or as int16 [windows, samples, 1]."""
@@ -279,10 +331,14 @@ class Audio(FileJob):
     def _clip_rows(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[_Row]:
-        """Yields a row for each window of each clip. Its sound is still float32 [samples]."""
+        """Yields a row for each window of each clip, or for each whole clip.
+
+        The sound of a window is still float32 [samples], because windows are converted in batches.
+        The sound of a whole clip is already in its representation.
+        """
         from transforms.audio.clips import read_clip
 
-        classes = schema.classes or schema.first_classes
+        is_whole = self._keeps_whole_clips
         name, length = self._options.representation, self._num_samples
         has_num_frames, stft = "num_frames" in schema.features("train"), self._stft
         for source in sources:
@@ -290,8 +346,9 @@ class Audio(FileJob):
                 continue
             ledger.read()
             try:
-                split, label = self._split_and_class(source, classes)
-                clip = read_clip(source, self.sample_rate, length, self.windows)
+                split, label = self._split_and_class(source, schema)
+                clip = read_clip(source, self.sample_rate, self._window_length, self.windows)
+                sounds = [self._whole_sound(clip.windows[0])] if is_whole else list(clip.windows)
             except BadRecord as fault:
                 ledger.reject(Origin(source), fault)
                 continue
@@ -302,21 +359,23 @@ class Audio(FileJob):
             survey.observe(clip, self.sample_rate, source, ledger)
             if self._is_waveform and np.abs(clip.windows).max() > 1:
                 ledger.note("clips that were clipped to full scale")
-            for index, window in enumerate(clip.windows):
-                record = {name: window, "label": label, "id": source.name}
+            for index, sound in enumerate(sounds):
+                record = {name: sound, "label": label, "id": source.name}
                 record |= {"window": index} if self.windows else {}
-                if has_num_frames:
+                if is_whole:
+                    record["num_frames"] = len(sound)
+                elif has_num_frames:
                     real = min(clip.num_samples - index * length, length)
                     record["num_frames"] = (
                         real if self._is_waveform else stft.real_frames(real, length)
                     )
                 yield self.held_out(split, source), Origin(source, part=index), record
 
-    def _split_and_class(self, source: Source, classes: Sequence[str]) -> tuple[str, str]:
+    def _split_and_class(self, source: Source, schema: Schema) -> tuple[str, str]:
         """Returns a clip's split and class. A label from a table or a name overrides folders."""
         if source.given and "label" in source.given:
             return self.split_of(source), source.given["label"]
-        return splits.split_and_class(source.lineage, classes)
+        return source_splits.split_and_class(source, schema, "clip")
 
     def _stft_record_rows(
         self, sources: Sequence[Source], shape: Sequence[int], ledger: Ledger
@@ -369,15 +428,27 @@ class Audio(FileJob):
             # The input was existing STFT records, which do not say how they were computed.
             return super().front_end(schema, split)
         stft = None if self._is_waveform else self._stft
-        return for_waveforms(self._options.representation, self._num_samples, self.windows, stft)
+        return for_waveforms(self._options.representation, self._window_length, self.windows, stft)
 
     def source_of(self, raw: bytes) -> Source:
         """Returns an audio file's bytes as a source, in a made-up class, for `load_transform`."""
         return Source("class/input", "class/input", len(raw), root="train", data=raw)
 
     @property
+    def _keeps_whole_clips(self) -> bool:
+        return self.duration == audio.FULL_DURATION
+
+    @property
     def _num_samples(self) -> int:
-        return round(self.duration * self.sample_rate)
+        """The samples of a window. With whole clips, those of the shortest possible record."""
+        if self._keeps_whole_clips:
+            return 1 if self._is_waveform else self.frame_length
+        return round(float(self.duration) * self.sample_rate)
+
+    @property
+    def _window_length(self) -> int | None:
+        """The samples of a window, or None if each clip keeps its own length."""
+        return None if self._keeps_whole_clips else self._num_samples
 
     @property
     def _is_waveform(self) -> bool:
@@ -386,8 +457,10 @@ class Audio(FileJob):
     @property
     def _sound_feature(self) -> Feature:
         if self._is_waveform:
-            return audio.waveform(self._num_samples)
+            return audio.waveform(self._window_length)
         shape = self._stft.shape(self._num_samples)
+        if self._keeps_whole_clips:
+            return audio.whole_spectrogram(self._options.representation, shape[1])
         return audio.spectrogram(self._options.representation, shape)
 
     @property

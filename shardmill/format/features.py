@@ -53,6 +53,7 @@ class Feature:
     Example:
         Feature("acc", shape=(128, 3), axes=("time", "channel"), length="length")
         Feature("length", "int64")
+        Feature("steps", shape=(None, 16))
         Feature("label", "int64", label=True)
     """
 
@@ -104,9 +105,10 @@ class Feature:
             return (
                 "only the first size may be None, and the tensor encoding does not allow even that"
             )
-        if self.varies and self.encoding == "list" and len(self.shape) > 1:
+        if self.varies and self.encoding == "list" and self.shape[1:] and self.dtype != "float32":
             return (
-                "a list whose length varies can have only one axis. Use the raw encoding for more"
+                "a list whose length varies can have only one axis, unless it is of float32. Use "
+                "the raw encoding for more"
             )
         if self.analyzed and self.dtype != "float32":
             return "only float32 features can be analyzed"

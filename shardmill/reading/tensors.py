@@ -69,6 +69,11 @@ def _parsing_spec(feature: Feature) -> Any:
 
 def _decode_stored(feature: Feature, parsed: Any) -> Any:
     """Returns a parsed feature in its stored dtype and shape. It is ragged if its length varies."""
+    if feature.encoding == "list" and feature.varies and feature.fixed_shape:
+        # The list is flat, and holds the values of one step after those of another.
+        flat = tf.reshape(parsed.flat_values, [-1, *feature.fixed_shape])
+        row_splits = parsed.row_splits // feature.fixed_size
+        return tf.RaggedTensor.from_row_splits(flat, row_splits, validate=False)
     if feature.encoding == "list":
         return parsed
     dtype = tf.as_dtype("float16" if feature.encoding == "float16" else feature.staged_dtype)

@@ -263,8 +263,9 @@ def _describe_output(
         feature = dataclasses.replace(
             feature, axes=replaced.axes, analyzed=replaced.analyzed, channels=replaced.channels
         )
-        if replaced.encoding == "tensor":
-            feature = dataclasses.replace(feature, encoding="tensor", stored_dtype=None)
+        is_list_of_steps = replaced.encoding == "list" and replaced.varies and len(shape) > 1
+        if replaced.encoding == "tensor" or is_list_of_steps:
+            feature = dataclasses.replace(feature, encoding=replaced.encoding, stored_dtype=None)
     return StepOutput(feature, [f.name for f in needs], [f.name for f in padded])
 
 

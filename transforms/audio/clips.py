@@ -53,13 +53,13 @@ class Clip:
     mono_peak: float
 
 
-def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Clip:
+def read_clip(source: Source, rate: int, length: int | None, every_window: bool) -> Clip:
     """Returns the file's sound, mixed down to mono, resampled and cut into windows.
 
     Args:
         source: The audio file. Its content tells the format, and its name plays no part.
         rate: The sample rate of the result, in Hz.
-        length: The count of samples in a window.
+        length: The count of samples in a window. With None, the whole sound is one window.
         every_window: Whether to keep the whole sound. Otherwise only the first window is kept.
 
     Raises:
@@ -78,6 +78,7 @@ def read_clip(source: Source, rate: int, length: int, every_window: bool) -> Cli
 
                 ffmpeg.decode(data, demuxer, mixdown)
     waveform = mixdown.waveform()
+    length = length or len(waveform)
     windows = np.zeros((math.ceil(len(waveform) / length), length), np.float32)
     windows.reshape(-1)[: len(waveform)] = waveform
     seconds: Mapping[int, float] = mixdown.seconds

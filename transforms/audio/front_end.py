@@ -15,14 +15,14 @@ _SPECS = (
 )
 
 
-def for_waveforms(name: str, length: int, every_window: bool, stft: Stft | None) -> FrontEnd:
+def for_waveforms(name: str, length: int | None, every_window: bool, stft: Stft | None) -> FrontEnd:
     """Returns a front end for float32 [clips, samples], which may be ragged.
 
     The clips must be mono, and at the data set's sample rate.
 
     Args:
         name: The name of the feature that holds the sound.
-        length: The count of samples in a window.
+        length: The count of samples in a window, or None to keep each clip at its own length.
         every_window: Whether a long clip gives a record for each window, or only for the first.
         stft: How to compute a window's spectrogram, or None to store the window as int16 samples.
     """
@@ -30,16 +30,44 @@ def for_waveforms(name: str, length: int, every_window: bool, stft: Stft | None)
     def decode(clips: Any) -> dict[str, tf.Tensor]:
         if not isinstance(clips, tf.RaggedTensor):
             clips = tf.RaggedTensor.from_tensor(clips)
+        with (
+            required(clips.row_lengths() > 0, "the waveform has no samples"),
+            required(all_in_row(tf.math.is_finite(clips)), "the waveform is not finite"),
+        ):
+            clips = tf.identity(clips)
+        if length is None:
+            whole = _whole_clips(clips, stft)
+            return {name: whole, "num_frames": whole.row_lengths()}
         windows, numbers, real = _windows(clips, length, every_window)
         if stft is None:
-            steps = tf.round(tf.clip_by_value(windows, -1, 1) * FULL_SCALE)
-            sound = tf.cast(tf.minimum(steps, FULL_SCALE - 1), tf.int16)[..., None]
+            sound = _as_16_bit(windows)
         else:
-            sound = _spectrograms(windows, stft)
+            sound = _spectra(tf.signal.frame(windows, stft.frame_length, stft.frame_step), stft)
             real = tf.minimum(_divide_up(real, stft.frame_step), stft.shape(length)[0])
         return {name: sound, "window": numbers, "num_frames": real}
 
     return FrontEnd(_SPECS, decode)
+
+
+def _whole_clips(clips: Any, stft: Stft | None) -> tf.RaggedTensor:
+    """Returns ragged float32 [clips, samples] as ragged spectrograms, or as ragged int16 samples.
+
+    A clip that is shorter than one frame of the spectrogram is padded to one frame.
+    """
+    if stft is None:
+        return clips.with_flat_values(_as_16_bit(clips.flat_values))
+    sizes = clips.row_lengths()
+    counts = 1 + tf.maximum(sizes - stft.frame_length, 0) // stft.frame_step
+    numbers = tf.ragged.range(counts)
+    owners, before = numbers.value_rowids(), numbers.flat_values * stft.frame_step
+    frames, _ = _stretches(clips, owners, before, stft.frame_length)
+    return numbers.with_flat_values(_spectra(frames, stft))
+
+
+def _as_16_bit(samples: tf.Tensor) -> tf.Tensor:
+    """Returns float32 samples as int16, with a last axis of size 1."""
+    steps = tf.round(tf.clip_by_value(samples, -1, 1) * FULL_SCALE)
+    return tf.cast(tf.minimum(steps, FULL_SCALE - 1), tf.int16)[..., None]
 
 
 def _windows(clips: Any, length: int, every_window: bool) -> tuple[tf.Tensor, ...]:
@@ -50,17 +78,22 @@ def _windows(clips: Any, length: int, every_window: bool) -> tuple[tf.Tensor, ..
             window's count of samples that are not padding.
     """
     sizes = clips.row_lengths()
-    with (
-        required(sizes > 0, "the waveform has no samples"),
-        required(all_in_row(tf.math.is_finite(clips)), "the waveform is not finite"),
-    ):
-        windows_per_clip = _divide_up(sizes, length) if every_window else tf.ones_like(sizes)
-        numbers = tf.ragged.range(windows_per_clip)
-    owners, before = numbers.value_rowids(), numbers.flat_values * length
-    real = tf.minimum(tf.gather(sizes, owners) - before, length)
+    numbers = tf.ragged.range(_divide_up(sizes, length) if every_window else tf.ones_like(sizes))
+    windows, real = _stretches(clips, numbers.value_rowids(), numbers.flat_values * length, length)
+    return windows, numbers.flat_values, real
+
+
+def _stretches(clips: Any, owners: Any, before: Any, length: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns float32 [stretches, length], padded with silence, and their counts of real samples.
+
+    Args:
+        owners: The number of the clip that each stretch is cut from.
+        before: How many samples of that clip lie before the stretch.
+    """
+    real = tf.minimum(tf.gather(clips.row_lengths(), owners) - before, length)
     starts = tf.gather(clips.row_starts(), owners) + before
     samples = tf.gather(clips.flat_values, tf.ragged.range(starts, starts + real))
-    return samples.to_tensor(shape=[None, length]), numbers.flat_values, real
+    return samples.to_tensor(shape=[None, length]), real
 
 
 def _divide_up(counts: tf.Tensor, divisor: int) -> tf.Tensor:
@@ -68,9 +101,8 @@ def _divide_up(counts: tf.Tensor, divisor: int) -> tf.Tensor:
     return -(-counts // divisor)
 
 
-def _spectrograms(windows: tf.Tensor, stft: Stft) -> tf.Tensor:
-    """Returns float32 [windows, frames, bins or mel bands], as `Stft` computes it with NumPy."""
-    frames = tf.signal.frame(windows, stft.frame_length, stft.frame_step)
+def _spectra(frames: tf.Tensor, stft: Stft) -> tf.Tensor:
+    """Turns float32 [..., frame_length] into [..., bins or mel bands], as `Stft` does in NumPy."""
     # The values are scaled up and down again as in `Stft`, so that both round in the same way.
     # In decibels, a faint bin shows even the smallest difference in rounding.
     spectra = tf.signal.rfft(frames * np.float32(stft.window * stft.fft_length), [stft.fft_length])

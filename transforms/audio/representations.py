@@ -15,6 +15,8 @@ from schemas.audio import DB_FLOOR, FULL_SCALE
 from schemas.errors import BadRecord, first_few
 from shardmill.format import protos
 
+_BLOCK_VALUES = 1 << 19  # About this many samples of a whole clip go through the FFT at once.
+
 
 @dataclasses.dataclass(frozen=True)
 class MelBands:
@@ -100,6 +102,22 @@ class Stft:
             if self.scale == "db":
                 np.log(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
                 values *= np.float32(20 / np.log(10))  # `np.log10` is not vectorized.
+        return values
+
+    def of_whole_clip(self, waveform: np.ndarray) -> np.ndarray:
+        """Returns float32 [frames, bins or mel bands] for float32 [samples] of any length.
+
+        A waveform that is shorter than one frame is padded to one frame. A long waveform is
+        transformed in blocks, so that the FFT's temporary arrays stay small.
+        """
+        if len(waveform) < self.frame_length:
+            waveform = np.pad(waveform, (0, self.frame_length - len(waveform)))
+        values = np.empty(self.shape(len(waveform)), np.float32)
+        count = max(1, _BLOCK_VALUES // self.fft_length)
+        block_samples = (count - 1) * self.frame_step + self.frame_length
+        for first in range(0, len(values), count):
+            start = first * self.frame_step
+            values[first : first + count] = self(waveform[None, start : start + block_samples])[0]
         return values
 
 

@@ -30,6 +30,8 @@ _BINS = (
 _SILENCE = 1e-4
 # The channels cancel if the peak of their mix is below this share of their own peak.
 _CANCELLED = 0.01
+# Float samples may overshoot 1 a little. A peak above this level means that they have another unit.
+_FAR_BEYOND_FULL_SCALE = 4
 # Lossy encoders lengthen a clip a little, so losing this share of a window is not counted as a cut.
 _ENCODER_SLACK = 0.05
 # The job warns if more than this share of all sound was cut off.
@@ -37,7 +39,7 @@ _CUT_SHARE = 0.01
 
 
 def observe(clip: "Clip", rate: int, source: Source, ledger: Ledger) -> None:
-    """Counts one clip in the ledger, and warns if its kept sound is silent.
+    """Counts one clip in the ledger, and warns if its kept sound is silent or far too loud.
 
     Args:
         rate: The sample rate of `clip.windows` in Hz, which may differ from the file's own.
@@ -57,6 +59,13 @@ def observe(clip: "Clip", rate: int, source: Source, ledger: Ledger) -> None:
     }
     for name, count in totals.items():
         ledger.observe(_TOTALS, name, count)
+    if clip.channel_peak > _FAR_BEYOND_FULL_SCALE:
+        message = (
+            f"the sound peaks at {clip.channel_peak:,.6g}, and full scale is 1. Such a clip sets "
+            "the range of all spectrograms, and is clipped as a waveform. Scale its samples to "
+            "lie between -1 and 1, or remove it."
+        )
+        ledger.warn(DataWarning("beyond_full_scale", message), source)
     if clip.channel_peak < _SILENCE:
         message = "the sound that is kept is silence. Check how the clip was made, or remove it."
         ledger.warn(DataWarning("silent", message), source)
