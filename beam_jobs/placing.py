@@ -1,6 +1,7 @@
 """The options that give records their labels, groups and splits, for the jobs that read files."""
 
 import dataclasses
+import glob
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,18 +10,22 @@ from typing import Any
 from beam_jobs.definition import JobDefinition
 from schemas import name_patterns, splits
 from schemas.dataset import Schema
-from schemas.errors import first_few
+from schemas.errors import JobError, first_few
+from schemas.file_tables import FileTables
 from schemas.folds import Deal, parse_folds
 from schemas.options import added_option, flag, option, split_and_path
+from schemas.warnings import DataWarning
+from shardmill import storage
 from transforms.decode.dealing import Dealer
 from transforms.decode.decoder import Batch, Plan
 from transforms.decode.placement import LABEL_LIST, Placement, file_key
 from transforms.io import listing, metadata
 from transforms.io.ledger import Ledger
+from transforms.io.metadata import GivenTables
 from transforms.io.sources import Source
 
 _LIST = re.compile(r"(list|train|test|val|dev|eval)[^/]*\.(txt|lst|list)$", re.IGNORECASE)
-_TABLE = re.compile(r"(\.(csv|tsv|jsonl)|(protocol|label|meta).*\.txt)$", re.IGNORECASE)
+_TABLE = re.compile(r"(\.(csv|tsv|jsonl|parquet|xlsx)|(protocol|label|meta).*\.txt)$", re.I)
 
 
 class Placing(JobDefinition):
@@ -44,7 +49,8 @@ class Placing(JobDefinition):
     )
     metadata: tuple[str, ...] = added_option(
         (),
-        "tables with a row for each file: CSV, TSV, JSON Lines, or cells between spaces",
+        "tables with a row for each file, or globs of them: CSV, TSV, JSON Lines, Parquet, .xlsx, "
+        "or cells between spaces",
         metavar="[SPLIT=]FILE",
         path=True,
         is_table=True,
@@ -52,7 +58,8 @@ class Placing(JobDefinition):
     )
     columns: tuple[str, ...] = added_option(
         (),
-        "of --metadata: file=filename label=category group=fold",
+        "the columns of --metadata: file=filename label=category group=fold; labels= takes "
+        "several labels, and text=2- takes the rest of a line",
         metavar="NAME=COLUMN",
         serving=False,
     )
@@ -110,20 +117,15 @@ class Placing(JobDefinition):
 
     def final_plan(self) -> Plan:
         plan = self.plan()
-        tables, lists = (
-            [(split, listing.single_file(path, flag(name))) for split, path in self.__tables(name)]
-            for name in ("metadata", "split_list")
-        )
-        read = None
-        if tables or lists:
-            columns = metadata.parse_columns(self._options.columns)
-            loose = [source for source in plan.sources if not source.is_archive]
-            read = metadata.read_tables(tables, lists, columns, loose)
-        options = self._options
+        options, read = self._options, None
+        if given := self.__given_tables():
+            read, warnings = self.__read_tables(given, plan.sources)
+            sources = [source for option in given for source in option.sources]
+            plan = dataclasses.replace(plan, tables=sources, warnings=[*plan.warnings, *warnings])
         schema = self.__placement.extended(
             plan.schema, read, options.no_labels, self.__has_label_lists
         )
-        plan = dataclasses.replace(plan, schema=schema, tables=[s for _, s in (*tables, *lists)])
+        plan = dataclasses.replace(plan, schema=schema)
         if options.folds or options.stratify:
             dealer = Dealer(self, self.__placement, options.folds, options.stratify)
             plan = dealer.with_deal(plan, self.previous_schema if options.append else None)
@@ -163,13 +165,15 @@ class Placing(JobDefinition):
             yield f"lists that are not used: {names}. --split-list takes a split from one."
 
     def table_paths(self) -> set[str]:
-        """Returns the paths that `--metadata` and `--split-list` name."""
-        return {path for name in ("metadata", "split_list") for _, path in self.__tables(name)}
+        """Returns the paths of the files that `--metadata` and `--split-list` name."""
+        return {source.path for option in self.__given_tables() for source in option.sources}
 
     @property
     def is_placed_by_options(self) -> bool:
         """Whether options say what the labels and splits are, so that folders need not."""
-        return bool(self._options.name_pattern or self.table_paths() or self._options.no_labels)
+        options = self._options
+        has_tables = options.metadata or options.split_list
+        return bool(options.name_pattern or has_tables or options.no_labels)
 
     @property
     def __has_label_lists(self) -> bool:
@@ -178,6 +182,34 @@ class Placing(JobDefinition):
             return False
         earlier = self.previous_schema if self._options.append else None
         return earlier is None or earlier.features("train").get("labels", LABEL_LIST) == LABEL_LIST
+
+    def __given_tables(self) -> list[GivenTables]:
+        return [
+            GivenTables(path, split, _files_at(path, flag(name), self.output), name == "split_list")
+            for name in ("metadata", "split_list")
+            for split, path in self.__tables(name)
+        ]
+
+    def __read_tables(
+        self, given: Sequence[GivenTables], inputs: Sequence[Source]
+    ) -> tuple[FileTables, list[DataWarning]]:
+        """Reads the tables, and on a first run sees to it that each one names an input file."""
+        options = self._options
+        columns = metadata.parse_columns(options.columns)
+        tables, warnings = metadata.read_tables(
+            given, columns, inputs, options.encoding, self.__has_label_lists
+        )
+        if not (options.no_labels or self.__has_label_lists):
+            warnings += metadata.label_list_warnings(tables.rows)
+        archives = [source for source in inputs if source.is_archive]
+        is_first_run = not (options.append and self.previous_schema)
+        if is_first_run and inputs and not archives:
+            tables.check_each_matches()
+        # What archives hold is known only after decoding, and only if all of them are read.
+        reads_all = not options.dry_run and not any(map(self.is_too_young, archives))
+        if not (is_first_run and archives and reads_all):
+            tables.must_match = []
+        return tables, warnings
 
     def __tables(self, name: str) -> list[tuple[str | None, str]]:
         return [split_and_path(text) for text in getattr(self._options, name)]
@@ -189,6 +221,17 @@ class Placing(JobDefinition):
             pairs = splits.parse_assignments(assign).items()
             assign = tuple(f"{split}={metadata.as_meant(group)}" for group, split in pairs)
         return Placement(pattern, self.holdout, assign, self._options.stratify)
+
+
+def _files_at(path: str, option: str, output: str) -> list[Source]:
+    """Returns the file at `path`, or the files that it matches if it is a glob."""
+    if not glob.has_magic(path) or storage.entry(path):
+        return [listing.single_file(path, option)]
+    try:
+        named, found = listing.list_inputs([path], output)
+    except JobError:
+        raise JobError(f"{path}: the pattern matches nothing. Check {option}.") from None
+    return named or found
 
 
 def _about_the_deal(deal: Deal, stratify: bool) -> Iterator[str]:

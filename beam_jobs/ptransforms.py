@@ -60,14 +60,16 @@ class ReadRecords(Rejecting):
 
     Args:
         job: The name of a built-in job, or a job's class.
-        options: `input`, `sample`, and the job's own options.
+        options: `input`, `sample`, `encoding`, and the job's own options.
     """
 
     def __init__(self, job: str | type[JobDefinition], **options: Any) -> None:
         super().__init__()
         job_class = registry.job_class(job) if isinstance(job, str) else job
         inherited = {*dataclasses.fields(SharedOptions)} & {*dataclasses.fields(job_class)}
-        if wrong := sorted({f.name for f in inherited} & {*options} - {"input", "sample"}):
+        if wrong := sorted(
+            {f.name for f in inherited} & {*options} - {"input", "sample", "encoding"}
+        ):
             raise UsageError(
                 f"{type(self).__name__} only reads, so it takes no {first_few(wrong)}. Options of "
                 "the output go to WriteDataset, and .with_rejected() gives the bad records."
@@ -102,7 +104,7 @@ class ReadVideos(ReadRecords):
     Args:
         input: Files, folders or globs.
         options: These options of `shardmill yt8m`: `split`, `features`, `quantized_range`,
-            `vocabulary`, `holdout` and `sample`.
+            `vocabulary`, `encoding`, `holdout` and `sample`.
     """
 
     def __init__(self, input: PathLike | Sequence[PathLike], **options: Any) -> None:

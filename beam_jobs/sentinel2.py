@@ -269,7 +269,8 @@ class Sentinel2(Placing, Job):
                 f"{first_few(source.name for source in files)}"
                 + advice_for(source.path for source in files)
             )
-        return plan
+        warnings = [*plan.warnings, *classes.encoding_warnings(options, plan.side_files)]
+        return dataclasses.replace(plan, warnings=warnings)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Yields the records of some sources in batches, with the images as stored uint16 values.

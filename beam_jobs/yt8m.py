@@ -18,6 +18,7 @@ from transforms.decode.decoder import Batch
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+from transforms.io.tables import Table
 from transforms.yt8m.videos import Layout, learn_layout
 from transforms.yt8m.views import VIDEO_LENGTHS, ViewMaker
 from transforms.yt8m.vocabulary import read_vocabulary
@@ -49,7 +50,7 @@ class Yt8m(Job):
         quantized_range: The low and high end of the values that the bytes 0 to 255 stand for.
         short_videos: With `whole`, each half of a video of 10 frames or fewer is the whole video.
             With `skip`, such a video is left out of the halves.
-        vocabulary: The path of a CSV file of class names, with the columns Index and Name.
+        vocabulary: The path of a table of class names, with the columns Index and Name.
         holdout: Shares of the training videos to move to other splits, such as `eval=0.1`. A hash
             of the id decides, so all views of a video stay together.
     """
@@ -87,7 +88,7 @@ class Yt8m(Job):
         "whether a video of 10 frames or fewer goes whole into each half, or is skipped there",
         choices=("whole", "skip"),
     )
-    vocabulary: str | None = option(None, "a CSV file of class names", metavar="FILE", path=True)
+    vocabulary: str | None = option(None, "a table of class names", metavar="FILE", path=True)
 
     holdout: tuple[str, ...] = added_option(
         (),
@@ -140,9 +141,10 @@ class Yt8m(Job):
         side_files = (
             [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
         )
+        vocabulary = Table(side_files[0], self._options.encoding) if side_files else None
         schema = Schema(
             groups,
-            classes=read_vocabulary(side_files[0]) if side_files else None,
+            classes=read_vocabulary(vocabulary) if vocabulary else None,
             num_classes=yt8m.known_class_count(layout.id_key, lists),
             details=layout.to_details(),
             id_feature="id",
@@ -156,6 +158,7 @@ class Yt8m(Job):
             else []
         )
         parts, warnings = list(tfrecord_input.divided(files)), list(self._split_warnings(files))
+        warnings += vocabulary.warnings if vocabulary else []
         return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
     def expected_splits(self) -> Sequence[str]:

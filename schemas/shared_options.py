@@ -4,9 +4,20 @@ To add one, declare it here with `added_option`, and read it from `settings` in 
 acts. The launcher and every stage are given that frozen object.
 """
 
+import codecs
+
 from schemas import options
 from schemas.errors import UsageError
 from schemas.options import DeclaresOptions, added_option, option
+
+
+def _parse_encoding(value: object) -> str:
+    """Returns Python's own name for a text encoding, so that two spellings are one value."""
+    try:
+        "a".encode(str(value))
+    except (LookupError, ValueError):
+        raise ValueError(f"{value!r} is not an encoding, such as cp1251 or shift_jis") from None
+    return codecs.lookup(str(value)).name
 
 
 class SharedOptions(DeclaresOptions):
@@ -104,6 +115,13 @@ class SharedOptions(DeclaresOptions):
         "keep only this share of the input records, the same ones in every run",
         metavar="P%",
         convert=options.parse_share,
+        serving=False,
+    )
+    encoding: str | None = added_option(
+        None,
+        "the encoding of the tables and lists that are not Unicode, such as cp1251 or shift_jis",
+        metavar="NAME",
+        convert=_parse_encoding,
         serving=False,
     )
     max_bad_records: int | str = option(

@@ -155,7 +155,9 @@ def test_an_append_keeps_the_groups_folds_and_adds_none():
 
 def test_folds_are_stored_once_and_can_be_appended_to(tmp_path):
     def run(groups):
-        write_files(tmp_path / "in", clips(*(f"{c}/{g}_1.wav" for g in groups for c in "xy")))
+        files = clips(*(f"{c}/{g}_1.wav" for g in groups for c in "xy"))
+        new = {name: data for name, data in files.items() if not (tmp_path / "in" / name).exists()}
+        write_files(tmp_path / "in", new)
         options = {"name_pattern": "{group}_*", "folds": 3, "duration": 0.1, "append": True}
         return Audio(input=tmp_path / "in", output=tmp_path / "out", **options).run(quiet=True)
 

@@ -244,13 +244,19 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
     """Yields a warning about rows without a file. It can run only once every archive is read.
 
     Raises:
-        JobError: A row matches several members of archives.
+        JobError: A row matches several members of archives, or a table matches no input file.
     """
     members = seen.get(_ROWS, Counter())
     for index, count in members.items():
         if count > 1:
             raise ambiguous_row(tables.rows[int(index)], f"{count} members of archives")
-    rows = [row for i, row in enumerate(tables.rows) if not row.has_file and str(i) not in members]
+    matched = {int(index) for index in members}
+    tables.check_each_matches(matched)
+    rows = [
+        row
+        for index, row in enumerate(tables.rows)
+        if not (row.has_file or row.is_remark or index in matched)
+    ]
     if rows:
         examples = first_few((f"{row.file} ({row.place})" for row in rows[:3]), len(rows))
         message = f"{counted(len(rows), 'row')} about no input file: {examples}. Check --input."

@@ -16,6 +16,7 @@ from schemas.warnings import DataWarning
 from transforms.io import listing
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+from transforms.io.tables import Table
 from transforms.sentinel2 import tables
 from transforms.sentinel2.options import Options
 
@@ -36,13 +37,23 @@ def class_file(job: Options, side_files: list[Source]) -> Source | None:
     return source
 
 
-def declared_classes(source: Source | None) -> dict[str, Any]:
+def declared_classes(source: Source | None, encoding: str | None) -> dict[str, Any]:
     """Reads a file of classes, and returns the arguments `classes` and `class_ids` of a schema.
 
     Without a file, the result is empty.
     """
-    classes = tables.read_classes(source) if source else {}
+    classes = tables.read_classes(Table(source, encoding)) if source else {}
     return {"classes": list(classes.values()), "class_ids": list(classes)} if classes else {}
+
+
+def encoding_warnings(job: Options, side_files: Sequence[Source]) -> Iterator[DataWarning]:
+    """Yields a warning if the list of classes, which is among `side_files`, is not Unicode."""
+    if job.classes:
+        lists = [listing.single_file(job.classes, "--classes")]
+    else:
+        lists = [source for source in side_files if source.name == "classes.txt"]
+    for source in lists:
+        yield from Table(source, job.encoding).warnings
 
 
 def count_labelled_pixels(location: str, ids: np.ndarray, ledger: Ledger) -> None:

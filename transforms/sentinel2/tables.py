@@ -7,15 +7,27 @@ columns and several separators.
 import configparser
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from schemas.errors import JobError, first_few
 from schemas.sentinel2 import TileShape
 from transforms.io.sources import Source
-from transforms.io.tables import read_rows, whole_number
+from transforms.io.tables import (
+    ROW_NUMBERS,
+    SEPARATORS,
+    Table,
+    TableRow,
+    first_titled,
+    is_remark,
+    read_rows,
+    whole_number,
+)
 
 # This matches the title of a column of ids, such as "class_id" or "Tile Nr".
 _ID_TITLE = re.compile(r"\D*(id|class|klasse|code|tile|index|label|value|number|nr)\D*", re.I)
+# These are the usual titles in a table of classes. An earlier one wins over a later one.
+_ID_TITLES = ("id", "class_id", "label_id", "code", "class_code", "value")
+_NAME_TITLES = ("name", "class_name", "label_name", "display_name", "label", "class", "description")
 _MAX_CLASSES = 1 << 15  # Labels are stored as int16.
 
 
@@ -64,24 +76,86 @@ def section_layout(source: Source, name: str, section: Mapping[str, str]) -> tup
     return section["datadir"].replace("\\", "/"), shape
 
 
-def read_classes(source: Source) -> dict[int, str]:
-    """Reads lines of the form `id|name`, and returns the names by id in the file's order.
+def read_classes(table: Table) -> dict[int, str]:
+    """Reads a table of class ids and names, and returns the names by id in the table's order.
 
-    A file without any `|` may use another separator. A line with only one cell is skipped.
+    A header's titles say which columns those are. Without a header, each line has the form
+    `id|name`. A file without any `|` may use another separator. A line with one cell is skipped.
     """
-    table = read_rows(source, "|") if "|" in source.text() else read_rows(source)
-    rows = ((line, _trim_empty_cells(cells)) for line, cells in table if len(cells) > 1)
+    has_bars = any("|" in line and not is_remark(line) for line in table.lines)
+    rows = table.rows("|" if has_bars else SEPARATORS, long_cells=False)
+    pairs = _ids_and_names(table, [row for row in rows if len(row.cells) > 1])
     classes: dict[int, str] = {}
-    for line, number, cells in _rows_with_ids(source, rows, "a class id"):
+    for line, number, cells in _rows_with_ids(table.place, pairs, "a class id"):
         if number in classes:
-            raise JobError(f"{source}: line {line}: the class id {number} is listed twice.")
+            raise JobError(f"{table.place(line)}: the class id {number} is listed twice.")
         classes[number] = "|".join(cells)
     if not 0 < len(classes) < _MAX_CLASSES:
         raise JobError(
-            f"{source}: {len(classes)} lines have the form id|name, but there must be from 1 "
+            f"{table.source}: {len(classes)} lines have the form id|name, but there must be from 1 "
             "to 32,767 such lines."
         )
+    if len(classes) > 1 and not any(classes.values()):
+        raise JobError(f"{table.source}: no class has a name. Check the column of the names.")
+    if not has_bars and all(re.match(r"\d+\|", name) for name in classes.values()):
+        raise JobError(
+            f"{table.source}: each row starts with two numbers, so either may be the class id. "
+            "Give every column a title, and call two of them id and name."
+        )
     return classes
+
+
+def _ids_and_names(table: Table, rows: list[TableRow]) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number of each row of classes, and its cells from the id to the name."""
+    header, columns = None, None
+    for row in rows:
+        if not row.is_remark and any(whole_number(cell) is not None for cell in row.texts):
+            break
+        # A remark is a header only if it has a title for each column.
+        is_eligible = not row.is_remark or (not header and len(row.cells) == len(rows[-1].cells))
+        if is_eligible and (found := _class_columns(table, row)):
+            header, columns = row, found
+    if not header or not columns:
+        yield from ((r.number, _trim_empty_cells(r.texts)) for r in rows if not r.is_remark)
+        return
+    id_at, name_at = columns
+    titles = header.texts
+    for row in rows:
+        if row.number <= header.number or row.is_remark or row.texts == titles:
+            continue
+        cells = row.texts + [""] * len(titles)
+        # A name in the last column may hold the separator.
+        name = _trim_empty_cells(cells[name_at:]) if name_at == len(titles) - 1 else []
+        if not name and any(cells[len(titles) :]):
+            raise JobError(
+                f"{table.place(row.number)}: {len(row.cells)} cells under {len(titles)} titles. "
+                "Put quotes around a name that holds the separator."
+            )
+        yield row.number, [cells[id_at], *(name or [cells[name_at]])]
+
+
+def _class_columns(table: Table, row: TableRow) -> tuple[int, int] | None:
+    """Returns the positions of the ids and of the names, or None if the row is no header."""
+    titles = row.texts
+    titled = [at for at, title in enumerate(titles) if not ROW_NUMBERS.fullmatch(title)]
+    id_title, name_title = first_titled(titles, _ID_TITLES), first_titled(titles, _NAME_TITLES)
+    name_at = table.column(row, name_title) if name_title else None
+    others = [at for at in titled if at != name_at]
+    if id_title:
+        id_at = table.column(row, id_title)
+    elif row.is_remark:
+        return None
+    elif likely := [at for at in others if _ID_TITLE.fullmatch(titles[at])]:
+        id_at = likely[0]
+    elif name_at is not None and others and _ID_TITLE.fullmatch(titles[name_at]):
+        id_at, name_at = name_at, None  # In "label, Bezeichnung", the label is the id.
+    elif name_at == 1 and not others:
+        id_at = 0  # pandas has written the ids as its index.
+    else:
+        return None
+    if name_at is None:
+        name_at = next((at for at in titled if at > id_at), titled[0])
+    return (id_at, name_at) if id_at != name_at else None
 
 
 def read_tile_ids(source: Source) -> list[int]:
@@ -92,7 +166,7 @@ def read_tile_ids(source: Source) -> list[int]:
         (n, _trim_empty_cells([c.strip(",") for c in cells]))
         for n, cells in read_rows(source, "\t;")
     )
-    for line, number, rest in _rows_with_ids(source, rows, "a tile id"):
+    for line, number, rest in _rows_with_ids(lambda n: f"{source}: line {n}", rows, "a tile id"):
         if rest:
             raise JobError(f"{source}: line {line}: a line must hold one tile id and no more.")
         ids[number] = None
@@ -106,7 +180,7 @@ def read_geotransforms(source: Source) -> dict[int, tuple[list[float], int]]:
     """
     table: dict[int, tuple[list[float], int]] = {}
     rows = ((line, _trim_empty_cells(cells)) for line, cells in read_rows(source, "\t;|, "))
-    for line, tile, cells in _rows_with_ids(source, rows, "a tile id"):
+    for line, tile, cells in _rows_with_ids(lambda n: f"{source}: line {n}", rows, "a tile id"):
         if len(cells) != 7:
             raise JobError(
                 f"{source}: line {line}: {len(cells) + 1} values instead of 8: "
@@ -145,12 +219,12 @@ def _trim_empty_cells(cells: list[str]) -> list[str]:
 
 
 def _rows_with_ids(
-    source: Source, rows: Iterator[tuple[int, list[str]]], what: str
+    place: Callable[[int], str], rows: Iterator[tuple[int, list[str]]], what: str
 ) -> Iterator[tuple[int, int, list[str]]]:
     """Yields the line number, the leading id and the other cells of each row that is no header.
 
     Args:
-        source: The file, for error messages.
+        place: Returns the file and the line for an error message, given the line's number.
         rows: The line number and the cells of each row.
         what: What an error message calls the id, such as "a tile id".
     """
@@ -164,7 +238,7 @@ def _rows_with_ids(
             started = True
             yield line, number, cells[1:]
         elif started or not _is_header(cells):
-            raise JobError(f"{source}: line {line}: {cells[0][:40]!r} is not {what}.")
+            raise JobError(f"{place(line)}: {cells[0][:40]!r} is not {what}.")
         else:
             headers.append(cells)
 

@@ -1,17 +1,31 @@
 """The text files of MTLCC folders, and vocabularies, as people save them."""
 
 import codecs
+import gzip
+import io
+import json
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 
 from beam_jobs import JobError, Source
+from transforms.io.tables import Table
 from transforms.sentinel2 import tables
-from transforms.yt8m.vocabulary import read_vocabulary
+from transforms.yt8m import vocabulary
 
 
 def source(content):
     data = content.encode() if isinstance(content, str) else content
     return Source("file", "file", len(data), data=data)
+
+
+def read_classes(file):
+    return tables.read_classes(Table(file))
+
+
+def read_vocabulary(file):
+    return vocabulary.read_vocabulary(Table(file))
 
 
 SAVED = {
@@ -38,7 +52,7 @@ def test_however_they_were_saved(saved, header):
     def read(reader, title, text):
         return reader(source(saved(title * header + text)))
 
-    assert read(tables.read_classes, "id|name\n", "0|Rübe\nno bar\n10|blé €\n") == {
+    assert read(read_classes, "id|name\n", "0|Rübe\nno bar\n10|blé €\n") == {
         0: "Rübe",
         10: "blé €",
     }
@@ -58,7 +72,7 @@ def test_however_they_were_saved(saved, header):
 
 
 def test_other_separators():
-    assert tables.read_classes(source("1;oat\n5;hop\n")) == {1: "oat", 5: "hop"}
+    assert read_classes(source("1;oat\n5;hop\n")) == {1: "oat", 5: "hop"}
     assert tables.read_geotransforms(source("3;0,5;10;0;7,25;0;-10;32632\n"))[3][0] == [
         0.5,
         10,
@@ -74,15 +88,17 @@ def test_other_separators():
     [
         (tables.read_tile_ids, "1\n2.5\n", "line 2: '2.5' is not a tile id"),
         (tables.read_tile_ids, "12a\n2\n", "line 1: '12a' is not a tile id"),
-        (tables.read_classes, "1|a\n\n1|b\n", "line 3: the class id 1 is listed twice"),
-        (tables.read_classes, "only a title\n", "0 lines have the form"),
-        (tables.read_classes, "n/a|oat\n1|hop\n", "line 1: 'n/a' is not a class id"),
-        (tables.read_classes, "|oat\n1|hop\n", "line 1: '' is not a class id"),
-        (tables.read_classes, "0|oat\n#REF!|hop\n", "line 2: '#REF!' is not a class id"),
+        (read_classes, "1|a\n\n1|b\n", "line 3: the class id 1 is listed twice"),
+        (read_classes, "only a title\n", "0 lines have the form"),
+        (read_classes, "n/a|oat\n1|hop\n", "line 1: 'n/a' is not a class id"),
+        (read_classes, "|oat\n1|hop\n", "line 1: '' is not a class id"),
+        (read_classes, "0|oat\n#REF!|hop\n", "line 2: '#REF!' is not a class id"),
         (tables.read_tile_ids, "#N/A\n1\n", "line 1: '#N/A' is not a tile id"),
         (tables.read_geotransforms, "1,2,3\n", "line 1: 3 values instead of 8"),
         (tables.read_geotransforms, "1,2,nan,0,5,0,-1,4326\n", "line 1, column 3: 'nan'"),
         (tables.read_sections, "[a]\nx=1\nx=2\n", r"line 3\]: option 'x'"),
+        (read_classes, "id,name\n1,\n2,\n", "no class has a name"),
+        (read_vocabulary, "Index,Name\n0,\n1,\n", "none has a name"),
         (read_vocabulary, "a,b\n1,2\n", "no row has the titles Index and Name"),
         (read_vocabulary, "Index,Name\n0,a\n0,b\n", "line 3: the index 0 has two names"),
         (read_vocabulary, "Index,Name\n0,a, b\n", "line 2: 3 cells under 2 titles"),
@@ -99,3 +115,75 @@ def test_the_real_vocabularies(real_data):
     assert (len(names), names[0], names.count("")) == (3862, "Game", 56)
     names = read_vocabulary(source((real_data / "audioset/class_labels_indices.csv").read_bytes()))
     assert (len(names), names[1]) == (527, "Male speech, man speaking")
+
+
+def saved_as(form, rows):
+    """Returns the bytes of a table in a typed format. The first row has the titles."""
+    file, objects = io.BytesIO(), [dict(zip(rows[0], row)) for row in rows[1:]]
+    if form == "jsonl":
+        return "\n".join(map(json.dumps, objects)).encode()
+    if form == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(objects), file)
+    else:
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(file)
+    return file.getvalue()
+
+
+TYPED = ["jsonl", "parquet", "xlsx"]
+
+
+@pytest.mark.parametrize("form", TYPED)
+def test_typed_formats_have_the_same_columns(form):
+    rows = [["colour", "NAME", "Index", "Id"], ["red", "oat", 1.0, 5.0], ["", "NA", 0.0, 8.0]]
+    assert read_classes(source(saved_as(form, rows))) == {5: "oat", 8: "NA"}
+    assert read_vocabulary(source(saved_as(form, rows))) == ["NA", "oat"]
+    rows[2][3] = None
+    with pytest.raises(JobError, match=r"file: (line 2|row [23]): '' is not a class id"):
+        read_classes(source(saved_as(form, rows)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",id,name\n0,1,wheat\n1,2,maize\n",
+        "#,id,name\n0,1,wheat\n1,2,maize\n",
+        "Unnamed: 0;Klasse;Bezeichnung\n0;1;wheat\n1;2;maize\n",
+        "Name,colour,Class ID\nwheat,red,1\nmaize,blue,2\n",
+        "label,name\n1,wheat\n2,maize\n",
+        "class,crop\n1,wheat\n2,maize\n",
+        ",name\n1,wheat\n2,maize\n",
+    ],
+)
+def test_the_columns_of_classes_are_found_by_title(text):
+    assert read_classes(source(text)) == {1: "wheat", 2: "maize"}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "an old .xls file"),
+        (gzip.compress(b"id,name\n1,oat\n", mtime=0), "a binary file"),
+        (bytes(range(256)) * 9, "a binary file"),
+        (saved_as("parquet", [["id"], [1]])[:-9], "it is no Parquet file"),
+        (saved_as("xlsx", [["id"], [1]])[:-99], "it is no .xlsx workbook"),
+        (b"0,1,wheat\n1,2,maize\n", "either may be the class id"),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_be_read_gets_a_plain_error(data, message):
+    with pytest.raises(JobError, match=message) as caught:
+        read_classes(source(data))
+    assert str(caught.value).isascii() and str(caught.value).isprintable()
+
+
+def test_an_encoding_is_named_or_warned_about():
+    data = "1|кошка\n".encode("cp1251")
+    assert [warning.code for warning in Table(source(data)).warnings] == ["encoding"]
+    for saved in (data, "1|кошка\n".encode(), "1|кошка\n".encode("utf-16")):
+        table = Table(source(saved), "cp1251")
+        assert (tables.read_classes(table), table.warnings) == ({1: "кошка"}, [])
+    with pytest.raises(JobError, match="line 1 is not ascii. Check --encoding"):
+        Table(source(data), "ascii")

@@ -101,7 +101,7 @@ def plan_tiles(job: Options, files: Sequence[Source], earlier: Schema | None) ->
     features = sentinel2.features(shape.images(), job.base_year, labels, has_offset)
     schema = Schema.of(
         features,
-        **declared_classes(class_list),
+        **declared_classes(class_list, job.encoding),
         details={"shape": dataclasses.asdict(shape)},
         parts=parts,
     )

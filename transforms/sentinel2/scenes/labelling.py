@@ -122,7 +122,7 @@ class Labelling:
         values: list[int] | list[str] = []
         if self._polygons:
             values = cache.get(self.side_files, Any, self._polygons.distinct_values)
-        self.classes = declared_classes(class_file(job, self.side_files))
+        self.classes = declared_classes(class_file(job, self.side_files), job.encoding)
         if values and isinstance(values[0], str):
             self._name_classes([str(value) for value in values])
         elif values and not self.classes and (int(values[0]) < 0 or int(values[-1]) > MAX_LABEL):

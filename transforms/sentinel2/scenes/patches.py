@@ -71,7 +71,7 @@ def plan_patches(
             Feature("label", "int64", label=True),
             Feature("id", "string"),
         ],
-        **declared_classes(class_file(job, side_files)),
+        **declared_classes(class_file(job, side_files), job.encoding),
         labels_are_names=True,
         details={"size": [height, width], "headers": cache.entries},
         true_colour=sentinel2.TRUE_COLOUR,
