@@ -146,7 +146,7 @@ def test_eurosats_lists_name_jpg_files(real_data, tmp_path):
     image = next((real_data / "sentinel2").glob("eurosat*/**/*.tif")).read_bytes()
     write_files(tmp_path, {f"in/Forest/Forest_{n}.tif": image for n in (1, 2)})
     write_files(tmp_path, {"test.txt": "Forest_2.jpg\n"})
-    options = {"patches": True, "split_list": f"test={tmp_path}/test.txt"}
+    options = {"patches": True, "resample": 10, "split_list": f"test={tmp_path}/test.txt"}
     options["band_order"] = "B1,B2,B3,B4,B5,B6,B7,B8,B9,B10,B11,B12,B8A"
     assert fields(decoded(Sentinel2, tmp_path / "in", **options), "label") == {
         "Forest_1.tif": ("train", "Forest"),
