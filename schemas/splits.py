@@ -117,7 +117,7 @@ def checked(name: str) -> str:
         is_hidden = part.startswith(".") or part in _SYSTEM_FOLDERS
         is_too_long = len(part.encode(errors="surrogateescape")) > _MAX_NAME_BYTES
         if is_too_long:
-            raise ValueError(f"{name!r} is too long for a split: over {_MAX_NAME_BYTES} bytes")
+            raise ValueError(f"{name!r} cannot name a split: it is too long for a folder")
         if not part or is_hidden or re.search(r"[\\\x00-\x1f]", part):
             raise ValueError(f"{name!r} cannot name a split: its parts must be plain folder names")
     if reserved := _RESERVED.match(name):

@@ -158,6 +158,8 @@ def test_whole_clips_are_read_shown_and_served(tmp_path, capsys, name, options, 
         ("in/train-clean-100/dog/a.wav", "in", {}, "train-clean-100", "dog"),
         ("in/Test_Other/dog/more/a.wav", "in", {}, "test_other", "dog"),
         ("dev-clean/dog/a.wav", "dev-clean", {}, "dev-clean", "dog"),
+        ("test-data/dog/a.wav", "test-data", {}, "train", "dog"),
+        ("train_audio/dog/a.wav", "train_audio", {}, "train", "dog"),
         ("in/test-tube/a.wav", "in", {}, "train", "test-tube"),
         ("in/dev-clean/train_horn/a.wav", "in", {}, "dev-clean", "train_horn"),
         ("in/test/train_horn/more/a.wav", "in", {}, "test", "train_horn"),
@@ -186,6 +188,13 @@ def test_the_folder_that_given_files_share_is_no_suffixed_split(tmp_path):
     for path in files:
         write_clip(path)
     assert decoded(Audio, files).counts == {"train": 2}
+
+
+def test_each_of_several_input_folders_may_be_a_suffixed_split(tmp_path):
+    folders = [tmp_path / "train_a", tmp_path / "test_b"]
+    for folder in folders:
+        write_clip(folder / "dog/a.wav")
+    assert decoded(Audio, folders).counts == {"train_a": 1, "test_b": 1}
 
 
 class Steps(FileJob):

@@ -58,7 +58,7 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             if real.file(source.path).startswith(real_output):
                 continue
             matched = True
-            source.root_is_inferred = given in files
+            source.root_is_one_of_several = given not in files and len(folders) > 1
             source.above = _split_folders_above(
                 source, None if given in files else shared_by_folders
             )

@@ -6,11 +6,14 @@ a name is weaker evidence, because `train_horn` may be a class and `test-data` m
 it does not count above the input, nor where the folder is a class.
 """
 
+import re
 from collections.abc import Collection
 
 from schemas import splits
 from schemas.dataset import Schema
 from transforms.io.sources import Source
+
+_LIBRISPEECH = re.compile(r"(train|dev|test)-(clean|other)(-\d+)?")
 
 
 def folder_split(source: Source, schema: Schema) -> str:
@@ -58,7 +61,8 @@ def from_the_suffixed_split_down(
     """Returns the innermost folder that is a split with a suffixed name, and the folders below it.
 
     The list is empty if there is no such folder, or if any folder has a split's usual name. The
-    source's root counts only if it was given as input, and has folders between it and the source.
+    input folder itself is often called `test-data` or `train_audio` without being a split. So it
+    counts only if it is one of several inputs, or has one of LibriSpeech's names.
 
     Args:
         classes: The names that are known to be classes.
@@ -67,7 +71,8 @@ def from_the_suffixed_split_down(
     if any(splits.from_folder(name) and name not in classes for name in source.lineage):
         return []
     folders = source.folders
-    first = 1 if source.root_is_inferred or len(folders) == 1 else 0
+    root_counts = source.root_is_one_of_several or _LIBRISPEECH.fullmatch(source.root)
+    first = 0 if root_counts and len(folders) > 1 else 1
     stop = len(folders) - 1 if holder_is_class else len(folders)
     for depth in reversed(range(first, stop)):
         if splits.is_suffixed(folders[depth]) and folders[depth] not in classes:

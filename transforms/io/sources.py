@@ -47,8 +47,7 @@ class Source:
         digester: Computes the file's digest from the bytes that the decoder reads.
         given: The `label`, `split`, `group` and other fields that the file's name or a table gives
             to this source.
-        root_is_inferred: The file itself was given as input, so `root` is only the folder that it
-            shares with the other files that were given.
+        root_is_one_of_several: Whether `root` is one of several folders that were given as input.
     """
 
     name: str
@@ -66,7 +65,7 @@ class Source:
     digest: str | None = None
     digester: Digester | None = None
     given: Mapping[str, str] | None = None
-    root_is_inferred: bool = False
+    root_is_one_of_several: bool = False
 
     def __str__(self) -> str:
         is_member = self.data is not None and self.path != self.name
@@ -179,5 +178,5 @@ def unpacked_path(archive: str, member: str) -> str:
 
 _PLANNED_FIELDS = (
     *("name", "path", "size", "modified", "root", "is_archive", "span", "details"),
-    *("above", "known_by", "root_is_inferred"),
+    *("above", "known_by", "root_is_one_of_several"),
 )
