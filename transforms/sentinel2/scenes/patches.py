@@ -169,5 +169,5 @@ def _as_source(scene: Scene) -> Source:
         above=above,
         known_by="content",
         parts=scene.sources,
-        root_is_inferred=first.root_is_inferred,
+        root_is_one_of_several=first.root_is_one_of_several,
     )
