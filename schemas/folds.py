@@ -156,7 +156,8 @@ def deal_records(cards: Sequence[Card], num_folds: int, holdout: Mapping[str, fl
     Raises:
         UsageError: There are fewer records than folds.
     """
-    split_of, kept = {}, []
+    split_of: dict[str, str] = {}
+    kept: list[Card] = []
     owed = dict.fromkeys(sorted(holdout), 0.0)  # rounding is carried over from class to class
     for stratum in _strata(cards):
         size = len(stratum)

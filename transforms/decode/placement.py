@@ -69,7 +69,8 @@ class Placement:
         if has_label_lists:
             fields["labels"] = LABEL_LIST
 
-        groups, added, dropped = {}, {}, None
+        added: dict[str, Feature] = {}
+        groups, dropped = {}, None
         for pattern, features in schema.groups.items():
             label = label_among(features)
             if "label" in names and not replaces_label and (label is None or label.shape):
