@@ -202,6 +202,7 @@ class Placing(JobDefinition):
         if not (options.no_labels or self.__has_label_lists):
             warnings += metadata.label_list_warnings(tables.rows)
         archives = [source for source in inputs if source.is_archive]
+        tables.keep_to_exact_names(lambda name: self.takes(Source(name, name, 0, data=b"")))
         is_first_run = not (options.append and self.previous_schema)
         if is_first_run and inputs and not archives:
             tables.check_each_matches()

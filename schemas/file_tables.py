@@ -11,7 +11,7 @@ import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from schemas import splits
@@ -142,6 +142,17 @@ class FileTables:
             self._match_nearly(paths, is_listed)
         if not has_archives:
             for row in self.rows:
+                row.may_match_nearly = False
+        self._forget_indexes()
+
+    def keep_to_exact_names(self, is_input_name: Callable[[str], bool]) -> None:
+        """Stops rows that could name a member of an archive exactly from naming another nearly.
+
+        Members are matched one at a time. Otherwise the row `a.wav` would also take an `a.mp3` that
+        lies beside `a.wav` in the archive.
+        """
+        for row in self.rows:
+            if row.may_match_nearly and not _FOREIGN.match(row.file) and is_input_name(row.file):
                 row.may_match_nearly = False
         self._forget_indexes()
 

@@ -339,3 +339,12 @@ def test_a_tsv_may_have_stray_quotes_and_a_group_is_assigned_as_it_is_written(tm
     write_files(tmp_path, clips("1.wav", "2.wav", "3.wav") | {"t.tsv": rows.replace("|", "\t")})
     result = decoded(Audio, tmp_path, metadata=tmp_path / "t.tsv", assign="test=1.0")
     assert result.counts == {"test": 1, "train": 2}
+
+
+def test_a_row_names_only_its_own_format_in_an_archive(tmp_path):
+    source = write_tar(tmp_path / "in.tgz", clips("a.wav", "a.flac", "b.wav"))
+    write_files(tmp_path, {"t.csv": "file_name,label\na.wav,dog\nb.jpg,cat\n"})
+    assert placed(source, metadata=tmp_path / "t.csv") == [
+        ("a.wav", "train", "dog"),
+        ("b.wav", "train", "cat"),
+    ]
