@@ -40,8 +40,8 @@ nav:
       - guides/cluster.md
       - guides/beam.md
   - Reference:
-      - reference/commands.md
-      - reference/python.md
+      - Commands and options: reference/commands.md
+      - Python API: reference/python.md
       - reference/scaling.md
       - reference/readers.md
       - reference/warnings.md

@@ -33,17 +33,17 @@ class Placing(JobDefinition):
 
     holdout: tuple[str, ...] = option(
         (),
-        "move shares of the training files to other splits: eval=0.1,test=0.1",
+        "move shares of the training files to other splits, as in eval=0.1,test=0.1",
         metavar="NAME=SHARE",
         serving=False,
     )
 
     assign: tuple[str, ...] = added_option(
-        (), "place groups by hand: test=theo test=lucas", metavar="SPLIT=GROUP", serving=False
+        (), "put groups into splits, as in test=theo", metavar="SPLIT=GROUP", serving=False
     )
     name_pattern: str | None = added_option(
         None,
-        "fields in the files' names: {label}_{group}_{take}.wav",
+        "take fields from the files' names, as in {label}_{group}_{take}.wav",
         metavar="PATTERN",
         serving=False,
     )
@@ -65,7 +65,7 @@ class Placing(JobDefinition):
     )
     split_list: tuple[str, ...] = added_option(
         (),
-        "lists of the files of a split",
+        "put the files that a list names into a split, as in test=testing_list.txt",
         metavar="SPLIT=FILE",
         path=True,
         is_table=True,

@@ -43,6 +43,7 @@ def _commands_page() -> Iterator[str]:
     )
     shared = _options_of(job_parser(beam_jobs.Job))
     placing = _without(_options_of(job_parser(beam_jobs.FileJob)), shared)
+    shared["normalize"].help = "how to scale the analyzed features; each job has its own default"
     yield "## Options of every job"
     yield _table(shared.values())
     yield "## Options for labels and splits"
