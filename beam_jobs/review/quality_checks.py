@@ -176,7 +176,7 @@ def _drift(
     ]:
         message = (
             f"the new records are unlike the analyzed ones: {first_few(above)}. Check what made "
-            "them. If the change is real, build a data set with statistics of its own. "
+            "them. If the change is real, --force rebuilds the data set with new statistics. "
             "If this run was an append, `shardmill rollback` undoes it."
         )
         found.append(DataWarning("drift", message, len(above)))

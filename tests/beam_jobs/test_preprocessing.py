@@ -169,6 +169,23 @@ def test_sizes_that_are_equal_by_chance_make_no_padding(make, is_padded):
     assert traced(step, schema).outputs["y"].padded_like == ["x"] * is_padded
 
 
+@pytest.mark.parametrize(
+    ("make", "is_padded"),
+    [
+        (lambda x: x - tf.reduce_mean(x, 1, keepdims=True), True),
+        (lambda x: tf.reverse(x, [-1])[..., ::-1] + 1, True),
+        (lambda x: tf.reverse(tf.cumsum(x[:, ::-1], 1), [1]), True),
+        (lambda x: tf.reverse(x, [1]) + 1, False),
+        (lambda x: x[:, ::-1], False),
+        (lambda x: tf.roll(x, 2, -2), False),
+    ],
+)
+def test_an_input_that_is_replaced_by_moved_steps_loses_none_to_its_padding(make, is_padded):
+    schema = Schema.of([Feature("x", shape=(4, 4), length="n"), Feature("n", "int64")])
+    step = UserStep("step.py", lambda given: {"x": make(given["x"])})
+    assert traced(step, schema).outputs["x"].padded_like == ["x"] * is_padded
+
+
 class Tags(FileJob):
     name = "tags"
     preprocessing_inputs = ("tags",)

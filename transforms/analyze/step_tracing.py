@@ -326,17 +326,20 @@ def _is_computed_from(output: Any, source: Any) -> bool:
 def _has_the_steps_of(name: str, output: Any, feature: Feature, source: Any) -> bool:
     """Returns whether the output `name` has kept the steps of `source`, the input `feature`.
 
-    It has if it replaces the input in the same shape, or if the user has said so. Otherwise its
-    shape must fit, and no operation on the way may move the steps. A shape fits if it differs from
-    the input's only in the channels, or if each step is merely reshaped.
+    It has if the user has said so, or if it replaces the input in the same shape and is not plainly
+    reversed or rolled. Otherwise its shape must fit, and no operation on the way may move the
+    steps. A shape fits if it differs from the input's only in the channels, or if each step is
+    merely reshaped.
     """
     shape = tuple(output.shape[1:]) if output.shape.rank else ()
     if not shape or not feature.shape or shape[0] != feature.shape[0]:
         return False
     is_dense = isinstance(output, tf.Tensor) and not feature.varies
     replaces_input = (name, shape) == (feature.name, feature.shape)
-    if replaces_input or (is_dense and _has_padding_mark(output, feature.name)):
+    if is_dense and _has_padding_mark(output, feature.name):
         return True
+    if replaces_input:
+        return not (is_dense and _is_reversed_or_rolled(output, source))
     is_reshaped = math.prod(size or 1 for size in shape) == feature.fixed_size
     has_other_channels = len(feature.shape) > 1 and feature.shape[:-1] in (shape, shape[:-1])
     return (is_reshaped or has_other_channels) and (not is_dense or _keeps_steps(output, source))
@@ -367,6 +370,28 @@ def _keeps_steps(output: tf.Tensor, source: tf.Tensor) -> bool:
                 return False
             reached.add(tensor.name)
     return output.name in reached
+
+
+def _is_reversed_or_rolled(output: tf.Tensor, source: tf.Tensor) -> bool:
+    """Returns whether the real steps have surely left their places, where padding would erase them.
+
+    An even number of such operations may put the steps back, so that does not count.
+    """
+    ancestors, moves = _ancestors([output], lambda tensor: tensor.op.type not in _SHAPE_OPS), 0
+    for operation in output.graph.get_operations():
+        if operation.type not in ("ReverseV2", "Roll", "StridedSlice"):
+            continue
+        moved = operation.inputs[0]
+        if operation.outputs[0].name not in ancestors or moved.shape[1:2] != source.shape[1:2]:
+            continue
+        last = tf.get_static_value(operation.inputs[-1])  # the axes, or a slice's strides
+        if last is None or not moved.shape.rank:
+            continue
+        if operation.type == "StridedSlice":
+            moves += _may_move_steps(operation)
+        else:
+            moves += 1 in np.ravel(last) % moved.shape.rank
+    return moves % 2 == 1
 
 
 def _ancestors(tensors: Sequence[tf.Tensor], follows: Callable[[tf.Tensor], bool]) -> set[str]:
