@@ -19,7 +19,7 @@ from shardmill import storage
 from transforms.decode.dealing import Dealer
 from transforms.decode.decoder import Batch, Plan
 from transforms.decode.placement import LABEL_LIST, Placement, file_key
-from transforms.io import listing, metadata
+from transforms.io import listing, metadata, source_splits
 from transforms.io.ledger import Ledger
 from transforms.io.metadata import GivenTables
 from transforms.io.sources import Source
@@ -126,10 +126,14 @@ class Placing(JobDefinition):
             plan.schema, read, options.no_labels, self.__has_label_lists
         )
         plan = dataclasses.replace(plan, schema=schema)
+        if self.is_placed_by_options and getattr(self, "_suffixed_splits", True):
+            doubts = source_splits.doubtful_splits(plan.sources, schema)
+            plan = dataclasses.replace(plan, warnings=[*plan.warnings, *doubts])
         if options.folds or options.stratify:
             dealer = Dealer(self, self.__placement, options.folds, options.stratify)
             plan = dealer.with_deal(plan, self.previous_schema if options.append else None)
-            notices = _about_the_deal(plan.schema.deal or Deal(), options.stratify)
+            is_append = bool(options.append and self.previous_schema)
+            notices = _about_the_deal(plan.schema.deal or Deal(), is_append)
             plan = dataclasses.replace(plan, notices=[*plan.notices, *notices])
         return plan
 
@@ -235,7 +239,7 @@ def _files_at(path: str, option: str, output: str) -> list[Source]:
     return named or found
 
 
-def _about_the_deal(deal: Deal, stratify: bool) -> Iterator[str]:
+def _about_the_deal(deal: Deal, is_append: bool) -> Iterator[str]:
     """Yields a notice that says what each fold tests, or that the records go by chance."""
     if deal.fold_of_group:
         tested = enumerate(deal.groups_by_fold())
@@ -243,6 +247,6 @@ def _about_the_deal(deal: Deal, stratify: bool) -> Iterator[str]:
         yield f"each fold tests these groups, and trains on the others. {'; '.join(lists)}"
     elif not deal.fold_of_record and not deal.split_of_record:
         yield (
-            "an append or a large input is not dealt evenly. A hash of each record's name places "
-            f"it, so the sizes of the splits{' and their classes' * stratify} follow from chance."
+            f"the records of {'an append' if is_append else 'an input this large'} are not dealt. "
+            "A hash of each record's name places it, so the sizes of the splits follow from chance."
         )

@@ -158,20 +158,22 @@ def deal_records(cards: Sequence[Card], num_folds: int, holdout: Mapping[str, fl
     """
     split_of: dict[str, str] = {}
     kept: list[Card] = []
-    owed = dict.fromkeys(sorted(holdout), 0.0)  # rounding is carried over from class to class
+    owed = dict.fromkeys(sorted(holdout), 0.0)  # fractions are carried over from class to class
     for stratum in _strata(cards):
         size = len(stratum)
         for split in owed:
-            owed[split] += holdout[split] * size
+            whole, fraction = divmod(round(holdout[split] * size, 9), 1)
+            owed[split] += fraction
+            wanted = int(whole) + (fraction > 0 and owed[split] >= 0.5)
             # One record of each class stays in training, or no model could learn the class.
-            count = max(0, min(round(owed[split]), len(stratum) - 1))
-            owed[split] = min(owed[split] - count, 0.5)
+            count = min(wanted, len(stratum) - 1)
+            owed[split] -= count - whole
             split_of |= {card.name: split for card in stratum[:count]}
             stratum = stratum[count:]
         kept += stratum
     if len(kept) < num_folds:
         raise UsageError(
-            f"--folds {num_folds}: there are only {counted(len(kept), 'training record')}, and "
+            f"--folds {num_folds}: the input has only {counted(len(kept), 'training record')}, and "
             "each fold needs a record to test."
         )
     if holdout:

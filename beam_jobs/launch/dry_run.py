@@ -37,7 +37,7 @@ _SAMPLED_UNITS = 8  # of a larger input, so many units are decoded, spread evenl
 _ARCHIVE_SAMPLE_BYTES = 32 << 20  # an archive can only be sampled from its start
 _SIZE_SAMPLE_BYTES = 4 << 20
 # These warnings say that something is absent, which a sample cannot show.
-_NEED_THE_WHOLE_INPUT = ("class_missing", "row_without_file", "no_training_split")
+_NEED_THE_WHOLE_INPUT = ("class_missing", "row_without_file", "no_training_split", "empty_fold")
 # An archive is often sorted by class, so its start is no fair sample for these.
 _NEED_A_FAIR_SAMPLE = ("one_class", "constant", "drift")
 
@@ -122,7 +122,14 @@ def _decode(sample: Sequence[Unit], setup: RunSetup) -> tuple[Decoded, int]:
         raise JobError(min(tally.failures).message)
     if tally.stopped or tally.rejected.total() > decode.reject_limit.count:
         lines = [describe_reject(reject) for reject in tally.first_rejects]
-        raise JobError("\n".join([*lines, "The sample is already past --max-bad-records."]))
+        raise JobError(
+            "\n".join(
+                [
+                    *lines,
+                    "What the dry run read is already past --max-bad-records.",
+                ]
+            )
+        )
     return decode.complete(setup.planned, tally), sampled_bytes
 
 

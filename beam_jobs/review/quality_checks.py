@@ -13,7 +13,7 @@ from schemas import splits
 from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
 from shardmill.format.manifest import Manifest
-from shardmill.format.split_patterns import TRAINING, is_training
+from shardmill.format.split_patterns import TRAINING, is_training, matching
 from transforms.analyze.measurement import Measurement, Measurements
 
 # A run's entry keeps statistics for at most so many channels, or they would fill the manifest.
@@ -204,6 +204,7 @@ def warnings_of(content: _Content) -> Iterator[DataWarning]:
     yield from _classes(content)
     yield from _spellings(content)
     yield from _analyzed_splits(content)
+    yield from _empty_folds(content)
     yield from constant(content["statistics"], "in the analyzed records", least=2)
 
 
@@ -289,3 +290,14 @@ def _analyzed_splits(content: _Content) -> Iterator[DataWarning]:
             "statistics of a training set with --transform-from.",
             len(others),
         )
+
+
+def _empty_folds(content: _Content) -> Iterator[DataWarning]:
+    num_folds = (content["schema"].get("deal") or {}).get("num_folds", 0)
+    tests = (f"fold{number}/test" for number in range(num_folds))
+    if missing := [name for name in tests if not matching(name, content["splits"])]:
+        message = (
+            f"{first_few(missing)}: no record is in these splits, because all that were meant for "
+            "them are bad or were skipped. Take those files out of the input, and rebuild."
+        )
+        yield DataWarning("empty_fold", message, len(missing))

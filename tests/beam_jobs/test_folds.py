@@ -113,6 +113,37 @@ def test_stratify_keeps_each_class_s_share(tmp_path):
     )
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_each_class_s_share_is_only_rounded(seed):
+    sizes = [16, 6, 4, *np.random.default_rng(seed).integers(3, 30, 5)]
+    cards = [
+        folds.Card(f"{c}/{n}", f"{c}/{n}", (str(c),))
+        for c, size in enumerate(sizes)
+        for n in range(size)
+    ]
+    dealt = folds.deal_records(cards, 0, {"test": 0.25}).split_of_record
+    held = Counter(int(name[0]) for name, split in dealt.items() if split)
+    assert all(size // 4 <= held[c] <= -(-size // 4) for c, size in enumerate(sizes))
+    assert abs(held.total() - sum(sizes) / 4) <= 0.5
+
+
+def test_a_fold_of_only_bad_files_gets_a_warning(tmp_path):
+    source = write_files(tmp_path / "in", {"cat/a.txt": "w", "dog/b.txt": "x", "cat/c.txt": "bad"})
+    options = {"name_pattern": "{group}.txt", "folds": "groups", "max_bad_records": 1}
+    warnings = Words(input=source, output=tmp_path / "o", dry_run=True, **options).run().warnings
+    [message] = [warning["message"] for warning in warnings if warning["code"] == "empty_fold"]
+    assert message.startswith("fold2/test: ")
+
+
+def test_a_class_folder_that_becomes_a_split_gets_a_warning(tmp_path):
+    def warnings(*folders):
+        source = write_files(tmp_path / folders[0], clips(*(f"{name}/1.wav" for name in folders)))
+        return [(w.code, w.count) for w in decoded(Audio, source, no_labels=True).plan.warnings]
+
+    assert warnings("dog", "train_horn", "test_tone") == [("split_from_folder", 2)]
+    assert warnings("train", "dev-clean", "test-other") == []
+
+
 def test_a_class_of_one_record_stays_in_training():
     cards = [folds.Card(name, name, (name,)) for name in "abcd"]
     assert set(folds.deal_records(cards, 0, {"test": 0.5}).split_of_record.values()) == {""}

@@ -276,3 +276,24 @@ def test_a_row_means_what_release_0_2_0_recorded(tmp_path):
     recorded = json.dumps({"label": "1", "x": "3.0", "y": "NaN", "z": '["a"]'})
     assert found.plan.schema.tables.meaning(f"{tmp_path}/in/a.wav", "a.wav") == (recorded, None)
     assert fields(found, "y") == {"a.wav": ("train", "")}
+
+
+def test_labels_between_bars(tmp_path):
+    table = "file_name,tags\na.wav,dog|rain\nb.wav,rain\n"
+    found = audio(tmp_path / "1", ["a.wav", "b.wav"], table, columns="labels=tags")
+    assert fields(found, "labels")["a.wav"] == ("train", ["dog", "rain"])
+    single = audio(tmp_path / "2", ["a.wav", "b.wav"], table, columns="label=tags")
+    assert [warning.code for warning in single.plan.warnings] == ["label_lists"]
+
+
+def test_a_multi_hot_vector_is_no_list_of_classes(tmp_path):
+    with pytest.raises(JobError, match="line 2: .* look like a multi-hot vector"):
+        audio(tmp_path, ["a.wav"], 'file_name,tags\na.wav,"[0, 1, 0]"\n', columns="labels=tags")
+
+
+def test_an_unquoted_table_between_tabs_keeps_all_its_quotes(tmp_path):
+    table = 'file_name\ttext\na.wav\t"Whole"\nb.wav\t"Open\n'
+    found = audio(tmp_path, ["a.wav", "b.wav"], table, columns="text=text", no_labels=True)
+    assert [text for _, text in fields(found, "text").values()] == ['"Whole"', '"Open']
+    tables = found.plan.schema.tables  # an append compares this with what release 0.2.0 stored
+    assert tables.meaning(found.plan.sources[0].path, "a.wav")[0] == '{"text": "Whole"}'

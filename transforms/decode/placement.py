@@ -162,8 +162,9 @@ class Placement:
         """Yields remarks on classes that are folders' names, and on where the groups went."""
         if classes := sorted(seen.get(CLASS_FOLDERS, ())):
             yield (
-                f"the classes are the names of folders: {first_few(classes)}. If those are no "
-                "classes, pass --no-labels, or take the labels from --metadata or --name-pattern."
+                f"this run's classes are the names of folders: {first_few(classes)}. If those are "
+                "no classes, pass --no-labels, or take the labels from --name-pattern, or from "
+                "--metadata with --columns label=COLUMN or labels=COLUMN."
             )
         pairs = sorted(key.split("\0", 1) for key in seen.get(_GROUPS, ()))
         if absent := sorted(self._assigned.keys() - {group for _, group in pairs}):

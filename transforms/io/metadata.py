@@ -26,6 +26,7 @@ from transforms.io.tables import (
     first_titled,
     has_open_quote,
     is_remark,
+    unquoted,
     whole_number,
 )
 
@@ -177,13 +178,17 @@ def _rows_of_table(
         fault = "the list names no files" if option.is_list else "the table has no rows"
         raise JobError(f"{table.source}: {fault}.")
     certain = [entry for entry in entries if not entry.is_remark] or entries
-    has_semicolon = any(";" in as_text(entry.cells.get("labels")) for entry in certain)
+    all_labels = "".join(as_text(entry.cells.get("labels")) for entry in certain)
+    separator = next((mark for mark in ";|" if mark in all_labels), ",")
     rows = []
     for entry in entries:
         try:
             row = _row(table, entry, option)
+            if table.has_tabs_and_plain_quotes:  # release 0.2.0 took the quotes off such cells
+                trimmed = {name: unquoted(value) for name, value in row.values.items()}
+                row.recorded = {n: v for n, v in trimmed.items() if v != row.values[n]}
             if has_label_lists and "labels" in entry.cells:
-                names = _label_names(entry.cells["labels"], ";" if has_semicolon else ",")
+                names = _label_names(entry.cells["labels"], separator)
                 row.values["labels"] = json.dumps(names, ensure_ascii=False)
         except ValueError as error:
             if entry.is_remark:
@@ -363,11 +368,11 @@ def label_list_warnings(rows: Iterable[Row]) -> Iterator[DataWarning]:
     first_with_parts: dict[frozenset[str], str] = {}
     lists = []
     for label in places:
-        parts = [part.strip() for part in re.split("[,;]", label)]
+        parts = [part.strip() for part in re.split("[,;|]", label)]
         # A name such as "Male speech, man speaking" has a space after its comma, its parts are no
         # classes, and it does not come in another order.
         is_joined = len(parts) > 1 and (
-            re.search(r"[^\d][,;]\S|[,;][^\d\s]|;\d", label)
+            re.search(r"[^\d][,;]\S|[,;][^\d\s]|;\d|\S\|\S", label)
             or any(part and part in places for part in parts)
             or first_with_parts.setdefault(frozenset(parts), label) != label
         )
@@ -390,14 +395,21 @@ def _label_names(cell: Any, separator: str) -> list[str]:
         bracketed = re.fullmatch(r"\[([^][]*)\]", text)
         is_broken = re.match(r"""[\[({]\s*["'\[]|\[[^]]*$""", text) or has_open_quote(text)
         if not is_broken:
-            items = [_unquoted(i) for i in (bracketed[1] if bracketed else text).split(separator)]
+            items = [
+                _without_quotes(i) for i in (bracketed[1] if bracketed else text).split(separator)
+            ]
     if items is None or any(isinstance(item, list | dict) for item in items):
         raise ValueError(f"the labels {text[:60]!r} are not a plain, whole list of names.")
-    names = (_checked_name(as_text(item), "label") for item in items)
+    names = [_checked_name(as_text(item), "label") for item in items]
+    if {*names} <= {"0", "1", "true", "false"} and len({*names}) < len(names):
+        raise ValueError(
+            f"the labels {text[:60]!r} look like a multi-hot vector. List the names or the "
+            "numbers of the record's classes instead."
+        )
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _unquoted(name: str) -> str:
+def _without_quotes(name: str) -> str:
     quoted = re.fullmatch(r'\s*"([^"]*)"\s*', name)
     return quoted[1] if quoted else name
 

@@ -7,10 +7,12 @@ it does not count above the input, nor where the folder is a class.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from schemas import splits
 from schemas.dataset import Schema
+from schemas.errors import first_few
+from schemas.warnings import DataWarning
 from transforms.io.sources import Source
 
 _LIBRISPEECH = re.compile(r"(train|dev|test)-(clean|other)(-\d+)?")
@@ -38,6 +40,24 @@ def split_and_class(source: Source, schema: Schema, what: str) -> tuple[str, str
     split, *below = named
     known = [name for name in below if name in classes]
     return split.lower(), known[-1] if known else below[0]
+
+
+def doubtful_splits(sources: Iterable[Source], schema: Schema) -> Iterator[DataWarning]:
+    """Warns of folders such as `test_tone` that became splits beside folders such as `dog`."""
+    suffixed: dict[tuple[str, ...], list[str]] = {}
+    with_other_folders = set()
+    for folders, source in {s.folders: s for s in sources if len(s.folders) > 1}.items():
+        if len(suffixed_in(source, schema)) == 1:
+            suffixed.setdefault(folders[:-1], []).append(folders[-1])
+        elif not splits.from_folder(folders[-1]):
+            with_other_folders.add(folders[:-1])
+    if names := sorted(n for parent in with_other_folders for n in suffixed.get(parent, ())):
+        message = (
+            f"{first_few(names)}: each of these folders has become a split, because of how its "
+            "name starts, and the folders beside it have not. If they are classes, put all of "
+            "them into one folder named train."
+        )
+        yield DataWarning("split_from_folder", message, len(names))
 
 
 def suffixed_in(source: Source, schema: Schema) -> list[str]:

@@ -170,6 +170,7 @@ class Table:
         is_unquoted = long_cells and self._is_unquoted(separator)
         # A table between bars that quotes no first cell has only quotes that belong to its text.
         keeps_quotes = separator == "|" and not any(line[:1] == '"' for line in self.lines)
+        keeps_quotes |= separator == "\t" and self.has_tabs_and_plain_quotes
         numbered = enumerate(self.lines, start=1)
         for number, line in numbered:
             if _EXCEL_SEPARATOR.fullmatch(line.strip()):
@@ -177,7 +178,7 @@ class Table:
             if is_unquoted or (separator != " " and '"' not in line):
                 cells = line.split(separator)
                 if is_unquoted and not keeps_quotes:
-                    cells = [_unquoted(cell) for cell in cells]
+                    cells = [unquoted(cell) for cell in cells]
             else:
                 goes_on = long_cells and not is_remark(line)
                 lines = _continued(line, numbered if goes_on else ())
@@ -188,6 +189,14 @@ class Table:
                 if separator == "\t" and any("\n" in c.strip() and "\t" in c for c in cells):
                     raise JobError(f"{self.place(number)}: a quote has taken in several rows.")
             yield TableRow(number, cells, is_remark(separator.join(cells)))
+
+    @functools.cached_property
+    def has_tabs_and_plain_quotes(self) -> bool:
+        """Whether the cells lie between tabs, and an unclosed quote shows that quotes are text."""
+        if self.format != "text" or any(line[:1] == '"' for line in self._data_lines):
+            return False
+        cells = (cell for line in self._data_lines if "\t" in line for cell in line.split("\t"))
+        return any(map(has_open_quote, cells)) and self._is_unquoted("\t")
 
     def _is_unquoted(self, separator: str) -> bool:
         """Returns whether each line is a row, whatever its quotes.
@@ -219,7 +228,10 @@ class Table:
             except (ValueError, RecursionError):
                 entry = None
             if not isinstance(entry, dict):
-                raise JobError(f"{self.place(number)}: not a JSON object on one line.")
+                raise JobError(
+                    f"{self.place(number)}: not a JSON object on one line. pandas writes JSON "
+                    'Lines with to_json(orient="records", lines=True).'
+                )
             yield number, entry
 
     def _json_rows(self) -> Iterator[TableRow]:
@@ -350,7 +362,7 @@ def _continued(line: str, later: Iterable[tuple[int, str]]) -> Iterator[str]:
         yield f"{next_line}\n"
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     found = re.fullmatch(r'\s*"((?:[^"]|"")*)"\s*', cell)
     return found[1].replace('""', '"') if found else cell
 
