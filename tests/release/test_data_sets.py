@@ -203,6 +203,7 @@ def test_append_and_its_rollback(case, old_inputs, tmp_path):
     assert printed_json("verify", data)["ok"]
 
 
+@pytest.mark.smoke
 def test_the_releases_append_is_rolled_back_and_made_again(tmp_path):
     root = NIGHTLY.copy(tmp_path / "copy")
     data, released = root / "data", expected(NIGHTLY)
@@ -218,6 +219,7 @@ def test_the_releases_append_is_rolled_back_and_made_again(tmp_path):
     assert printed_json("verify", data)["ok"]
 
 
+@pytest.mark.smoke
 @format2_cases()
 def test_a_fresh_run_writes_the_releases_shards(case, tmp_path):
     """Processors may round computed floats differently, so those are compared within a tolerance.

@@ -121,8 +121,8 @@ def read_as_records(job):
     context = decoding._Context(job, plan.schema, True)
     count = 0
     for unit in into_units(plan.sources, ""):
-        for _, part in decoding._parts(unit, context):
-            for output in decoding._decoded(part, context):
+        for _, part in decoding._keyed_parts(unit, context):
+            for output in decoding._decode_unit(part, context):
                 assert getattr(output, "tag", None) != decoding.REJECTED
                 count += isinstance(output, tuple)
     return count
