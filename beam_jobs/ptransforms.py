@@ -33,14 +33,14 @@ from shardmill import storage
 from shardmill.format.manifest import Manifest
 from shardmill.storage import PathLike
 from transforms.decode.decoder import Plan
+from transforms.elements.decoding import DecodeRecords
+from transforms.elements.elements import Outputs, Rejecting, schema_of, with_schema
+from transforms.elements.read_dataset import ReadDataset
+from transforms.elements.staging import PIPELINE, StageRecords
 from transforms.io import s3_options
 from transforms.io.sources import Source
 from transforms.io.units import into_units
 from transforms.pipeline import AnalyzeAndWrite
-from transforms.records.decoding import DecodeRecords
-from transforms.records.elements import Outputs, Rejecting, schema_of, with_schema
-from transforms.records.read_dataset import ReadDataset
-from transforms.records.staging import PIPELINE, StageRecords
 from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
 from transforms.yt8m.pool_frames import PoolFrames

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from transforms.decode.loop import DecodeLoop
+from transforms.elements.decoding import divide_unit
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.packed.pieces import Piece
 from transforms.io.units import into_units
-from transforms.records.decoding import divide_unit
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 

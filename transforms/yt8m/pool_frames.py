@@ -12,12 +12,12 @@ from schemas.dataset import Schema, by_name
 from schemas.errors import BadRecord, UsageError, first_few
 from shardmill.format.features import Feature
 from transforms import columns as cols
+from transforms.elements import staging
+from transforms.elements.decoding import dequantized, dequantized_schema
+from transforms.elements.elements import REJECTED, Rejecting, rejected, schema_of, with_schema
+from transforms.elements.staging import PIPELINE
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.records import staging
-from transforms.records.decoding import dequantized, dequantized_schema
-from transforms.records.elements import REJECTED, Rejecting, rejected, schema_of, with_schema
-from transforms.records.staging import PIPELINE
 from transforms.yt8m.pooling import pool_frames, view_of
 
 

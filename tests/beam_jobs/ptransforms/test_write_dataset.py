@@ -22,8 +22,8 @@ from shardmill.commands import verify
 from tests import outputs
 from tests.beam_jobs.ptransforms.pipelines import pipeline
 from tests.inputs import write_files
-from transforms.records import staging
-from transforms.records.staging import fitted
+from transforms.elements import staging
+from transforms.elements.staging import fitted
 
 SCHEMA = Schema.of(
     [

@@ -20,10 +20,10 @@ from tests import inputs
 from tests.outputs import parts_of
 from tests.transforms.audio.test_clips import FORMATS, encoded
 from transforms.decode.unit_staging import stage_unit
+from transforms.elements import decoding
 from transforms.io import read_failures
 from transforms.io.sources import Source
 from transforms.io.units import into_units
-from transforms.records import decoding
 from transforms.sentinel2 import polygons
 from transforms.sentinel2.rasters import RasterError, open_raster
 from transforms.staging.folder import Staging

@@ -16,7 +16,7 @@ from shardmill.format.manifest import read_manifest
 from shardmill.reading.examples import slice_examples
 from shardmill.reading.selection import select
 from shardmill.storage import PathLike
-from transforms.records.elements import with_schema
+from transforms.elements.elements import with_schema
 from transforms.spreading import SpreadTasks
 
 

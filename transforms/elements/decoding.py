@@ -22,12 +22,12 @@ from transforms.decode.decoder import Decoder
 from transforms.decode.loop import CheckedBatch, DecodeLoop, RecordSet
 from transforms.decode.stage import whole_input_warnings
 from transforms.decode.tally import Tally
+from transforms.elements.elements import REJECTED, Element, Outputs, rejected, with_schema
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import Piece, divided
 from transforms.io.units import Unit
 from transforms.pipeline import SumTallies
-from transforms.records.elements import REJECTED, Element, Outputs, rejected, with_schema
 from transforms.spreading import OnePerKey, SpreadTasks
 
 _TALLIES = "tallies"
