@@ -37,13 +37,13 @@ from transforms.elements.decoding import DecodeRecords
 from transforms.elements.elements import Outputs, Rejecting, schema_of, with_schema
 from transforms.elements.read_dataset import ReadDataset
 from transforms.elements.staging import PIPELINE, StageRecords
+from transforms.frames.pool_frames import PoolFrames
 from transforms.io import s3_options
 from transforms.io.sources import Source
 from transforms.io.units import into_units
 from transforms.pipeline import AnalyzeAndWrite
 from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
-from transforms.yt8m.pool_frames import PoolFrames
 
 __all__ = ["PoolFrames", "ReadDataset", "ReadRecords", "ReadVideos", "WriteDataset"]
 

@@ -9,19 +9,28 @@ from beam_jobs.job import Job, Plan
 from schemas import splits, yt8m
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
+from schemas.frames import (
+    POOLED_VIEWS,
+    SHORT_VIDEO,
+    VIEWS,
+    check_statistics,
+    dequantization,
+    frame_level_groups,
+    pooled_list,
+)
 from schemas.options import added_option, option
 from schemas.warnings import DataWarning
 from shardmill.format.file_kinds import advice_for
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Batch
+from transforms.frames.views import VIDEO_LENGTHS, ViewMaker
+from transforms.frames.vocabulary import read_vocabulary
 from transforms.io import listing, tfrecord_input
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.io.tables import Table
-from transforms.yt8m.videos import Layout, learn_layout
-from transforms.yt8m.views import VIDEO_LENGTHS, ViewMaker
-from transforms.yt8m.vocabulary import read_vocabulary
+from transforms.yt8m.videos import Layout, learn_layout, parse_video
 
 if TYPE_CHECKING:
     from transforms.front_end import FrontEnd
@@ -66,9 +75,9 @@ class Yt8m(Job):
     )
     views: tuple[str, ...] = option(
         (),
-        f"the views to write, among {', '.join(yt8m.VIEWS)} (default: the first three)",
+        f"the views to write, among {', '.join(VIEWS)} (default: the first three)",
         metavar="VIEW",
-        choices=yt8m.VIEWS,
+        choices=VIEWS,
     )
     stats: tuple[str, ...] = option(
         ("mean", "std"),
@@ -100,7 +109,7 @@ class Yt8m(Job):
     def check(self) -> None:
         """Raises `ValueError` if an option has a value that the job cannot use."""
         splits.parse_holdout(self._options.holdout)
-        yt8m.check_statistics(self.stats)
+        check_statistics(self.stats)
         if not self.stats:
             raise ValueError("--stats needs the name of at least one statistic")
         if not self.quantized_range[0] < self.quantized_range[1]:
@@ -130,14 +139,18 @@ class Yt8m(Job):
             [s for s in files if not self.is_too_young(s)] or files, self.features
         )
         if layout.frame_level:
-            groups = yt8m.frame_level_groups(
-                layout.sizes, layout.clip_times, self._views, self.stats, self.quantized_range
+            groups = frame_level_groups(
+                layout.sizes,
+                yt8m.context_features(layout.clip_times),
+                self._views,
+                self.stats,
+                self.quantized_range,
             )
             lists = list(layout.sizes)
         else:
             self._check_video_level(files[0])
             groups = yt8m.video_level_groups(layout.sizes, layout.clip_times)
-            lists = [yt8m.pooled_list(name) or name for name in layout.sizes]
+            lists = [pooled_list(name) or name for name in layout.sizes]
         side_files = (
             [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
         )
@@ -163,7 +176,7 @@ class Yt8m(Job):
 
     def expected_splits(self) -> Sequence[str]:
         """Returns the splits, or patterns of splits, that the options ask to have records."""
-        halved = yt8m.POOLED_VIEWS if self.short_videos == "skip" else ()
+        halved = POOLED_VIEWS if self.short_videos == "skip" else ()
         held_out = splits.parse_holdout(self._options.holdout)
         return [*(f"*/{view}" for view in self.views or halved), *held_out]
 
@@ -173,12 +186,15 @@ class Yt8m(Job):
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Yields the batches of every view of the videos in `sources`."""
+        layout = Layout.from_details(schema.details)
         maker = ViewMaker(
-            Layout.from_details(schema.details),
+            layout.sizes,
+            layout.frame_level,
+            lambda data: parse_video(data, layout),
             schema.analyzed.keys(),
             self._views,
             self.stats,
-            yt8m.dequantization(*self.quantized_range),
+            dequantization(*self.quantized_range),
             self.short_videos == "skip",
             ledger,
             self._options.holdout,
@@ -196,10 +212,10 @@ class Yt8m(Job):
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
         """Yields a warning if most videos are so short that their views are all the same."""
         lengths = seen.get(VIDEO_LENGTHS, Counter())
-        copies = len({*self._views} & {*yt8m.POOLED_VIEWS})
+        copies = len({*self._views} & {*POOLED_VIEWS})
         if self.short_videos == "whole" and copies > 1 and lengths["short"] > lengths["long"]:
             message = (
-                f"{lengths['short']:,} of {lengths.total():,} videos have {yt8m.SHORT_VIDEO} "
+                f"{lengths['short']:,} of {lengths.total():,} videos have {SHORT_VIDEO} "
                 f"frames or fewer, so each half is the whole video, and train/* has them "
                 f"{copies} times. Pass --views all, or --short-videos skip."
             )
@@ -211,11 +227,11 @@ class Yt8m(Job):
         from transforms.yt8m.front_end import ViewDecoder
 
         decoder = ViewDecoder(
-            Layout.from_details(schema.details),
             split.rpartition("/")[2],
             self.stats,
-            yt8m.dequantization(*self.quantized_range),
+            dequantization(*self.quantized_range),
             self.short_videos == "skip",
+            Layout.from_details(schema.details),
         )
         return FrontEnd([STRINGS], decoder, optional=decoder.layout.clip_times)
 
@@ -225,7 +241,7 @@ class Yt8m(Job):
 
     @property
     def _views(self) -> Sequence[str]:
-        return self.views or yt8m.POOLED_VIEWS
+        return self.views or POOLED_VIEWS
 
     def _split_of(self, source: Source) -> str:
         """Returns a file's split, from `--split`, a manifest, its name or its folders, in order."""
@@ -233,7 +249,7 @@ class Yt8m(Job):
             return self.split
         if listed := tfrecord_input.split_in_data_set(source):
             split, _, view = listed.rpartition("/")
-            if split and view in yt8m.VIEWS and view != "all":
+            if split and view in VIEWS and view != "all":
                 raise UsageError(
                     f"{source} is in the split {listed} of a shardmill data set, and this job "
                     "would merge its records into the view all. Give only the whole videos, with "

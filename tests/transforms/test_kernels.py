@@ -11,9 +11,9 @@ from tests.outputs import python, shard_hashes
 from transforms import columns as cols
 from transforms import kernels
 from transforms.decode.totals import of_records
+from transforms.frames.pooling import pool_frames
 from transforms.har.number_kernel import parse_clean
 from transforms.har.number_lines import parse_lines
-from transforms.yt8m.pooling import pool_frames
 
 
 def both(function, *arguments):
@@ -108,7 +108,7 @@ def test_a_large_input_gives_the_same_bytes(tmp_path, monkeypatch):
     synthetic.write_videos(tmp_path / "in", 1, 9)
     run("yt8m", input=tmp_path / "in", output=tmp_path / "plain")
     monkeypatch.setattr(kernels, "FROM_INPUT_BYTES", 0)
-    monkeypatch.setattr("transforms.yt8m.pooling._add_sums", None)
+    monkeypatch.setattr("transforms.frames.pooling._add_sums", None)
     run("yt8m", input=tmp_path / "in", output=tmp_path / "compiled")
     assert shard_hashes(tmp_path / "compiled") == shard_hashes(tmp_path / "plain")
 
@@ -119,7 +119,7 @@ def cache_trials(tmp_path_factory):
     code = """
 import numba.core.event, numpy as np, os, pathlib, sys
 from beam_jobs._transforms.kernels import kernel
-from beam_jobs._transforms.yt8m.pooling_kernels import looked_up_sums
+from beam_jobs._transforms.frames.pooling_kernels import looked_up_sums
 
 def call(function):
     with numba.core.event.install_recorder("numba:compile") as compiled:

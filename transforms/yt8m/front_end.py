@@ -1,34 +1,27 @@
 """Turns serialized videos into a view's staged features with TensorFlow operations, for serving."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from schemas import yt8m
+from schemas.frames import SEGMENT_FRAMES, SEGMENT_LISTS, pooled_list
+from transforms.frames.front_end import ViewPooler
 from transforms.front_end import all_in_row, required
 from transforms.yt8m.videos import Layout
 
 
 @dataclasses.dataclass(frozen=True)
-class ViewDecoder:
+class ViewDecoder(ViewPooler):
     """Computes one view with TensorFlow, as `views.ViewMaker` computes it with NumPy.
 
     Attributes:
         layout: The features that the input records hold.
-        view: The name of the view, such as `first_half`.
-        statistics: The statistics to compute over the frames, such as `mean`.
-        dequantization: The scale and offset that turn a byte into its value.
-        skip_short: Whether a short video is refused in the half views, instead of used whole.
     """
 
     layout: Layout
-    view: str
-    statistics: Sequence[str]
-    dequantization: tuple[float, float]
-    skip_short: bool
 
     def __call__(self, records: tf.Tensor) -> dict[str, Any]:
         """Returns the features for a batch of serialized records.
@@ -67,9 +60,9 @@ class ViewDecoder:
         names = list(layout.sizes)
         if not layout.frame_level:
             wanted |= {n: tf.io.FixedLenFeature([layout.sizes[n]], tf.float32) for n in names}
-            names = [yt8m.pooled_list(name) or name for name in names]
+            names = [pooled_list(name) or name for name in names]
         if self.view == "segments":
-            for name, dtype in yt8m.SEGMENT_LISTS.items():
+            for name, dtype in SEGMENT_LISTS.items():
                 wanted[name] = tf.io.RaggedFeature(tf.as_dtype(dtype), row_splits_dtype=tf.int64)
         steps = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
         context, lists, counts = tf.io.parse_sequence_example(
@@ -93,45 +86,6 @@ class ViewDecoder:
                 frames[name] = steps.with_flat_values(flat)
         return frames
 
-    def _half(self, starts: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the first frame and the count of frames of this view's half of each video."""
-        long = counts > yt8m.SHORT_VIDEO
-        fault = f"the data set has no halves of videos of {yt8m.SHORT_VIDEO} frames or fewer"
-        with required(long | (not self.skip_short), fault):
-            half = counts // 2
-        if self.view == "first_half":
-            return starts, tf.where(long, half, counts)
-        return tf.where(long, starts + half, starts), tf.where(long, counts - half, counts)
-
-    def _pooled(self, frames: tf.Tensor, starts: tf.Tensor, counts: tf.Tensor) -> Any:
-        """Returns each statistic as float32 [records, ...], from uint8 [all frames, size].
-
-        A record covers `counts` frames from `starts` on. The records are pooled one at a time,
-        because the frames of a whole batch would take much memory as float64.
-        """
-
-        def pool(span: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
-            own = tf.cast(frames[span[0] : span[0] + span[1]], tf.float64)
-            return {s: tf.cast(self._statistic(s, own), tf.float32) for s in self.statistics}
-
-        dtypes = dict.fromkeys(self.statistics, tf.float32)
-        return tf.map_fn(pool, (starts, counts), fn_output_signature=dtypes)
-
-    def _statistic(self, name: str, frames: tf.Tensor) -> tf.Tensor:
-        """Returns one statistic of float64 [frames, size], as `pooling.Pooling` defines it."""
-        if name in ("mean", "std", "min", "max"):
-            return getattr(tf.math, f"reduce_{name}")(frames, 0)
-        if name == "std_all":
-            return tf.math.reduce_std(frames)
-        if name == "x3":
-            scale, offset = self.dequantization
-            mean = tf.reduce_mean((frames * scale + offset) ** 3, 0)
-            return tf.sign(mean) * tf.abs(mean) ** (1 / 3)
-        ranks = np.arange(int(name[3:]), dtype=np.int32)
-        count = tf.minimum(len(ranks), tf.shape(frames)[0])
-        largest = tf.transpose(tf.math.top_k(tf.transpose(frames), count).values)
-        return tf.gather(largest, tf.minimum(ranks, count - 1))
-
 
 def _segments(
     context: dict[str, Any], starts: tf.Tensor, counts: tf.Tensor
@@ -140,7 +94,7 @@ def _segments(
 
     The arguments give the same three things for each video.
     """
-    lists = {name: context[name] for name in yt8m.SEGMENT_LISTS}
+    lists = {name: context[name] for name in SEGMENT_LISTS}
     begins = lists["segment_start_times"]
     sizes = tf.stack([values.row_lengths() for values in lists.values()], 1)
     with (
@@ -157,4 +111,4 @@ def _segments(
     present = rows["segment_score"][:, None] >= 0.5
     rows["video_labels"] = rows["labels"]
     rows["labels"] = tf.ragged.boolean_mask(rows["segment_label"][:, None], present)
-    return rows, starts, tf.minimum(left, yt8m.SEGMENT_FRAMES)
+    return rows, starts, tf.minimum(left, SEGMENT_FRAMES)

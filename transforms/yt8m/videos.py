@@ -13,7 +13,9 @@ import numpy as np
 
 from schemas import yt8m
 from schemas.errors import BadRecord, JobError, UsageError, first_few
+from schemas.frames import pooled_list
 from shardmill.format import protos
+from transforms.frames.views import Video
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.sources import Source
 from transforms.io.tfrecord_input import first_records
@@ -54,34 +56,6 @@ class Layout:
         return cls(**{key: value for key, value in details.items() if key != "transform_takes"})
 
 
-@dataclasses.dataclass(frozen=True)
-class Video:
-    """One parsed record.
-
-    Attributes:
-        labels: The class indices as int64 [labels].
-        clip_times: AudioSet's start and end time in seconds, by name.
-        values: Each feature list as uint8 [frames, size]. For a video-level record, each pooled
-            feature as float32 [size].
-        context: The record's other context features, which are carried over to the output.
-    """
-
-    id: bytes
-    labels: np.ndarray
-    clip_times: dict[str, float]
-    values: dict[str, np.ndarray]
-    context: dict[str, Any]
-
-    @property
-    def key(self) -> str:
-        """The id as text, whose hash decides on sampling and holding out."""
-        return self.id.decode(errors="surrogateescape")
-
-    @property
-    def num_frames(self) -> int:
-        return len(next(iter(self.values.values())))
-
-
 def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
     """Returns the layout that most of the first records have, so one odd record does no harm.
 
@@ -110,7 +84,7 @@ def learn_layout(sources: Sequence[Source], chosen: Sequence[str]) -> Layout:
     layout = max(seen, key=lambda candidate: votes[repr(candidate)])
     if not chosen:
         return layout
-    names = {key: key if layout.frame_level else yt8m.pooled_list(key) for key in layout.sizes}
+    names = {key: key if layout.frame_level else pooled_list(key) for key in layout.sizes}
     if unknown := [name for name in chosen if name not in {*names, *names.values()}]:
         known = first_few(dict.fromkeys(names.values()), limit=20)
         raise UsageError(f"--features: the input has no {unknown[0]!r}. It has: {known}")
@@ -199,7 +173,7 @@ def _parse_record(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 def _is_pooled(name: str, values: Any) -> bool:
-    return protos.kind_of(values) == "float32" and yt8m.pooled_list(name) is not None
+    return protos.kind_of(values) == "float32" and pooled_list(name) is not None
 
 
 def _id_key(context: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import beam_jobs
-from schemas.yt8m import VIEWS
+from schemas.frames import VIEWS
 from tests import inputs
 
 SMALL_AUDIO = {"sample_rate": 2000, "duration": 0.1}

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import beam_jobs
 import shardmill
-from schemas.yt8m import VIEWS
+from schemas.frames import VIEWS
 from tests import inputs
 from tests.beam_jobs.serving.conftest import audioset_clip, rated_video
 from tests.beam_jobs.serving.records import assert_served, training_records

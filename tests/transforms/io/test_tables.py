@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from beam_jobs import JobError, Source
+from transforms.frames import vocabulary
 from transforms.io.tables import Table
 from transforms.sentinel2 import tables
-from transforms.yt8m import vocabulary
 
 
 def source(content):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from schemas import yt8m
+from schemas.frames import POOLED_VIEWS, dequantization, frame_level_groups
 from tests.inputs import dequantized, frames
-from transforms.yt8m.pooling import pool_frames
+from transforms.frames.pooling import pool_frames
 
 STATISTICS = ["mean", "std", "min", "max", "x3", "std_all", "top5"]
 
@@ -23,16 +23,12 @@ def test_every_statistic_of_every_view_is_within_1e_5_of_float64(quantized_range
     for video in videos:
         video[:, :3] = [255, 127, 0]  # constant; 127 is nearly 0 when dequantized
         video[1:, 3] = 254  # all but constant
-    pooled = pool_frames(
-        videos, yt8m.POOLED_VIEWS, STATISTICS, yt8m.dequantization(*quantized_range)
-    )
-    features = yt8m.frame_level_groups({"rgb": 32}, [], ["all"], STATISTICS, quantized_range)[
-        "*/all"
-    ]
+    pooled = pool_frames(videos, POOLED_VIEWS, STATISTICS, dequantization(*quantized_range))
+    features = frame_level_groups({"rgb": 32}, [], ["all"], STATISTICS, quantized_range)["*/all"]
     for index, video in enumerate(videos):
         whole, half = dequantized(video, *quantized_range), len(video) // 2
         halves = (whole, whole) if len(video) <= 10 else (whole[:half], whole[half:])
-        for view, values in zip(yt8m.POOLED_VIEWS, (whole, *halves), strict=True):
+        for view, values in zip(POOLED_VIEWS, (whole, *halves), strict=True):
             for statistic in STATISTICS:
                 feature = features[f"{statistic}_rgb"]
                 found = (

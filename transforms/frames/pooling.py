@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from schemas.yt8m import SHORT_VIDEO
+from schemas.frames import SHORT_VIDEO
 from transforms import kernels
-from transforms.yt8m import pooling_kernels
+from transforms.frames import pooling_kernels
 
 # Up to this many frames, a float32 holds the sum of squared bytes exactly.
 _EXACT_FRAMES = 256

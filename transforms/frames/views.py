@@ -1,25 +1,55 @@
 """Turns YouTube-8M records into batches, with a split of its own for each view of the videos."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from schemas import splits, yt8m
+from schemas import splits
 from schemas.errors import BadRecord
+from schemas.frames import POOLED_VIEWS, SEGMENT_FRAMES, SEGMENT_LISTS, SHORT_VIDEO, carried_feature
 from shardmill.format.protos import kind_of
 from transforms import columns as cols
 from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
+from transforms.frames.pooling import Pooling, pool_frames, view_of
 from transforms.io.ledger import Ledger, Origin
-from transforms.yt8m.pooling import Pooling, pool_frames, view_of
-from transforms.yt8m.videos import Layout, Video, parse_video
 
 # A batch has about this many pooled values in each view. A topK counts as a single statistic.
 _BATCH_VALUES = 1 << 17
 # Under this name, the ledger counts how many videos are short and how many are long.
 VIDEO_LENGTHS = "videos by length"
+
+
+@dataclasses.dataclass(frozen=True)
+class Video:
+    """One parsed record.
+
+    Attributes:
+        labels: The class indices as int64 [labels].
+        clip_times: AudioSet's start and end time in seconds, by name.
+        values: Each feature list as uint8 [frames, size]. For a video-level record, each pooled
+            feature as float32 [size].
+        context: The record's other context features, which are carried over to the output.
+    """
+
+    id: bytes
+    labels: np.ndarray
+    clip_times: dict[str, float]
+    values: dict[str, np.ndarray]
+    context: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        """The id as text, whose hash decides on sampling and holding out."""
+        return self.id.decode(errors="surrogateescape")
+
+    @property
+    def num_frames(self) -> int:
+        return len(next(iter(self.values.values())))
+
+
 _Rows = Sequence[tuple[Origin, Video]]
 
 
@@ -28,10 +58,12 @@ class ViewMaker:
     """Parses videos, pools their frames, and gives the batches of every view.
 
     Attributes:
-        layout: The features that the input records hold.
+        sizes: The count of values in a frame of each feature.
+        frame_level: Whether the videos hold frames, and not features that are already pooled.
+        parse: Turns a serialized record into a video.
         analyzed: The names of the analyzed features of all views. A context feature with one of
             these names is stored with the prefix `source_`.
-        views: The views to give, among `schemas.yt8m.VIEWS`.
+        views: The views to give, among `schemas.frames.VIEWS`.
         statistics: The statistics to compute over the frames, such as `mean`.
         dequantization: The scale and offset that turn a byte into its value.
         skip_short: Whether a short video is left out of the halves, instead of used whole in each.
@@ -40,7 +72,9 @@ class ViewMaker:
         sample: The share of the videos to keep, or None to keep all.
     """
 
-    layout: Layout
+    sizes: dict[str, int]
+    frame_level: bool
+    parse: Callable[[bytes], Video]
     analyzed: Collection[str]
     views: Sequence[str]
     statistics: Sequence[str]
@@ -58,7 +92,7 @@ class ViewMaker:
         open_batches: dict[str, _OpenBatch] = {}  # There is one for each final split.
         for origin, data in records:
             try:
-                video = parse_video(data, self.layout)
+                video = self.parse(data)
                 if not self._is_wanted(video):
                     continue
             except BadRecord as fault:
@@ -75,7 +109,7 @@ class ViewMaker:
             yield from self._all_views(final_split, open_batch)
 
     def _new_batch(self, kinds: dict[str, Any]) -> "_OpenBatch":
-        sizes = self.layout.sizes if self.layout.frame_level else {}
+        sizes = self.sizes if self.frame_level else {}
         values = sum(sizes.values()) * len(self.statistics)
         capacity = min(_BATCH_VALUES // max(values, 1) + 1, 1024)
         views = self._pooled_views
@@ -83,27 +117,27 @@ class ViewMaker:
             name: Pooling(views, self.statistics, self.dequantization, capacity, size)
             for name, size in sizes.items()
         }
-        keeps_values = not self.layout.frame_level or len(views) < len(self.views)
+        keeps_values = not self.frame_level or len(views) < len(self.views)
         return _OpenBatch(kinds, capacity, poolings, keeps_values)
 
     @property
     def _pooled_views(self) -> list[str]:
-        return [view for view in self.views if view in yt8m.POOLED_VIEWS]
+        return [view for view in self.views if view in POOLED_VIEWS]
 
     def _is_wanted(self, video: Video) -> bool:
         """Returns whether any view gets a record from the video, and counts it in the ledger."""
         if not splits.is_sampled(video.key, self.sample):
             self.ledger.skip(sampling.SKIPPED)
             return False
-        if not self.layout.frame_level:
+        if not self.frame_level:
             return True
         segments = _segments(video) if "segments" in self.views else []
         has_halves = "first_half" in self.views or "second_half" in self.views
-        is_short = video.num_frames <= yt8m.SHORT_VIDEO
+        is_short = video.num_frames <= SHORT_VIDEO
         self.ledger.observe(VIDEO_LENGTHS, "short" if is_short else "long")
         if has_halves and is_short:
             fate = "left out of the halves" if self.skip_short else "whole in each half"
-            self.ledger.note(f"short videos ({yt8m.SHORT_VIDEO} frames or fewer) {fate}")
+            self.ledger.note(f"short videos ({SHORT_VIDEO} frames or fewer) {fate}")
         if segments or any(
             self._is_in_view(video, view) for view in self.views if view != "segments"
         ):
@@ -113,16 +147,14 @@ class ViewMaker:
 
     def _is_in_view(self, video: Video, view: str) -> bool:
         """Returns False if the view is a half and the video is skipped for being short."""
-        return not (
-            self.skip_short and view.endswith("_half") and video.num_frames <= yt8m.SHORT_VIDEO
-        )
+        return not (self.skip_short and view.endswith("_half") and video.num_frames <= SHORT_VIDEO)
 
     def _all_views(self, split: str, open_batch: "_OpenBatch") -> Iterator[Batch]:
         """Yields a batch for each view in which any of the collected videos has a record."""
         rows = open_batch.rows
         videos = [video for _, video in rows]
-        unpooled = {name: [video.values[name] for video in videos] for name in self.layout.sizes}
-        if not self.layout.frame_level:
+        unpooled = {name: [video.values[name] for video in videos] for name in self.sizes}
+        if not self.frame_level:
             yield self._batch(f"{split}/all", rows, unpooled)
             return
         if "frames" in self.views:
@@ -142,11 +174,9 @@ class ViewMaker:
         """Yields one batch with a record for each rated segment, unless there are no segments."""
         parts, ratings = [], []
         for origin, video in rows:
-            context = {n: v for n, v in video.context.items() if n not in yt8m.SEGMENT_LISTS}
+            context = {n: v for n, v in video.context.items() if n not in SEGMENT_LISTS}
             for index, (label, start, end, score) in enumerate(_segments(video)):
-                frames = {
-                    n: v[start : start + yt8m.SEGMENT_FRAMES] for n, v in video.values.items()
-                }
+                frames = {n: v[start : start + SEGMENT_FRAMES] for n, v in video.values.items()}
                 # A score of 0 means that the rater found the class absent from the segment.
                 labels = np.array([label] if score >= 0.5 else [], np.int64)
                 segment = Video(video.id, labels, video.clip_times, frames, context)
@@ -157,7 +187,7 @@ class ViewMaker:
             rated = dict(zip((*names, "video_labels"), zip(*ratings, strict=True), strict=True))
             segments = [segment for _, segment in parts]
             pooled = {}
-            for name in self.layout.sizes:
+            for name in self.sizes:
                 values = [segment.values[name] for segment in segments]
                 pooled[name] = pool_frames(values, ["all"], self.statistics, self.dequantization)
             yield self._batch(split, parts, _pooled_columns(segments, "all", pooled) | rated)
@@ -168,16 +198,13 @@ class ViewMaker:
         columns = own | {
             "id": [video.id for video in videos],
             "labels": [video.labels for video in videos],
-            **{
-                name: [video.clip_times[name] for video in videos]
-                for name in self.layout.clip_times
-            },
+            **{name: [video.clip_times[name] for video in videos] for name in videos[0].clip_times},
         }
         extra = {}
         for name, dtype in _context_kinds(videos[0]).items():
             # Names can clash: YouTube-8M's feature extractor puts a `mean_rgb` into the context.
             stored = f"source_{name}" if name in columns or name in self.analyzed else name
-            extra[stored] = yt8m.carried_feature(stored, dtype)
+            extra[stored] = carried_feature(stored, dtype)
             columns[stored] = [video.context[name] for video in videos]
         return Batch(split, [origin for origin, _ in rows], columns, extra)
 
@@ -242,13 +269,13 @@ def _context_kinds(video: Video) -> dict[str, Any]:
 
 def _segments(video: Video) -> list[tuple[int, int, int, float]]:
     """Returns each rated segment's label, start, end and score, or raises `BadRecord`."""
-    lists = {name: video.context.get(name, ()) for name in yt8m.SEGMENT_LISTS}
+    lists = {name: video.context.get(name, ()) for name in SEGMENT_LISTS}
     if len({len(values) for values in lists.values()}) > 1:
         detail = ", ".join(f"{name} has {len(values)}" for name, values in lists.items())
         raise BadRecord("segment lists of unequal length", detail)
     for name, values in lists.items():
-        if len(values) and kind_of(values) != yt8m.SEGMENT_LISTS[name]:
-            raise BadRecord("wrong type", f"{name} is not {yt8m.SEGMENT_LISTS[name]}")
+        if len(values) and kind_of(values) != SEGMENT_LISTS[name]:
+            raise BadRecord("wrong type", f"{name} is not {SEGMENT_LISTS[name]}")
     segments = list(zip(*lists.values(), strict=True))
     for _, start, _, score in segments:
         if not 0 <= start < video.num_frames:

@@ -7,18 +7,18 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from schemas import yt8m
 from schemas.dataset import Schema, by_name
 from schemas.errors import BadRecord, UsageError, first_few
+from schemas.frames import POOLED_VIEWS, SHORT_VIDEO, check_statistics, pooled_feature
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.elements import staging
 from transforms.elements.decoding import dequantized, dequantized_schema
 from transforms.elements.elements import REJECTED, Rejecting, rejected, schema_of, with_schema
 from transforms.elements.staging import PIPELINE
+from transforms.frames.pooling import pool_frames, view_of
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.yt8m.pooling import pool_frames, view_of
 
 
 class PoolFrames(Rejecting):
@@ -53,7 +53,7 @@ class PoolFrames(Rejecting):
     def __init__(
         self,
         stats: Sequence[str] = ("mean", "std"),
-        views: Sequence[str] = yt8m.POOLED_VIEWS,
+        views: Sequence[str] = POOLED_VIEWS,
         *,
         short_videos: str = "whole",
         schema: Schema | None = None,
@@ -61,11 +61,11 @@ class PoolFrames(Rejecting):
         super().__init__()
         stats, views = _distinct_names(stats), _distinct_names(views)
         try:
-            yt8m.check_statistics(stats or [""])
+            check_statistics(stats or [""])
         except ValueError as error:
             raise UsageError(f"PoolFrames: stats: {error}") from None
-        if not views or {*views} - {*yt8m.POOLED_VIEWS}:
-            raise UsageError(f"PoolFrames: the views are among {first_few(yt8m.POOLED_VIEWS)}.")
+        if not views or {*views} - {*POOLED_VIEWS}:
+            raise UsageError(f"PoolFrames: the views are among {first_few(POOLED_VIEWS)}.")
         if short_videos not in ("whole", "skip"):
             raise UsageError("PoolFrames: short_videos must be 'whole' or 'skip'.")
         self._pooling = _Pooling(stats, views, short_videos == "skip")
@@ -121,7 +121,7 @@ class _Pooling:
         first = next(iter(frames.values()))
         if not len(first):
             raise BadRecord("no frames", f"{first_few(lengths)}: empty")
-        is_skipped = self.skip_short and len(first) <= yt8m.SHORT_VIDEO
+        is_skipped = self.skip_short and len(first) <= SHORT_VIDEO
         views = [view for view in self.views if view == "all" or not is_skipped]
         records = {view: {"num_frames": np.int64(len(view_of(first, view)))} for view in views}
         for name, feature in lists.items():
@@ -133,7 +133,7 @@ class _Pooling:
         return records
 
     def _feature(self, stat: str, frames: Feature) -> Feature:
-        return yt8m.pooled_feature(stat, frames.name, frames.fixed_size, *_dequantization(frames))
+        return pooled_feature(stat, frames.name, frames.fixed_size, *_dequantization(frames))
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
