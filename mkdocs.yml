@@ -27,6 +27,7 @@ nav:
       - guides/audio.md
       - guides/har.md
       - guides/sentinel2.md
+      - guides/records.md
       - guides/labels.md
       - guides/own-job.md
   - Training and serving:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from beam_jobs.ptransforms import ReadRecords as ReadRecords
     from beam_jobs.ptransforms import ReadVideos as ReadVideos
     from beam_jobs.ptransforms import WriteDataset as WriteDataset
+    from beam_jobs.records import Records as Records
     from beam_jobs.registry import run as run
     from beam_jobs.runners.dask.runner import DaskRunner as DaskRunner
     from beam_jobs.sentinel2 import Sentinel2 as Sentinel2

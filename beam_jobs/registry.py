@@ -97,6 +97,16 @@ JOBS = {
         ("tile_size", "label_raster", "patches", "bands"),
         Demo("mtlcc", "demo_tiles"),
     ),
+    "records": BuiltInJob(
+        "Records",
+        "existing tf.Example records, or Parquet or CSV tables, to a data set",
+        (
+            "--input 'old/train-*' --output out/new --columns label=class",
+            "--input table.csv --output out/table --normalize zscore --dry-run",
+        ),
+        ("columns", "features", "shape", "types"),
+        Demo("flowers.csv", "demo_flowers", options={"columns": "label=species"}),
+    ),
 }
 
 

@@ -72,6 +72,18 @@ def demo_tiles(folder: Path) -> None:
     write_tiles(folder, 18)
 
 
+def demo_flowers(path: Path) -> None:
+    """Writes a CSV table of 150 flowers, whose measures depend on their species."""
+    random = np.random.default_rng(0)
+    lines = ["plant,petal_length,petal_width,leaves,species"]
+    for number in range(150):
+        kind = number % 3
+        length, width = random.normal((2 + 2 * kind, 1 + kind / 2), 0.2)
+        species = ("daisy", "iris", "poppy")[kind]
+        lines.append(f"{number:04d},{length:.2f},{width:.2f},{random.integers(3, 9)},{species}")
+    path.write_text("\n".join(lines) + "\n")
+
+
 def write_videos(
     folder: Path,
     files: int,

@@ -61,6 +61,8 @@ def job_inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     paths = {name: folder / name for name in registry.JOBS} | {"har": folder / "har.tar.gz"}
     synthetic.write_videos(paths["yt8m"], 4, 6)
+    paths["records"] = folder / "flowers.csv"
+    synthetic.demo_flowers(paths["records"])
     synthetic.write_har(paths["har"], 60)
     synthetic.write_clips(paths["audio"], 16)
     synthetic.write_tiles(paths["sentinel2"], 6)

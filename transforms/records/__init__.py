@@ -1,0 +1,1 @@
+"""The decoding of the job `records`: Examples and the rows of tables, with an inferred schema."""
