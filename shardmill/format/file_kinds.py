@@ -8,12 +8,13 @@ from shardmill import storage
 
 HEAD_BYTES = 12
 _OWN_JOB = "A job of your own can read it; see docs/guides/own-job.md"
+_ROWS = "`shardmill records` makes a record of each row; see docs/guides/records.md"
 _LABELS = "If it holds labels, pass it as --metadata; see docs/guides/labels.md"
 # Each kind has a pattern for its first bytes, a pattern for its name, and what to say about it.
 _KINDS = (
     (rb"\x93NUMPY", r"\.np[yz]", f"a NumPy file. {_OWN_JOB}"),
     (rb"\x89HDF", r"\.(h5|hdf5)", f"an HDF5 file. {_OWN_JOB}"),
-    (rb"PAR1", r"\.parquet", f"a Parquet table. {_OWN_JOB}"),
+    (rb"PAR1", r"\.parquet", f"a Parquet table. {_ROWS}"),
     (rb"ARROW1", r"\.(arrow|feather)", f"an Arrow table. {_OWN_JOB}"),
     (
         rb"\x80[\x02-\x05][^\0]",
@@ -42,10 +43,11 @@ _KINDS = (
     (
         None,
         r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?",
-        "a TFRecord file. `shardmill info FILE` shows what it holds, and `shardmill yt8m` converts "
-        "the features of videos; see docs/guides/videos.md",
+        "a TFRecord file. `shardmill info FILE` shows what it holds. `shardmill yt8m` converts the "
+        "features of videos, and `shardmill records` any Examples; see docs/guides/records.md",
     ),
-    (None, r"\.(csv|tsv|jsonl|xlsx)", f"a table. {_LABELS}. {_OWN_JOB}"),
+    (None, r"\.(csv|tsv)", f"a table. {_LABELS}. {_ROWS}"),
+    (None, r"\.(jsonl|xlsx)", f"a table. {_LABELS}. {_OWN_JOB}"),
     (
         rb"PK\x03\x04",
         r"\.(zip|tar|tgz|tar\.\w+)",
