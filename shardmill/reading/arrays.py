@@ -1,7 +1,7 @@
 """Decodes serialized records into the NumPy examples and batches that a reader returns.
 
-`Decoder` parses the stored arrays. They are then cut, sampled and flipped as the options ask, and
-last they are scaled. The module `tensors` takes the same steps in TensorFlow.
+`Decoder` parses the stored arrays. They are then cut, sampled, cropped and flipped as the options
+ask, and last they are scaled. The module `tensors` takes the same steps in TensorFlow.
 """
 
 import dataclasses
@@ -16,10 +16,15 @@ from shardmill.errors import DataLossError
 from shardmill.format import padding, protos, scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
-from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_time_axis
+from shardmill.reading.options import (
+    ExampleOptions,
+    marking_padding,
+    with_fixed_steps,
+    with_time_axis,
+)
 
 LocatedRecord = tuple[str, bytes]  # The path of a shard, and a serialized record from that shard.
-Seeds = Sequence[Sequence[int] | None]  # For each record, the seed of its sampling and its flips.
+Seeds = Sequence[Sequence[int] | None]  # For each record, the seed of its random draws.
 _FeaturesAndBatch = tuple[dict[str, Feature], dict[str, Any]]
 
 # About this many bytes of records are decoded at a time, so that their copies stay in the cache.
@@ -67,9 +72,10 @@ def _decode_columns(
         features, batch = with_max_frames(features, batch, options.max_frames)
     if options.is_random:
         generators = [np.random.default_rng(seed) for seed in seeds]
-    if options.temporal_samples:
-        count = options.temporal_samples
-        features, batch = sample_time(features, batch, count, generators)
+    if count := options.temporal_samples:
+        features, batch = sample_time(features, batch, options.timelines, count, generators)
+    if count := options.temporal_crop:
+        features, batch = crop_time(features, batch, options.timelines, count, generators)
     if options.augment:
         flip(features, batch, generators)
     return {name: _finish_feature(options, features[name], batch) for name in options.returned}
@@ -279,26 +285,68 @@ def with_max_frames(
 def sample_time(
     features: dict[str, Feature],
     batch: dict[str, Any],
+    timelines: list[list[str]],
     count: int,
     generators: Sequence[np.random.Generator],
 ) -> _FeaturesAndBatch:
     """Draws `count` different real steps of each record, and keeps them in their order.
 
-    All features of a record get the same steps, and a record with too few steps is padded at the
-    end. Returns the features with their new shapes, and the new batch.
+    Features that have the same real steps get the same draw, and a record with too few steps is
+    padded at the end. Returns the features with their new shapes, and the new batch.
     """
-    timed = with_time_axis(features)
-    reals = [_real_steps(feature, batch) for feature in timed.values()]
-    drawn = []
-    for generator, *real_by_feature in zip(generators, *reals):
-        real = np.flatnonzero(np.any(real_by_feature, axis=0))
-        shuffled = real[np.argsort(generator.random(len(real)))]
-        drawn.append(np.sort(shuffled[:count]))
+    reals = [_real_indices(features, batch, names) for names in timelines]
+    drawn: list[list[np.ndarray]] = [[] for _ in timelines]
+    for generator, *real_by_timeline in zip(generators, *reals):
+        scores = generator.random(len(real_by_timeline[0]))
+        # The further steps of longer timelines take their scores from another generator, so that
+        # the flips do not depend on which features are read.
+        if further := max(map(len, real_by_timeline)) - len(scores):
+            scores = np.append(scores, generator.spawn(1)[0].random(further))
+        for steps, real in zip(drawn, real_by_timeline):
+            shuffled = real[np.argsort(scores[: len(real)])]
+            steps.append(np.sort(shuffled[:count]))
+    return _take_steps(features, batch, timelines, drawn, count)
+
+
+def crop_time(
+    features: dict[str, Feature],
+    batch: dict[str, Any],
+    timelines: list[list[str]],
+    count: int,
+    generators: Sequence[np.random.Generator],
+) -> _FeaturesAndBatch:
+    """Takes `count` consecutive real steps of each record, from a uniformly random start.
+
+    All features of a record are cropped at the same relative place, and a record with too few steps
+    is padded at the end. Returns the features with their new shapes, and the new batch.
+    """
+    places = [generator.random() for generator in generators]
+    cropped = []
+    for names in timelines:
+        reals = _real_indices(features, batch, marking_padding(features, names))
+        steps = []
+        for place, real in zip(places, reals):
+            num_starts = max(len(real) - count, 0) + 1
+            start = int(place * num_starts)
+            steps.append(real[start : start + count])
+        cropped.append(steps)
+    return _take_steps(features, batch, timelines, cropped, count)
+
+
+def _take_steps(
+    features: dict[str, Feature],
+    batch: dict[str, Any],
+    timelines: list[list[str]],
+    chosen: list[list[np.ndarray]],
+    count: int,
+) -> _FeaturesAndBatch:
+    """Keeps the steps whose indices are in `chosen[timeline][record]`, and pads them to `count`."""
     features, batch = dict(features), dict(batch)
-    for name, feature in timed.items():
-        features[name] = with_fixed_steps(feature, count, mask=None)
-        rows = [row[steps] for row, steps in zip(batch[name], drawn)]
-        _store_padded(features[name], rows, batch, -1 if feature.label else 0)
+    for names, steps_by_record in zip(timelines, chosen):
+        for name in names:
+            features[name] = feature = with_fixed_steps(features[name], count, mask=None)
+            rows = [row[steps] for row, steps in zip(batch[name], steps_by_record)]
+            _store_padded(feature, rows, batch, -1 if feature.label else 0)
     return features, batch
 
 
@@ -311,6 +359,14 @@ def flip(
         for name, feature in features.items():
             if axes := [feature.axes.index(axis) for axis in flipped if axis in feature.axes]:
                 batch[name][row] = np.flip(batch[name][row], tuple(axes)).copy()
+
+
+def _real_indices(
+    features: dict[str, Feature], batch: dict[str, Any], names: list[str]
+) -> list[np.ndarray]:
+    """Returns, for each record, the indices of the steps that are real in any of these features."""
+    reals = [_real_steps(features[name], batch) for name in names]
+    return [np.flatnonzero(np.any(by_feature, axis=0)) for by_feature in zip(*reals)]
 
 
 def _real_steps(feature: Feature, batch: dict[str, Any]) -> Any:

@@ -44,6 +44,7 @@ def iter_examples(
     channel_axis: bool = False,
     max_frames: int | None = None,
     temporal_samples: int | None = None,
+    temporal_crop: int | None = None,
     augment: bool = False,
     shuffle_buffer: int | None = None,
 ) -> "Examples":
@@ -58,16 +59,16 @@ def iter_examples(
             several of these joined by `+`. A list of such strings gives a list of iterators.
         batch_size: The number of records in a batch, or None for single examples.
         shuffle: Whether to shuffle the shards and the records, differently in each epoch.
-        seed: Fixes the shuffling, the sampling and the flips. If none is given, a seed is drawn,
-            and the iterator's `seed` tells which.
+        seed: Fixes the shuffling, the sampling, the crops and the flips. If none is given, a seed
+            is drawn, and the iterator's `seed` tells which.
         repeat: The number of epochs, or None to repeat for ever.
         epoch: The number of the first epoch. With a seed, each epoch has its own fixed order.
         position: The number of examples to skip. The iterator's `position` counts the examples that
             it has given, and a new call with the same arguments and that `position` continues
             there.
         drop_remainder, features, classes, shard, equal_parts, as_supervised, one_hot, num_classes,
-            channel_axis, max_frames, temporal_samples, augment, shuffle_buffer: These mean the same
-            as in `shardmill.load`.
+            channel_axis, max_frames, temporal_samples, temporal_crop, augment, shuffle_buffer:
+            These mean the same as in `shardmill.load`.
 
     Example:
         for batch in shardmill.iter_examples("out/har", "train", batch_size=32, shuffle=True):
@@ -93,6 +94,7 @@ def iter_examples(
         channel_axis=channel_axis,
         max_frames=max_frames,
         temporal_samples=temporal_samples,
+        temporal_crop=temporal_crop,
         augment=augment,
     )
     if position:

@@ -25,6 +25,8 @@ class ExampleOptions:
         returned: The names of the features that an example has. With `as_supervised`, the label is
             the last.
         features: The features to decode: the returned ones, and those needed to compute them.
+        timelines: The names of the decoded features that have a time axis, in groups that always
+            get the same steps.
     """
 
     selection: Selection
@@ -35,12 +37,18 @@ class ExampleOptions:
     channel_axis: bool = False
     max_frames: int | None = None
     temporal_samples: int | None = None
+    temporal_crop: int | None = None
     augment: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("num_classes", "max_frames", "temporal_samples"):
+        for name in ("num_classes", "max_frames", "temporal_samples", "temporal_crop"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+        if self.temporal_samples and self.temporal_crop:
+            raise ValueError(
+                "temporal_samples and temporal_crop both choose the steps of the time axis. Pass "
+                "temporal_samples for scattered steps, or temporal_crop for consecutive steps."
+            )
         available, label = self.selection.features, self.selection.label
         self.num_classes = self.num_classes or self.selection.num_classes
         self.returned = list(self.selection.wanted)
@@ -56,25 +64,38 @@ class ExampleOptions:
                 self.returned = [name for name in available if available[name].analyzed]
             self.returned = [*(name for name in self.returned if name != label.name), label.name]
         timed = with_time_axis(available)
-        if self.temporal_samples and not timed:
-            raise ValueError("temporal_samples needs a time axis, and no feature has one.")
+        for name in ("temporal_samples", "temporal_crop"):
+            if getattr(self, name) and not timed:
+                raise ValueError(f"{name} needs a time axis, and no feature has one.")
         if self.augment and not any({"y", "x"} & set(f.axes) for f in available.values()):
             raise ValueError("augment needs the axes y or x, and no feature has them.")
+        self.features = self.selection.with_companions(self._needed(timed))
+        decoded = ([name for name in names if name in self.features] for names in _timelines(timed))
+        self.timelines = [names for names in decoded if names]
+
+    def _needed(self, timed: dict[str, Feature]) -> list[str]:
+        """Returns the names of the returned features, and of those that decide their steps."""
         needed = list(self.returned)
-        if self.temporal_samples or self.max_frames:
+        chooses_steps = self.temporal_samples or self.temporal_crop
+        if chooses_steps or self.max_frames:
             needed += [f.length for f in timed.values() if f.length]
-        if self.max_frames:
-            needed += _counted_features(timed, self.returned)
-        if self.temporal_samples:
-            # The steps that are drawn must not depend on which features the caller asks for.
+            cut = {name: f for name, f in timed.items() if chooses_steps or f.varies}
+            needed += _counted_features(cut, self.returned)
+        # The steps that are chosen must not depend on which features the caller asks for.
+        if chooses_steps:
             needed += [name for name, f in timed.items() if f.mask]
+        if self.temporal_samples:
             needed += [next(iter(timed))]
-        self.features = self.selection.with_companions(needed)
+        if self.temporal_crop:
+            for names in _timelines(timed):
+                if set(names) & set(needed):
+                    needed += marking_padding(timed, names)[:1]
+        return needed
 
     @property
     def is_random(self) -> bool:
-        """Whether decoding draws random numbers, to sample steps or to flip images."""
-        return bool(self.temporal_samples or self.augment)
+        """Whether decoding draws random numbers, to choose steps or to flip images."""
+        return bool(self.temporal_samples or self.temporal_crop or self.augment)
 
     def adds_channel_axis(self, feature: Feature) -> bool:
         return bool(self.channel_axis) and lacks_channel_axis(feature)
@@ -95,14 +116,14 @@ def lacks_channel_axis(feature: Feature) -> bool:
 
 
 def _counted_features(timed: dict[str, Feature], returned: list[str]) -> list[str]:
-    """Returns the features that must be decoded only so that `max_frames` cuts their lengths.
+    """Returns the features that must be decoded only so that their lengths are updated.
 
     A length feature such as `num_frames` is cut together with a feature whose steps it counts, such
     as `rgb`. If the caller asks for `num_frames` alone, `rgb` is still needed.
     """
     counted = []
     for length in returned:
-        names = [name for name, f in timed.items() if f.varies and f.length == length]
+        names = [name for name, f in timed.items() if f.length == length]
         if names and not set(names) & set(returned):
             counted.append(names[0])
     return counted
@@ -111,6 +132,27 @@ def _counted_features(timed: dict[str, Feature], returned: list[str]) -> list[st
 def with_time_axis(features: dict[str, Feature]) -> dict[str, Feature]:
     """Returns the features whose first axis is `time`."""
     return {name: feature for name, feature in features.items() if feature.axes[:1] == ("time",)}
+
+
+def _timelines(timed: dict[str, Feature]) -> list[list[str]]:
+    """Returns the names of the features, in groups that have the same steps in every record.
+
+    Features of a fixed size belong together if they have the same number of steps and the same
+    length feature. A feature that names no length feature joins the first group of its size. Each
+    feature whose length varies is alone, because only a record can tell how many steps it has.
+    """
+    groups: dict[object, list[str]] = {}
+    for name, feature in timed.items():
+        steps = feature.shape[0]
+        lengths = (f.length for f in timed.values() if f.length and f.shape[0] == steps)
+        key = name if feature.varies else (steps, feature.length or next(lengths, None))
+        groups.setdefault(key, []).append(name)
+    return list(groups.values())
+
+
+def marking_padding(features: dict[str, Feature], timeline: list[str]) -> list[str]:
+    """Returns the names in `timeline` that have a mask or a length, or all names if none has."""
+    return [name for name in timeline if features[name].mask or features[name].length] or timeline
 
 
 def with_fixed_steps(feature: Feature, count: int, **changes: Any) -> Feature:

@@ -31,6 +31,7 @@ def source(
     channel_axis: bool = False,
     max_frames: int | None = None,
     temporal_samples: int | None = None,
+    temporal_crop: int | None = None,
     augment: bool = False,
     seed: int | None = None,
     epoch: int = 0,
@@ -42,8 +43,8 @@ def source(
         split: A split's name, a pattern such as `train/*`, a slice such as `train[:90%]`, or
             several of these joined by `+`. A list of such strings gives a list of sources.
         features, classes, as_supervised, one_hot, num_classes, channel_axis, max_frames,
-            temporal_samples, augment: These mean the same as in `shardmill.load`.
-        seed: Without a seed, the sampled steps and the flips differ each time an example is read.
+            temporal_samples, temporal_crop, augment: These mean the same as in `shardmill.load`.
+        seed: Without a seed, the chosen steps and the flips differ each time an example is read.
             With a seed, they depend only on the seed, the epoch and the example's position.
         epoch: The number of the epoch. Set the source's attribute `epoch` to get new draws.
 
@@ -62,6 +63,7 @@ def source(
         channel_axis=channel_axis,
         max_frames=max_frames,
         temporal_samples=temporal_samples,
+        temporal_crop=temporal_crop,
         augment=augment,
     )
     return Source(options, split, seed, require_count("epoch", epoch, 0))

@@ -1,7 +1,7 @@
 """Decodes a batch of serialized records into the tensors that `load` returns.
 
-The stored tensors are parsed, then cut, sampled and flipped as the options ask, and last they are
-scaled. The module `arrays` takes the same steps in NumPy.
+The stored tensors are parsed, then cut, sampled, cropped and flipped as the options ask, and last
+they are scaled. The module `arrays` takes the same steps in NumPy.
 """
 
 from typing import Any
@@ -11,7 +11,12 @@ import tensorflow as tf
 from shardmill.format import padding, scaling
 from shardmill.format.features import Feature
 from shardmill.format.index import lists_labels
-from shardmill.reading.options import ExampleOptions, with_fixed_steps, with_time_axis
+from shardmill.reading.options import (
+    ExampleOptions,
+    marking_padding,
+    with_fixed_steps,
+    with_time_axis,
+)
 
 
 def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | None = None) -> Any:
@@ -20,7 +25,7 @@ def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | N
     Args:
         options: The reader's options.
         records: The serialized records, as a string tensor [records].
-        seed: An int64 tensor [2] for sampling and flips. It is needed only if the options are
+        seed: An int64 tensor [2] for the random draws. It is needed only if the options are
             random.
     """
     features = options.features
@@ -31,8 +36,10 @@ def parse_batch(options: ExampleOptions, records: tf.Tensor, seed: tf.Tensor | N
         features, batch = with_max_frames(features, batch, options.max_frames)
     if options.is_random:
         seeds = tf.unstack(tf.random.split(seed, 2))
-    if options.temporal_samples:
-        features, batch = sample_time(features, batch, options.temporal_samples, seeds[0])
+    if count := options.temporal_samples:
+        features, batch = sample_time(features, batch, options.timelines, count, seeds[0])
+    if count := options.temporal_crop:
+        features, batch = crop_time(features, batch, options.timelines, count, seeds[0])
     if options.augment:
         batch = flip(features, batch, seeds[1])
     result = {name: _finish_feature(options, features[name], batch) for name in options.returned}
@@ -125,48 +132,125 @@ def _one_hot(labels: Any, num_classes: int) -> tf.Tensor:
 
 
 def sample_time(
-    features: dict[str, Feature], batch: dict[str, Any], count: int, seed: tf.Tensor
+    features: dict[str, Feature],
+    batch: dict[str, Any],
+    timelines: list[list[str]],
+    count: int,
+    seed: tf.Tensor,
 ) -> tuple[dict[str, Feature], dict[str, Any]]:
     """Draws `count` different real steps of each record, and keeps them in their order.
 
-    All features of a record get the same steps, and a record with too few steps is padded at the
-    end. Returns the features with their new shapes, and the new batch.
+    Features that have the same real steps get the same draw, and a record with too few steps is
+    padded at the end. Returns the features with their new shapes, and the new batch.
     """
-    timed = with_time_axis(features)
-    dense = {
-        name: batch[name].to_tensor() if f.varies else batch[name] for name, f in timed.items()
-    }
-    real = tf.reduce_any([_real_steps(f, batch, dense[name]) for name, f in timed.items()], axis=0)
-    # Extra padding steps let `top_k` work even if `count` exceeds the stored number of steps.
-    real = tf.pad(real, [[0, 0], [0, count]])
-    steps = tf.shape(real)[1]
-    scores = tf.where(real, tf.random.stateless_uniform(tf.shape(real), seed), -1.0)
-    drawn = tf.math.top_k(scores, count, sorted=False).indices
-    # A padding step that was drawn gets the index `steps`, so that it sorts behind the real steps.
-    drawn = tf.sort(tf.where(tf.gather(real, drawn, batch_dims=1), drawn, steps))
-    is_real = drawn < steps
-    drawn = tf.where(is_real, drawn, 0)
+    reals = [_real_in_any(features, batch, names, count) for names in timelines]
+    scores = _step_scores(reals, seed)
+    chosen = []
+    for real in reals:
+        own_scores = tf.where(real, scores[:, : tf.shape(real)[1]], -1.0)
+        drawn = tf.math.top_k(own_scores, count, sorted=False).indices
+        chosen.append(_real_ones_first(drawn, real))
+    return _take_steps(features, batch, timelines, chosen, count)
 
+
+def _step_scores(reals: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
+    """Returns uniform float32 scores [records, steps], for as many steps as any timeline has.
+
+    The first timeline is always decoded. The scores of further steps are drawn one step after the
+    other, so that no score depends on which of the other timelines are read.
+    """
+    scores = tf.random.stateless_uniform(tf.shape(reals[0]), seed)
+    if len(reals) == 1:
+        return scores
+    records, steps = tf.unstack(tf.shape(scores))
+    longest = tf.reduce_max([tf.shape(real)[1] for real in reals])
+    further = tf.random.stateless_uniform([longest - steps, records], tf.random.fold_in(seed, 1))
+    return tf.concat([scores, tf.transpose(further)], axis=1)
+
+
+def crop_time(
+    features: dict[str, Feature],
+    batch: dict[str, Any],
+    timelines: list[list[str]],
+    count: int,
+    seed: tf.Tensor,
+) -> tuple[dict[str, Feature], dict[str, Any]]:
+    """Takes `count` consecutive real steps of each record, from a uniformly random start.
+
+    All features of a record are cropped at the same relative place, and a record with too few steps
+    is padded at the end. Returns the features with their new shapes, and the new batch.
+    """
+    chosen = []
+    for names in timelines:
+        real = _real_in_any(features, batch, marking_padding(features, names), count)
+        # The same seed and shape give the same draws, so all timelines get the same places.
+        places = tf.random.stateless_uniform(tf.shape(real)[:1], seed, dtype=tf.float64)
+        real_so_far = tf.cumsum(tf.cast(real, tf.int32), axis=1)
+        num_starts = tf.maximum(real_so_far[:, -1] - count, 0) + 1
+        starts = tf.cast(places * tf.cast(num_starts, tf.float64), tf.int32)
+        # This finds the index of each wanted real step, or the end if the record has too few.
+        steps = tf.searchsorted(real_so_far, starts[:, None] + tf.range(count), side="right")
+        chosen.append(tf.where(steps < tf.shape(real)[1], steps, -1))
+    return _take_steps(features, batch, timelines, chosen, count)
+
+
+def _real_ones_first(drawn: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """Sorts the indices `drawn` [records, count], with -1 at the end for each step of padding."""
+    end = tf.shape(real)[1]
+    drawn = tf.sort(tf.where(tf.gather(real, drawn, batch_dims=1), drawn, end))
+    return tf.where(drawn < end, drawn, -1)
+
+
+def _take_steps(
+    features: dict[str, Feature],
+    batch: dict[str, Any],
+    timelines: list[list[str]],
+    chosen: list[tf.Tensor],
+    count: int,
+) -> tuple[dict[str, Feature], dict[str, Any]]:
+    """Keeps the chosen steps of each timeline, and updates the length features.
+
+    Args:
+        chosen: For each timeline, the indices of the steps as int32 [records, count]. The index -1
+            stands for padding.
+    """
     features, batch = dict(features), dict(batch)
-    for name, feature in timed.items():
-        features[name] = sampled = with_fixed_steps(feature, count, mask=None)
-        length, shape = str(sampled.length), sampled.shape
-        values = tf.ensure_shape(tf.gather(dense[name], drawn, batch_dims=1), [None, *shape])
-        # The padding of raw floats is set to zero later, when they are scaled.
-        if (feature.encoding, feature.dtype) != ("raw", "float32"):
-            fill = tf.constant(-1, values.dtype) if feature.label else tf.zeros([], values.dtype)
-            values = tf.where(padding.along_steps(is_real, feature), values, fill)
-        batch[name] = values
-        batch[length] = tf.reduce_sum(tf.cast(is_real, tf.int64), axis=1)
+    for names, steps in zip(timelines, chosen):
+        is_real, steps = steps >= 0, tf.maximum(steps, 0)
+        for name in names:
+            values = batch[name]
+            if features[name].varies:
+                # Padding reads the step 0, which must exist even if all records are empty.
+                values = values.to_tensor(shape=tf.maximum(values.bounding_shape(), 1))
+            features[name] = feature = with_fixed_steps(features[name], count, mask=None)
+            values = tf.ensure_shape(tf.gather(values, steps, batch_dims=1), [None, *feature.shape])
+            # The padding of raw floats is set to zero later, when they are scaled.
+            if (feature.encoding, feature.dtype) != ("raw", "float32"):
+                dtype = values.dtype
+                fill = tf.constant(-1, dtype) if feature.label else tf.zeros([], dtype)
+                values = tf.where(padding.along_steps(is_real, feature), values, fill)
+            batch[name] = values
+            batch[str(feature.length)] = tf.reduce_sum(tf.cast(is_real, tf.int64), axis=1)
     return features, batch
 
 
-def _real_steps(feature: Feature, batch: dict[str, Any], dense: tf.Tensor) -> tf.Tensor:
+def _real_in_any(
+    features: dict[str, Feature], batch: dict[str, Any], names: list[str], count: int
+) -> tf.Tensor:
+    """Returns bools [records, steps + count] for the steps that are real in any of these features.
+
+    The `count` extra steps are padding. They let `top_k` choose more steps than are stored.
+    """
+    real = tf.reduce_any([_real_steps(features[name], batch) for name in names], axis=0)
+    return tf.pad(real, [[0, 0], [0, count]])
+
+
+def _real_steps(feature: Feature, batch: dict[str, Any]) -> tf.Tensor:
     """Returns a bool tensor [records, steps], which is False for padding."""
     if feature.varies:
-        return tf.sequence_mask(batch[feature.name].row_lengths(), tf.shape(dense)[1])
+        return tf.sequence_mask(batch[feature.name].row_lengths())
     real = padding.real_steps_after_scaling(feature, batch, tf)
-    return tf.ones(tf.shape(dense)[:2], tf.bool) if real is None else real
+    return tf.ones(tf.shape(batch[feature.name])[:2], tf.bool) if real is None else real
 
 
 def flip(features: dict[str, Feature], batch: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:

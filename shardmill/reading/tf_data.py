@@ -50,6 +50,7 @@ def load(
     channel_axis: bool = False,
     max_frames: int | None = None,
     temporal_samples: int | None = None,
+    temporal_crop: int | None = None,
     augment: bool = False,
     shuffle_buffer: int | None = None,
     num_parallel_reads: int | None = None,
@@ -69,7 +70,7 @@ def load(
         batch_size: The number of records in a batch, or None for single examples. In a batch, a
             feature whose length varies is a ragged tensor.
         shuffle: Whether to shuffle the shards and the records, differently in each epoch.
-        seed: Fixes the shuffling, the sampling and the flips.
+        seed: Fixes the shuffling, the sampling, the crops and the flips.
         repeat: The number of epochs, or None to repeat for ever.
         epoch: The number of the first epoch. With a seed, each number gives its own order and its
             own random draws. `epoch=1` does not give the same order as the second epoch of
@@ -91,6 +92,8 @@ def load(
             channel axis.
         max_frames: Cuts each time axis of varying length to this many steps, or pads it with zeros.
         temporal_samples: Draws this many real steps from the time axis, and keeps their order.
+        temporal_crop: Takes this many consecutive real steps from the time axis, from a random
+            start. It cannot be combined with `temporal_samples`.
         augment: Whether to flip records along the axes `y` and `x`, each with probability one half.
         shuffle_buffer: The number of records to shuffle among. The default is 10,000, or as many as
             take 256 MiB on disk if that is fewer.
@@ -129,6 +132,7 @@ def load(
         channel_axis=channel_axis,
         max_frames=max_frames,
         temporal_samples=temporal_samples,
+        temporal_crop=temporal_crop,
         augment=augment,
     )
 

@@ -18,10 +18,14 @@ def label_of(numbers):
     return np.array([0, 0, 0, 1, 1, 2])[numbers % 6]
 
 
-def write_numbered(folder, runs, width=1, compression="gzip", indexed=True):
-    """Writes a data set without a pipeline. `runs` lists the record counts of each run's shards."""
+def write_numbered(folder, runs, width=1, compression="gzip", indexed=True, extras=()):
+    """Writes a data set without a pipeline. `runs` lists the record counts of each run's shards.
+
+    `extras` has pairs of a further feature and a function from a record's number to its value.
+    """
     label = Feature("label", "int64", label=True)
     features = {"n": Feature("n", "int64"), "x": Feature("x", shape=(width,)), "label": label}
+    features |= {feature.name: feature for feature, _ in extras}
     (folder / "train").mkdir(parents=True)
     (folder / "indexes/train").mkdir(parents=True)
     shards, total = [], 0
@@ -29,10 +33,14 @@ def write_numbered(folder, runs, width=1, compression="gzip", indexed=True):
         for number, size in enumerate(sizes):
             n = np.arange(total, total := total + size)
             x = np.random.default_rng(total).random((size, width), np.float32)
+            columns = {"n": n, "x": x, "label": label_of(n)}
+            for feature, value_of in extras:
+                rows = [np.array(value_of(one), feature.staged_dtype) for one in n]
+                columns[feature.name] = rows if feature.varies else np.stack(rows)
             name = f"train/job-{run:08x}-{number:05d}-of-{len(sizes):05d}.tfrecord"
             with open(folder / name, "wb") as file:
                 shard = ShardFile(file, compression)
-                shard.write(encode_examples(features, {"n": n, "x": x, "label": label_of(n)}))
+                shard.write(encode_examples(features, columns))
                 entry = {"path": name, "num_records": size, "sha256": shard.finish()}
             shards.append(entry | {"num_bytes": shard.num_bytes})
             if indexed:

@@ -19,6 +19,7 @@ OPTIONS = [
     {"classes": [1, 0], "batch_size": 4},
     {"classes": [1], "one_hot": True},
     {"temporal_samples": 500, "batch_size": 2},  # more than there are, so nothing is left to luck
+    {"temporal_crop": 500},
     {"max_frames": 12, "batch_size": 2, "channel_axis": True},
 ]
 TUNING = {"num_parallel_reads", "num_parallel_calls", "prefetch", "pure_graph"}
@@ -48,7 +49,7 @@ def test_each_option_gives_the_same_in_every_reader(videos, name):
         (videos, "validate/frames") if name == "frames" else (DATA / name / "data", SPLITS[name])
     )
     for options in OPTIONS:
-        if name == "yt8m" and "temporal_samples" in options:
+        if name == "yt8m" and {"temporal_samples", "temporal_crop"} & {*options}:
             continue
         dataset, examples = (
             shardmill.load(*where, **options),
