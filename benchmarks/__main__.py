@@ -25,16 +25,25 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     cases = {name: CASES[name] for name in arguments.cases or CASES}
     release.prepare(release.ROOT)
+    release_tree = None
     if "release" in arguments.baselines and any("release" in c.baselines for c in cases.values()):
-        release.prepare(release.export(folder))
+        release_tree = release.export(folder, arguments.release)
+        release.prepare(release_tree)
     for name, case in cases.items():
+        report = Report(folder / "results.jsonl", name, case.noun)
+        baselines = [baseline for baseline in case.baselines if baseline in arguments.baselines]
+        if release_tree and "release" in baselines:
+            if release.has_job(release_tree, case.job):
+                report.log("release", tree=release_tree.name)
+            else:
+                print(f"{name}: the release {arguments.release} lacks this job, and is skipped.")
+                baselines.remove("release")
         runs = {
             program: (program in SLOW and arguments.slow_runs) or arguments.runs * case.run_factor
-            for program in ("shardmill", *(b for b in case.baselines if b in arguments.baselines))
+            for program in ("shardmill", *baselines)
         }
         with tempfile.TemporaryDirectory(prefix="outputs-", dir=folder) as outputs:
-            report = Report(folder / "results.jsonl", name, case.noun)
-            _Contest(case, runs, folder, Path(outputs), report).run(
+            _Contest(case, runs, folder, Path(outputs), report, release_tree).run(
                 case.count if arguments.size == "full" else case.count // 10,
                 epochs=case.epochs and "epochs" in arguments.baselines,
                 check_both=arguments.check_both_sizes,
@@ -57,6 +66,12 @@ def _arguments() -> argparse.Namespace:
         metavar="A,B",
         help=f"among {', '.join(choices)} (default: all that a case has)",
     )
+    add(
+        "--release",
+        default=release.DEFAULT_COMMIT,
+        metavar="COMMIT",
+        help="the commit that the release baseline runs (default: %(default)s)",
+    )
     add("--no-baselines", dest="baselines", action="store_const", const=())
     add("--check-both-sizes", action="store_true", help="compare outputs on the larger input too")
     arguments = parser.parse_args()
@@ -76,6 +91,7 @@ class _Contest:
     folder: Path
     outputs: Path
     report: Report
+    release_tree: Path | None  # None if no case runs the release
 
     def run(self, count: int, epochs: bool, check_both: bool) -> None:
         programs = list(self.runs)
@@ -121,7 +137,7 @@ class _Contest:
             command = ["benchmarks.floor", source]
         else:
             command = [f"benchmarks.{program}", job, source, output]
-        tree = release.export(self.folder) if program == "release" else release.ROOT
+        tree = self.release_tree if program == "release" else release.ROOT
         shutil.rmtree(output, ignore_errors=True)
         _fill_page_cache(source)  # for each run: a virtual machine may drop what lies idle
         os.sync()  # or this run would wait for the last one's writes

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from beam_jobs.cli import synthetic
 from benchmarks.scenes import write_scenes
 
@@ -45,6 +47,15 @@ def _scenes(folder: Path, count: int) -> None:
     write_scenes(folder, dates=12, side=24 * math.isqrt(count))
 
 
+def _sequences(folder: Path, count: int) -> None:
+    """Writes `.npy` files of float32 [30 to 90, 512], as a model's embeddings of frames are."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    for number in range(count):
+        frames = random.standard_normal((random.integers(30, 91), 512), np.float32)
+        np.save(folder / f"{number:06}.npy", frames + random.standard_normal(512, np.float32))
+
+
 _MAIN = ("release", "tuned", "script", "floor")
 CASES = {
     "tiny": Case("yt8m", 10, "videos", _videos, ("release",), run_factor=3),
@@ -52,6 +63,9 @@ CASES = {
         "yt8m", 30_000, "videos", _videos, (*_MAIN, "textbook"), two_sizes=True, epochs=True
     ),
     "yt8m-stats": Case("yt8m", 30_000, "videos", _videos, ("default",), ("--stats", "top5", "x3")),
+    "sequences": Case(
+        "sequences", 30_000, "sequences", _sequences, ("release", "tuned", "floor"), two_sizes=True
+    ),
     "har": Case("har", 120_000, "samples", synthetic.write_har, _MAIN, two_sizes=True),
     "har-sixth": Case("har", 20_000, "samples", synthetic.write_har, ("script", "textbook")),
     "audio": Case("audio", 20_000, "clips", synthetic.write_clips, _MAIN, two_sizes=True),

@@ -8,25 +8,39 @@ import sys
 import tarfile
 from pathlib import Path
 
-COMMIT = "f4c4b88"
+DEFAULT_COMMIT = "dbcba24"
 ROOT = Path(__file__).resolve().parent.parent
 _PACKAGES = ("beam_jobs", "transforms", "schemas", "shardmill")
 _LOCATE = "import importlib.util as u, sys\nfor p in sys.argv[1:]: print(u.find_spec(p).origin)"
 
 
-def export(folder: Path) -> Path:
-    tree = folder / f"release-{COMMIT}"
+def export(folder: Path, commit: str) -> Path:
+    """Returns the tree of `commit`, which is exported into `folder` unless it is there already."""
+    # The tree is named for the commit's hash, because a name such as HEAD moves.
+    found = _git(commit, "rev-parse", "--verify", "--short", f"{commit}^{{commit}}")
+    commit = found.decode().strip()
+    tree = folder / f"release-{commit}"
     if not tree.exists():
-        done = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
-        if done.returncode:
-            raise SystemExit(
-                f"the release baseline needs a clone with commit {COMMIT}: {done.stderr.decode()}"
-            )
+        exported = _git(commit, "archive", commit)
         shutil.rmtree(partial := tree.with_name(f".{tree.name}"), ignore_errors=True)
-        with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        with tarfile.open(fileobj=io.BytesIO(exported)) as archive:
             archive.extractall(partial, filter="data")
         partial.rename(tree)
     return tree
+
+
+def _git(commit: str, *arguments: str) -> bytes:
+    done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True)
+    if done.returncode:
+        raise SystemExit(
+            f"the release baseline needs a clone with commit {commit}: {done.stderr.decode()}"
+        )
+    return done.stdout
+
+
+def has_job(tree: Path, job: str) -> bool:
+    """Returns whether the release in `tree` has the built-in job of this name."""
+    return (tree / "beam_jobs" / f"{job}.py").exists()
 
 
 def prepare(tree: Path) -> None:
