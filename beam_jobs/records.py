@@ -160,7 +160,7 @@ class Records(Job):
     def final_batches(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
-        """Returns the batches of `decode`, with the groups and the dealt records in their places."""
+        """Returns the batches of `decode`, with groups and dealt records in their splits."""
         batches = super().final_batches(sources, schema, ledger)
         if not (schema.group_feature or schema.deal):
             return batches

@@ -275,6 +275,20 @@ def test_long_numbers_that_float32_rounds_give_a_warning(tmp_path):
     ]
 
 
+def test_a_last_row_of_totals_is_a_bad_record(tmp_path):
+    result = from_csv(tmp_path, "word,n\ntotal,1\nb,2\nTotal,3\n")
+    assert column(result, "n") == [1, 2]
+    assert "line 4: row of totals" in result.rejects[0]
+
+
+def test_numbers_as_labels(tmp_path):
+    indices = from_csv(tmp_path, "x,c\n1,2.0\n1,NaN\n1,0\n", columns="label=c")
+    assert (column(indices, "c"), len(indices.rejects)) == ([2, 0], 1)
+    assert column(from_csv(tmp_path, "c\n-1\n1\n", columns="label=c"), "c") == [b"-1", b"1"]
+    with pytest.raises(UsageError, match="holds floats"):
+        from_csv(tmp_path, "c\n2.5\n1\n", columns="label=c")
+
+
 def test_a_cell_may_list_labels(tmp_path):
     result = from_csv(tmp_path, 'x,tags\n1,"a,b"\n2,\n', columns="labels=tags")
     assert column(result, "tags") == [[b"a", b"b"], []]

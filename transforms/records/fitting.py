@@ -108,9 +108,9 @@ class Fitter:
         if not isinstance(cell, list | np.ndarray):
             return [self._converted(name, dtype, cell, row)]
         values = as_array(name, cell)
-        if values.size and values.ndim > 1 and name not in self._choices.shapes:
-            if values.shape[1:] != feature.shape[1:]:
-                raise BadRecord("wrong length", f"{name!r} has the shape {list(values.shape)}")
+        has_own_shape = values.size and values.ndim > 1 and name not in self._choices.shapes
+        if has_own_shape and values.shape[1:] != feature.shape[1:]:
+            raise BadRecord("wrong length", f"{name!r} has the shape {list(values.shape)}")
         is_same_kind = (dtype, values.dtype.kind) in (("float32", "f"), ("int64", "i"))
         if is_same_kind:
             return values.ravel()

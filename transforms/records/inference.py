@@ -133,9 +133,7 @@ def _dtype_of_texts(name: str, typed: Sequence[tuple[Row, str]], choices: Choice
     if name in (choices.roles.get("id"), choices.roles.get("group")):
         return "string"
     if name == choices.label:
-        labels = [as_meant(text) for _, text in typed if text]
-        are_indices = all(text.isdecimal() and not numbers.is_code(text) for text in labels)
-        return "int64" if are_indices else "string"
+        return _dtype_of_labels(typed)
     try:
         return numbers.dtype_of([(text, row.decimal_mark) for row, text in typed])
     except ValueError as error:
@@ -145,6 +143,17 @@ def _dtype_of_texts(name: str, typed: Sequence[tuple[Row, str]], choices: Choice
             f"{text[:60]!r} is no plain number. Write plain numbers, or pass --types {name}=string "
             f"to keep the column as text. With --types {name}=float, such a row is a bad record."
         ) from None
+
+
+def _dtype_of_labels(typed: Sequence[tuple[Row, str]]) -> str:
+    """Returns `int64` for class indices, `float32` for measured values, and otherwise `string`."""
+    labels = [(row, as_meant(text)) for row, text in typed if not numbers.MISSING.fullmatch(text)]
+    if not labels or any(numbers.is_code(text) for _, text in labels):
+        return "string"
+    if all(text.isdecimal() for _, text in labels):
+        return "int64"
+    kinds = {type(numbers.parse(text, row.decimal_mark)) for row, text in labels}
+    return "float32" if kinds - {int} == {float} else "string"
 
 
 def _check_names_exist(names: Sequence[str], choices: Choices, source: Source) -> None:
@@ -171,7 +180,8 @@ def _check_fits_roles(
         if dtype == "float32":
             raise UsageError(
                 f"--columns {role}={name}: the feature holds floats, and the {role} must be whole "
-                f"numbers or text. For whole numbers in a table, pass --types {name}=int."
+                f"numbers or text. A value to predict needs no role. To convert a column of a "
+                f"table, pass --types {name}=int or {name}=string."
             )
         if shape != ((None,) if role == "labels" else ()):
             remedy = f" For several labels, pass labels={name}." if role == "label" else ""

@@ -12,14 +12,15 @@ _NUMBER = {
 }
 _WHOLE = re.compile(r"[+-]?\d+", re.ASCII)
 # A code has leading zeros, is a telephone number, or has more digits than an int64 can have.
-_CODE = re.compile(r"0\d+|\+\d{7,}|\d{20,}", re.ASCII)
+_CODE = re.compile(r"0\d+(\.\d+)?|\+\d{7,}|\d{20,}", re.ASCII)
 # This also matches numbers with separators of thousands, a currency, a percent sign or brackets.
 _LIKE_A_NUMBER = re.compile(
     r"['(]?[+\u2212-]?[$€£]?\s?(\d+|\d{1,3}([,.'\u2019\s]\d{2,3})*[,.'\u2019\s]\d{3})"
     r"([.,]\d+)?([eE][+-]?\d+)?\s?[%$€£]?[)-]?"
 )
 _WITH_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_WITH_POINT = re.compile(r"[+-]?\d+\.\d+([eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 def decimal_mark(cells: Iterable[str]) -> str:
@@ -32,7 +33,7 @@ def decimal_mark(cells: Iterable[str]) -> str:
     for cell in cells:
         if _WITH_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell):
             has_comma = True
-        elif re.fullmatch(r"[+-]?\d+\.(\d\d?|\d{4,})", cell):
+        elif _WITH_POINT.fullmatch(cell) and not _THOUSANDS.fullmatch(cell):
             return "."
     return "," if has_comma else "."
 

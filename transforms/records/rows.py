@@ -28,6 +28,7 @@ Form = Literal["examples", "parquet", "csv"]
 BATCH_ROWS = 1024
 _OPENING_LINES = 200  # These lines of a CSV file show its separator and its decimal mark.
 _OPENING_BYTES = 1 << 20
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -222,7 +223,8 @@ def _csv_rows(source: Source, ledger: Ledger, encoding: str | None) -> Iterator[
     kept = [at for at, title in enumerate(titles) if not tables.ROW_NUMBERS.fullmatch(title)]
     untitled = [at for at, title in enumerate(titles) if at and not title]
 
-    for number, (line, cells) in enumerate(itertools.chain(opening, rows)):
+    with_next = itertools.pairwise(itertools.chain(opening, rows, [(0, list[str]())]))
+    for number, ((line, cells), (_, next_cells)) in enumerate(with_next):
         ledger.read()
         origin = Origin(source, number, place=f"line {line}")
         if len(cells) < len(titles) or any(cells[len(titles) :]):
@@ -230,6 +232,9 @@ def _csv_rows(source: Source, ledger: Ledger, encoding: str | None) -> Iterator[
             ledger.reject(origin, BadRecord("wrong number of cells", detail))
         elif cells == titles:
             ledger.reject(origin, BadRecord("repeated header", "the row repeats the titles"))
+        elif not next_cells and _TOTAL.fullmatch(next(filter(None, cells))):
+            detail = "the last row looks like a spreadsheet's sums. If it is data, move it up"
+            ledger.reject(origin, BadRecord("row of totals", detail))
         elif stray := [at for at in untitled if cells[at]]:
             detail = f"column {stray[0] + 1} has a value, but no title"
             ledger.reject(origin, BadRecord("column without a title", detail))
