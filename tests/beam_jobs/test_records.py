@@ -236,6 +236,11 @@ def test_csv_as_people_save_it(tmp_path, text, encoding):
     }
 
 
+def test_between_commas_a_quoted_comma_is_no_decimal_mark(tmp_path):
+    with pytest.raises(UsageError, match="'1,2' is no plain number"):
+        from_csv(tmp_path, 'x,y\n"1,2",a\n3,b\n')
+
+
 def test_a_missing_number_is_a_bad_record_that_names_the_column(tmp_path):
     result = from_csv(tmp_path, "x,y\n1.5,a\n,b\nNaN,c\n2.5\n")
     faults = ["line 3: missing value: 'x' is empty", "'x' is 'NaN'", "line 5: wrong number"]

@@ -219,7 +219,9 @@ def _csv_rows(source: Source, ledger: Ledger, encoding: str | None) -> Iterator[
     ledger.note("lines above a table's header", above)
     (line, titles), opening = opening[above], opening[above + 1 :]
     _check_is_header(titles, f"{source}: line {line}")
-    mark = numbers.decimal_mark(cell for _, cells in opening for cell in cells)
+    mark = "."  # between commas, a quoted "1,2" may as well be a list as a number
+    if separator != ",":
+        mark = numbers.decimal_mark(cell for _, cells in opening for cell in cells)
     kept = [at for at, title in enumerate(titles) if not tables.ROW_NUMBERS.fullmatch(title)]
     untitled = [at for at, title in enumerate(titles) if at and not title]
 
