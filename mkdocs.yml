@@ -24,6 +24,7 @@ nav:
   - Concepts: concepts.md
   - Your data:
       - guides/videos.md
+      - guides/sequences.md
       - guides/audio.md
       - guides/har.md
       - guides/sentinel2.md

@@ -31,6 +31,7 @@ setup(
         "numpy>=2.0.1",  # in 2.0.0, np.isin overflows on large 64-bit hashes
         "numba>=0.61,<0.69",
         "pyarrow>=19",
+        "h5py>=3.11",
         "openpyxl>=3.1",
         "protobuf>=6",
         "isal>=1.7",

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from beam_jobs.ptransforms import PoolFrames as PoolFrames
     from beam_jobs.ptransforms import ReadDataset as ReadDataset
     from beam_jobs.ptransforms import ReadRecords as ReadRecords
+    from beam_jobs.ptransforms import ReadSequences as ReadSequences
     from beam_jobs.ptransforms import ReadVideos as ReadVideos
     from beam_jobs.ptransforms import WriteDataset as WriteDataset
     from beam_jobs.records import Records as Records
     from beam_jobs.registry import run as run
     from beam_jobs.runners.dask.runner import DaskRunner as DaskRunner
     from beam_jobs.sentinel2 import Sentinel2 as Sentinel2
+    from beam_jobs.sequences import Sequences as Sequences
     from beam_jobs.serving import load_transform as load_transform
     from beam_jobs.serving.exporting import export as export
     from beam_jobs.serving.module import serving_module as serving_module
@@ -55,7 +57,14 @@ _NAMES_BY_MODULE = {
         "option",
     ],
     "file_job": ["BadRecord", "DataWarning", "Feature", "FileJob", "Origin"],
-    "ptransforms": ["PoolFrames", "ReadDataset", "ReadRecords", "ReadVideos", "WriteDataset"],
+    "ptransforms": [
+        "PoolFrames",
+        "ReadDataset",
+        "ReadRecords",
+        "ReadSequences",
+        "ReadVideos",
+        "WriteDataset",
+    ],
     "registry": ["run"],
     "runners.dask.runner": ["DaskRunner"],
     "serving": ["load_transform"],

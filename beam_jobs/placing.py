@@ -18,7 +18,7 @@ from schemas.warnings import DataWarning
 from shardmill import storage
 from transforms.decode.dealing import Dealer
 from transforms.decode.decoder import Batch, Plan
-from transforms.decode.placement import LABEL_LIST, Placement, file_key
+from transforms.decode.placement import LABEL_LIST, Placement, file_key, id_source
 from transforms.io import listing, metadata, source_splits
 from transforms.io.ledger import Ledger
 from transforms.io.metadata import GivenTables
@@ -119,19 +119,18 @@ class Placing(JobDefinition):
         plan = self.plan()
         options, read = self._options, None
         if given := self.__given_tables():
-            read, warnings = self.__read_tables(given, plan.sources)
+            read, warnings = self.__read_tables(given, plan.sources, self._ids_by_file(plan))
             sources = [source for option in given for source in option.sources]
             plan = dataclasses.replace(plan, tables=sources, warnings=[*plan.warnings, *warnings])
-        schema = self.__placement.extended(
-            plan.schema, read, options.no_labels, self.__has_label_lists
+        schema = self._placement.extended(
+            self._with_label(plan.schema, read), read, options.no_labels, self.__has_label_lists
         )
         plan = dataclasses.replace(plan, schema=schema)
         if self.is_placed_by_options and getattr(self, "_suffixed_splits", True):
             doubts = source_splits.doubtful_splits(plan.sources, schema)
             plan = dataclasses.replace(plan, warnings=[*plan.warnings, *doubts])
         if options.folds or options.stratify:
-            dealer = Dealer(self, self.__placement, options.folds, options.stratify)
-            plan = dealer.with_deal(plan, self.previous_schema if options.append else None)
+            plan = self._dealer().with_deal(plan, self.previous_schema if options.append else None)
             is_append = bool(options.append and self.previous_schema)
             notices = _about_the_deal(plan.schema.deal or Deal(), is_append)
             plan = dataclasses.replace(plan, notices=[*plan.notices, *notices])
@@ -140,7 +139,7 @@ class Placing(JobDefinition):
     def final_batches(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
-        placement = self.__placement
+        placement = self._placement
         options = self._options
         deals = options.folds or options.stratify
         if not (self.is_placed_by_options or schema.tables or schema.group_feature or deals):
@@ -148,6 +147,19 @@ class Placing(JobDefinition):
         described = list(placement.described(sources, schema, ledger))
         batches = self._sampled(self.decode(described, schema.as_decoded(), ledger), ledger)
         return (part for b in batches if b.origins for part in placement.placed(b, schema, ledger))
+
+    # A job whose files hold records with ids overrides these three methods.
+
+    def _ids_by_file(self, plan: Plan) -> dict[str, list[str]]:
+        """Returns the ids in each file whose records have rows of their own, by the file's path."""
+        return {}
+
+    def _with_label(self, schema: Schema, tables: FileTables | None) -> Schema:
+        """Returns the schema with its label, for a job whose label depends on the tables."""
+        return schema
+
+    def _dealer(self) -> Dealer:
+        return Dealer(self, self._placement, self._options.folds, self._options.stratify)
 
     def held_out(self, split: str, source: Source) -> str:
         """Returns the split of a file's records after `--holdout`. A job's `decode` calls this.
@@ -159,7 +171,7 @@ class Placing(JobDefinition):
         return splits.held_out(split, file_key(source), self.holdout)
 
     def notices_of(self, seen: Mapping[str, Counter[str]], unused: Sequence[str]) -> Iterator[str]:
-        yield from self.__placement.notices(seen)
+        yield from self._placement.notices(seen)
         tables = [name for name in unused if _TABLE.search(name)]
         if tables:
             names = first_few(tables)
@@ -185,7 +197,8 @@ class Placing(JobDefinition):
         if "labels" not in metadata.parse_columns(self._options.columns):
             return False
         earlier = self.previous_schema if self._options.append else None
-        return earlier is None or earlier.features("train").get("labels", LABEL_LIST) == LABEL_LIST
+        groups = earlier.groups.values() if earlier else ()
+        return all(group.get("labels", LABEL_LIST) == LABEL_LIST for group in groups)
 
     def __given_tables(self) -> list[GivenTables]:
         return [
@@ -195,14 +208,17 @@ class Placing(JobDefinition):
         ]
 
     def __read_tables(
-        self, given: Sequence[GivenTables], inputs: Sequence[Source]
+        self, given: Sequence[GivenTables], sources: Sequence[Source], ids: dict[str, list[str]]
     ) -> tuple[FileTables, list[DataWarning]]:
         """Reads the tables, and on a first run sees to it that each one names an input file."""
         options = self._options
         columns = metadata.parse_columns(options.columns)
+        inputs = [source for source in sources if source.path not in ids]
+        inputs += [id_source(path, own) for path in ids for own in ids[path]]
         tables, warnings = metadata.read_tables(
             given, columns, inputs, options.encoding, self.__has_label_lists
         )
+        tables.ids = ids
         if not (options.no_labels or self.__has_label_lists):
             warnings += metadata.label_list_warnings(tables.rows)
         archives = [source for source in inputs if source.is_archive]
@@ -220,7 +236,7 @@ class Placing(JobDefinition):
         return [split_and_path(text) for text in getattr(self._options, name)]
 
     @property
-    def __placement(self) -> Placement:
+    def _placement(self) -> Placement:
         pattern, assign = self._options.name_pattern, self._options.assign
         if self._options.metadata and "{group" not in (pattern or ""):
             pairs = splits.parse_assignments(assign).items()

@@ -21,8 +21,10 @@ from beam_jobs.launch.preparing import RunSetup, prepare
 from beam_jobs.launch.settings import Settings
 from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
+from beam_jobs.placing import Placing
 from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.runners.dask.runner import shared_files_of
+from beam_jobs.sequences import Sequences
 from beam_jobs.yt8m import Yt8m
 from schemas import float16
 from schemas.dataset import Schema
@@ -45,12 +47,20 @@ from transforms.pipeline import AnalyzeAndWrite
 from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
 
-__all__ = ["PoolFrames", "ReadDataset", "ReadRecords", "ReadVideos", "WriteDataset"]
+__all__ = [
+    "PoolFrames",
+    "ReadDataset",
+    "ReadRecords",
+    "ReadSequences",
+    "ReadVideos",
+    "WriteDataset",
+]
 
 _log = logging.getLogger("shardmill")
 _NO_OUTPUT = "/dev/null"  # a job must have an output, if only to leave it out of its input
 # These options are about input files, or about a run that shardmill launches itself.
 _NOT_FOR_WRITING = {"input", "sample", "min_age", "append", "dry_run", "workers", "runner_option"}
+_FOR_POOLING = {"views", "stats", "short_videos", "short_video_frames", "parts"}
 
 
 class ReadRecords(Rejecting):
@@ -94,7 +104,27 @@ class ReadRecords(Rejecting):
         return Outputs(*(begin | decode))
 
 
-class ReadVideos(ReadRecords):
+class _ReadFrames(ReadRecords):
+    """Gives the view `frames` of a job that pools frames, under the plain names of the splits."""
+
+    def __init__(self, job: type[JobDefinition], input: Any, options: dict[str, Any]) -> None:
+        if wrong := sorted(_FOR_POOLING & {*options}):
+            raise UsageError(
+                f"{type(self).__name__} gives whole videos. PoolFrames takes {first_few(wrong)}."
+            )
+        super().__init__(job, input=input, views="frames", **options)
+
+    def expand(self, begin: Any) -> Any:
+        # The job's checks of the whole input are only about its views, so nothing waits for them
+        # unless there are tables to check.
+        has_tables = isinstance(self._job, Placing) and bool(self._job.table_paths())
+        frames, rejected = self._decode(begin, waits_for_checks=has_tables)
+        schema = schema_of(frames, None, type(self).__name__)
+        schema = dataclasses.replace(schema, groups={"*": schema.groups["*/frames"]})
+        return self.outputs(with_schema(frames | beam.Map(_without_view), schema), rejected)
+
+
+class ReadVideos(_ReadFrames):
     """Gives `(split, video)` for each video of frame-level YouTube-8M or AudioSet files.
 
         videos = pipeline | ReadVideos("frames/train*.tfrecord")
@@ -104,20 +134,29 @@ class ReadVideos(ReadRecords):
     Args:
         input: Files, folders or globs.
         options: These options of `shardmill yt8m`: `split`, `features`, `quantized_range`,
-            `vocabulary`, `encoding`, `holdout` and `sample`.
+            `vocabulary`, `num_classes`, `encoding`, `holdout` and `sample`.
     """
 
     def __init__(self, input: PathLike | Sequence[PathLike], **options: Any) -> None:
-        if wrong := sorted({"views", "stats", "short_videos"} & {*options}):
-            raise UsageError(f"ReadVideos gives whole videos. PoolFrames takes {first_few(wrong)}.")
-        super().__init__(Yt8m, input=input, views="frames", **options)
+        super().__init__(Yt8m, input, options)
 
-    def expand(self, begin: Any) -> Any:
-        # The job's checks of the whole input are only about its views, so nothing waits for them.
-        frames, rejected = self._decode(begin, waits_for_checks=False)
-        schema = schema_of(frames, None, "ReadVideos")
-        schema = dataclasses.replace(schema, groups={"*": schema.groups["*/frames"]})
-        return self.outputs(with_schema(frames | beam.Map(_without_view), schema), rejected)
+
+class ReadSequences(_ReadFrames):
+    """Gives `(split, sequence)` for each sequence of NumPy, HDF5, Parquet or TFRecord files.
+
+        sequences = pipeline | ReadSequences("features", metadata="labels.csv")
+
+    A sequence has `id`, `num_frames`, any labels, and `[frames, size]` for each feature. Floats are
+    given as float32, and bytes as uint8.
+
+    Args:
+        input: Files, folders or globs.
+        options: The options of `shardmill sequences` that `PoolFrames` and `WriteDataset` do not
+            take, such as `features`, `metadata`, `holdout` and `sample`.
+    """
+
+    def __init__(self, input: PathLike | Sequence[PathLike], **options: Any) -> None:
+        super().__init__(Sequences, input, options)
 
 
 def _without_view(element: Any) -> Any:

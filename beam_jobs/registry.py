@@ -67,6 +67,16 @@ JOBS = {
             extras={"new-frames": "demo_new_videos", "vocabulary.csv": "demo_vocabulary"},
         ),
     ),
+    "sequences": BuiltInJob(
+        "Sequences",
+        "your own features of each frame to pooled records",
+        (
+            "--input features --output out/clips --metadata labels.csv --columns file=video",
+            "--input features.h5 --output out/frames --views frames --holdout test=0.1",
+        ),
+        ("views", "stats", "parts", "feature_name"),
+        Demo("features.parquet", "demo_sequences", split="train/*"),
+    ),
     "har": BuiltInJob(
         "Har",
         "the HAR tarball to accelerometer and gyroscope records",

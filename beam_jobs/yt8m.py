@@ -1,19 +1,17 @@
 """Defines `shardmill yt8m`, the job for YouTube-8M and AudioSet."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from beam_jobs.job import Job, Plan
+from beam_jobs.job import Plan
+from beam_jobs.pooling_job import PoolingJob
 from schemas import splits, yt8m
 from schemas.dataset import Schema
-from schemas.errors import JobError, UsageError, first_few
+from schemas.errors import BadRecord, JobError, UsageError, first_few
 from schemas.frames import (
-    POOLED_VIEWS,
-    SHORT_VIDEO,
     VIEWS,
-    check_statistics,
+    Dequantization,
     dequantization,
     frame_level_groups,
     pooled_list,
@@ -23,13 +21,12 @@ from schemas.warnings import DataWarning
 from shardmill.format.file_kinds import advice_for
 from shardmill.format.records import framed
 from shardmill.format.split_patterns import is_training
+from transforms.decode import sampling
 from transforms.decode.decoder import Batch
-from transforms.frames.views import VIDEO_LENGTHS, ViewMaker
-from transforms.frames.vocabulary import read_vocabulary
+from transforms.frames.views import Video, ViewMaker
 from transforms.io import listing, tfrecord_input
-from transforms.io.ledger import Ledger
+from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
-from transforms.io.tables import Table
 from transforms.yt8m.videos import Layout, learn_layout, parse_video
 
 if TYPE_CHECKING:
@@ -40,7 +37,7 @@ if TYPE_CHECKING:
 _DATE = re.compile(r"(19|20)\d\d[-_.]?[01]\d|\d\d?[-_.]\d\d?[-_.](19|20)\d\d|^\d\d$")
 
 
-class Yt8m(Job):
+class Yt8m(PoolingJob):
     """Turns frame-level YouTube-8M or AudioSet into video-level records.
 
     The job computes statistics over each video's frames, such as `mean_rgb`. Each view of the
@@ -57,33 +54,20 @@ class Yt8m(Job):
         stats: The statistics to compute, among `mean`, `std`, `min`, `max`, `x3`, `std_all` and
             `topK`, such as `top5`.
         quantized_range: The low and high end of the values that the bytes 0 to 255 stand for.
-        short_videos: With `whole`, each half of a video of 10 frames or fewer is the whole video.
-            With `skip`, such a video is left out of the halves.
+        short_videos: With `whole`, a video that is too short to cut goes whole into each half and
+            each part. With `skip`, it is left out of them.
+        short_video_frames: A video of this many frames or fewer is not halved. The default is 10.
+        parts: Adds the views `part0`, `part1` and so on, which cut a video into this many parts.
         vocabulary: The path of a table of class names, with the columns Index and Name.
+        num_classes: The number of classes. The default is that of the public release.
         holdout: Shares of the training videos to move to other splits, such as `eval=0.1`. A hash
             of the id decides, so all views of a video stay together.
     """
 
     name = "yt8m"
-    default_normalize = "none"
 
     split: str | None = option(
         None, "the split of all input (default: from file or folder names)", metavar="NAME"
-    )
-    features: tuple[str, ...] = option(
-        (), "the feature lists to keep (default: all)", metavar="NAME"
-    )
-    views: tuple[str, ...] = option(
-        (),
-        f"the views to write, among {', '.join(VIEWS)} (default: the first three)",
-        metavar="VIEW",
-        choices=VIEWS,
-    )
-    stats: tuple[str, ...] = option(
-        ("mean", "std"),
-        "the statistics over the frames, among mean, std, min, max, x3, std_all and topK, "
-        "such as top5",
-        metavar="STAT",
     )
     quantized_range: tuple[float, float] = option(
         (-2.0, 2.0),
@@ -92,12 +76,6 @@ class Yt8m(Job):
         minimum=-1e30,
         maximum=1e30,
     )
-    short_videos: str = option(
-        "whole",
-        "whether a video of 10 frames or fewer goes whole into each half, or is skipped there",
-        choices=("whole", "skip"),
-    )
-    vocabulary: str | None = option(None, "a table of class names", metavar="FILE", path=True)
 
     holdout: tuple[str, ...] = added_option(
         (),
@@ -109,9 +87,7 @@ class Yt8m(Job):
     def check(self) -> None:
         """Raises `ValueError` if an option has a value that the job cannot use."""
         splits.parse_holdout(self._options.holdout)
-        check_statistics(self.stats)
-        if not self.stats:
-            raise ValueError("--stats needs the name of at least one statistic")
+        super().check()
         if not self.quantized_range[0] < self.quantized_range[1]:
             raise ValueError("--quantized-range: LO must be below HI")
         if self.split:
@@ -144,21 +120,18 @@ class Yt8m(Job):
                 yt8m.context_features(layout.clip_times),
                 self._views,
                 self.stats,
-                self.quantized_range,
+                self._dequantizations(layout),
             )
             lists = list(layout.sizes)
         else:
             self._check_video_level(files[0])
             groups = yt8m.video_level_groups(layout.sizes, layout.clip_times)
             lists = [pooled_list(name) or name for name in layout.sizes]
-        side_files = (
-            [listing.single_file(self.vocabulary, "--vocabulary")] if self.vocabulary else []
-        )
-        vocabulary = Table(side_files[0], self._options.encoding) if side_files else None
+        classes, side_files, vocabulary_warnings = self._read_vocabulary()
         schema = Schema(
             groups,
-            classes=read_vocabulary(vocabulary) if vocabulary else None,
-            num_classes=yt8m.known_class_count(layout.id_key, lists),
+            classes=classes,
+            num_classes=self._options.num_classes or yt8m.known_class_count(layout.id_key, lists),
             details=layout.to_details(),
             id_feature="id",
         )
@@ -171,14 +144,12 @@ class Yt8m(Job):
             else []
         )
         parts, warnings = list(tfrecord_input.divided(files)), list(self._split_warnings(files))
-        warnings += vocabulary.warnings if vocabulary else []
+        warnings += vocabulary_warnings
         return Plan(parts, schema, side_files, unused, notices, warnings=warnings)
 
     def expected_splits(self) -> Sequence[str]:
         """Returns the splits, or patterns of splits, that the options ask to have records."""
-        halved = POOLED_VIEWS if self.short_videos == "skip" else ()
-        held_out = splits.parse_holdout(self._options.holdout)
-        return [*(f"*/{view}" for view in self.views or halved), *held_out]
+        return [*super().expected_splits(), *splits.parse_holdout(self._options.holdout)]
 
     def takes(self, source: Source) -> bool:
         """Returns whether a file that was found in a folder has the name of a TFRecord file."""
@@ -189,59 +160,57 @@ class Yt8m(Job):
         layout = Layout.from_details(schema.details)
         maker = ViewMaker(
             layout.sizes,
-            layout.frame_level,
-            lambda data: parse_video(data, layout),
+            self._dequantizations(layout),
             schema.analyzed.keys(),
             self._views,
             self.stats,
-            dequantization(*self.quantized_range),
-            self.short_videos == "skip",
+            self._cuts,
             ledger,
-            self._options.holdout,
-            self._options.sample,
+            self._options.num_classes,
+            layout.frame_level,
         )
         for split in dict.fromkeys(map(self._split_of, sources)):
-            own = (source for source in sources if self._split_of(source) == split)
-            records = (r for source in own for r in tfrecord_input.read_source(source, ledger))
-            yield from maker.batches(split, records)
+            own = [source for source in sources if self._split_of(source) == split]
+            yield from maker.batches(self._placed_videos(own, split, layout, ledger))
+
+    def _placed_videos(
+        self, sources: Sequence[Source], split: str, layout: Layout, ledger: Ledger
+    ) -> Iterator[tuple[str, Origin, Video]]:
+        """Yields the videos of one split that `--sample` keeps, each with its final split."""
+        options = self._options
+        for source in sources:
+            for origin, data in tfrecord_input.read_source(source, ledger):
+                try:
+                    video = parse_video(data, layout)
+                except BadRecord as fault:
+                    ledger.reject(origin, fault)
+                    continue
+                key = video.fields["id"].decode(errors="surrogateescape")
+                if splits.is_sampled(key, options.sample):
+                    yield splits.held_out(split, key, options.holdout), origin, video
+                else:
+                    ledger.skip(sampling.SKIPPED)
 
     def _sampled(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[Batch]:
-        """Returns all batches, because `ViewMaker` has sampled the videos before pooling them."""
-        return batches  # videos are chosen by their ids, before they are pooled
-
-    def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-        """Yields a warning if most videos are so short that their views are all the same."""
-        lengths = seen.get(VIDEO_LENGTHS, Counter())
-        copies = len({*self._views} & {*POOLED_VIEWS})
-        if self.short_videos == "whole" and copies > 1 and lengths["short"] > lengths["long"]:
-            message = (
-                f"{lengths['short']:,} of {lengths.total():,} videos have {SHORT_VIDEO} "
-                f"frames or fewer, so each half is the whole video, and train/* has them "
-                f"{copies} times. Pass --views all, or --short-videos skip."
-            )
-            yield DataWarning("identical_views", message, lengths["short"])
+        """Returns all batches, because `decode` has sampled the videos before pooling them."""
+        return batches
 
     def front_end(self, schema: Schema, split: str) -> "FrontEnd":
         """Returns the TensorFlow decoding of records into the view that `split` ends in."""
+        from transforms.frames.front_end import ViewPooler
         from transforms.front_end import STRINGS, FrontEnd
         from transforms.yt8m.front_end import ViewDecoder
 
-        decoder = ViewDecoder(
-            split.rpartition("/")[2],
-            self.stats,
-            dequantization(*self.quantized_range),
-            self.short_videos == "skip",
-            Layout.from_details(schema.details),
-        )
-        return FrontEnd([STRINGS], decoder, optional=decoder.layout.clip_times)
+        layout, view = Layout.from_details(schema.details), split.rpartition("/")[2]
+        pooler = ViewPooler(view, self.stats, self._dequantizations(layout), self._cuts)
+        return FrontEnd([STRINGS], ViewDecoder(layout, pooler), optional=layout.clip_times)
 
     def source_of(self, raw: bytes) -> Source:
         """Returns one serialized record as a TFRecord file in memory, for `load_transform`."""
         return super().source_of(b"".join(framed(raw)))
 
-    @property
-    def _views(self) -> Sequence[str]:
-        return self.views or POOLED_VIEWS
+    def _dequantizations(self, layout: Layout) -> dict[str, Dequantization]:
+        return dict.fromkeys(layout.sizes, dequantization(*self.quantized_range))
 
     def _split_of(self, source: Source) -> str:
         """Returns a file's split, from `--split`, a manifest, its name or its folders, in order."""
@@ -249,7 +218,8 @@ class Yt8m(Job):
             return self.split
         if listed := tfrecord_input.split_in_data_set(source):
             split, _, view = listed.rpartition("/")
-            if split and view in VIEWS and view != "all":
+            is_view = view in VIEWS or re.fullmatch(r"part\d+", view)
+            if split and is_view and view != "all":
                 raise UsageError(
                     f"{source} is in the split {listed} of a shardmill data set, and this job "
                     "would merge its records into the view all. Give only the whole videos, with "
@@ -284,6 +254,7 @@ class Yt8m(Job):
         """Raises `UsageError` if an option needs frames, which the video-level `source` lacks."""
         needs_frames = {
             "--views": set(self.views) - {"all"},
+            "--parts": self._options.parts,
             "--stats": self.stats != Yt8m.stats,
             "--quantized-range": self.quantized_range != Yt8m.quantized_range,
         }

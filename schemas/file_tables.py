@@ -3,6 +3,9 @@
 A row names a file exactly if it gives the end of the file's path, with or without the extension.
 It names a file nearly if it has another extension, or is a path from another machine. A near match
 counts only where neither the row nor the file has a better one.
+
+Where a file holds many records, rows name their ids. Each id then counts as a file of its own, at
+the path that `id_path` gives it.
 """
 
 import dataclasses
@@ -64,12 +67,17 @@ class FileTables:
         has_metadata: Whether `--metadata` was given.
         must_match: For each table, list or glob that must name at least one input file, its path
             and the start and stop of its rows.
+        ids: The ids in each file whose records have rows of their own, by the file's path. Only
+            the launcher has these.
+        earlier: For such files in the data set that a run appends to, the `meaning` that each had.
     """
 
     rows: list[Row]
     columns: list[str]
     has_metadata: bool
     must_match: list[tuple[str, int, int]] = dataclasses.field(default_factory=list)
+    ids: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    earlier: dict[str, tuple[str | None, str | None]] = dataclasses.field(default_factory=dict)
 
     def rows_of(self, path: str, name: str) -> list[int]:
         """Returns the indexes of the rows that are about a file.
@@ -86,6 +94,8 @@ class FileTables:
         Raises:
             JobError: Two equally close rows have different values.
         """
+        if path in self.ids or path in self.earlier:
+            return [i for own in self._ids_in(path) for i in self.rows_of(*id_path(path, own))]
         path, name = normalized(path), normalized(name)
         by_path, by_file = self._exact_index
         from_table = by_path.get(path, [])
@@ -175,6 +185,10 @@ class FileTables:
 
         A later run compares this pair with its own, to notice that a file's row has changed.
         """
+        if path in self.ids or path in self.earlier:
+            if path not in self._meanings:  # every span of a large file asks
+                self._meanings[path] = self._meaning_by_id(path)
+            return self._meanings[path]
         rows = (self.rows[index] for index in self.rows_of(path, name))
         table_values = {
             row.is_listed: json.dumps(row.values | (row.recorded or {}), sort_keys=True)
@@ -189,6 +203,35 @@ class FileTables:
     @classmethod
     def from_json(cls, entry: list[Any]) -> "FileTables":
         return cls([Row(*row) for row in entry[0]], *entry[1:])
+
+    def _earlier_by_id(self, path: str) -> list[dict[str, str]]:
+        """Returns what the metadata and the lists said of each id when the file went in."""
+        return [json.loads(text or "{}") for text in self.earlier.get(path, (None, None))]
+
+    def _ids_in(self, path: str) -> list[str]:
+        """Returns a file's ids. Of a file that has left the input, those that had rows are known."""
+        described, listed = self._earlier_by_id(path)
+        return list(dict.fromkeys([*self.ids.get(path, ()), *described, *listed]))
+
+    def _meaning_by_id(self, path: str) -> tuple[str | None, str | None]:
+        """Returns the `meaning` of a file with ids, in which each id has its own values.
+
+        As for whole files, a table need not keep the rows of earlier ids, and a list need not keep
+        those of a file that is gone. Such ids keep their earlier values.
+        """
+        described, listed = self._earlier_by_id(path)
+        if path in self.ids:
+            listed = {}
+        for own in self._ids_in(path):
+            for by_id, values in zip((described, listed), self.meaning(*id_path(path, own))):
+                if values is not None:
+                    by_id[own] = values
+        first, second = (json.dumps(d, sort_keys=True) if d else None for d in (described, listed))
+        return first, second
+
+    @functools.cached_property
+    def _meanings(self) -> dict[str, tuple[str | None, str | None]]:
+        return {}
 
     def _match_nearly(self, paths: Sequence[str], is_listed: bool) -> None:
         """Gives rows to the files that no row names exactly. Longer shared endings go first."""
@@ -297,6 +340,14 @@ def normalized(path: str) -> str:
     Backslashes become slashes, `./` is removed, and accents that macOS decomposes are composed.
     """
     return posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/"))
+
+
+def id_path(path: str, record_id: str) -> tuple[str, str]:
+    """Returns the path and the name under which rows find a record of the file at `path`.
+
+    Both get an extension, so that the end of an id such as `clip.2` is not taken for one.
+    """
+    return f"{path}/{record_id}.id", f"{record_id}.id"
 
 
 def without_extension(path: str) -> str:

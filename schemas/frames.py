@@ -1,5 +1,6 @@
 """Declares the views of a sequence of frames, and the features that each view has."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,49 @@ SEGMENT_LISTS = {
 }
 
 _STATISTIC = r"mean|std_all|std|min|max|x3|top[1-9]\d{0,2}"
+
+# The scale and the offset that turn a byte into its value, or None for frames of floats.
+Dequantization = tuple[float, float] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuts:
+    """Says which frames of a video each pooled view covers.
+
+    Attributes:
+        short_frames: A video with at most this many frames is not halved.
+        parts: The number of views `part0`, `part1` and so on. A video with fewer frames is not cut.
+        skip_short: Whether a video that is not cut is left out of a view, instead of used whole.
+    """
+
+    short_frames: int = SHORT_VIDEO
+    parts: int = 0
+    skip_short: bool = False
+
+    @property
+    def part_views(self) -> list[str]:
+        return [f"part{index}" for index in range(self.parts)]
+
+    def fewest_frames(self, view: str) -> int:
+        """Returns how many frames a video needs to be cut for the view."""
+        if view.endswith("_half"):
+            return self.short_frames + 1
+        return self.parts if view.startswith("part") else 1
+
+    def leaves_out(self, view: str, count: int) -> bool:
+        """Returns whether a video of `count` frames has no record in the view."""
+        return self.skip_short and count < self.fewest_frames(view)
+
+    def span(self, view: str, count: int) -> tuple[int, int]:
+        """Returns the start and the stop of a pooled view's frames, in a video of `count`."""
+        if view == "all" or count < self.fewest_frames(view):
+            return 0, count
+        if view.endswith("_half"):
+            return (0, count // 2) if view == "first_half" else (count // 2, count)
+        # As in `np.array_split`, each of the first parts takes one of the frames that are left.
+        index, (size, left) = int(view.removeprefix("part")), divmod(count, self.parts)
+        start = index * size + min(index, left)
+        return start, start + size + (index < left)
 
 
 def check_statistics(names: Sequence[str]) -> None:
@@ -52,12 +96,18 @@ def carried_feature(name: str, dtype: str) -> Feature:
     return Feature(name, dtype, (None,), ("value",), analyzed=False)
 
 
+def own_length(name: str) -> str:
+    """Returns the name of the feature that counts the frames of the feature `name` alone."""
+    return f"num_frames_{name}"
+
+
 def frame_level_groups(
     sizes: Mapping[str, int],
     context: Sequence[Feature],
     views: Sequence[str],
     statistics: Sequence[str],
-    quantized_range: tuple[float, float],
+    dequantizations: Mapping[str, Dequantization],
+    own_lengths: bool = False,
 ) -> dict[str, dict[str, Feature]]:
     """Returns the features of each view of frame-level input, in the form of `Schema.groups`.
 
@@ -66,28 +116,24 @@ def frame_level_groups(
         context: The features that every view has, such as the id.
         views: The views to write.
         statistics: The statistics that the pooled views and `segments` have for each feature list.
-        quantized_range: The values that the bytes 0 to 255 stand for.
+        dequantizations: What the values of each feature list stand for.
+        own_lengths: Whether each feature list has a length of its own in the view `frames`.
     """
-    scale, offset = dequantization(*quantized_range)
     common = [*context, Feature("num_frames", "int64")]
     pooled = [
-        pooled_feature(statistic, name, size, scale, offset)
+        pooled_feature(statistic, name, size, dequantizations[name])
         for statistic in statistics
         for name, size in sizes.items()
     ]
-    frames = [
-        Feature(
-            name,
-            shape=(None, size),
-            axes=("time", "channel"),
-            encoding="raw",
-            stored_dtype="uint8",
-            scale=scale,
-            offset=offset,
-            length="num_frames",
-        )
-        for name, size in sizes.items()
-    ]
+    frames = []
+    for name, size in sizes.items():
+        length = own_length(name) if own_lengths else "num_frames"
+        feature = Feature(name, shape=(None, size), axes=("time", "channel"), length=length)
+        if line := dequantizations[name]:
+            feature = dataclasses.replace(
+                feature, encoding="raw", stored_dtype="uint8", scale=line[0], offset=line[1]
+            )
+        frames += [feature, Feature(length, "int64")] if own_lengths else [feature]
     segment = [
         Feature("segment_label", "int64"),
         Feature("segment_score", analyzed=False),
@@ -99,13 +145,14 @@ def frame_level_groups(
     return {f"*/{view}": by_name([*common, *own.get(view, pooled)]) for view in views}
 
 
-def pooled_feature(statistic: str, name: str, size: int, scale: float, offset: float) -> Feature:
+def pooled_feature(statistic: str, name: str, size: int, line: Dequantization) -> Feature:
     """Returns the feature that holds one statistic of the feature list `name`.
 
-    Frames are pooled as bytes, so the feature carries the `scale` and `offset` with which the
-    transform dequantizes the result. Its shape is [size], or [K, size] for `topK`, or [] for
-    `std_all`.
+    Bytes are pooled as they are, so the feature carries the scale and the offset of `line`, with
+    which the transform dequantizes the result. Its shape is [size], or [K, size] for `topK`, or []
+    for `std_all`.
     """
+    scale, offset = line or (1.0, 0.0)
     shape: tuple[int, ...] = (size,)
     axes: tuple[str, ...] = ("channel",)
     if statistic == "std_all":

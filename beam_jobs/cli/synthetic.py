@@ -60,6 +60,21 @@ def _write_learnable_videos(path: Path, count: int) -> None:
             file.writelines(framed(context + lists))
 
 
+def demo_sequences(path: Path) -> None:
+    """Writes a Parquet table of 120 sequences of 16 floats a frame, with labels and splits."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    random, rows = np.random.default_rng(0), []
+    patterns = random.normal(0, 0.5, (4, 16))
+    for number in range(120):
+        frames = patterns[number % 4] + random.normal(0, 1, (random.integers(12, 41), 16))
+        row = {"id": f"clip{number}", "label": _DEMO_CLASSES[number % 4]}
+        split = "train" if number < 100 else "test"
+        rows.append(row | {"split": split, "clip": list(frames.astype(np.float32))})
+    pq.write_table(pa.Table.from_pylist(rows), path)
+
+
 def demo_har(path: Path) -> None:
     write_har(path, 120)
 

@@ -40,7 +40,7 @@ def export(
         data_set: The folder or URL of the data set that the model was trained on.
         path: The folder to write the SavedModel to.
         job: The class of the job that wrote the data set, if that job is your own.
-        view: The view of a `yt8m` data set, as for `serving_module`.
+        view: The view of a `yt8m` or `sequences` data set, as for `serving_module`.
         features: The features that the model takes, in order. They are not needed if the model's
             inputs are named after features. The default is the scaled features, which
             `shardmill.load` gives with `as_supervised`.

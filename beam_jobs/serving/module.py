@@ -1,7 +1,7 @@
 """Joins a job's front end and a data set's saved transform into one `tf.Module`."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,8 @@ def serving_module(
     Args:
         path: The data set's folder or URL.
         job: The class of the job that wrote the data set, if that job is your own.
-        view: The view of a `yt8m` data set, such as `first_half` or `frames`. The default is `all`
-            if the data set has that view, and otherwise its first view.
+        view: The view of a `yt8m` or `sequences` data set, such as `first_half`. The default is
+            `all` if the data set has that view, and otherwise its first view.
     """
     return ServingModule(*open_data_set(path, job), view)
 
@@ -156,9 +156,13 @@ def _as_batch(raw: Any, spec: Any) -> Any:
     Integers are never converted to floats, because 16-bit samples would pass for a very loud clip.
     """
     if isinstance(spec, dict):
-        if set(raw) != set(spec):
+        if not isinstance(raw, Mapping) or set(raw) != set(spec):
             raise ValueError
-        return {name: _as_batch(raw[name], own) for name, own in spec.items()}
+        return {
+            name: _as_batch(_ragged_if_needed(raw[name], own), own) for name, own in spec.items()
+        }
+    if isinstance(raw, Mapping):
+        raise ValueError
     if not isinstance(raw, tf.Tensor | tf.RaggedTensor):
         if spec.dtype == tf.string:
             raw = tf.convert_to_tensor(raw, tf.string)
@@ -171,6 +175,13 @@ def _as_batch(raw: Any, spec: Any) -> Any:
     if not tf.type_spec_from_value(raw).is_compatible_with(spec):
         raise ValueError
     return raw
+
+
+def _ragged_if_needed(values: Any, spec: Any) -> Any:
+    """Lets some tensors in a dict be dense, although others are ragged."""
+    if isinstance(spec, tf.RaggedTensorSpec) and isinstance(values, tf.Tensor):
+        return tf.RaggedTensor.from_tensor(values)
+    return values
 
 
 def _check_front_end(job_class: type[Job]) -> None:

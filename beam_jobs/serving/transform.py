@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -43,6 +43,13 @@ def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     return Transform(serving_job, schema, transform_files(manifest), made, rounded)
 
 
+@runtime_checkable
+class _TakesArrays(Protocol):
+    """A job whose raw input may also be given as arrays."""
+
+    def arrays_as_files(self, raw: Any, schema: Schema) -> Any: ...
+
+
 class Transform:
     """Decodes raw input and applies a data set's saved transform. `load_transform` builds it.
 
@@ -78,7 +85,9 @@ class Transform:
         )
 
     def __call__(
-        self, raw: bytes | str | Sequence[bytes | str] | Mapping[str, Any], view: str | None = None
+        self,
+        raw: bytes | str | np.ndarray | Sequence[Any] | Mapping[str, Any],
+        view: str | None = None,
     ) -> dict[str, Any]:
         """Returns the features that a model takes, as NumPy arrays with a batch axis.
 
@@ -87,14 +96,17 @@ class Transform:
         Args:
             raw: One raw input, or a list of them. A raw input is a HAR line with or without its
                 label, a serialized video, an audio file's bytes or a serialized MTLCC tile, and may
-                give several records. `raw` may also be a dict of the transform's inputs, as batched
-                arrays in the form in which the job stages them.
-            view: The view of a `yt8m` data set, such as `first_half` or `frames`. The default is
-                `all` if the data set has that view, and otherwise its first view.
+                give several records. For `sequences`, it is an array [frames, size], a dict of such
+                arrays by feature, or a file's bytes. `raw` may also be a dict of the transform's
+                inputs, as batched arrays in the form in which the job stages them.
+            view: The view of a `yt8m` or `sequences` data set, such as `first_half` or `frames`.
+                The default is `all` if the data set has that view, and otherwise its first view.
 
         Raises:
             ValueError: The input is a bad record.
         """
+        if isinstance(self._job, _TakesArrays):
+            raw = self._job.arrays_as_files(raw, self._schema)
         if isinstance(raw, Mapping):
             inputs = self._schema.transform_inputs
             if unknown := [name for name in raw if name not in inputs]:

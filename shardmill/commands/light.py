@@ -7,7 +7,17 @@ from typing import NoReturn
 from shardmill.commands.dispatch import INSPECTING_COMMANDS, dispatch, run_entry_point
 from shardmill.commands.process import run_and_exit
 
-FULL_ONLY = ("yt8m", "har", "audio", "sentinel2", "records", "demo", "rollback", "index")
+FULL_ONLY = (
+    "yt8m",
+    "sequences",
+    "har",
+    "audio",
+    "sentinel2",
+    "records",
+    "demo",
+    "rollback",
+    "index",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

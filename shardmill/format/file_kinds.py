@@ -9,18 +9,19 @@ from shardmill import storage
 HEAD_BYTES = 12
 _OWN_JOB = "A job of your own can read it; see docs/guides/own-job.md"
 _ROWS = "`shardmill records` makes a record of each row; see docs/guides/records.md"
+_SEQUENCES = "`shardmill sequences` reads features of each frame; see docs/guides/sequences.md"
 _LABELS = "If it holds labels, pass it as --metadata; see docs/guides/labels.md"
 # Each kind has a pattern for its first bytes, a pattern for its name, and what to say about it.
 _KINDS = (
-    (rb"\x93NUMPY", r"\.np[yz]", f"a NumPy file. {_OWN_JOB}"),
-    (rb"\x89HDF", r"\.(h5|hdf5)", f"an HDF5 file. {_OWN_JOB}"),
-    (rb"PAR1", r"\.parquet", f"a Parquet table. {_ROWS}"),
+    (rb"\x93NUMPY", r"\.np[yz]", f"a NumPy file. {_SEQUENCES}"),
+    (rb"\x89HDF", r"\.(h5|hdf5)", f"an HDF5 file. {_SEQUENCES}"),
+    (rb"PAR1", r"\.parquet", f"a Parquet table. {_SEQUENCES}. {_ROWS}"),
     (rb"ARROW1", r"\.(arrow|feather)", f"an Arrow table. {_OWN_JOB}"),
     (
         rb"\x80[\x02-\x05][^\0]",
         r"\.(pkl|pickle|pt|pth)",
-        "a pickle, which shardmill never loads. Save the arrays with numpy.save, and see "
-        "docs/guides/own-job.md",
+        "a pickle, which shardmill never loads. Save each array as a .npy file with numpy.save, "
+        "after .numpy() for a tensor, and see docs/guides/sequences.md",
     ),
     (
         rb"RIFF....WAVE|fLaC|OggS|ID3|FORM....AIF|....ftypM4A",

@@ -6,7 +6,7 @@ again by the workers.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -39,12 +39,15 @@ class Dealer:
         placement: What the options say about each file.
         folds: The value of `--folds`.
         stratify: The value of `--stratify`.
+        training_groups: For a job that places each record itself, yields the group of each training
+            record in some sources, without decoding any.
     """
 
     job: Decoder
     placement: Placement
     folds: int | str | None
     stratify: bool
+    training_groups: Callable[[Sequence[Source], Schema], Iterator[str]] | None = None
 
     def with_deal(self, plan: Plan, appended_to: Schema | None) -> Plan:
         """Returns the plan with the deal and the folds' parts in its schema.
@@ -75,7 +78,10 @@ class Dealer:
             )
         assert self.folds
         name, groups = plan.schema.group_feature, set[str]()
-        if name in plan.schema.given_features:
+        if self.training_groups:
+            for sources in self._units(plan):
+                groups.update(self.training_groups(sources, plan.schema))
+        elif name in plan.schema.given_features:
             groups.update(self._given_groups(plan))
         else:
             for batch in self._training_batches(plan):

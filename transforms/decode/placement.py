@@ -1,7 +1,8 @@
 """Gives records the labels, splits and groups that file names, tables and options say they have.
 
 This works for any job that reads files. It wraps the job's `decode`: before it, each file is looked
-up, and after it, the records get their fields and their final splits.
+up, and after it, the records get their fields and their final splits. A job whose files hold records
+with ids places each record itself, with `given_to`, `label_value` and `final_split`.
 """
 
 import dataclasses
@@ -11,10 +12,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from schemas import name_patterns, splits
+from schemas import folds, name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, UsageError, counted, first_few
-from schemas.file_tables import FileTables, ambiguous_row
+from schemas.file_tables import FileTables, ambiguous_row, id_path
 from schemas.folds import Card
 from schemas.warnings import DataWarning
 from shardmill.format.features import Feature, label_among
@@ -110,15 +111,14 @@ class Placement:
         """
         for source in sources:
             try:
-                source.given = self._given(source, schema, ledger)
+                source.given = self.given_to(source, schema, ledger)
             except BadRecord as fault:
                 ledger.read()
                 ledger.reject(Origin(source), fault)
                 continue
             if source.given is None:
                 ledger.read()
-                ledger.skip("without a row in --metadata")
-                ledger.warn(DataWarning("file_without_row", _NO_ROW), source)
+                skip_without_row(source, ledger)
             else:
                 yield source
 
@@ -143,7 +143,7 @@ class Placement:
         rows: dict[str, list[int]] = {}
         for row, origin in enumerate(batch.origins):
             split = given[row].get("split") or batch.split
-            split = self._final_split(split, groups[row], origin, schema, ledger)
+            split = self.final_split(split, groups[row], origin, schema, ledger)
             rows.setdefault(split, []).append(row)
         whole = dataclasses.replace(batch, columns=columns)
         yield from (whole.take(own, split) for split, own in rows.items())
@@ -176,8 +176,18 @@ class Placement:
             lists = (f"{split}: {', '.join(groups)}" for split, groups in by_split.items())
             yield f"the groups went to {'; '.join(lists)}"
 
-    def _given(self, source: Source, schema: Schema, ledger: Ledger) -> dict[str, str] | None:
-        """Returns the fields of a file, or None if `--metadata` has no row about it."""
+    def given_to(
+        self, source: Source, schema: Schema, ledger: Ledger, own: Mapping[str, str] | None = None
+    ) -> dict[str, str] | None:
+        """Returns the fields of a file, or None if `--metadata` has no row about it.
+
+        Args:
+            source: The file, or what `id_source` gives for one of its records.
+            own: The fields that the record itself holds. They win over a name, but not a table.
+
+        Raises:
+            BadRecord: A field is missing, or is no split or class.
+        """
         given: dict[str, str] = {}
         if tables := schema.tables:
             indices = tables.rows_of(source.unpacked_path, source.name)
@@ -192,6 +202,8 @@ class Placement:
                 raise BadRecord(
                     f"no {empty[0]}", f"its row has none: {tables.rows[indices[0]].place}"
                 )
+        for name, value in (own or {}).items():
+            given[name] = given.get(name) or value
         if self.pattern:
             given = name_patterns.fields_of(self.pattern, source.unpacked_path) | given
         try:
@@ -202,15 +214,20 @@ class Placement:
             given["label"] = ""  # so the job does not look for a label, which would be dropped
         elif "label" in given and any(map(schema.label, schema.groups)):
             _label(given["label"], schema)
-        if schema.features("train").get("labels") == LABEL_LIST and "labels" in given:
+        if "labels" in given and any(g.get("labels") == LABEL_LIST for g in schema.groups.values()):
             _labels(given["labels"], schema)
         return given
 
-    def _final_split(
-        self, split: str, group: str, origin: Origin, schema: Schema, ledger: Ledger
+    def final_split(
+        self, split: str, group: str, origin: Origin, schema: Schema, ledger: Ledger, key: str = ""
     ) -> str:
-        """Applies `--assign` and `--holdout` to one record, and then `--folds`."""
+        """Applies `--assign` and `--holdout` to one record, and then `--folds`.
+
+        Args:
+            key: What a hash places the record by. The default is the name of its file.
+        """
         deal, card = schema.deal, card_of(origin)
+        card = card._replace(key=key or card.key)
         if group:
             split = self.split_of_group(split, group)
             if self.holdout or self.assign:
@@ -218,9 +235,9 @@ class Placement:
         elif deal and card.name in deal.split_of_record:
             split = deal.split_of_record[card.name] or split
         elif deal or not self.stratify:  # with --stratify and no deal yet, planning is looking
-            split = splits.held_out(split, file_key(origin.source), self.holdout)
+            split = splits.held_out(split, key or file_key(origin.source), self.holdout)
         if deal and deal.num_folds and is_training(split):
-            return list(schema.parts)[deal.fold_of(group, card)]
+            return _part_names(deal.num_folds)[deal.fold_of(group, card)]
         return split
 
     def _observe(self, split: str, group: str, ledger: Ledger) -> None:
@@ -230,6 +247,23 @@ class Placement:
     @functools.cached_property
     def _assigned(self) -> dict[str, str]:
         return splits.parse_assignments(self.assign)
+
+
+@functools.cache  # `final_split` asks for each record
+def _part_names(num_folds: int) -> list[str]:
+    return list(folds.parts_for(num_folds))
+
+
+def id_source(path: str, record_id: str) -> Source:
+    """Returns what stands for one record of a file, where rows and patterns look for a file."""
+    own_path, name = id_path(path, record_id)
+    return Source(name, own_path, 0)
+
+
+def skip_without_row(source: Source, ledger: Ledger) -> None:
+    """Counts one input record as skipped because `--metadata` has no row about it."""
+    ledger.skip("without a row in --metadata")
+    ledger.warn(DataWarning("file_without_row", _NO_ROW), source)
 
 
 def file_key(source: Source) -> str:
@@ -263,6 +297,11 @@ def check_rows(tables: FileTables, seen: Mapping[str, Counter[str]]) -> Iterator
         examples = first_few((f"{row.file} ({row.place})" for row in rows[:3]), len(rows))
         message = f"{counted(len(rows), 'row')} about no input file: {examples}. Check --input."
         yield DataWarning("row_without_file", message, len(rows))
+
+
+def label_value(label: Feature, text: str, schema: Schema) -> str | int | list[str | int]:
+    """Returns the value of a label feature, given the field `label` or `labels`."""
+    return _labels(text, schema) if label.varies else _label(text, schema)
 
 
 def _labels(cell: str, schema: Schema) -> list[str | int]:

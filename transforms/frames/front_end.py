@@ -1,13 +1,13 @@
 """Pools frames into a view with TensorFlow operations, for serving."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from schemas.frames import SHORT_VIDEO
+from schemas.frames import Cuts, Dequantization
 from transforms.front_end import required
 
 
@@ -18,47 +18,72 @@ class ViewPooler:
     Attributes:
         view: The name of the view, such as `first_half`.
         statistics: The statistics to compute over the frames, such as `mean`.
-        dequantization: The scale and offset that turn a byte into its value.
-        skip_short: Whether a short video is refused in the half views, instead of used whole.
+        dequantizations: What the values of each feature list stand for.
+        cuts: Which frames the view covers. A video that the view leaves out is refused.
     """
 
     view: str
     statistics: Sequence[str]
-    dequantization: tuple[float, float]
-    skip_short: bool
+    dequantizations: Mapping[str, Dequantization]
+    cuts: Cuts
 
-    def _half(self, starts: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the first frame and the count of frames of this view's half of each video."""
-        long = counts > SHORT_VIDEO
-        fault = f"the data set has no halves of videos of {SHORT_VIDEO} frames or fewer"
-        with required(long | (not self.skip_short), fault):
-            half = counts // 2
+    def __call__(self, frames: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the view's features, given each feature list as ragged [videos, frames, size]."""
+        if self.view == "frames":
+            return {**frames, "num_frames": next(iter(frames.values())).row_lengths()}
+        features: dict[str, Any] = {}
+        for name, values in frames.items():
+            starts, counts = self._spans(values.row_lengths())
+            features |= self.pooled(name, values.flat_values, values.row_starts() + starts, counts)
+            features.setdefault("num_frames", counts)
+        return features
+
+    def _spans(self, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the view's first frame and count of frames in each video, like `Cuts.span`."""
+        zeros, fewest = tf.zeros_like(counts), self.cuts.fewest_frames(self.view)
+        if self.view == "all":
+            return zeros, counts
         if self.view == "first_half":
-            return starts, tf.where(long, half, counts)
-        return tf.where(long, starts + half, starts), tf.where(long, counts - half, counts)
+            starts, lengths = zeros, counts // 2
+        elif self.view == "second_half":
+            starts, lengths = counts // 2, counts - counts // 2
+        else:
+            index = int(self.view.removeprefix("part"))
+            size, left = counts // self.cuts.parts, counts % self.cuts.parts
+            starts = index * size + tf.minimum(left, index)
+            lengths = size + tf.cast(left > index, counts.dtype)
+        pieces = "halves" if self.view.endswith("_half") else "parts"
+        fault = f"the data set has no {pieces} of videos of {fewest - 1} frames or fewer"
+        is_cut = counts >= fewest
+        with required(is_cut | (not self.cuts.skip_short), fault):
+            return tf.where(is_cut, starts, zeros), tf.where(is_cut, lengths, counts)
 
-    def _pooled(self, frames: tf.Tensor, starts: tf.Tensor, counts: tf.Tensor) -> Any:
-        """Returns each statistic as float32 [records, ...], from uint8 [all frames, size].
+    def pooled(
+        self, name: str, frames: tf.Tensor, starts: tf.Tensor, counts: tf.Tensor
+    ) -> dict[str, Any]:
+        """Returns features such as `mean_rgb` as float32 [records, ...], from [all frames, size].
 
         A record covers `counts` frames from `starts` on. The records are pooled one at a time,
         because the frames of a whole batch would take much memory as float64.
         """
+        line = self.dequantizations[name]
 
         def pool(span: tuple[tf.Tensor, tf.Tensor]) -> dict[str, tf.Tensor]:
             own = tf.cast(frames[span[0] : span[0] + span[1]], tf.float64)
-            return {s: tf.cast(self._statistic(s, own), tf.float32) for s in self.statistics}
+            return {s: tf.cast(self._statistic(s, own, line), tf.float32) for s in self.statistics}
 
         dtypes = dict.fromkeys(self.statistics, tf.float32)
-        return tf.map_fn(pool, (starts, counts), fn_output_signature=dtypes)
+        pooled = tf.map_fn(pool, (starts, counts), fn_output_signature=dtypes)
+        return {f"{statistic}_{name}": values for statistic, values in pooled.items()}
 
-    def _statistic(self, name: str, frames: tf.Tensor) -> tf.Tensor:
+    def _statistic(self, name: str, frames: tf.Tensor, line: Dequantization) -> tf.Tensor:
         """Returns one statistic of float64 [frames, size], as `pooling.Pooling` defines it."""
         if name in ("mean", "std", "min", "max"):
             return getattr(tf.math, f"reduce_{name}")(frames, 0)
         if name == "std_all":
             return tf.math.reduce_std(frames)
         if name == "x3":
-            scale, offset = self.dequantization
+            scale, offset = line or (1.0, 0.0)
             mean = tf.reduce_mean((frames * scale + offset) ** 3, 0)
             return tf.sign(mean) * tf.abs(mean) ** (1 / 3)
         ranks = np.arange(int(name[3:]), dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Offers the pooling of `shardmill yt8m` as `PoolFrames`, a step for any Beam pipeline."""
+"""Offers the pooling of frames as `PoolFrames`, a step for any Beam pipeline."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,14 +9,22 @@ import numpy as np
 
 from schemas.dataset import Schema, by_name
 from schemas.errors import BadRecord, UsageError, first_few
-from schemas.frames import POOLED_VIEWS, SHORT_VIDEO, check_statistics, pooled_feature
+from schemas.frames import (
+    POOLED_VIEWS,
+    SHORT_VIDEO,
+    Cuts,
+    Dequantization,
+    check_statistics,
+    own_length,
+    pooled_feature,
+)
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.elements import staging
 from transforms.elements.decoding import dequantized, dequantized_schema
 from transforms.elements.elements import REJECTED, Rejecting, rejected, schema_of, with_schema
 from transforms.elements.staging import PIPELINE
-from transforms.frames.pooling import pool_frames, view_of
+from transforms.frames.pooling import pool_frames
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
@@ -24,10 +32,11 @@ from transforms.io.sources import Source
 class PoolFrames(Rejecting):
     """Computes statistics over the frames of each video, for the whole video and for its halves.
 
-    The input elements are `(split, video)` pairs, as `ReadVideos` gives them. The output has a
-    `("<split>/<view>", record)` pair for each view of each video. Each uint8 [frames, size]
-    feature, such as `rgb`, is replaced by dequantized float32 statistics, such as `mean_rgb`.
-    `num_frames` counts the frames of the view, and all other features pass through unchanged.
+    The input elements are `(split, video)` pairs, as `ReadVideos` and `ReadSequences` give them.
+    The output has a `("<split>/<view>", record)` pair for each view of each video. Each feature of
+    bytes or floats [frames, size], such as `rgb`, is replaced by dequantized float32 statistics,
+    such as `mean_rgb`. `num_frames` counts the first such feature's frames in the view, and all
+    other features pass through unchanged.
 
         with beam.Pipeline() as pipeline:
             (
@@ -41,8 +50,10 @@ class PoolFrames(Rejecting):
         stats: The statistics to compute, among `mean`, `std`, `min`, `max`, `x3`, `std_all` and
             `topK`, such as `top5`.
         views: The views to give, among `all`, `first_half` and `second_half`.
-        short_videos: With `whole`, each half of a video of 10 frames or fewer is the whole video.
-            With `skip`, such a video is left out of the halves.
+        short_videos: With `whole`, a video that is too short to cut goes whole into each half and
+            each part. With `skip`, it is left out of them.
+        short_video_frames: A video of this many frames or fewer is not halved.
+        parts: Adds the views `part0`, `part1` and so on, which cut a video into this many parts.
         schema: The schema of the input videos. It is needed only if no earlier step of the
             pipeline, such as `ReadVideos`, has supplied the schema.
 
@@ -56,6 +67,8 @@ class PoolFrames(Rejecting):
         views: Sequence[str] = POOLED_VIEWS,
         *,
         short_videos: str = "whole",
+        short_video_frames: int = SHORT_VIDEO,
+        parts: int | None = None,
         schema: Schema | None = None,
     ) -> None:
         super().__init__()
@@ -68,7 +81,12 @@ class PoolFrames(Rejecting):
             raise UsageError(f"PoolFrames: the views are among {first_few(POOLED_VIEWS)}.")
         if short_videos not in ("whole", "skip"):
             raise UsageError("PoolFrames: short_videos must be 'whole' or 'skip'.")
-        self._pooling = _Pooling(stats, views, short_videos == "skip")
+        if not isinstance(short_video_frames, int) or short_video_frames < 1:
+            raise UsageError("PoolFrames: short_video_frames must be a whole number from 1.")
+        if parts is not None and (not isinstance(parts, int) or parts < 2):
+            raise UsageError("PoolFrames: parts must be a whole number from 2.")
+        cuts = Cuts(short_video_frames, parts or 0, short_videos == "skip")
+        self._pooling = _Pooling(stats, [*views, *cuts.part_views], cuts)
         self._schema = schema
 
     def expand(self, videos: beam.PCollection) -> Any:
@@ -91,7 +109,7 @@ class _Pooling:
 
     stats: Sequence[str]
     views: Sequence[str]
-    skip_short: bool
+    cuts: Cuts
 
     def features(self, group: Mapping[str, Feature]) -> dict[str, Feature]:
         """Returns the features of the output records, given those of the input videos."""
@@ -99,9 +117,10 @@ class _Pooling:
         if not lists:
             raise UsageError(
                 "PoolFrames needs a raw uint8 feature of the shape (None, size), with one scale "
-                f"and one offset. The schema has: {first_few(group, limit=20)}"
+                "and one offset, or unscaled floats of that shape. "
+                f"The schema has: {first_few(group, limit=20)}"
             )
-        kept = [f for name, f in group.items() if name not in (*lists, "num_frames")]
+        kept = [f for name, f in group.items() if name not in _replaced(lists)]
         pooled = [self._feature(stat, frames) for stat in self.stats for frames in lists.values()]
         return by_name([*kept, Feature("num_frames", "int64"), *pooled])
 
@@ -112,28 +131,33 @@ class _Pooling:
 
         Args:
             lists: The features that hold frames, by name.
-            frames: The video's uint8 [frames, size] values for each of those features.
+            frames: The video's [frames, size] values for each of those features.
         """
         lengths = {name: len(values) for name, values in frames.items()}
-        if len(set(lengths.values())) > 1:
-            detail = ", ".join(f"{name} has {count} frames" for name, count in lengths.items())
+        together = {n: count for n, count in lengths.items() if lists[n].length != own_length(n)}
+        if len(set(together.values())) > 1:
+            detail = ", ".join(f"{name} has {count} frames" for name, count in together.items())
             raise BadRecord("lists of unequal length", detail)
-        first = next(iter(frames.values()))
-        if not len(first):
-            raise BadRecord("no frames", f"{first_few(lengths)}: empty")
-        is_skipped = self.skip_short and len(first) <= SHORT_VIDEO
-        views = [view for view in self.views if view == "all" or not is_skipped]
-        records = {view: {"num_frames": np.int64(len(view_of(first, view)))} for view in views}
+        if empty := [name for name, count in lengths.items() if not count]:
+            raise BadRecord("no frames", f"{first_few(empty)}: empty")
+        first, fewest = next(iter(lengths.values())), min(lengths.values())
+        views = [view for view in self.views if not self.cuts.leaves_out(view, fewest)]
+        records: dict[str, dict[str, Any]] = {}
+        for view in views:
+            start, stop = self.cuts.span(view, first)
+            records[view] = {"num_frames": np.int64(stop - start)}
         for name, feature in lists.items():
             features = by_name([self._feature(stat, feature) for stat in self.stats])
-            pooled = pool_frames([frames[name]], views, self.stats, _dequantization(feature))
+            pooled = pool_frames(
+                [frames[name]], views, self.stats, _dequantization(feature), self.cuts
+            )
             for view, by_stat in pooled.items():
                 columns = dequantized(features, dict(zip(features, by_stat.values())))
                 records[view] |= {key: column[0] for key, column in columns.items()}
         return records
 
     def _feature(self, stat: str, frames: Feature) -> Feature:
-        return pooled_feature(stat, frames.name, frames.fixed_size, *_dequantization(frames))
+        return pooled_feature(stat, frames.name, frames.fixed_size, _dequantization(frames))
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
@@ -142,17 +166,34 @@ def _distinct_names(names: Sequence[str]) -> list[str]:
 
 
 def _frame_lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
-    """Returns the features that can be pooled: uint8 [frames, size] with one scale and offset."""
-    return {
-        name: f
-        for name, f in group.items()
-        if f.varies and len(f.shape) == 2 and f.stored_dtype == "uint8"
-        if np.isscalar(f.scale) and np.isscalar(f.offset)
+    """Returns the features to pool: bytes or floats [frames, size].
+
+    Beside bytes, floats are pooled only if they have a length of their own, as `ReadSequences`
+    gives them. Any others may be boxes or time stamps that a user wants to have passed through.
+    """
+    lists = {name: f for name, f in group.items() if f.varies and len(f.shape) == 2}
+    of_bytes = {
+        name
+        for name, f in lists.items()
+        if f.stored_dtype == "uint8" and np.isscalar(f.scale) and np.isscalar(f.offset)
     }
+    of_floats = {
+        name
+        for name, f in lists.items()
+        if f.staged_dtype.startswith("float") and not f.is_affine
+        if not of_bytes or f.length == own_length(name)
+    }
+    return {name: f for name, f in lists.items() if name in of_bytes | of_floats}
 
 
-def _dequantization(frames: Feature) -> tuple[Any, Any]:
-    return frames.scale, frames.offset
+def _replaced(lists: Mapping[str, Feature]) -> set[str]:
+    """Returns the names of the features that pooling replaces: the frames and their counts."""
+    return {*lists, *map(own_length, lists), "num_frames"}
+
+
+def _dequantization(frames: Feature) -> Dequantization:
+    line: tuple[Any, Any] = (frames.scale, frames.offset)
+    return line if frames.stored_dtype == "uint8" else None
 
 
 def _pool_video(
@@ -174,5 +215,5 @@ def _pool_video(
         ledger.reject(Origin(Source("", PIPELINE, 0), place=staging.place_of(split, video)), fault)
         yield rejected(ledger.rejects[0], keeps_rejects)
         return
-    kept = {name: value for name, value in video.items() if name not in lists}
+    kept = {name: value for name, value in video.items() if name not in _replaced(lists)}
     yield from ((f"{split}/{view}", kept | pooled) for view, pooled in views.items())

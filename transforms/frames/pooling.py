@@ -1,13 +1,14 @@
-"""Computes statistics over a video's frames, for the whole video and for each half."""
+"""Computes statistics over a video's frames, for the whole video and for its other views."""
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from schemas.frames import SHORT_VIDEO
+from schemas.frames import Cuts, Dequantization
 from transforms import kernels
 from transforms.frames import pooling_kernels
+from transforms.frames.float_pooling import FloatPooling
 
 # Up to this many frames, a float32 holds the sum of squared bytes exactly.
 _EXACT_FRAMES = 256
@@ -17,33 +18,38 @@ _VIEWS = ("all", "first_half", "second_half")
 _FROM_SUMS = ("mean", "std", "std_all")
 # For a topK with a larger K than this, sorting is faster than the kernel.
 _MAX_KERNEL_RANKS = 64
-
-
-def view_of(frames: np.ndarray, view: str) -> np.ndarray:
-    """Returns the frames of the view `all`, `first_half` or `second_half`.
-
-    A video of `SHORT_VIDEO` frames or fewer is returned whole for every view.
-    """
-    if view == "all" or len(frames) <= SHORT_VIDEO:
-        return frames
-    half = len(frames) // 2
-    return frames[:half] if view == "first_half" else frames[half:]
+_USUAL_CUTS = Cuts()
 
 
 def pool_frames(
     videos: Sequence[np.ndarray],
     views: Sequence[str],
     statistics: Sequence[str],
-    dequantization: tuple[float, float],
+    dequantization: Dequantization,
+    cuts: Cuts = _USUAL_CUTS,
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Returns `result[view][statistic]` as float32 [videos, ...], for uint8 [frames, size] videos.
+    """Returns `result[view][statistic]` as float32 [videos, ...], for videos of [frames, size].
 
-    `Pooling` describes the arguments and the units of the result.
+    `Pooling` and `FloatPooling` describe the arguments and the units of the result.
     """
-    pooling = Pooling(views, statistics, dequantization, len(videos), videos[0].shape[1])
+    pooling = new_pooling(views, statistics, dequantization, cuts, len(videos), videos[0].shape[1])
     for frames in videos:
         pooling.add(frames)
     return pooling.result()
+
+
+def new_pooling(
+    views: Sequence[str],
+    statistics: Sequence[str],
+    dequantization: Dequantization,
+    cuts: Cuts,
+    capacity: int,
+    size: int,
+) -> "Pooling | FloatPooling":
+    """Returns the pooling for bytes, or that for floats if there is no `dequantization`."""
+    if dequantization is None:
+        return FloatPooling(views, statistics, cuts)
+    return Pooling(views, statistics, dequantization, cuts, capacity, size)
 
 
 class Pooling:
@@ -54,9 +60,10 @@ class Pooling:
     deviation of all three views follow from one pass of exact sums over the two halves.
 
     Args:
-        views: The views to compute, among `all`, `first_half` and `second_half`.
+        views: The views to compute, among `all`, the halves and the parts.
         statistics: The statistics to compute, such as `mean` and `top5`.
         dequantization: The scale and offset that turn a byte into its value.
+        cuts: Which frames each view covers.
         capacity: The largest number of videos that will be added.
         size: The count of bytes in a frame.
     """
@@ -66,19 +73,24 @@ class Pooling:
         views: Sequence[str],
         statistics: Sequence[str],
         dequantization: tuple[float, float],
+        cuts: Cuts,
         capacity: int,
         size: int,
     ) -> None:
         self._views = views
         self._statistics = statistics
         self._dequantization = dequantization
+        self._cuts = cuts
         self._lengths: list[int] = []
-        # The statistics that do not follow from sums get a row for each video.
+        # The statistics that do not follow from the sums of the halves get a row for each video.
         self._rows: dict[tuple[str, str], list[np.ndarray]] = {
-            (view, name): [] for view in views for name in statistics if name not in _FROM_SUMS
+            (view, name): []
+            for view in views
+            for name in statistics
+            if name not in _FROM_SUMS or view not in _VIEWS
         }
         self._sums = self._means_and_stds = None
-        if not views or not {*statistics} & {*_FROM_SUMS}:
+        if not {*views} & {*_VIEWS} or not {*statistics} & {*_FROM_SUMS}:
             return
         if kernels.in_use() and "std_all" not in statistics:
             # The axes are the view, the statistic (mean or std), the video and the channel.
@@ -92,20 +104,23 @@ class Pooling:
         index, half = len(self._lengths), len(frames) // 2
         self._lengths.append(len(frames))
         if self._means_and_stds is not None:
-            is_short = len(frames) <= SHORT_VIDEO
+            is_short = len(frames) <= self._cuts.short_frames
             pooling_kernels.means_and_spreads(frames, is_short, self._means_and_stds, index)
         elif self._sums is not None:
             _add_sums(frames[:half], self._sums[0, :, index])
             _add_sums(frames[half:], self._sums[1, :, index])
         for (view, name), rows in self._rows.items():
-            rows.append(_from_frames(view_of(frames, view), name, self._dequantization))
+            start, stop = self._cuts.span(view, len(frames))
+            rows.append(_from_frames(frames[start:stop], name, self._dequantization))
 
     def result(self) -> dict[str, dict[str, np.ndarray]]:
         """Returns `result[view][statistic]` as float32 [videos, ...], for the videos added."""
         count = len(self._lengths)
         if self._sums is not None:
             sums_by_view = _sums_by_view(
-                np.array(self._lengths, np.float64), self._sums[:, :, :count]
+                np.array(self._lengths, np.float64),
+                self._sums[:, :, :count],
+                self._cuts.short_frames,
             )
 
         def column(view: str, name: str) -> np.ndarray:
@@ -118,13 +133,15 @@ class Pooling:
         return {v: {name: column(v, name) for name in self._statistics} for v in self._views}
 
 
-def _sums_by_view(lengths: np.ndarray, sums: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
+def _sums_by_view(
+    lengths: np.ndarray, sums: np.ndarray, short_frames: int
+) -> dict[str, tuple[np.ndarray, ...]]:
     """Returns each view's counts of frames [videos, 1], sums and sums of squares [videos, size].
 
     `sums` is float64 [half, power, videos, size]. For a short video, both of its halves are
     overwritten with the sums of the whole video.
     """
-    counts, short = lengths[:, None], lengths <= SHORT_VIDEO
+    counts, short = lengths[:, None], lengths <= short_frames
     whole = sums[0] + sums[1]
     sums[:, :, short] = whole[:, short]
     return {
@@ -166,7 +183,11 @@ def _std(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarra
 def _from_frames(
     frames: np.ndarray, statistic: str, dequantization: tuple[float, float]
 ) -> np.ndarray:
-    """Returns `min`, `max`, `x3` or `topK` of one view's uint8 [frames, size]."""
+    """Returns a statistic of one view's uint8 [frames, size]."""
+    if statistic in _FROM_SUMS:
+        sums = np.zeros((2, 1, frames.shape[1]))
+        _add_sums(frames, sums[:, 0])
+        return np.asarray(_from_sums(statistic, np.full((1, 1), float(len(frames))), *sums)[0])
     if statistic in ("min", "max"):
         return np.asarray(getattr(frames, statistic)(axis=0))
     if statistic == "x3":

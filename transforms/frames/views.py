@@ -1,19 +1,25 @@
-"""Turns YouTube-8M records into batches, with a split of its own for each view of the videos."""
+"""Turns videos into batches, with a split of its own for each view of the videos."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from schemas import splits
 from schemas.errors import BadRecord
-from schemas.frames import POOLED_VIEWS, SEGMENT_FRAMES, SEGMENT_LISTS, SHORT_VIDEO, carried_feature
+from schemas.frames import (
+    SEGMENT_FRAMES,
+    SEGMENT_LISTS,
+    Cuts,
+    Dequantization,
+    carried_feature,
+    own_length,
+)
 from shardmill.format.protos import kind_of
 from transforms import columns as cols
-from transforms.decode import sampling
 from transforms.decode.decoder import BATCH_BYTES, Batch
-from transforms.frames.pooling import Pooling, pool_frames, view_of
+from transforms.frames.float_pooling import FloatPooling
+from transforms.frames.pooling import Pooling, new_pooling, pool_frames
 from transforms.io.ledger import Ledger, Origin
 
 # A batch has about this many pooled values in each view. A topK counts as a single statistic.
@@ -24,30 +30,30 @@ VIDEO_LENGTHS = "videos by length"
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    """One parsed record.
+    """One decoded video, or any other sequence of frames.
 
     Attributes:
-        labels: The class indices as int64 [labels].
-        clip_times: AudioSet's start and end time in seconds, by name.
-        values: Each feature list as uint8 [frames, size]. For a video-level record, each pooled
-            feature as float32 [size].
+        fields: The values that go into every view, such as `id` and `labels`, by feature.
+        values: Each feature list as [frames, size]. For a video-level record, each pooled feature
+            as float32 [size].
         context: The record's other context features, which are carried over to the output.
+        size: Roughly how many bytes the video takes, with its frames.
     """
 
-    id: bytes
-    labels: np.ndarray
-    clip_times: dict[str, float]
+    fields: dict[str, Any]
     values: dict[str, np.ndarray]
     context: dict[str, Any]
-
-    @property
-    def key(self) -> str:
-        """The id as text, whose hash decides on sampling and holding out."""
-        return self.id.decode(errors="surrogateescape")
+    size: int = 0
 
     @property
     def num_frames(self) -> int:
+        """The number of frames of the first feature list."""
         return len(next(iter(self.values.values())))
+
+    @property
+    def fewest_frames(self) -> int:
+        """The number of frames of the shortest feature list."""
+        return min(map(len, self.values.values()))
 
 
 _Rows = Sequence[tuple[Origin, Video]]
@@ -55,58 +61,52 @@ _Rows = Sequence[tuple[Origin, Video]]
 
 @dataclasses.dataclass(frozen=True)
 class ViewMaker:
-    """Parses videos, pools their frames, and gives the batches of every view.
+    """Pools the frames of videos, and gives the batches of every view.
 
     Attributes:
-        sizes: The count of values in a frame of each feature.
-        frame_level: Whether the videos hold frames, and not features that are already pooled.
-        parse: Turns a serialized record into a video.
+        sizes: The count of values in a frame of each feature list.
+        dequantizations: What the values of each feature list stand for.
         analyzed: The names of the analyzed features of all views. A context feature with one of
             these names is stored with the prefix `source_`.
-        views: The views to give, among `schemas.frames.VIEWS`.
+        views: The views to give, among `schemas.frames.VIEWS` and the parts.
         statistics: The statistics to compute over the frames, such as `mean`.
-        dequantization: The scale and offset that turn a byte into its value.
-        skip_short: Whether a short video is left out of the halves, instead of used whole in each.
+        cuts: Which frames each view covers.
         ledger: Receives the videos that are rejected or skipped.
-        holdout: The values of `--holdout`, such as `eval=0.1`.
-        sample: The share of the videos to keep, or None to keep all.
+        num_classes: A label from this number on makes a bad record.
+        frame_level: Whether the videos hold frames, and not features that are already pooled.
+        own_lengths: Whether each feature list has a length of its own in the view `frames`.
     """
 
-    sizes: dict[str, int]
-    frame_level: bool
-    parse: Callable[[bytes], Video]
+    sizes: Mapping[str, int]
+    dequantizations: Mapping[str, Dequantization]
     analyzed: Collection[str]
     views: Sequence[str]
     statistics: Sequence[str]
-    dequantization: tuple[float, float]
-    skip_short: bool
+    cuts: Cuts
     ledger: Ledger
-    holdout: Sequence[str] = ()
-    sample: float | None = None
+    num_classes: int | None = None
+    frame_level: bool = True
+    own_lengths: bool = False
 
-    def batches(self, split: str, records: Iterable[tuple[Origin, bytes]]) -> Iterator[Batch]:
-        """Yields batches of the splits `<split>/<view>`, from serialized records of `split`.
-
-        A video that `holdout` moves goes to the views of its new split instead.
-        """
-        open_batches: dict[str, _OpenBatch] = {}  # There is one for each final split.
-        for origin, data in records:
+    def batches(self, videos: Iterable[tuple[str, Origin, Video]]) -> Iterator[Batch]:
+        """Yields batches of the splits `<split>/<view>`, given each video with its final split."""
+        open_batches: dict[str, _OpenBatch] = {}  # There is one for each split.
+        for split, origin, video in videos:
             try:
-                video = self.parse(data)
+                self._check_labels(video)
                 if not self._is_wanted(video):
                     continue
             except BadRecord as fault:
                 self.ledger.reject(origin, fault)
                 continue
-            final_split = splits.held_out(split, video.key, self.holdout)
             kinds = _context_kinds(video)
-            if final_split in open_batches and not open_batches[final_split].has_room_for(kinds):
-                yield from self._all_views(final_split, open_batches.pop(final_split))
-            if final_split not in open_batches:
-                open_batches[final_split] = self._new_batch(kinds)
-            open_batches[final_split].add(origin, video, len(data))
-        for final_split, open_batch in open_batches.items():
-            yield from self._all_views(final_split, open_batch)
+            if split in open_batches and not open_batches[split].has_room_for(kinds):
+                yield from self._all_views(split, open_batches.pop(split))
+            if split not in open_batches:
+                open_batches[split] = self._new_batch(kinds)
+            open_batches[split].add(origin, video)
+        for split, open_batch in open_batches.items():
+            yield from self._all_views(split, open_batch)
 
     def _new_batch(self, kinds: dict[str, Any]) -> "_OpenBatch":
         sizes = self.sizes if self.frame_level else {}
@@ -114,7 +114,9 @@ class ViewMaker:
         capacity = min(_BATCH_VALUES // max(values, 1) + 1, 1024)
         views = self._pooled_views
         poolings = {
-            name: Pooling(views, self.statistics, self.dequantization, capacity, size)
+            name: new_pooling(
+                views, self.statistics, self.dequantizations[name], self.cuts, capacity, size
+            )
             for name, size in sizes.items()
         }
         keeps_values = not self.frame_level or len(views) < len(self.views)
@@ -122,32 +124,38 @@ class ViewMaker:
 
     @property
     def _pooled_views(self) -> list[str]:
-        return [view for view in self.views if view in POOLED_VIEWS]
+        return [view for view in self.views if view not in ("frames", "segments")]
+
+    def _check_labels(self, video: Video) -> None:
+        """Raises `BadRecord` if a label does not fit `--num-classes`."""
+        if not self.num_classes:
+            return
+        for label in np.ravel(video.fields.get("labels", video.fields.get("label", ()))):
+            if label >= self.num_classes:
+                detail = f"{label} is not below --num-classes {self.num_classes}"
+                raise BadRecord("label out of range", detail)
 
     def _is_wanted(self, video: Video) -> bool:
         """Returns whether any view gets a record from the video, and counts it in the ledger."""
-        if not splits.is_sampled(video.key, self.sample):
-            self.ledger.skip(sampling.SKIPPED)
-            return False
         if not self.frame_level:
             return True
+        cuts, count = self.cuts, video.fewest_frames
         segments = _segments(video) if "segments" in self.views else []
         has_halves = "first_half" in self.views or "second_half" in self.views
-        is_short = video.num_frames <= SHORT_VIDEO
+        is_short = count <= cuts.short_frames
         self.ledger.observe(VIDEO_LENGTHS, "short" if is_short else "long")
         if has_halves and is_short:
-            fate = "left out of the halves" if self.skip_short else "whole in each half"
-            self.ledger.note(f"short videos ({SHORT_VIDEO} frames or fewer) {fate}")
+            fate = "left out of the halves" if cuts.skip_short else "whole in each half"
+            self.ledger.note(f"short videos ({cuts.short_frames} frames or fewer) {fate}")
+        if count < cuts.parts:
+            fate = "left out of the parts" if cuts.skip_short else "whole in each part"
+            self.ledger.note(f"short videos (fewer than {cuts.parts} frames) {fate}")
         if segments or any(
-            self._is_in_view(video, view) for view in self.views if view != "segments"
+            not cuts.leaves_out(view, count) for view in self.views if view != "segments"
         ):
             return True
         self.ledger.skip("too short to halve" if has_halves else "without rated segments")
         return False
-
-    def _is_in_view(self, video: Video, view: str) -> bool:
-        """Returns False if the view is a half and the video is skipped for being short."""
-        return not (self.skip_short and view.endswith("_half") and video.num_frames <= SHORT_VIDEO)
 
     def _all_views(self, split: str, open_batch: "_OpenBatch") -> Iterator[Batch]:
         """Yields a batch for each view in which any of the collected videos has a record."""
@@ -158,12 +166,15 @@ class ViewMaker:
             yield self._batch(f"{split}/all", rows, unpooled)
             return
         if "frames" in self.views:
-            lengths = [video.num_frames for video in videos]
-            yield self._batch(f"{split}/frames", rows, unpooled | {"num_frames": lengths})
+            lengths = {"num_frames": [video.num_frames for video in videos]}
+            if self.own_lengths:
+                lengths |= {own_length(name): list(map(len, own)) for name, own in unpooled.items()}
+            yield self._batch(f"{split}/frames", rows, unpooled | lengths)
         pooled = {name: pooling.result() for name, pooling in open_batch.poolings.items()}
+        counts = [video.fewest_frames for video in videos]
         for view in self._pooled_views:
-            columns = _pooled_columns(videos, view, pooled)
-            kept = [index for index, video in enumerate(videos) if self._is_in_view(video, view)]
+            columns = _pooled_columns(videos, view, pooled, self.cuts)
+            kept = [at for at, count in enumerate(counts) if not self.cuts.leaves_out(view, count)]
             if kept:
                 columns = cols.take(columns, kept) if len(kept) < len(rows) else columns
                 yield self._batch(f"{split}/{view}", [rows[index] for index in kept], columns)
@@ -179,9 +190,9 @@ class ViewMaker:
                 frames = {n: v[start : start + SEGMENT_FRAMES] for n, v in video.values.items()}
                 # A score of 0 means that the rater found the class absent from the segment.
                 labels = np.array([label] if score >= 0.5 else [], np.int64)
-                segment = Video(video.id, labels, video.clip_times, frames, context)
+                segment = Video(video.fields | {"labels": labels}, frames, context)
                 parts.append((origin._replace(part=index), segment))
-                ratings.append((label, score, start, end, video.labels))
+                ratings.append((label, score, start, end, video.fields["labels"]))
         if parts:
             names = ("segment_label", "segment_score", "segment_start_time", "segment_end_time")
             rated = dict(zip((*names, "video_labels"), zip(*ratings, strict=True), strict=True))
@@ -189,17 +200,17 @@ class ViewMaker:
             pooled = {}
             for name in self.sizes:
                 values = [segment.values[name] for segment in segments]
-                pooled[name] = pool_frames(values, ["all"], self.statistics, self.dequantization)
-            yield self._batch(split, parts, _pooled_columns(segments, "all", pooled) | rated)
+                pooled[name] = pool_frames(
+                    values, ["all"], self.statistics, self.dequantizations[name]
+                )
+            yield self._batch(
+                split, parts, _pooled_columns(segments, "all", pooled, self.cuts) | rated
+            )
 
     def _batch(self, split: str, rows: _Rows, own: dict[str, Any]) -> Batch:
-        """Returns a batch of a view's `own` columns, with the videos' ids, labels and context."""
+        """Returns a batch of a view's `own` columns, with the videos' fields and context."""
         videos = [video for _, video in rows]
-        columns = own | {
-            "id": [video.id for video in videos],
-            "labels": [video.labels for video in videos],
-            **{name: [video.clip_times[name] for video in videos] for name in videos[0].clip_times},
-        }
+        columns = own | {name: [v.fields[name] for v in videos] for name in videos[0].fields}
         extra = {}
         for name, dtype in _context_kinds(videos[0]).items():
             # Names can clash: YouTube-8M's feature extractor puts a `mean_rgb` into the context.
@@ -224,7 +235,7 @@ class _OpenBatch:
 
     kinds: dict[str, Any]
     capacity: int
-    poolings: dict[str, Pooling]
+    poolings: dict[str, Pooling | FloatPooling]
     keeps_values: bool
     rows: list[tuple[Origin, Video]] = dataclasses.field(default_factory=list)
     size: int = 0
@@ -234,27 +245,30 @@ class _OpenBatch:
         has_room = len(self.rows) < self.capacity and self.size <= 2 * BATCH_BYTES
         return has_room and kinds == self.kinds
 
-    def add(self, origin: Origin, video: Video, size: int) -> None:
-        """Pools a video and adds it to the batch. `size` is the record's size in bytes."""
+    def add(self, origin: Origin, video: Video) -> None:
+        """Pools a video and adds it to the batch."""
+        size = video.size
         for name, pooling in self.poolings.items():
             pooling.add(video.values[name])
         if not self.keeps_values:
             # Freeing the frames lets the next record reuse memory that is in the processor's cache.
             # An empty array takes their place, so that the count of frames is still known.
             for name, frames in video.values.items():
-                size -= frames.size
+                size -= frames.nbytes
                 video.values[name] = np.empty((len(frames), 0), np.uint8)
         self.rows.append((origin, video))
         self.size += size
 
 
-def _pooled_columns(videos: Sequence[Video], view: str, pooled: dict[str, Any]) -> dict[str, Any]:
+def _pooled_columns(
+    videos: Sequence[Video], view: str, pooled: dict[str, Any], cuts: Cuts
+) -> dict[str, Any]:
     """Returns a view's `num_frames` and its columns of statistics, such as `mean_rgb`.
 
     `pooled` holds the result of `Pooling` for each feature list.
     """
-    first = next(iter(pooled))
-    lengths = np.array([len(view_of(video.values[first], view)) for video in videos])
+    spans = (cuts.span(view, video.num_frames) for video in videos)
+    lengths = np.array([stop - start for start, stop in spans])
     return {"num_frames": lengths} | {
         f"{statistic}_{name}": values
         for name, by_view in pooled.items()

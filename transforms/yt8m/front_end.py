@@ -14,14 +14,16 @@ from transforms.yt8m.videos import Layout
 
 
 @dataclasses.dataclass(frozen=True)
-class ViewDecoder(ViewPooler):
+class ViewDecoder:
     """Computes one view with TensorFlow, as `views.ViewMaker` computes it with NumPy.
 
     Attributes:
         layout: The features that the input records hold.
+        pooler: Pools the frames of the view.
     """
 
     layout: Layout
+    pooler: ViewPooler
 
     def __call__(self, records: tf.Tensor) -> dict[str, Any]:
         """Returns the features for a batch of serialized records.
@@ -36,17 +38,12 @@ class ViewDecoder(ViewPooler):
             with required(counts == 0, "a frame-level record, and the data set is video-level"):
                 return {name: tf.identity(values) for name, values in context.items()}
         frames = self._frames(lists)
+        if self.pooler.view != "segments":
+            return context | self.pooler(frames)
         video = next(iter(frames.values()))
-        counts, starts = video.row_lengths(), video.row_starts()
-        if self.view == "frames":
-            return context | frames | {"num_frames": counts}
-        if self.view == "segments":
-            context, starts, counts = _segments(context, starts, counts)
-        elif self.view != "all":
-            starts, counts = self._half(starts, counts)
+        context, starts, counts = _segments(context, video.row_starts(), video.row_lengths())
         for name, values in frames.items():
-            pooled = self._pooled(values.flat_values, starts, counts)
-            context |= {f"{statistic}_{name}": pooled[statistic] for statistic in pooled}
+            context |= self.pooler.pooled(name, values.flat_values, starts, counts)
         return context | {"num_frames": counts}
 
     def _parsed(self, records: tf.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -61,7 +58,7 @@ class ViewDecoder(ViewPooler):
         if not layout.frame_level:
             wanted |= {n: tf.io.FixedLenFeature([layout.sizes[n]], tf.float32) for n in names}
             names = [pooled_list(name) or name for name in names]
-        if self.view == "segments":
+        if self.pooler.view == "segments":
             for name, dtype in SEGMENT_LISTS.items():
                 wanted[name] = tf.io.RaggedFeature(tf.as_dtype(dtype), row_splits_dtype=tf.int64)
         steps = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)

@@ -131,7 +131,7 @@ def parse_video(data: bytes, layout: Layout) -> Video:
             name: _pop_feature(context, name, "float32", n) for name, n in layout.sizes.items()
         }
         context = {name: rest for name, rest in context.items() if name not in pooled}
-    return Video(video_id, labels, times, values, context)
+    return Video({"id": video_id, "labels": labels, **times}, values, context, len(data))
 
 
 def _layout_of(data: bytes) -> Layout:

@@ -24,7 +24,9 @@ def test_every_statistic_of_every_view_is_within_1e_5_of_float64(quantized_range
         video[:, :3] = [255, 127, 0]  # constant; 127 is nearly 0 when dequantized
         video[1:, 3] = 254  # all but constant
     pooled = pool_frames(videos, POOLED_VIEWS, STATISTICS, dequantization(*quantized_range))
-    features = frame_level_groups({"rgb": 32}, [], ["all"], STATISTICS, quantized_range)["*/all"]
+    features = frame_level_groups(
+        {"rgb": 32}, [], ["all"], STATISTICS, {"rgb": dequantization(*quantized_range)}
+    )["*/all"]
     for index, video in enumerate(videos):
         whole, half = dequantized(video, *quantized_range), len(video) // 2
         halves = (whole, whole) if len(video) <= 10 else (whole[:half], whole[half:])

@@ -1,0 +1,1 @@
+"""Decodes sequences from NumPy, HDF5, Parquet and TFRecord files for `shardmill sequences`."""
