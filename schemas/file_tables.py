@@ -209,7 +209,7 @@ class FileTables:
         return [json.loads(text or "{}") for text in self.earlier.get(path, (None, None))]
 
     def _ids_in(self, path: str) -> list[str]:
-        """Returns a file's ids. Of a file that has left the input, those that had rows are known."""
+        """Returns a file's ids. If it has left the input, these are the ids that had rows."""
         described, listed = self._earlier_by_id(path)
         return list(dict.fromkeys([*self.ids.get(path, ()), *described, *listed]))
 

@@ -223,7 +223,7 @@ def test_folders_and_names_give_splits_but_no_classes(tmp_path):
     archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path / "in")
     result = decoded(Sequences, archive, views="all", name_pattern="{label}/*")
     assert [record["label"] for record in result.splits["test/all"]] == [b"dog"]
-    assert result.unused == ["val.h5"]
+    assert result.unused == [f"{archive}: val.h5"]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,8 +1,8 @@
 """Gives records the labels, splits and groups that file names, tables and options say they have.
 
 This works for any job that reads files. It wraps the job's `decode`: before it, each file is looked
-up, and after it, the records get their fields and their final splits. A job whose files hold records
-with ids places each record itself, with `given_to`, `label_value` and `final_split`.
+up, and after it, the records get their fields and their final splits. A job whose files hold
+records with ids places each record itself, with `given_to`, `label_value` and `final_split`.
 """
 
 import dataclasses

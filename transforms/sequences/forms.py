@@ -304,7 +304,7 @@ def _record_entries(
             ledger.reject(origin, BadRecord("not a SequenceExample", str(error)))
             continue
         context: dict[str, Any] = {n: v for n, v in features.items() if v is not None}
-        ids = next((context.pop(key) for key in _ID_KEYS if key in context), ())
+        ids: Any = next((context.pop(key) for key in _ID_KEYS if key in context), [])
         fields = {}
         if protos.kind_of(context.get("labels")) == "int64":
             fields["labels"] = _as_field("labels", context.pop("labels").tolist())

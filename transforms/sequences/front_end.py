@@ -20,7 +20,10 @@ def for_sequences(layout: Layout, pooler: ViewPooler) -> FrontEnd:
         dtype = "float32" if layout.dtypes[name] == "float16" else layout.dtypes[name]
         dense[name] = tf.TensorSpec([None, None, size], dtype, name)
         ragged[name] = tf.RaggedTensorSpec([None, None, size], dtype, ragged_rank=1)
-    alone = [*dense.values(), *ragged.values()] if len(dense) == 1 else []
+    specs: list[Any] = [dense, ragged]
+    if len(layout.sizes) == 1:
+        # A loaded model tries the specs in order, and fails if it holds a dict to a ragged spec.
+        specs = [*dense.values(), *specs, *ragged.values()]
 
     def decode(batch: Any) -> dict[str, Any]:
         given = batch if isinstance(batch, dict) else dict.fromkeys(layout.sizes, batch)
@@ -32,7 +35,7 @@ def for_sequences(layout: Layout, pooler: ViewPooler) -> FrontEnd:
                 features[own_length(name)] = values.row_lengths()
         return features
 
-    return FrontEnd([*alone, dense, ragged], decode)
+    return FrontEnd(specs, decode)
 
 
 def _checked(batch: dict[str, Any]) -> dict[str, Any]:
