@@ -132,7 +132,7 @@ class Placing(JobDefinition):
         if options.folds or options.stratify:
             plan = self._dealer().with_deal(plan, self.previous_schema if options.append else None)
             is_append = bool(options.append and self.previous_schema)
-            notices = _about_the_deal(plan.schema.deal or Deal(), is_append)
+            notices = about_the_deal(plan.schema.deal or Deal(), is_append)
             plan = dataclasses.replace(plan, notices=[*plan.notices, *notices])
         return plan
 
@@ -255,7 +255,7 @@ def _files_at(path: str, option: str, output: str) -> list[Source]:
     return named or found
 
 
-def _about_the_deal(deal: Deal, is_append: bool) -> Iterator[str]:
+def about_the_deal(deal: Deal, is_append: bool) -> Iterator[str]:
     """Yields a notice that says what each fold tests, or that the records go by chance."""
     if deal.fold_of_group:
         tested = enumerate(deal.groups_by_fold())

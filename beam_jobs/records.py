@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs.job import Job, Plan
-from beam_jobs.placing import _about_the_deal
+from beam_jobs.placing import about_the_deal
 from schemas import splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, first_few
@@ -140,7 +140,8 @@ class Records(Job):
         placement = Placement(None, self.holdout, self.assign, self.stratify)
         dealer = Dealer(self, placement, self.folds, self.stratify)
         plan = dealer.with_deal(plan, self.previous_schema if self.append else None)
-        notices = _about_the_deal(plan.schema.deal or Deal(), self.stratify)
+        is_append = bool(self.append and self.previous_schema)
+        notices = about_the_deal(plan.schema.deal or Deal(), is_append)
         return dataclasses.replace(plan, notices=[*plan.notices, *notices])
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:

@@ -188,7 +188,7 @@ def _rows_of_table(
                 trimmed = {name: unquoted(value) for name, value in row.values.items()}
                 row.recorded = {n: v for n, v in trimmed.items() if v != row.values[n]}
             if has_label_lists and "labels" in entry.cells:
-                names = _label_names(entry.cells["labels"], separator)
+                names = label_names(entry.cells["labels"], separator)
                 row.values["labels"] = json.dumps(names, ensure_ascii=False)
         except ValueError as error:
             if entry.is_remark:
@@ -387,7 +387,7 @@ def label_list_warnings(rows: Iterable[Row]) -> Iterator[DataWarning]:
         yield DataWarning("label_lists", message, len(lists))
 
 
-def _label_names(cell: Any, separator: str) -> list[str]:
+def label_names(cell: Any, separator: str) -> list[str]:
     """Returns the names in a cell of `labels`, without repeats, or raises `ValueError`."""
     text = as_text(cell)
     items = cell if isinstance(cell, list) else _printed_list(text)

@@ -195,7 +195,7 @@ def as_array(name: str, cell: Any) -> np.ndarray:
 def label_names(name: str, cell: str, separator: str) -> list[str]:
     """Returns the labels that a cell of text lists, by the rules of `--metadata`."""
     try:
-        return metadata._label_names(cell, separator)
+        return metadata.label_names(cell, separator)
     except ValueError as error:
         raise BadRecord("not a list of labels", f"{name!r}: {error}") from None
 

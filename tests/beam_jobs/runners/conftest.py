@@ -63,6 +63,8 @@ def job_inputs(tmp_path_factory):
     synthetic.write_videos(paths["yt8m"], 4, 6)
     paths["records"] = folder / "flowers.csv"
     synthetic.demo_flowers(paths["records"])
+    paths["sequences"] = folder / "features.parquet"
+    synthetic.demo_sequences(paths["sequences"])
     synthetic.write_har(paths["har"], 60)
     synthetic.write_clips(paths["audio"], 16)
     synthetic.write_tiles(paths["sentinel2"], 6)

@@ -82,7 +82,7 @@ def test_a_wheel_from_git_runs_the_demo_outside_the_checkout(tmp_path):
         tmp_path / "elsewhere", {"schemas.py": "raise SystemExit('not to be run')"}
     )
     done = command("demo", program=(python.with_name("shardmill"),), cwd=folder)
-    assert done.stdout.count("Wrote ") == 4 and "[8, 46, 24, 24, 4]" in done.stdout
+    assert done.stdout.count("Wrote ") == len(registry.JOBS) and "[8, 46, 24, 24, 4]" in done.stdout
     assert done.stderr == ""
     assert (
         "OK"
