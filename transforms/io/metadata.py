@@ -178,8 +178,7 @@ def _rows_of_table(
         fault = "the list names no files" if option.is_list else "the table has no rows"
         raise JobError(f"{table.source}: {fault}.")
     certain = [entry for entry in entries if not entry.is_remark] or entries
-    all_labels = "".join(as_text(entry.cells.get("labels")) for entry in certain)
-    separator = next((mark for mark in ";|" if mark in all_labels), ",")
+    separator = label_separator(as_text(entry.cells.get("labels")) for entry in certain)
     rows = []
     for entry in entries:
         try:
@@ -385,6 +384,12 @@ def label_list_warnings(rows: Iterable[Row]) -> Iterator[DataWarning]:
             "record several labels, name the column with --columns labels=COLUMN."
         )
         yield DataWarning("label_lists", message, len(lists))
+
+
+def label_separator(cells: Iterable[str]) -> str:
+    """Returns the mark between the names in a column of labels. Names may contain commas."""
+    text = "".join(cells)
+    return next((mark for mark in ";|" if mark in text), ",")
 
 
 def label_names(cell: Any, separator: str) -> list[str]:

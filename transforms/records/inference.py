@@ -11,6 +11,7 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, first_few
 from shardmill.format.features import Feature
 from shardmill.format.inference import SAMPLE_BYTES, SAMPLE_RECORDS, FeatureSummary
+from transforms.io import metadata
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.metadata import as_meant
 from transforms.io.sources import Source
@@ -56,7 +57,7 @@ def inferred_schema(rows: Sequence[Row], choices: Choices) -> Schema:
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
     _check_names_exist(names, choices, rows[0].origin.source)
     label_cells = (row.cells.get(choices.roles.get("labels", "")) for row in rows)
-    separator = ";" if any(isinstance(c, str) and ";" in c for c in label_cells) else ","
+    separator = metadata.label_separator(cell for cell in label_cells if isinstance(cell, str))
 
     features, labels_are_names = [], False
     for name in names:
