@@ -117,7 +117,7 @@ def frame_level_groups(
         views: The views to write.
         statistics: The statistics that the pooled views and `segments` have for each feature list.
         dequantizations: What the values of each feature list stand for.
-        own_lengths: Whether each feature list has a length of its own in the view `frames`.
+        own_lengths: Whether each feature list after the first has its own length in `frames`.
     """
     common = [*context, Feature("num_frames", "int64")]
     pooled = [
@@ -127,13 +127,14 @@ def frame_level_groups(
     ]
     frames = []
     for name, size in sizes.items():
-        length = own_length(name) if own_lengths else "num_frames"
+        has_own_length = own_lengths and name != next(iter(sizes))
+        length = own_length(name) if has_own_length else "num_frames"
         feature = Feature(name, shape=(None, size), axes=("time", "channel"), length=length)
         if line := dequantizations[name]:
             feature = dataclasses.replace(
                 feature, encoding="raw", stored_dtype="uint8", scale=line[0], offset=line[1]
             )
-        frames += [feature, Feature(length, "int64")] if own_lengths else [feature]
+        frames += [feature, Feature(length, "int64")] if has_own_length else [feature]
     segment = [
         Feature("segment_label", "int64"),
         Feature("segment_score", analyzed=False),

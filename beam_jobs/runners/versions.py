@@ -9,7 +9,7 @@ _LIBRARIES = (
     *("apache-beam", "tensorflow", "tensorflow-transform", "tensorflow-metadata", "tfx-bsl"),
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
     *("soundfile", "soxr", "av", "rasterio", "pyogrio", "shapely", "pillow", "ml-dtypes"),
-    *("numba", "cattrs", "xxhash", "beautifulsoup4", "charset-normalizer"),
+    *("numba", "cattrs", "xxhash", "beautifulsoup4", "charset-normalizer", "openpyxl", "h5py"),
     *("gcsfs", "s3fs", "aiobotocore", "botocore"),  # each aiobotocore needs a certain botocore
 )
 

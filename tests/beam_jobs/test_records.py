@@ -334,3 +334,21 @@ def test_a_large_file_is_divided(tmp_path, monkeypatch, name):
     result = decoded(Records, tmp_path)
     assert len(result.plan.sources) > 2
     assert column(result, "n") == list(range(500))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "message"),
+    [
+        ([0, 1, 0], {"columns": "labels=y"}, "look like a multi-hot vector"),
+        ([[1.0, 2, 3], [4, 5, 6]], {"shape": "y=3,2"}, "'y' has the shape [2, 3]"),
+    ],
+)
+def test_a_list_is_not_given_another_meaning(tmp_path, cell, options, message):
+    parquet.write_table(pa.table({"x": [1.0], "y": [cell]}), tmp_path / "a.parquet")
+    assert message in decoded(Records, tmp_path, **options).rejects[0]
+
+
+def test_a_column_of_only_bad_cells_names_the_first(tmp_path):
+    parquet.write_table(pa.table({"y": [[[1, 2], [3]]]}), tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match="the lists within 'y' differ in length"):
+        decoded(Records, tmp_path)

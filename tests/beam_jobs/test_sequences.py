@@ -384,3 +384,11 @@ def test_pool_frames_takes_floats(tmp_path):
     with pipeline() as p:
         sequences = p | ReadSequences(save(tmp_path, "npz", {"v": arrays}))
         assert_that(sequences | PoolFrames(["mean"], parts=3, short_video_frames=7), check)
+
+
+def test_own_columns_in_any_case_and_no_multi_hot_vectors(tmp_path):
+    columns = {"Labels": [[2], [0, 1, 0]], "Split": ["test", "train"]}
+    save(tmp_path, "parquet", clips(2), **columns)
+    result = decoded(Sequences, tmp_path, views="all")
+    assert result.counts == {"test/all": 1} and list(result.splits["test/all"][0]["labels"]) == [2]
+    assert "look like a multi-hot vector" in result.rejects[0]

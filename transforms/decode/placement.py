@@ -316,6 +316,10 @@ def _label(text: str, schema: Schema) -> str | int:
     if text in (schema.classes or ()):
         return list(schema.classes or ()).index(text)
     if not text.isdecimal() or len(text) > 9:
-        known = first_few(schema.classes, limit=12) if schema.classes else "whole numbers"
+        known = (
+            first_few(schema.classes, limit=12)
+            if schema.classes
+            else "the class indices 0, 1, 2 and so on"
+        )
         raise BadRecord("unknown class", f"{text!r} is not among {known}")
     return int(text)

@@ -177,11 +177,12 @@ def _frame_lists(group: Mapping[str, Feature]) -> dict[str, Feature]:
         for name, f in lists.items()
         if f.stored_dtype == "uint8" and np.isscalar(f.scale) and np.isscalar(f.offset)
     }
+    has_own_lengths = any(f.length == own_length(name) for name, f in lists.items())
     of_floats = {
         name
         for name, f in lists.items()
         if f.staged_dtype.startswith("float") and not f.is_affine
-        if not of_bytes or f.length == own_length(name)
+        if not of_bytes or has_own_lengths
     }
     return {name: f for name, f in lists.items() if name in of_bytes | of_floats}
 

@@ -74,7 +74,7 @@ class ViewMaker:
         ledger: Receives the videos that are rejected or skipped.
         num_classes: A label from this number on makes a bad record.
         frame_level: Whether the videos hold frames, and not features that are already pooled.
-        own_lengths: Whether each feature list has a length of its own in the view `frames`.
+        own_lengths: Whether each feature list after the first has its own length in `frames`.
     """
 
     sizes: Mapping[str, int]
@@ -168,7 +168,8 @@ class ViewMaker:
         if "frames" in self.views:
             lengths = {"num_frames": [video.num_frames for video in videos]}
             if self.own_lengths:
-                lengths |= {own_length(name): list(map(len, own)) for name, own in unpooled.items()}
+                others = list(self.sizes)[1:]
+                lengths |= {own_length(name): list(map(len, unpooled[name])) for name in others}
             yield self._batch(f"{split}/frames", rows, unpooled | lengths)
         pooled = {name: pooling.result() for name, pooling in open_batch.poolings.items()}
         counts = [video.fewest_frames for video in videos]

@@ -406,12 +406,17 @@ def label_names(cell: Any, separator: str) -> list[str]:
     if items is None or any(isinstance(item, list | dict) for item in items):
         raise ValueError(f"the labels {text[:60]!r} are not a plain, whole list of names.")
     names = [_checked_name(as_text(item), "label") for item in items]
+    check_is_not_multi_hot(names)
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def check_is_not_multi_hot(names: Sequence[str]) -> None:
+    """Raises `ValueError` for labels such as `[0, 1, 0]`, which do not mean classes 0 and 1."""
     if {*names} <= {"0", "1", "true", "false"} and len({*names}) < len(names):
         raise ValueError(
-            f"the labels {text[:60]!r} look like a multi-hot vector. List the names or the "
-            "numbers of the record's classes instead."
+            f"the labels [{first_few(names, limit=12)}] look like a multi-hot vector. List the "
+            "names or the numbers of the record's classes instead."
         )
-    return list(dict.fromkeys(filter(None, names)))
 
 
 def _without_quotes(name: str) -> str:

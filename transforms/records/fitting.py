@@ -93,6 +93,11 @@ class Fitter:
             raise BadRecord("missing feature", f"the table has no column {name!r}")
         else:
             values = self._values_in_cell(feature, dtype, row)
+        if feature.label and feature.varies:
+            try:
+                metadata.check_is_not_multi_hot([_as_text(value) for value in values])
+            except ValueError as error:
+                raise BadRecord("not a list of labels", f"{name!r}: {error}") from None
         if is_class_name:
             values = [_class_name(name, value) for value in values]
         value = _in_shape(feature, dtype, values)
@@ -108,8 +113,10 @@ class Fitter:
         if not isinstance(cell, list | np.ndarray):
             return [self._converted(name, dtype, cell, row)]
         values = as_array(name, cell)
-        has_own_shape = values.size and values.ndim > 1 and name not in self._choices.shapes
-        if has_own_shape and values.shape[1:] != feature.shape[1:]:
+        # --shape may flatten nested lists or add axes, but must not move values between axes.
+        has_own_shape = values.size and values.ndim > 1
+        is_reshaped = name in self._choices.shapes and values.ndim != len(feature.shape)
+        if has_own_shape and not is_reshaped and values.shape[1:] != feature.shape[1:]:
             raise BadRecord("wrong length", f"{name!r} has the shape {list(values.shape)}")
         is_same_kind = (dtype, values.dtype.kind) in (("float32", "f"), ("int64", "i"))
         if is_same_kind:
@@ -206,10 +213,8 @@ def _values_in_example(feature: Feature, dtype: str, cells: Mapping[str, Any]) -
     if values is None:
         if feature.varies:
             return []
-        raise BadRecord(
-            "missing feature",
-            f"the record has no {name!r}. If it may be left out, pass --shape {name}=-1",
-        )
+        remedy = "" if feature.label else f". If it may be left out, pass --shape {name}=-1"
+        raise BadRecord("missing feature", f"the record has no {name!r}{remedy}")
     if protos.kind_of(values) != dtype:
         raise BadRecord("wrong type", f"{name!r} is {protos.kind_of(values)}, not {dtype}")
     return values

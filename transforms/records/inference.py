@@ -1,6 +1,5 @@
 """Infers the schema from the first records of the input, and from the options that correct it."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -91,9 +90,10 @@ def _dtype_and_shape(
     is_label_list = name == choices.roles.get("labels")
     seen, inner_shapes = FeatureSummary(), set[tuple[int, ...]]()
     typed: list[tuple[Row, str]] = []  # These are the cells of CSV files, with their rows.
+    first_fault = ""
     for row in rows:
         cell = row.cells[name]
-        with contextlib.suppress(BadRecord):  # Decoding will report the cell.
+        try:
             if row.form == "examples":
                 seen.add(cell)
             elif row.form == "parquet":
@@ -106,12 +106,16 @@ def _dtype_and_shape(
                 seen.note("length", 1)
                 texts = label_names(name, cell, separator) if is_label_list else [cell]
                 typed += [(row, text) for text in texts]
+        except BadRecord as fault:  # Decoding will report the cell, if any other cell is good.
+            first_fault = first_fault or f"{row.origin.source}: {row.origin.place}: {fault}"
 
     dtype = choices.dtypes.get(name)
     if dtype is None:
         dtypes = seen.dtypes | ({_dtype_of_texts(name, typed, choices)} if typed else set())
         if dtypes == {"int64", "float32"} and all(row.form != "examples" for row in rows):
             dtypes = {"float32"}
+        if not dtypes and first_fault:
+            raise UsageError(f"{first_fault}\nMend the column, or leave it out with --features.")
         if len(dtypes) != 1:
             found = f"values of the types {' and '.join(sorted(dtypes))}" if dtypes else "no value"
             raise UsageError(

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import json
 import re
 import tokenize
 import zipfile
@@ -215,7 +214,8 @@ def _parquet_entries(source: Source, names: Collection[str] | None) -> Iterator[
 
 def _parquet_rows(source: Source, table: Any, names: Collection[str] | None) -> Iterator[Entry]:
     types = {field.name: field.type for field in table.schema_arrow}
-    id_key = next((key for key in _ID_KEYS if key in types), None)
+    titles = {name.lower(): name for name in sorted(types)}  # the lower-case title wins
+    id_key = next((titles[key] for key in _ID_KEYS if key in titles), None)
     lists = [name for name, kind in types.items() if _is_list(kind) and _is_list(kind.value_type)]
     if not id_key or not lists:
         raise JobError(
@@ -223,10 +223,10 @@ def _parquet_rows(source: Source, table: Any, names: Collection[str] | None) -> 
             f"feature. Its columns are {first_few(types, limit=12)}. If it holds labels, pass it "
             "as --metadata."
         )
-    fields = [name for name in _FIELDS if name in types]
+    fields = [titles[name] for name in _FIELDS if name in titles]
     unused = [name for name in types if name not in (id_key, *lists, *fields)]
     lists = [name for name in lists if _is_wanted(name, names)]
-    label = types.get("labels", types.get("label", pa.null()))
+    label = types.get(titles.get("labels") or titles.get("label"), pa.null())
     has_indices = pa.types.is_integer(label.value_type if _is_list(label) else label)
 
     groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
@@ -241,7 +241,7 @@ def _parquet_rows(source: Source, table: Any, names: Collection[str] | None) -> 
                     Origin(source, number, place=f"row {number}" + f" ({own_id})" * bool(own_id)),
                     own_id,
                     functools.partial(_parquet_arrays, batch, lists, at),
-                    {name: _as_field(name, cell) for name, cell in row.items()},
+                    {name.lower(): _as_field(name.lower(), cell) for name, cell in row.items()},
                     has_indices,
                     unused=unused,
                 )
@@ -283,12 +283,8 @@ def _check_widths(name: str, widths: np.ndarray) -> None:
 
 
 def _as_field(name: str, cell: Any) -> str:
-    """Returns a cell as text. For `labels`, that is a JSON list of names."""
-    if name != "labels":
-        return as_meant(as_text(cell))
-    items = cell if isinstance(cell, list) else as_text(cell).split(",")
-    labels = dict.fromkeys(as_meant(as_text(item)) for item in items)
-    return json.dumps([label for label in labels if label])
+    """Returns a cell as text. A list of labels becomes JSON."""
+    return as_text(cell) if name == "labels" else as_meant(as_text(cell))
 
 
 # TFRecord

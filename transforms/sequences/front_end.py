@@ -32,7 +32,8 @@ def for_sequences(layout: Layout, pooler: ViewPooler) -> FrontEnd:
         if pooler.view == "frames":
             for name, values in frames.items():
                 features[name] = tf.cast(values, tf.float32) if values.dtype.is_floating else values
-                features[own_length(name)] = values.row_lengths()
+            for name in list(frames)[1:]:
+                features[own_length(name)] = frames[name].row_lengths()
         return features
 
     return FrontEnd(specs, decode)

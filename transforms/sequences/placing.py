@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from schemas.errors import BadRecord
 from shardmill.format.features import Feature, label_among
 from transforms.decode import sampling
 from transforms.decode.placement import Placement, id_source, label_value, skip_without_row
-from transforms.io import source_splits
+from transforms.io import metadata, source_splits
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sequences.forms import Entry, holds_many, read_entries
@@ -66,6 +67,8 @@ class SequencePlacer:
         source = entry.origin.source
         subject = id_source(source.path, entry.id) if holds_many(source) else source
         own = {name: text for name, text in entry.fields.items() if text and name in self._own}
+        if "labels" in own:
+            own["labels"] = _as_json_list(own["labels"])
         given = self.placement.given_to(subject, self.schema, self.ledger, own)
         if given is None:
             skip_without_row(subject, self.ledger)
@@ -110,6 +113,14 @@ class SequencePlacer:
         if self._label and not (tables and self._label.name in tables.columns):
             names.add(self._label.name)
         return names
+
+
+def _as_json_list(labels: str) -> str:
+    """Returns a sequence's own labels in the form that a table's labels have."""
+    try:
+        return json.dumps(metadata.label_names(labels, metadata.label_separator([labels])))
+    except ValueError as error:
+        raise BadRecord("not a list of labels", str(error)) from None
 
 
 def _split_of_file(source: Source, schema: Schema) -> str:
