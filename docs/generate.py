@@ -151,7 +151,9 @@ def _signature(name: str, value: Any) -> Iterator[str]:
 
 
 def _plain_default(parameter: inspect.Parameter, owner: Any) -> Any:
-    """Replaces the placeholder that a dataclass shows for a default that a factory makes."""
+    """Replaces the placeholders of dataclasses, for no default and for one that a factory makes."""
+    if parameter.default is dataclasses.MISSING:
+        return parameter.empty
     fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
     factories = {field.name: field.default_factory for field in fields}
     factory = factories.get(parameter.name, dataclasses.MISSING)
