@@ -51,7 +51,7 @@ def store_of(path: str) -> Store:
 
         filesystem, _ = fsspec.core.url_to_fs(path)
     except ImportError as error:
-        remedy = "it needs shardmill's extra s3" if scheme == "s3" else error
+        remedy = "install s3fs, which the extra s3 brings" if scheme == "s3" else error
         raise OSError(f"{path}: {remedy}") from None
     except ValueError as error:  # fsspec does not know the scheme
         raise OSError(f"{path}: {error}") from None
