@@ -185,6 +185,7 @@ def write_shared_steps(folder):
     ],
 )
 def test_seeded_samples_stay_the_same_from_release_to_release(tmp_path, reader, expected):
+    tf.random.set_seed(None)  # tf.data mixes in any global seed, which another test may have set
     assert seeded_samples(reader, write_shared_steps(tmp_path)) == expected
 
 
