@@ -37,6 +37,9 @@ class JobDefinition(SharedOptions):
     previous_schema: ClassVar[Schema | None] = None
     later_features: ClassVar[Sequence[str]] = ()
     preprocessing_inputs: ClassVar[Sequence[str]] = ()
+    # Whether folders such as `dev-clean` name splits. Planning sets this to False for a data set
+    # that an older release wrote, because such a data set keeps its own rule.
+    _suffixed_splits: ClassVar[bool] = True
 
     # Every job supplies these two methods.
 

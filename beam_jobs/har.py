@@ -42,8 +42,6 @@ class Har(FileJob):
 
     name = "har"
     patterns = ("*.csv", "*.tsv")
-    # Planning sets this to the schema's `suffixed_splits`, because `takes` gets no schema.
-    _suffixed_splits = True
 
     layout: str = option(
         "steps",

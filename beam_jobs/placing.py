@@ -126,7 +126,7 @@ class Placing(JobDefinition):
             self._with_label(plan.schema, read), read, options.no_labels, self.__has_label_lists
         )
         plan = dataclasses.replace(plan, schema=schema)
-        if self.is_placed_by_options and getattr(self, "_suffixed_splits", True):
+        if self.is_placed_by_options and self._suffixed_splits:
             doubts = source_splits.doubtful_splits(plan.sources, schema)
             plan = dataclasses.replace(plan, warnings=[*plan.warnings, *doubts])
         if options.folds or options.stratify:

@@ -3,6 +3,9 @@
 A record belongs to the test split of one fold and to the training splits of the others. Records
 that the same splits list form a *part*, which is stored once. `--folds` and MTLCC's `--fold all`
 both name their parts here, and `Schema.parts` then lists the splits of each part.
+
+To *deal* groups or records is to give them to the folds in turn, as one deals playing cards, so
+that the folds come out even. A `Card` stands for one record, and a `Deal` holds the result.
 """
 
 import collections

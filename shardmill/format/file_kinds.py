@@ -1,6 +1,7 @@
 """Says what kind of file a job was wrongly given, and which job or page of the manual fits it."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -76,10 +77,12 @@ def advice_for(paths: Iterable[str]) -> str:
 
     Tables come last, because they often lie beside the data that the user means.
     """
-    known = [path for path in paths if describe(path, b"")][:1000]
-    for path in sorted(known, key=lambda path: "--metadata" in (describe(path, b"") or ""))[:1]:
-        head = b""
-        with contextlib.suppress(OSError), storage.open_read(path, HEAD_BYTES) as file:
-            head = file.read(HEAD_BYTES)
-        return f"\n{path} is {describe(path, head)}."
-    return ""
+    described = ((path, describe(path, b"")) for path in paths)
+    known = list(itertools.islice(((path, text) for path, text in described if text), 1000))
+    if not known:
+        return ""
+    path = next((path for path, text in known if _LABELS not in text), known[0][0])
+    head = b""
+    with contextlib.suppress(OSError), storage.open_read(path, HEAD_BYTES) as file:
+        head = file.read(HEAD_BYTES)
+    return f"\n{path} is {describe(path, head)}."

@@ -61,7 +61,10 @@ def doubtful_splits(sources: Iterable[Source], schema: Schema) -> Iterator[DataW
 
 
 def suffixed_in(source: Source, schema: Schema) -> list[str]:
-    """Returns the result of `from_the_suffixed_split_down` by the rule of a data set."""
+    """Returns the folder above a source that is a split such as `dev-clean`, and those below it.
+
+    The list is empty if there is no such folder, or if the data set knows only the usual names.
+    """
     if not schema.suffixed_splits:
         return []
     classes = [*(schema.classes or ()), *schema.first_classes]
