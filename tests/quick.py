@@ -4,6 +4,7 @@ Those two take seconds, and are nearly all of the suite's time. Finding them as 
 that nobody has to mark slow tests. A test that is marked `smoke` may start both.
 """
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,13 @@ from beam_jobs.ptransforms import WriteDataset
 _POPEN = subprocess.Popen.__init__
 
 
-def skip(*arguments, **options):
+def skip():
     pytest.skip("slow: `make test` runs it")
+
+
+def skipping(function):
+    """Returns a stand-in that skips, and keeps the signature that the releases' tests look at."""
+    return functools.wraps(function)(lambda *arguments, **options: skip())
 
 
 def popen_unless_python(self, command, *arguments, **options):
@@ -30,7 +36,7 @@ def popen_unless_python(self, command, *arguments, **options):
 def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("smoke"):
-            patch.setattr(Execution, "__init__", skip)
-            patch.setattr(WriteDataset, "expand", skip)
+            patch.setattr(Execution, "__init__", skipping(Execution.__init__))
+            patch.setattr(WriteDataset, "expand", skipping(WriteDataset.expand))
             patch.setattr(subprocess.Popen, "__init__", popen_unless_python)
         return (yield)
