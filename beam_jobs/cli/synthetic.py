@@ -1,12 +1,12 @@
 """Writes synthetic input in each source's real format, for the demo, the benchmark and tests.
 
-The values come from fixed seeds. In HAR samples, clips and tiles, each class has a pattern of its
-own, so that a model can learn from them. The registry names the `demo_` functions.
+The values come from fixed seeds. In HAR samples, sensor logs, clips and tiles, each class has a
+pattern of its own, so that a model can learn from them. The registry names the `demo_` functions.
 """
 
 import io
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ _DEMO_CLASSES = (
     *("Game", "Vehicle", "Concert", "Food", "Animal", "Dance"),
     *("Football", "Cartoon", "Guitar", "Fashion", "Piano", "Boat"),
 )
+# The activities of the demo's sensor logs, in the order in which each subject does them. Each has
+# the frequency of its movement in Hz and its amplitude. `null` is the pause without a label.
+_DEMO_ACTIVITIES = {"sit": (0.3, 0.2), "walk": (1.8, 2.0), "null": (1.0, 1.0), "run": (2.8, 5.0)}
 
 
 def demo_videos(folder: Path) -> None:
@@ -77,6 +80,49 @@ def demo_sequences(path: Path) -> None:
 
 def demo_har(path: Path) -> None:
     write_har(path, 120)
+
+
+def demo_sensors(folder: Path) -> None:
+    """Writes `accelerometer.csv` and `gyroscope.csv`, with the raw logs of four subjects.
+
+    Their columns are `time,x,y,z,subject,activity`, and the times are in milliseconds. These
+    options convert them:
+
+        --sensor 'acc=accelerometer.csv:x,y,z' 'gyro=gyroscope.csv:x,y,z' --time-unit ms
+        --columns time=time label=activity group=subject --drop-labels null --rate 25 --window 2
+    """
+    _write_sensor_logs(folder, ("ann", "bob", "cai", "dev"))
+
+
+def demo_new_sensors(folder: Path) -> None:
+    """Writes the logs of a fifth subject, for the guide to append."""
+    _write_sensor_logs(folder, ("eva",))
+
+
+def _write_sensor_logs(folder: Path, subjects: Sequence[str]) -> None:
+    """Writes logs in which each subject does each activity for 15 s, at a pace of their own.
+
+    As on a real device, the sensors have different rates, and their times are a little uneven.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    names = list(_DEMO_ACTIVITIES)
+    movements = np.array(list(_DEMO_ACTIVITIES.values()))
+    for sensor, rate, at_rest in (("accelerometer", 50, (0, 0, 9.8)), ("gyroscope", 40, (0, 0, 0))):
+        lines = ["time,x,y,z,subject,activity\n"]
+        for subject in subjects:
+            random = np.random.default_rng(list(subject.encode()))
+            pace = random.uniform(0.9, 1.1)
+            rows = np.arange(15 * rate * len(names))
+            seconds = (rows + random.uniform(0, 0.4, len(rows))) / rate
+            activities = rows // (15 * rate)
+            frequency, amplitude = movements[activities].T
+            phases = (2 * np.pi * pace * frequency * seconds)[:, None] + np.arange(3)
+            noise = random.normal(0, 0.2, phases.shape)
+            values = at_rest + amplitude[:, None] * np.sin(phases) + noise
+            for second, (x, y, z), activity in zip(seconds, values, activities):
+                time = 1_700_000_000_000 + round(1000 * second)
+                lines.append(f"{time},{x:.4f},{y:.4f},{z:.4f},{subject},{names[activity]}\n")
+        (folder / f"{sensor}.csv").write_text("".join(lines))
 
 
 def demo_clips(folder: Path) -> None:
