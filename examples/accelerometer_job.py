@@ -1,28 +1,39 @@
-"""A job of one's own: WISDM-style accelerometer logs to windows of 80 readings.
+"""A job of one's own: WISDM-style accelerometer logs to one record for each footstep.
 
-Each line of a log is `user,activity,timestamp,x,y,z`. Run it like any built-in job:
+`shardmill sensors` cuts logs by the clock. This job cuts them where the signal says so: a record
+starts at each impact of a foot, so the records differ in length, and are padded.
 
-    python accelerometer_job.py --input logs/ --output out/wisdm --holdout eval=0.2
+A reading is `user,activity,timestamp,x,y,z`, and ends with a semicolon or with its line. Run the
+job like any built-in one:
+
+    python accelerometer_job.py --input logs/ --output out/steps --holdout eval=0.2
 
 `--holdout` then moves whole users, so that nobody is on both sides.
 """
 
-import itertools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_jobs import BadRecord, Feature, FileJob, Schema, Source, option
 
 
+class Reading(NamedTuple):
+    user: str
+    activity: str
+    xyz: tuple[float, float, float]
+
+
 class Accelerometer(FileJob):
-    """Accelerometer logs to labelled windows."""
+    """Accelerometer logs to labelled footsteps."""
 
     name = "accelerometer"
     patterns = ("*.txt", "*.csv")
 
-    window: int = option(80, "readings in a record", minimum=1)
+    window: int = option(80, "the most readings in a record", minimum=1)
+    impact: float = option(15.0, "a step starts where the acceleration rises to this, in m/s²")
 
     def schema(self) -> Schema:
         features = [
@@ -34,17 +45,37 @@ class Accelerometer(FileJob):
         return Schema.of(features, labels_are_names=True, group_feature="user")
 
     def records(self, source: Source) -> Iterator[dict[str, Any] | BadRecord]:
-        rows = [(number, line.strip(" ;").split(",")) for number, line in source.lines() if line]
-        for key, stretch in itertools.groupby(rows, lambda row: row[1][:2]):
-            while window := list(itertools.islice(stretch, self.window)):
-                try:
-                    readings = [[float(x), float(y), float(z)] for _, (_, _, _, x, y, z) in window]
-                except ValueError as error:
-                    place = f"lines {window[0][0]} to {window[-1][0]}"
-                    yield BadRecord("bad reading", str(error), place)
-                    continue
-                xyz = np.pad(readings, [(0, self.window - len(readings)), (0, 0)])
-                yield {"xyz": xyz, "length": len(readings), "user": key[0], "activity": key[1]}
+        step: list[Reading] = []
+        for reading in read_log(source):
+            if isinstance(reading, BadRecord):
+                yield reading
+                continue
+            if step and self.ends_before(step, reading):
+                yield self.record_of(step)
+                step = []
+            step.append(reading)
+        if step:
+            yield self.record_of(step)
+
+    def ends_before(self, step: list[Reading], reading: Reading) -> bool:
+        last = step[-1]
+        is_impact = math.hypot(*last.xyz) < self.impact <= math.hypot(*reading.xyz)
+        is_same_walk = (last.user, last.activity) == (reading.user, reading.activity)
+        return is_impact or not is_same_walk or len(step) == self.window
+
+    def record_of(self, step: list[Reading]) -> dict[str, Any]:
+        xyz = np.pad([reading.xyz for reading in step], [(0, self.window - len(step)), (0, 0)])
+        return {"xyz": xyz, "length": len(step), "user": step[0].user, "activity": step[0].activity}
+
+
+def read_log(source: Source) -> Iterator[Reading | BadRecord]:
+    for number, line in source.lines():
+        for text in filter(str.strip, line.split(";")):
+            try:
+                user, activity, _, x, y, z = text.strip(" ,").split(",")
+                yield Reading(user, activity, (float(x), float(y), float(z)))
+            except ValueError as error:
+                yield BadRecord("bad reading", str(error), f"line {number}")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import sys
 
@@ -44,7 +45,7 @@ def test_the_example_in_a_folder_with_modules_named_like_ours(tmp_path):
         2,
     ]
     done = command(*arguments, program=(sys.executable, "accelerometer_job.py"), cwd=tmp_path)
-    assert "a.txt: lines 6 to 6: bad reading" in done.stderr
+    assert "a.txt: line 6: bad reading" in done.stderr
     assert manifest(tmp_path / "out")["classes"] == ["Jogging", "Walking"]
     examples = sorted(
         shardmill.iter_examples(tmp_path / "out", "train"), key=lambda e: (e["user"], -e["length"])
@@ -81,6 +82,19 @@ print(again.MINE, sorted(name for name in vars(again) if not name.startswith("_"
             *arguments, program=(sys.executable, "accelerometer_job.py"), cwd=tmp_path, status=2
         ).stderr
     )
+
+
+def test_the_example_starts_a_record_at_each_impact_and_reads_wisdms_lines(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples" / "accelerometer_job.py"))["Accelerometer"]
+    log = (
+        "7,Walking,0,0,9,0;\n7,Walking,1,0,16,0;7,Walking,2,0,17,0;\n\n"
+        "7,Walking,3,0,8,0,;\n7,Walking,4,0,9,;\n7,Walking,5,12,0,12;\n"
+    )
+    job = example(input=tmp_path, output=tmp_path / "out", window=4)
+    first, bad, second, third = job.records(job.source_of(log.encode()))
+    assert [record["length"] for record in (first, second, third)] == [1, 3, 1]
+    assert second["xyz"][:, 1].tolist() == [16, 17, 8, 0]
+    assert isinstance(bad, BadRecord) and "line 5" in str(bad)
 
 
 class Numbers(FileJob):
