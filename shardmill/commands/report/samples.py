@@ -5,6 +5,7 @@ The sample of a split reaches from its first shard to its last, so that it cover
 
 import colorsys
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,7 +32,8 @@ _GALLERY_PER_SPLIT = 3
 _GALLERY_RECORDS = 24  # in all, but each split gets at least one
 _PICTURE_BYTES = 3 << 20  # No more pictures are added after this much HTML.
 
-_TRACES = 3  # A line chart shows this many channels of a time series.
+_TRACES = 3  # A line chart shows this many channels of a time series whose channels have no names.
+_SENSORS = 16  # So many time series with named channels are drawn, and three features otherwise.
 _LONGEST_TRACE = 2000  # A longer series with one channel is drawn as its envelope.
 
 
@@ -178,7 +180,8 @@ def pictures(
     """Yields HTML figures of one record.
 
     The features' axes decide the kind of picture, never the data set's name. A record with the axes
-    `y` and `x` gets an image and its label maps. Other records get line charts or heat maps.
+    `y` and `x` gets an image and its label maps. Time series with named channels, such as the
+    windows of sensors, get a line for each channel. Other records get line charts or heat maps.
     """
     analyzed = [feature for feature in features.values() if feature.analyzed and feature.shape]
     images = [feature for feature in analyzed if {"y", "x"} <= set(feature.axes)]
@@ -186,6 +189,10 @@ def pictures(
         yield _tile(images[0], example, manifest["schema"].get("true_colour", ()))
         for label in (f for f in features.values() if f.label and "x" in f.axes):
             yield _label_map(manifest, example[label.name])
+        return
+    if analyzed and all(_is_sensor(feature) for feature in analyzed):
+        for feature in analyzed[:_SENSORS]:
+            yield from _channel_lines(feature, np.asarray(example[feature.name], float))
         return
     for feature in analyzed[:3]:
         values = np.asarray(example[feature.name], float)
@@ -205,6 +212,23 @@ def pictures(
         else:
             caption = f"{feature.name}: {feature.axes[0]} across, {feature.axes[1]} up"
             yield charts.figure(charts.heat_map(values.T[::-1], caption), caption)
+
+
+def _is_sensor(feature: Feature) -> bool:
+    """Returns whether a feature is a window [steps, channels] with under 100 named channels."""
+    is_window = len(feature.shape) == 2 and feature.axes[0] == "time" and not feature.varies
+    return is_window and 0 < len(feature.channels or ()) < 100
+
+
+def _channel_lines(feature: Feature, values: np.ndarray) -> Iterator[str]:
+    """Yields charts of [steps, channels] with a legend, each with at most one line of a colour."""
+    steps = np.arange(0, len(values), math.ceil(len(values) / _LONGEST_TRACE))
+    channels = list(zip(feature.channels or (), values[steps].T))
+    for start in range(0, len(channels), len(charts.PALETTE)):
+        shown = list(zip(charts.PALETTE, channels[start:]))
+        chart = charts.line_chart(steps, [(colour, trace) for colour, (_, trace) in shown])
+        legend = charts.legend({name: colour for colour, (name, _) in shown})
+        yield charts.figure(chart + legend, f"{feature.name} over time")
 
 
 def _envelope(values: np.ndarray) -> str:

@@ -10,6 +10,7 @@ import pytest
 
 from shardmill.commands.report import samples
 from shardmill.commands.report.samples import sample_splits
+from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
 from tests.shardmill.commands.data_sets import write_nights
 from tests.shardmill.commands.pages import Page
@@ -52,6 +53,19 @@ def test_splits_beyond_the_room_for_pictures_are_named(nights, run, monkeypatch)
     run("report", nights)
     before, after = Page(nights / "report.html").text.split("without pictures")
     assert "train · run 4" in before and "eval · run 4" in after
+
+
+def test_each_channel_of_each_sensor_is_drawn_and_named(nights):
+    names = [f"<i>{number}" for number in range(10)]
+    features = {
+        name: Feature(name, shape=(5, size), axes=("time", "channel"), channels=names[:size])
+        for name, size in {"a": 3, "b": 1, "c": 3, "<u>": 10}.items()
+    }
+    example = {name: np.ones(feature.shape) for name, feature in features.items()}
+    figures = list(samples.pictures(read_manifest(nights), features, example))
+    assert [figure.count("<polyline") for figure in figures] == [3, 1, 3, 8, 2]
+    assert "&lt;i&gt;9" in figures[-1] and "&lt;u&gt; over time" in figures[-1]
+    assert not any("<i>" in figure or "<u>" in figure for figure in figures)
 
 
 @pytest.mark.parametrize("earlier", [None, "the earlier page"])
