@@ -11,6 +11,7 @@ HEAD_BYTES = 12
 _OWN_JOB = "A job of your own can read it; see docs/guides/own-job.md"
 _ROWS = "`shardmill records` makes a record of each row; see docs/guides/records.md"
 _SEQUENCES = "`shardmill sequences` reads features of each frame; see docs/guides/sequences.md"
+SENSOR_LOGS = "`shardmill sensors` cuts raw sensor logs into windows; see docs/guides/sensors.md"
 _LABELS = "If it holds labels, pass it as --metadata; see docs/guides/labels.md"
 # Each kind has a pattern for its first bytes, a pattern for its name, and what to say about it.
 _KINDS = (
@@ -48,7 +49,7 @@ _KINDS = (
         "a TFRecord file. `shardmill info FILE` shows what it holds. `shardmill yt8m` converts the "
         "features of videos, and `shardmill records` any Examples; see docs/guides/records.md",
     ),
-    (None, r"\.(csv|tsv)", f"a table. {_LABELS}. {_ROWS}"),
+    (None, r"\.(csv|tsv)", f"a table. {_LABELS}. {_ROWS}. {SENSOR_LOGS}"),
     (None, r"\.(jsonl|xlsx)", f"a table. {_LABELS}. {_OWN_JOB}"),
     (
         rb"PK\x03\x04",

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from schemas import limits
 from schemas.errors import BadRecord
+from shardmill.format.file_kinds import SENSOR_LOGS
 from transforms import kernels
 from transforms.decode.decoder import BATCH_BYTES
 from transforms.har.number_kernel import parse_clean
@@ -238,7 +239,11 @@ def _line_fault(cells: list[str], width: int, origin: Origin) -> BadRecord:
     """Returns the reason why a line did not parse, with the column in which it goes wrong."""
     if len(cells) != width:
         place = f"{origin.place}, column {min(len(cells), width) + 1}"
-        return BadRecord("wrong count of values", f"{len(cells):,} instead of {width:,}", place)
+        detail = f"{len(cells):,} instead of {width:,}"
+        # A line of a raw log has at least a time and three axes, and is far shorter than a sample.
+        if 4 <= len(cells) < width / 10:
+            detail += f". If each line is one reading, {SENSOR_LOGS}"
+        return BadRecord("wrong count of values", detail, place)
     wrong = (i for i, cell in enumerate(cells) if not _NUMBER.fullmatch(cell))
     column = next(wrong, 0)
     detail = repr(cells[column][:40]) if cells[column] else "the cell is empty"

@@ -63,6 +63,14 @@ def test_a_wrong_kind_of_file_is_named(tmp_path, capsys, job, name, expected, is
     assert (ROOT / re.search(r"docs/\S+\.md", message)[0]).exists()
 
 
+@pytest.mark.parametrize("name", ["log.csv", "train/log.csv"])
+def test_har_points_to_sensors_for_a_raw_log(tmp_path, capsys, name):
+    inputs.write_files(tmp_path / "in", {name: "time,x,y,z,user\n0.02,0.1,0.2,9.8,ann\n"})
+    arguments = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out"), "--dry-run"]
+    assert cli.main(["har", *arguments]) == 1
+    assert "`shardmill sensors`" in capsys.readouterr().err
+
+
 def test_the_content_counts_before_the_name():
     assert file_kinds.describe("a.tfrecord", b"PAR1\x15\x04").startswith("a Parquet table")
     assert file_kinds.describe("notes", b"plain words.") is None
