@@ -281,6 +281,6 @@ class Sequences(PoolingJob, FileJob):
         """Returns a file's bytes as a source in memory, for `load_transform`."""
         return raw_input.as_source(raw)
 
-    def arrays_as_files(self, raw: Any, schema: Schema) -> Any:
+    def prepared_arrays(self, raw: Any, schema: Schema) -> Any:
         """Returns sequences that `load_transform` was given as arrays as the bytes of files."""
         return raw_input.as_files(raw, list(Layout.from_details(schema.details).sizes))

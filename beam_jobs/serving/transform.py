@@ -45,9 +45,9 @@ def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
 
 @runtime_checkable
 class _TakesArrays(Protocol):
-    """A job whose raw input may also be given as arrays."""
+    """A job whose raw input may be arrays. It turns them into files, or the transform's inputs."""
 
-    def arrays_as_files(self, raw: Any, schema: Schema) -> Any: ...
+    def prepared_arrays(self, raw: Any, schema: Schema) -> Any: ...
 
 
 class Transform:
@@ -97,8 +97,9 @@ class Transform:
             raw: One raw input, or a list of them. A raw input is a HAR line with or without its
                 label, a serialized video, an audio file's bytes or a serialized MTLCC tile, and may
                 give several records. For `sequences`, it is an array [frames, size], a dict of such
-                arrays by feature, or a file's bytes. `raw` may also be a dict of the transform's
-                inputs, as batched arrays in the form in which the job stages them.
+                arrays by feature, or a file's bytes. For `sensors`, it is a dict of windows
+                [steps, channels] by sensor. `raw` may also be a dict of the transform's inputs, as
+                batched arrays in the form in which the job stages them.
             view: The view of a `yt8m` or `sequences` data set, such as `first_half` or `frames`.
                 The default is `all` if the data set has that view, and otherwise its first view.
 
@@ -106,7 +107,7 @@ class Transform:
             ValueError: The input is a bad record.
         """
         if isinstance(self._job, _TakesArrays):
-            raw = self._job.arrays_as_files(raw, self._schema)
+            raw = self._job.prepared_arrays(raw, self._schema)
         if isinstance(raw, Mapping):
             inputs = self._schema.transform_inputs
             if unknown := [name for name in raw if name not in inputs]:
