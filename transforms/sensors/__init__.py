@@ -1,0 +1,1 @@
+"""Raw sensor logs, from their rows to aligned windows."""
