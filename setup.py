@@ -21,7 +21,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.14",  # TensorFlow 2.21 has no wheel for a later Python
     packages=find_packages(include=["beam_jobs*", "transforms*", "schemas*", "shardmill*"]),
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed"], "beam_jobs.presets": ["*.toml"]},
     install_requires=[
         "apache-beam[gcp]>=2.78,<2.80",  # must agree with TESTED_BEAM in beam_jobs/runners/local.py
         "tensorflow~=2.21.0",

@@ -18,6 +18,7 @@ from typing import Any
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch.progress import IN_COMMAND, print_warnings
 from beam_jobs.placing import Placing
+from beam_jobs.presets import WithPresets
 from beam_jobs.registry import JOBS
 from schemas import options
 from schemas.errors import JobError, UsageError
@@ -43,12 +44,13 @@ def job_command(
     """
     as_json = "--json" in argv
     parser = job_parser(job_class, prog)
+    config = None
     try:
         namespace, beam_args = parser.parse_known_args(argv)
         given = vars(namespace)
         if "config" in given:
             configured, beam_config = read_config(given.pop("config"), job_class)
-            given = _overridden_by_flags(configured, given)
+            given = _overridden_by_flags(configured, given, job_class)
             beam_args = [*beam_config, *beam_args]
         as_json = given.pop("json", False)
         fields = dataclasses.fields(job_class)
@@ -56,6 +58,10 @@ def job_command(
         if missing := [options.flag(name) for name in required if name not in given]:
             raise UsageError(f"{' and '.join(missing)} must be given.")
         job: Any = job_class(**given)  # This is a `Job`, whose subclass may override `run`.
+        if isinstance(job, WithPresets) and job.preset and job.dry_run:
+            config = job.as_config()
+            if not as_json:
+                print(config, flush=True)
         summary = _run(job, beam_args)
     except JobError as error:
         lines = [printable(line) for line in str(error).split("\n")]
@@ -68,7 +74,11 @@ def job_command(
         return error.exit_status
     except SystemExit as stop:  # argparse exits after it has printed --help.
         return int(stop.code or 0)
-    print(json.dumps(summary.to_json()) if as_json else summary)
+    if as_json:
+        print(json.dumps(summary.to_json() | ({"config": config} if config else {})))
+    else:
+        # After a config file the summary is a comment, so that all of the output can be saved.
+        print(textwrap.indent(str(summary), "# " if config else ""))
     print_warnings(summary.warnings)
     return 0
 
@@ -159,7 +169,9 @@ def _argparse_keywords(
     return argument
 
 
-def _overridden_by_flags(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _overridden_by_flags(
+    configured: dict[str, Any], given: dict[str, Any], job_class: type[JobDefinition]
+) -> dict[str, Any]:
     """Returns the config file's options, overridden by the `given` flags.
 
     A flag also removes any option of the file that it contradicts. For example, `--num-shards`
@@ -170,6 +182,8 @@ def _overridden_by_flags(configured: dict[str, Any], given: dict[str, Any]) -> d
         for flagged, other in (pair, pair[::-1]):
             if given.get(flagged):
                 configured.pop(other, None)
+    if issubclass(job_class, WithPresets):
+        return job_class.overridden(configured, given)
     return configured | given
 
 
