@@ -32,8 +32,9 @@ _GALLERY_PER_SPLIT = 3
 _GALLERY_RECORDS = 24  # in all, but each split gets at least one
 _PICTURE_BYTES = 3 << 20  # No more pictures are added after this much HTML.
 
-_TRACES = 3  # A line chart shows this many channels of a time series whose channels have no names.
-_SENSORS = 16  # So many time series with named channels are drawn, and three features otherwise.
+_FEATURES, _SENSORS = 3, 16  # So many of a record's features are drawn, or so many of its sensors.
+_SENSOR_CHANNELS = 48  # A time series with up to this many channels has a line for each of them.
+_TRACES = 3  # Of a time series with more channels, this many are shown.
 _LONGEST_TRACE = 2000  # A longer series with one channel is drawn as its envelope.
 
 
@@ -180,8 +181,8 @@ def pictures(
     """Yields HTML figures of one record.
 
     The features' axes decide the kind of picture, never the data set's name. A record with the axes
-    `y` and `x` gets an image and its label maps. Time series with named channels, such as the
-    windows of sensors, get a line for each channel. Other records get line charts or heat maps.
+    `y` and `x` gets an image and its label maps. The windows of sensors get a line for each
+    channel. Other records get line charts or heat maps.
     """
     analyzed = [feature for feature in features.values() if feature.analyzed and feature.shape]
     images = [feature for feature in analyzed if {"y", "x"} <= set(feature.axes)]
@@ -190,11 +191,7 @@ def pictures(
         for label in (f for f in features.values() if f.label and "x" in f.axes):
             yield _label_map(manifest, example[label.name])
         return
-    if analyzed and all(_is_sensor(feature) for feature in analyzed):
-        for feature in analyzed[:_SENSORS]:
-            yield from _channel_lines(feature, np.asarray(example[feature.name], float))
-        return
-    for feature in analyzed[:3]:
+    for feature in analyzed[: _SENSORS if any(map(_is_sensor, analyzed)) else _FEATURES]:
         values = np.asarray(example[feature.name], float)
         if not values.size:
             continue
@@ -205,6 +202,8 @@ def pictures(
         values = values.reshape(len(values), -1)
         if values.shape[1] == 1 and len(values) > _LONGEST_TRACE:
             yield charts.figure(_envelope(values[:, 0]), f"{feature.name} over {feature.axes[0]}")
+        elif _is_sensor(feature):
+            yield from _channel_lines(feature, values)
         elif "frequency" not in feature.axes and not feature.varies and values.shape[1] < 100:
             lines = [(charts.colour(i), trace) for i, trace in enumerate(values.T[:_TRACES])]
             caption = f"{feature.name}: the first {len(lines)} values over {feature.axes[0]}"
@@ -215,15 +214,16 @@ def pictures(
 
 
 def _is_sensor(feature: Feature) -> bool:
-    """Returns whether a feature is a window [steps, channels] with under 100 named channels."""
-    is_window = len(feature.shape) == 2 and feature.axes[0] == "time" and not feature.varies
-    return is_window and 0 < len(feature.channels or ()) < 100
+    """Returns whether a feature is a window [steps, channels] whose channels can all be drawn."""
+    is_window = tuple(feature.axes) == ("time", "channel") and not feature.varies
+    return is_window and feature.fixed_shape[-1] <= _SENSOR_CHANNELS
 
 
 def _channel_lines(feature: Feature, values: np.ndarray) -> Iterator[str]:
     """Yields charts of [steps, channels] with a legend, each with at most one line of a colour."""
     steps = np.arange(0, len(values), math.ceil(len(values) / _LONGEST_TRACE))
-    channels = list(zip(feature.channels or (), values[steps].T))
+    names = feature.channels or [f"channel {number + 1}" for number in range(values.shape[1])]
+    channels = list(zip(names, values[steps].T))
     for start in range(0, len(channels), len(charts.PALETTE)):
         shown = list(zip(charts.PALETTE, channels[start:]))
         chart = charts.line_chart(steps, [(colour, trace) for colour, (_, trace) in shown])

@@ -59,12 +59,14 @@ def test_each_channel_of_each_sensor_is_drawn_and_named(nights):
     names = [f"<i>{number}" for number in range(10)]
     features = {
         name: Feature(name, shape=(5, size), axes=("time", "channel"), channels=names[:size])
-        for name, size in {"a": 3, "b": 1, "c": 3, "<u>": 10}.items()
+        for name, size in {"a": 3, "b": 1, "<u>": 10}.items()
     }
+    features["c"] = Feature("c", shape=(5, 3), axes=("time", "channel"))
     example = {name: np.ones(feature.shape) for name, feature in features.items()}
     figures = list(samples.pictures(read_manifest(nights), features, example))
-    assert [figure.count("<polyline") for figure in figures] == [3, 1, 3, 8, 2]
-    assert "&lt;i&gt;9" in figures[-1] and "&lt;u&gt; over time" in figures[-1]
+    assert [figure.count("<polyline") for figure in figures] == [3, 1, 8, 2, 3]
+    assert "channel 3" in figures[4]
+    assert "&lt;i&gt;9" in figures[3] and "&lt;u&gt; over time" in figures[3]
     assert not any("<i>" in figure or "<u>" in figure for figure in figures)
 
 
