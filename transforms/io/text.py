@@ -20,7 +20,7 @@ def read_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
     Args:
         name: What error messages call the file.
     """
-    encoding = _wide_encoding(file.read(4096))
+    encoding = wide_encoding(file.read(4096))
     file.seek(0)
     text = io.TextIOWrapper(file, encoding or "utf-8", "replace" if encoding else "surrogateescape")
     for number, line in enumerate(iter(lambda: text.readline(limits.LINE + 1), ""), start=1):
@@ -58,7 +58,7 @@ def first_line_not_unicode(data: bytes) -> int | None:
     try:
         data.decode()
     except UnicodeDecodeError as error:
-        return None if _wide_encoding(data[:4096]) else _line_at(data, error.start)
+        return None if wide_encoding(data[:4096]) else _line_at(data, error.start)
     return None
 
 
@@ -66,7 +66,7 @@ def _line_at(data: bytes, position: int) -> int:
     return len(data[: position + 1].splitlines())
 
 
-def _wide_encoding(head: bytes) -> str | None:
+def wide_encoding(head: bytes) -> str | None:
     """Returns the name of a form of UTF-16 or UTF-32, or None if the file is in neither.
 
     The start of such a file always has a zero byte or a byte-order mark.
