@@ -13,10 +13,14 @@ from schemas.errors import UsageError, first_few
 from schemas.options import Effect
 from schemas.shared_options import SharedOptions, check_together
 from schemas.warnings import DataWarning
+from shardmill.format.manifest import Manifest
 from transforms.decode import sampling
 from transforms.decode.decoder import Batch, Plan
+from transforms.decode.regrouping import Regroup
+from transforms.decode.stage import RejectLimit
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+from transforms.staging.values import PendingFiles
 
 
 class JobDefinition(SharedOptions):
@@ -25,6 +29,7 @@ class JobDefinition(SharedOptions):
     Attributes:
         name: Goes into the manifest and the names of the shards.
         default_normalize: What `--normalize` is if the user does not give it.
+        default_per_channel: What `--per-channel` is if the user does not give it.
         previous_schema: While `plan` runs, this is the schema of the data set that the job has
             written to the output before. It is None if there is no such data set.
         later_features: Features that were added to the job after it was first used. An older data
@@ -34,6 +39,7 @@ class JobDefinition(SharedOptions):
 
     name: ClassVar[str]
     default_normalize: ClassVar[str] = "minmax"
+    default_per_channel: ClassVar[bool] = False
     previous_schema: ClassVar[Schema | None] = None
     later_features: ClassVar[Sequence[str]] = ()
     preprocessing_inputs: ClassVar[Sequence[str]] = ()
@@ -145,6 +151,18 @@ class JobDefinition(SharedOptions):
     ) -> Iterator[Batch]:
         """Returns the batches of `decode`, after options such as `--sample` have acted on them."""
         return self._sampled(self.decode(sources, schema, ledger), ledger)
+
+    def _regroup_stage(
+        self, files: PendingFiles, reject_limit: RejectLimit, appended_to: Manifest | None
+    ) -> Regroup | None:
+        """Returns the stage before decoding, for a built-in job whose records span its files.
+
+        Args:
+            files: The staging folder, and the files that the launcher will write into it.
+            reject_limit: The value of `--max-bad-records`.
+            appended_to: The data set that the run appends to, if it appends.
+        """
+        return None
 
     def _sampled(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[Batch]:
         share = self._options.sample

@@ -1,11 +1,13 @@
 """The summary of a run, as text for people and as JSON for a scheduler."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from schemas.errors import counted
 from shardmill.commands.display import printable, splits_table
+
+_SERIES_SHOWN = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Summary:
         histograms: For each title, such as the clips' durations, the input records in each bin.
         changed_scaling: After an overwrite, a phrase for each feature that is now scaled
             differently, which says how.
+        series: For `sensors`, a description of each series that the run read. It has the `group`,
+            the name `series`, the `split`, the numbers of `rows` and `windows`, the times
+            `start_ns` and `end_ns`, and `rates`, which has each sensor's measured rate in Hz.
     """
 
     status: str
@@ -59,6 +64,7 @@ class Summary:
     drift: Mapping[str, float] = dataclasses.field(default_factory=dict)
     histograms: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
     changed_scaling: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    series: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         """Returns the summary as the plain dict that `--json` prints."""
@@ -89,6 +95,7 @@ class Summary:
         for title, counts in self.histograms.items():
             bins = ", ".join(f"{name} ({count:,})" for name, count in counts.items())
             lines.append(printable(f"  {title}: {bins}"))
+        lines += map(printable, _series_lines(self.series))
         if self.outside_range:
             shares = (f"{name} {100 * share:.3g}%" for name, share in self.outside_range.items())
             lines.append(printable(f"New values outside the analyzed range: {', '.join(shares)}"))
@@ -104,3 +111,21 @@ class Summary:
                 f"--transform-from {output}."
             )
         return "\n".join(lines)
+
+
+def _series_lines(series: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yields the measured rates of the first series, and the range of the rates of the others."""
+    if series:
+        yield f"Measured rates of {len(series):,} series:"
+    for entry in series[:_SERIES_SHOWN]:
+        name = "/".join(filter(None, [entry.get("group"), entry.get("series")]))
+        rates = [f"{sensor} {rate:.4g} Hz" for sensor, rate in entry.get("rates", {}).items()]
+        windows = counted(entry.get("windows", 0), "window")
+        yield f"  {name}: {', '.join(rates) or 'no rate'}; {windows}"
+    if others := series[_SERIES_SHOWN:]:
+        by_sensor: dict[str, list[float]] = {}
+        for entry in others:
+            for sensor, rate in entry.get("rates", {}).items():
+                by_sensor.setdefault(sensor, []).append(rate)
+        ranges = [f"{name} {min(own):.4g} to {max(own):.4g} Hz" for name, own in by_sensor.items()]
+        yield f"  {len(others):,} more, which --json lists: {', '.join(ranges) or 'no rate'}"

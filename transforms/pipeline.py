@@ -2,6 +2,8 @@
 
     Planned -> Decode -> MergeChunks -> FindRepeats -> MeasureRecords -> Analyze -> WriteShards
 
+A job may put the stage `Regroup` before `Decode`.
+
 Each collection between two stages has exactly one element: the state of the run so far. The records
 themselves stay in the staging folder. Building the pipeline reads and writes nothing there.
 """
@@ -18,6 +20,7 @@ from schemas.dataset import Schema
 from transforms import tasks
 from transforms.analyze.analysis import Analyzed, NewTransform, StagedTransform
 from transforms.analyze.measurement import MeasureRecords
+from transforms.decode.regrouping import Regroup
 from transforms.decode.stage import Decode, id_of
 from transforms.decode.tally import Tally
 from transforms.shuffle.merging import MergeChunks
@@ -34,6 +37,7 @@ class Stages:
 
     Attributes:
         transform: Either the request for a new transform, or another run's saved transform.
+        regroup: The job's stage before decoding, if it has one.
     """
 
     schema: Schema
@@ -43,6 +47,7 @@ class Stages:
     measure: MeasureRecords
     transform: NewTransform | StagedTransform
     write: WriteShards
+    regroup: Regroup | None = None
 
     @property
     def before_analysis(self) -> list[tasks.Stage[Any, Any]]:
@@ -55,11 +60,14 @@ class DecodeUnits(beam.PTransform):
     """Takes a `Planned` run and gives a `Decoded` one."""
 
     stage: Decode
+    regroup: Regroup | None = None
 
     def default_label(self) -> str:
         return "Decode"
 
     def expand(self, planned: beam.PCollection) -> beam.PCollection:
+        if self.regroup:
+            planned |= "Regroup" >> RunStage(self.regroup)
         plan = beam.pvalue.AsSingleton(planned)
         work = planned | "Units" >> SpreadTasks(self.stage.list_units)
         if self.stage.has_archives:

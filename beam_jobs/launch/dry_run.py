@@ -19,7 +19,7 @@ from shardmill.commands.display import size_text
 from transforms.analyze.analysis import Analyzed, NewTransform, StagedTransform, Statistics
 from transforms.analyze.user_step import UserStep
 from transforms.decode.stage import Decode
-from transforms.decode.tally import Decoded, Tally
+from transforms.decode.tally import Decoded, Planned
 from transforms.io.ledger import describe_reject
 from transforms.io.packed.archives import archive_units
 from transforms.io.units import Unit
@@ -62,8 +62,16 @@ def dry_run(run: PreparedRun, notice: Callable[[str], None]) -> Summary:
         if isinstance(stages.transform, NewTransform) and stages.transform.step:
             notice(_describe_step(stages.transform.step, stages.schema))
 
-        sample = units if total_bytes <= _WHOLE_INPUT_BYTES else _spread_evenly(units)
-        decoded, sampled_bytes = _decode(sample, setup)
+        is_small = total_bytes <= _WHOLE_INPUT_BYTES
+        if regroup := stages.regroup:
+            regroup, sample = (regroup, units) if is_small else regroup.for_dry_run(units)
+            staged = stage_value(setup.staging, "units", sample, list[Unit])
+            planned = run_here(regroup, Planned(setup.planned.schema, staged))
+            decoded, _ = _decode(planned.units.load(), stages.decode, planned)
+            sampled_bytes = sum(unit.weight for unit in sample)
+        else:
+            sample = units if is_small else _spread_evenly(units)
+            decoded, sampled_bytes = _decode(sample, stages.decode, setup.planned)
         tally = decoded.tally.load()
         for text in run.job.notices_of(tally.seen, [*map(str, run.plan.unused), *tally.unused]):
             notice(text)
@@ -86,6 +94,7 @@ def dry_run(run: PreparedRun, notice: Callable[[str], None]) -> Summary:
         warnings=warnings,
         drift=drift,
         histograms=tally.histograms,
+        series=tally.series_in_order(),
         **counts,
     )
 
@@ -111,12 +120,12 @@ def _spread_evenly(units: Sequence[Unit]) -> list[Unit]:
     return [units[index * (len(units) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
-def _decode(sample: Sequence[Unit], setup: RunSetup) -> tuple[Decoded, int]:
+def _decode(sample: Sequence[Unit], decode: Decode, planned: Planned) -> tuple[Decoded, int]:
     """Decodes the start of each sampled unit. Returns the state, and the input bytes decoded."""
-    decode, tally, sampled_bytes = setup.stages.decode, Tally(), 0
+    tally, sampled_bytes = planned.first_tally(), 0
     for unit in sample:
         for part in _start_of(unit, decode):
-            tally.add(decode.run_unit(part, setup.stages.schema))
+            tally.add(decode.run_unit(part, planned.schema.load()))
             sampled_bytes += part.weight
     if tally.failures:
         raise JobError(min(tally.failures).message)
@@ -130,7 +139,7 @@ def _decode(sample: Sequence[Unit], setup: RunSetup) -> tuple[Decoded, int]:
                 ]
             )
         )
-    return decode.complete(setup.planned, tally), sampled_bytes
+    return decode.complete(planned, tally), sampled_bytes
 
 
 def _start_of(unit: Unit, decode: Decode) -> Iterator[Unit]:

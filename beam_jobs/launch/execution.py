@@ -48,6 +48,7 @@ class Execution:
         self._options = options
         self._progress = progress
         self._control = RunControl(stages.decode.staging)
+        self._first_bars = ["read", "decode"] if stages.regroup else ["decode"]
         self._later_bars = ["write"]
         if isinstance(stages.transform, NewTransform):
             self._later_bars = ["analyze", "write"]
@@ -72,7 +73,8 @@ class Execution:
         # Started any sooner, the import would only take the GIL from the building of the pipeline.
         start_import = functools.cache(lambda: background.submit(_import_tensorflow))
         with engine.runner(when_planned=start_import) as runner, background:
-            self._run(runner, self._planned, [DecodeUnits(decode)], ["decode"])
+            first = DecodeUnits(decode, self._stages.regroup)
+            self._run(runner, self._planned, [first], self._first_bars)
             state, num_done = self._run_light_stages(self._control.collect(Decoded))
             start_import().result()
 
@@ -104,12 +106,13 @@ class Execution:
             last_step: What a worker does with the result. By default it is left for the launcher.
         """
         _import_tensorflow()
-        steps = [DecodeUnits(self._stages.decode), AnalyzeAndWrite(self._stages, temp_dir)]
+        stages = self._stages
+        steps = [DecodeUnits(stages.decode, stages.regroup), AnalyzeAndWrite(stages, temp_dir)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(own_code.by_value(type(self._stages.decode.decoder)))
             if runner is None:
                 stack.enter_context(shipping.shipped(self._options, self._progress.notice))
-            self._run(runner, self._planned, steps, ["decode", *self._later_bars], last_step)
+            self._run(runner, self._planned, steps, self._first_bars + self._later_bars, last_step)
 
     def _run_light_stages(self, state: Decoded) -> tuple[Decoded, int]:
         """Runs the stages after decoding in the launcher, up to the first that is worth spreading.

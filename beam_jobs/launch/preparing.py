@@ -155,14 +155,16 @@ class RunSetup:
             [*plan.old_fingerprints, *_published_fingerprints(run.appended_to)],
             list[FingerprintList],
         )
+        decode = _decode_stage(run, settings, files)
         stages = Stages(
             schema,
-            _decode_stage(run, settings, files),
+            decode,
             MergeChunks(staging),
             FindRepeats(staging, earlier),
             MeasureRecords(staging, settings, analyzes=run.reference is None),
             _transform(run, files) if units else NewTransform(),
             WriteShards(staging, settings),
+            run.job._regroup_stage(files, decode.reject_limit, run.appended_to),
         )
         planned = Planned(
             files.add_value("schema", schema, Schema), files.add_value("units", units, list[Unit])

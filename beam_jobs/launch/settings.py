@@ -115,7 +115,11 @@ def with_defaults_filled_in(job: _Job, reference: Manifest | None) -> _Job:
         UsageError: The options that were given have no use with those that were filled in.
     """
     given, taken = options.option_values(job), options.taken_names(job)
-    defaults = {"normalize": job.default_normalize, "range": (-1, 1), "per_channel": False}
+    defaults = {
+        "normalize": job.default_normalize,
+        "range": (-1, 1),
+        "per_channel": job.default_per_channel,
+    }
     if reference:
         names = list(_SCALING_OPTIONS)
         if job.append and reference.folder == job.output:

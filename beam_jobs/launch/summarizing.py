@@ -55,6 +55,7 @@ def summary_of(
         warnings=[] if status == "unchanged" else last_runs_warnings(manifest.json),
         drift={} if status == "unchanged" else manifest.runs[-1]["drift"],
         histograms=tally.histograms,
+        series=tally.series_in_order(),
         changed_scaling=changed_scaling(replaced, manifest) if replaced else {},
     )
 

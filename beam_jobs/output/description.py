@@ -62,6 +62,8 @@ def describe(
     run: dict[str, Any] = {"counts": tally.counts(), "splits": _run_splits(state, parts)}
     if tally.histograms:
         run["histograms"] = tally.histograms
+    if tally.series:
+        run["series"] = tally.series_in_order()
     if schema.parts:  # splits share records then, so their counts cannot be added up
         run["num_records"] = sum(part["num_records"] for part in parts.values())
     splits = _splits(state, shards, run["splits"], earlier, dtype)

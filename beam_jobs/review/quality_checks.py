@@ -110,7 +110,9 @@ def reviewed(
         earlier_runs: The manifest's entries for the earlier runs.
         has_own_step: Whether the job has a `preprocessing_fn`.
     """
-    splits, written = stored.counts, run["counts"]["written"]
+    splits = stored.counts
+    # Where a record is made of many input records, as a window is of rows, it counts as one.
+    written = min(run["counts"]["written"], sum(split["num_records"] for split in splits.values()))
     scores: dict[str, float] = {}
     found = list(found)
     if baseline is None:

@@ -116,11 +116,16 @@ class DecodeLoop:
             watching.check_unchanged(sources)  # a file that changed is the real cause of the error
             raise
 
+    @property
+    def num_accepted(self) -> int:
+        """How many input records have gone into records."""
+        return len(self.accepted) if self._ledger.num_used is None else self._ledger.num_used
+
     def finish(self, sources: Sequence[Source]) -> None:
         """Raises `JobError` if a file has changed, or if the counts of records do not add up."""
         watching.check_unchanged(sources)
         ledger = self._ledger
-        read, written = ledger.num_read, len(self.accepted)
+        read, written = ledger.num_read, self.num_accepted
         skipped, rejected = ledger.skipped.total(), ledger.rejected.total()
         if read != written - len(self.rejected_late) + skipped + rejected:
             raise JobError(

@@ -63,6 +63,17 @@ class RejectLimit:
     def allows(self, rejected: int, read: int) -> bool:
         return rejected <= (self.count if self.share is None else self.share * read)
 
+    def enforce(self, total: Tally) -> None:
+        """Raises `JobError` if the tally has too many bad records, or was stopped for them."""
+        rejected = total.rejected.total()
+        if total.stopped or not self.allows(rejected, total.read):
+            count = ("At least " if total.stopped else "") + counted(rejected, "bad record")
+            verdict = (
+                f"{count} among {total.read:,} read, and --max-bad-records is {self}. Nothing was "
+                "published. Mend the input, or raise the limit to skip and list them."
+            )
+            raise JobError("\n".join([*map(describe_reject, total.first_rejects), verdict]))
+
     def __str__(self) -> str:
         return f"{self.count:.0f}" if self.share is None else f"{100 * self.share:g}%"
 
@@ -183,6 +194,7 @@ class Decode:
         """Checks the sum of all tallies, and returns the state that the next stage takes."""
         control = RunControl(self.staging)
         with control.supervising(even_if_stopped=True):  # the tally says why the run was stopped
+            total = planned.first_tally().add(total)
             self.check(total, _expected_ids(planned.units.load(), total.last_parts))
             decoded = self.complete(planned, total)
         control.mark_stage_ended(PROGRESS_NAME)
@@ -192,19 +204,12 @@ class Decode:
         """Raises `JobError` unless what was decoded may become a data set."""
         if total.failures:
             raise JobError(min(total.failures).message)
-        rejected, limit = total.rejected.total(), self.reject_limit
-        rejects = [describe_reject(reject) for reject in total.first_rejects]
         if not total.stopped:
             check_each_once(expected_ids, total.units, "units of input")
-        if total.stopped or not limit.allows(rejected, total.read):
-            count = ("At least " if total.stopped else "") + counted(rejected, "bad record")
-            verdict = (
-                f"{count} among {total.read:,} read, and --max-bad-records is {limit}. Nothing was "
-                "published. Mend the input, or raise the limit to skip and list them."
-            )
-            raise JobError("\n".join([*rejects, verdict]))
+        self.reject_limit.enforce(total)
         if not total.splits and not self.is_append:
-            lines = ["The input gave no records, so nothing was published.", *rejects]
+            lines = ["The input gave no records, so nothing was published."]
+            lines += map(describe_reject, total.first_rejects)
             lines += [f"Skipped: {count:,} {reason}" for reason, count in total.skipped.items()]
             lines += [warning.message for warning in total.findings.warnings()]
             if total.unused:

@@ -13,6 +13,7 @@ from schemas.errors import JobError
 from schemas.warnings import Findings
 from shardmill.format.features import Feature
 from transforms.io import digests
+from transforms.io.ledger import Ledger
 from transforms.io.units import Unit
 from transforms.staging.chunks import SortedChunk
 from transforms.staging.values import StagedValue
@@ -117,6 +118,7 @@ class Tally:
         unused: The names of a few of those.
         notes: Other counts for the summary, from `Ledger.note`.
         seen: What the job told `Ledger.observe`.
+        series: What the job told `Ledger.describe_series`.
         findings: The warnings so far.
         histograms: The job's histograms. Only the sum of all units has them.
         resumed_units: The number of units that an earlier run had already finished.
@@ -141,6 +143,7 @@ class Tally:
     unused: list[str] = dataclasses.field(default_factory=list)
     notes: Counter[str] = dataclasses.field(default_factory=Counter)
     seen: dict[str, Counter[str]] = dataclasses.field(default_factory=dict)
+    series: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     findings: Findings = dataclasses.field(default_factory=Findings)
     histograms: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     resumed_units: int = 0
@@ -151,6 +154,12 @@ class Tally:
     def of_failure(cls, unit_order: str, error: JobError) -> "Tally":
         """Returns the tally of a unit that could not be decoded."""
         return cls(failures=[Failure(unit_order, str(error))], stopped=True)
+
+    def take_counts(self, ledger: Ledger) -> None:
+        """Enters all that a ledger has counted. Which records were accepted is not among that."""
+        self.read, self.skipped, self.notes = ledger.num_read, ledger.skipped, ledger.notes
+        self.rejected, self.first_rejects = ledger.rejected, ledger.rejects
+        self.seen, self.series, self.findings = ledger.seen, ledger.series, ledger.findings
 
     def add(self, other: "Tally") -> "Tally":
         """Adds another tally to this one, and returns this one."""
@@ -172,6 +181,7 @@ class Tally:
         self.notes.update(other.notes)
         for kind, values in other.seen.items():
             self.seen.setdefault(kind, Counter()).update(values)
+        self.series |= other.series
         self.findings.update(other.findings)
         self.resumed_units += other.resumed_units
         self.failures += other.failures
@@ -195,6 +205,10 @@ class Tally:
             "skipped": self.skipped.total(),
             "rejected": self.rejected.total(),
         }
+
+    def series_in_order(self) -> list[dict[str, Any]]:
+        """Returns the descriptions of the series, as the summary and the manifest list them."""
+        return [self.series[key] for key in sorted(self.series)]
 
     def whole_files(self) -> Iterator[WholeFile]:
         """Yields each input file, put together from the parts that the units have read."""
@@ -234,10 +248,19 @@ def _place_of_reject(reject: Mapping[str, Any]) -> tuple[str, str, int]:
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
-    """The state of a run before any record is read."""
+    """The state of a run before any record is decoded.
+
+    Attributes:
+        counted: The tally of the stage `Regroup`, if the job has that stage and it has run.
+    """
 
     schema: StagedValue[Schema]
     units: StagedValue[list[Unit]]
+    counted: StagedValue[Tally] | None = None
+
+    def first_tally(self) -> Tally:
+        """Returns a new tally of what was counted before decoding, to add the units' tallies to."""
+        return Tally().add(self.counted.load()) if self.counted else Tally()
 
 
 @dataclasses.dataclass(frozen=True)

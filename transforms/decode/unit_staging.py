@@ -136,10 +136,8 @@ class _UnitWriter:
             tally.failures.append(Failure(self._unit.order, str(error)))
         # The listeners form a cycle, which would keep an archive's members in memory for longer.
         ledger.listeners.clear()
-        tally.read, tally.accepted = ledger.num_read, len(self._loop.accepted)
-        tally.skipped, tally.notes, tally.seen = ledger.skipped, ledger.notes, ledger.seen
-        tally.rejected, tally.first_rejects = ledger.rejected, ledger.rejects
-        tally.findings = ledger.findings
+        tally.take_counts(ledger)
+        tally.accepted = self._loop.num_accepted
         return tally
 
     # The records

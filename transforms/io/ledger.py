@@ -64,6 +64,8 @@ class Ledger:
         seen: The counts that `observe` has received, by kind and then by value. The job's
             `check_decoded` gets their sum over the whole input.
         findings: The warnings that `warn` has received.
+        num_used: How many input records `use` has counted, or None if the job has not called it.
+        series: The descriptions that `describe_series` has received, by their keys.
     """
 
     max_rejects: float = float("inf")
@@ -79,6 +81,8 @@ class Ledger:
     seen: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
 
     findings: Findings = dataclasses.field(default_factory=Findings)
+    num_used: int | None = dataclasses.field(default=None, init=False)
+    series: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def read(self, count: int = 1) -> None:
         """Counts input records as read. Call it before you yield, skip or reject them.
@@ -90,15 +94,30 @@ class Ledger:
         """
         self.num_read += count
 
-    def skip(self, reason: str) -> None:
-        """Counts one record that is valid, but that the job's options leave out.
+    def use(self, count: int) -> None:
+        """Counts input records as written, in a job that makes each record out of many of them.
+
+        Such a job counts all written input records in this way. The origins of its batches then
+        only decide the records' order.
+
+            ledger.use(len(rows_in_windows))
+
+        Args:
+            count: How many input records have gone into at least one record.
+        """
+        self.num_used = (self.num_used or 0) + count
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        """Counts a record that is valid, but that the job's options leave out.
 
             ledger.skip("shorter than --duration")
 
         Args:
             reason: A few words by which the skipped records are counted in the summary.
+            count: How many records are left out for this reason.
         """
-        self.skipped[reason] += 1
+        if count:
+            self.skipped[reason] += count
 
     def note(self, what: str, count: int = 1) -> None:
         """Counts something for the summary that does not change what becomes of a record.
@@ -136,6 +155,18 @@ class Ledger:
         if kind not in self.seen:
             self.seen[kind] = collections.Counter()
         self.seen[kind][value] += count
+
+    def describe_series(self, key: str, description: dict[str, Any]) -> None:
+        """Adds one continuous recording to the list `series` of the summary and the manifest.
+
+            ledger.describe_series("000001", {"series": "watch", "rates": {"acc": 49.8}})
+
+        Args:
+            key: Unique in the whole input. The list is sorted by it.
+            description: Values that JSON can hold. The printed summary shows `group`, `series`,
+                `windows`, and `rates`, which has the rate of each sensor in Hz.
+        """
+        self.series[key] = description
 
     def reject(self, origin: Origin, fault: BadRecord) -> None:
         """Counts one input record as bad, and notes where it is and what is wrong with it.
