@@ -20,6 +20,7 @@ from typing import IO, Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 
 from schemas import limits
 from schemas.errors import JobError, UsageError, first_few, hidden_rest
@@ -37,6 +38,7 @@ _WHOLE_TABLE_BYTES = 16 << 20  # A workbook or JSON Lines takes some 40 times it
 _NUMBER = re.compile(log_cells.NUMBER)
 _MISSING = re.compile(log_cells.MISSING)
 _ISO_TIME = re.compile(f"{log_cells.DATE}{log_cells.TIME_OF_DAY}({log_cells.ZONE})?")
+_SPACED_DECIMAL_COMMA = re.compile(r"(^| )-?\d+,\d+ +-?\d|\d +-?\d+,\d+( |$)")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -52,9 +54,17 @@ class Wanted:
     time_unit: str | None = None
 
     @property
+    def named(self) -> list[str]:
+        """The columns that hold text."""
+        return [column for column in (self.label, self.group, self.series) if column]
+
+    @property
+    def numeric(self) -> list[str]:
+        return [*self.channels, *([self.time] if self.time else [])]
+
+    @property
     def columns(self) -> list[str]:
-        others = (self.time, self.label, self.group, self.series)
-        return [*self.channels, *(column for column in others if column is not None)]
+        return [*self.numeric, *self.named]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,14 +257,13 @@ def _stream_chunks(source: Source, size: int) -> Iterator[bytes]:
 
 
 def _parquet_as_text(source: Source) -> Iterator[bytes]:
-    import pyarrow.parquet
-
     with source.open() as file:
         try:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             for number, batch in enumerate(parquet.iter_batches(1 << 13, use_threads=False)):
                 sink = io.BytesIO()
-                pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(number == 0))
+                options = pyarrow.csv.WriteOptions(include_header=number == 0)
+                pyarrow.csv.write_csv(batch, sink, options)
                 yield sink.getvalue()
         except pa.ArrowException as error:
             raise JobError(
@@ -299,8 +308,8 @@ def _likely_separators(lines: Sequence[str]) -> list[str]:
     """Returns the separators to try on lines whose quoted cells are hidden, the likeliest first."""
     lines = [re.sub(r"([,;|])\s+", r"\1", line) for line in lines]
     found = [mark for mark in tables.SEPARATORS if _most(mark in line for line in lines)]
-    if found == [","] and _most(re.search(r"\d,\d+ +[+-]?\d+,\d", line) for line in lines):
-        return [" "]  # The commas are decimal commas.
+    if found == [","] and _most(map(_SPACED_DECIMAL_COMMA.search, lines)):
+        return [" ", ","]
     if found == ["\t"]:
         return ["\t", " "]  # Runs of tabs and spaces may line the columns up.
     return found or [" ", *tables.SEPARATORS]
@@ -312,13 +321,14 @@ def _layout_of_rows(table: Table, rows: list[TableRow], wanted: Wanted) -> Layou
     positions = {column: int(column) - 1 for column in wanted.columns if column.isdecimal()}
     if -1 in positions.values():
         raise UsageError("Columns are numbered from 1, so there is no column 0.")
-    numeric = [*wanted.channels, *([wanted.time] if wanted.time else [])]
+    numeric = wanted.numeric
     if titled:
         header: TableRow | None = _header_with_titles(table, rows, titled)
     else:
         header = _header_above_numbers(rows, [positions[column] for column in numeric])
     header_lines = header.number if header else 0
     body = [row for row in rows if row.number > header_lines and not row.is_remark]
+    body = [row for row in body if not header or row.cells != header.cells]
     cells = [row.texts for row in body]
     titles = titles_in(header.texts) if header else ()
 
@@ -417,7 +427,7 @@ def _header_above_numbers(rows: list[TableRow], numeric: list[int]) -> TableRow 
 def _are_default_titles(row: TableRow, below: list[TableRow], numeric: list[int]) -> bool:
     """Returns whether a row is the header `0,1,2` that pandas gives to columns without names."""
     titles = row.texts[1:] if row.texts[0] == "" else row.texts
-    if len(titles) < 2 or titles != [str(number) for number in range(len(titles))]:
+    if len(titles) < 3 or titles != [str(number) for number in range(len(titles))]:
         return False
     cells = (other.texts[at] for other in below for at in numeric if at < len(other.cells))
     return _most(not cell.isdecimal() for cell in cells)

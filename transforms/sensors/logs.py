@@ -107,8 +107,9 @@ def read_piece(source: Source, layout: Layout, piece: tuple[int, int]) -> Iterat
         to_skip -= len(skipped)
         if to_skip and block:  # The file ends within its header, without a line ending.
             skipped, block = [*skipped, block], b""
+        has_cut_name = block[-1:] not in (b"", b"\n") and _ends_in_cut_name(source, layout)
         try:
-            rows = _read_block(block, layout, first_line=lines_read + len(skipped) + 1)
+            rows = _read_block(block, layout, lines_read + len(skipped) + 1, has_cut_name)
         except _Unreadable as error:
             earlier = log_layout.text_blocks(source, "plain", BLOCK_BYTES, (0, span[0]))
             line = error.line + sum(map(_count_lines, earlier))
@@ -163,7 +164,7 @@ def _count_lines(block: bytes) -> int:
     return endings + (block[-1:] not in (b"", b"\n"))
 
 
-def _read_block(block: bytes, layout: Layout, first_line: int) -> Rows:
+def _read_block(block: bytes, layout: Layout, first_line: int, has_cut_name: bool) -> Rows:
     wanted = layout.wanted
     num_lines = _count_lines(block)
     if layout.separator == " ":
@@ -179,8 +180,8 @@ def _read_block(block: bytes, layout: Layout, first_line: int) -> Rows:
     if wanted.time:
         faults[~has_time] = layout.positions[wanted.time]
     is_good = (faults < 0) & ~_lacks_everything(split.cells, layout)
-    if not block.endswith(b"\n") and split.is_whole[-1:].any() and _ends_in_cut_name(split, layout):
-        is_good[-1], faults[-1] = False, layout.width - 1
+    if has_cut_name:
+        is_good[-1:], faults[-1:] = False, layout.width - 1
 
     is_kept = split.is_whole.copy()
     is_kept[split.is_whole] = is_good
@@ -231,20 +232,22 @@ def _lacks_everything(cells: dict[int, pa.Array], layout: Layout) -> NDArray[np.
     """Returns which rows have only empty cells, where that cannot mean a missing sample."""
     wanted = layout.wanted
     is_empty = np.full(len(next(iter(cells.values()))), False)
-    if wanted.time is None and len(wanted.columns) > len(wanted.channels):
+    if wanted.time is None and wanted.named:
         lengths = [pc.binary_length(column).to_numpy() for column in cells.values()]
         is_empty = ~np.any(lengths, axis=0)
     return is_empty
 
 
-def _ends_in_cut_name(split: _Split, layout: Layout) -> bool:
-    """Returns whether the last row ends in only the start of the name that the row above has."""
-    wanted = layout.wanted
-    named = [layout.positions[name] for name in (wanted.label, wanted.group, wanted.series) if name]
-    if layout.width - 1 not in named or len(split.cells[layout.width - 1]) < 2:
+def _ends_in_cut_name(source: Source, layout: Layout) -> bool:
+    """Returns whether a log ends in only the start of the name that the row above ends in."""
+    named = [layout.positions[column] for column in layout.wanted.named]
+    if layout.form != "plain" or layout.width - 1 not in named:
         return False
-    above, last = split.cells[layout.width - 1][-2:].view(pa.binary()).to_pylist()
-    return bool(above.strip() != last.strip() and above.startswith(last))
+    with source.open(source.size) as file:
+        start = file.seek(max(layout.header_bytes, source.size - 4096))
+        lines = file.read(source.size - start).splitlines()
+    ends = [line.rpartition(layout.separator.encode())[2].strip() for line in lines[-2:]]
+    return len(ends) == 2 and ends[0] != ends[1] and ends[0].startswith(ends[1])
 
 
 def _split_regular(block: bytes, layout: Layout, num_lines: int) -> _Split | None:
@@ -282,9 +285,12 @@ def _split_irregular(block: bytes, layout: Layout) -> _Split:
     if b'"' in block:
         # Arrow takes a quote for one only at the very start of a cell.
         mark = f"[{separator}]"
-        data = pc.replace_substring_regex(texts.view(pa.binary()), f'({mark})[{padding}]+"', r'\1"')
-        hidden = pc.replace_substring_regex(data, f'(^|{mark})"(?:[^"]|"")*"', r"\1_")
-        is_whole &= ~_as_numpy(pc.match_substring_regex(hidden, f'(^|{mark})_?"'))
+        quoted = f'(^|{mark})[{padding}]*("(?:[^"]|"")*")'
+        data = texts.view(pa.binary())
+        if any(f'{space}"'.encode() in block for space in padding):
+            data = pc.replace_substring_regex(data, quoted, r"\1\2")
+        hidden = pc.replace_substring_regex(data, quoted, r"\1_")
+        is_whole &= ~_as_numpy(pc.match_substring_regex(hidden, f'(^|{mark})[{padding}]*_?"'))
         texts, bare = data.view(pa.string()), hidden.view(pa.string())
 
     # Every row gets the same number of cells, by adding or removing empty ones at its end.
@@ -352,7 +358,7 @@ def _explain(
     if not any(cells) or _is_header(cells, layout, line):
         return None
     if tables.is_remark(content):
-        named = [layout.positions[c] for c in (wanted.label, wanted.group, wanted.series) if c]
+        named = [layout.positions[column] for column in wanted.named]
         if 0 in named and len(cells) == layout.width and re.match(r"#\S", content):
             return "row starts with #", f"{shown} may be a remark. Put a name with # in quotes."
         return None
@@ -389,11 +395,13 @@ def _is_header(cells: list[str], layout: Layout, line: int) -> bool:
         _Unreadable: The row has the wanted titles in other columns than the first header.
     """
     titles = log_layout.titles_in(cells)
-    if not layout.titles or titles == layout.titles:
+    if not layout.titles or titles in (layout.titles, ("#", *layout.titles)):
         return bool(layout.titles)
     shift = max(0, layout.least_width - len(layout.titles))
     needed = {layout.titles[at - shift] for at in layout.positions.values() if at >= shift}
-    if needed and needed <= set(titles) and not cells[0].startswith("#"):
+    if cells[0].startswith("#"):  # A remark may well mention a few of the titles.
+        needed = set(layout.titles)
+    if needed and needed <= set(titles):
         raise _Unreadable(
             line,
             "this header has other columns than the first one. Keep the tables in separate files.",
