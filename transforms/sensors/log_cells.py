@@ -4,6 +4,7 @@ Each function takes a whole column as an Arrow array of strings. It first lets A
 column as it is, and looks for padding and for bad cells only if that fails.
 """
 
+import contextlib
 import re
 from decimal import ROUND_HALF_UP, Decimal
 from typing import NamedTuple
@@ -53,6 +54,10 @@ def numeric_times(
     The result is exact. Only digits beyond the nanosecond are rounded.
     """
     digits = UNIT_DIGITS[unit]
+    if len(cells) and pc.all(pc.ascii_is_decimal(cells)).as_py():
+        with contextlib.suppress(pa.ArrowInvalid):  # A cell may have too many digits.
+            whole = cells.cast(pa.int64()).to_numpy()
+            return whole * 10**digits, whole < LARGEST_NS / 10**digits
     floats, cells = _floats(_with_points(cells, decimal_comma), pa.float64())
     is_good = np.abs(floats) < LARGEST_NS / 10**digits
     estimates = np.where(is_good, floats, 0) * 10**digits
@@ -101,7 +106,9 @@ def names(cells: pa.Array) -> Names:
     Words such as `null` and `NA` stay, and so do `007` and the empty name. Only `1.0` becomes `1`,
     because pandas and NumPy save whole numbers in that way.
     """
-    encoded = cells.dictionary_encode()
+    # A name stays the same for many rows, so it is quicker to look up each run of rows once.
+    runs = pc.run_end_encode(cells)
+    encoded = runs.values.dictionary_encode()
     code_of: dict[str, int] = {}
     codes = []
     for data in encoded.dictionary.view(pa.binary()).to_pylist():
@@ -109,7 +116,9 @@ def names(cells: pa.Array) -> Names:
         if _WHOLE_FLOAT.fullmatch(name) and (number := tables.whole_number(name)) is not None:
             name = str(number)
         codes.append(code_of.setdefault(name, len(code_of)))
-    return Names(np.array(codes, np.int32)[encoded.indices.to_numpy()], tuple(code_of))
+    run_codes = np.array(codes, np.int32)[encoded.indices.to_numpy()]
+    run_lengths = np.diff(runs.run_ends.to_numpy(), prepend=0)
+    return Names(np.repeat(run_codes, run_lengths), tuple(code_of))
 
 
 def as_text(data: bytes) -> str:

@@ -246,7 +246,10 @@ def _ends_in_cut_name(source: Source, layout: Layout) -> bool:
     with source.open(source.size) as file:
         start = file.seek(max(layout.header_bytes, source.size - 4096))
         lines = file.read(source.size - start).splitlines()
-    ends = [line.rpartition(layout.separator.encode())[2].strip() for line in lines[-2:]]
+    if layout.separator == " ":
+        lines = [log_layout.single_spaced(line) for line in lines[-2:]]
+    rows = [line.split(layout.separator.encode()) for line in lines[-2:]]
+    ends = [row[-1].strip() for row in rows if len(row) == layout.width]
     return len(ends) == 2 and ends[0] != ends[1] and ends[0].startswith(ends[1])
 
 

@@ -282,6 +282,12 @@ def test_times_as_spreadsheets_and_printf_write_them():
     assert times_of(cells, "s")[0] == [60_000_000, 0, 0, 0]
 
 
+def test_whole_times_are_exact_and_never_wrap_around():
+    assert times_of(["1424696631913248572", "7"], "ns") == ([1424696631913248572, 7], [])
+    for large in ("9300000000", "9" * 25):
+        assert times_of(["1", "2", large], "s") == ([10**9, 2 * 10**9], ["line 4"])
+
+
 def test_iso_times():
     noon = 1_704_110_400 * 10**9
     local = ["2024-01-01T12:00:00.123456789", "2024-01-01 12:00", "2024/01/01 12:00:00,5"]
