@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from beam_jobs.records import Records as Records
     from beam_jobs.registry import run as run
     from beam_jobs.runners.dask.runner import DaskRunner as DaskRunner
+    from beam_jobs.sensors import Sensors as Sensors
     from beam_jobs.sentinel2 import Sentinel2 as Sentinel2
     from beam_jobs.sequences import Sequences as Sequences
     from beam_jobs.serving import load_transform as load_transform

@@ -87,6 +87,28 @@ JOBS = {
         ("classes",),
         Demo("har.tar.gz", "demo_har"),
     ),
+    "sensors": BuiltInJob(
+        "Sensors",
+        "raw logs of wearable sensors to aligned windows",
+        (
+            "--input logs --output out/windows --sensor acc=ax,ay,az gyro=gx,gy,gz "
+            "--columns time=t label=activity group=subject --time-unit ms --rate 50 --window 2",
+        ),
+        ("sensor", "columns", "time_unit", "rate", "window", "hop"),
+        Demo(
+            "logs",
+            "demo_sensors",
+            options={
+                "sensor": ["acc=accelerometer.csv:x,y,z", "gyro=gyroscope.csv:x,y,z"],
+                "columns": ["time=time", "label=activity", "group=subject"],
+                "time_unit": "ms",
+                "drop_labels": "null",
+                "rate": 25,
+                "window": 2,
+            },
+            extras={"new-logs": "demo_new_sensors"},
+        ),
+    ),
     "audio": BuiltInJob(
         "Audio",
         "folders of clips to spectrograms or waveforms",

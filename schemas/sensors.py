@@ -12,7 +12,8 @@ from shardmill.format.features import Feature
 ROLES = ("time", "label", "group", "series")
 # A record has these features besides its sensors. `split` is a field of `--name-pattern`.
 RESERVED_NAMES = ("label", "group", "series", "start_ns", "split")
-LOG_ENDINGS = (".csv", ".tsv", ".txt", ".dat", ".log")
+LOG_ENDINGS = (".csv", ".tsv", ".txt", ".dat", ".log", ".jsonl", ".parquet", ".xlsx")
+COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 
 
@@ -54,7 +55,7 @@ class Sensor:
         """Tells whether the file at `path` holds this sensor."""
         if self.files:
             return self.wildcard_texts(path) is not None
-        name = path.rpartition("/")[2].lower()
+        name = COMPRESSED_ENDING.sub("", path.rpartition("/")[2].lower())
         return name.endswith(LOG_ENDINGS) and not name.startswith(("readme", "license"))
 
     def wildcard_texts(self, path: str) -> tuple[str, ...] | None:

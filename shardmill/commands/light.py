@@ -11,6 +11,7 @@ FULL_ONLY = (
     "yt8m",
     "sequences",
     "har",
+    "sensors",
     "audio",
     "sentinel2",
     "records",
