@@ -265,7 +265,9 @@ def _parquet_as_text(source: Source) -> Iterator[bytes]:
                 options = pyarrow.csv.WriteOptions(include_header=number == 0)
                 pyarrow.csv.write_csv(batch, sink, options)
                 yield sink.getvalue()
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise  # The disk or the store has failed. Damaged content has no errno.
             raise JobError(
                 f"{source}: the Parquet file is damaged, or is no table of single values ({error})."
             ) from None

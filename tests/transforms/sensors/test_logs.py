@@ -173,6 +173,7 @@ def test_a_quoted_line_break_is_refused_wherever_the_pieces_end(piece_bytes):
         ("t;x;y;user;gt\n1;1,234;2;a;b\n", BY_TITLE, "decimals or thousands"),
         (gzip.compress(CLEAN.encode())[:-12], BY_TITLE, "cut short"),
         (parquet()[:-20], BY_TITLE, "Parquet file is damaged"),
+        (b"PAR1" + bytes(40) + parquet()[44:], BY_TITLE, "Parquet file is damaged"),
         (bytes(range(256)) * 9, BY_TITLE, "binary file"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
