@@ -316,7 +316,7 @@ class Sensors(Job):
 
         return for_windows(self._features_of_sensors(schema))
 
-    def arrays_as_files(self, raw: Any, schema: Schema) -> Any:
+    def prepared_arrays(self, raw: Any, schema: Schema) -> Any:
         """Returns the windows that `load_transform` was given as a batch of each sensor."""
         from transforms.sensors.front_end import as_batch
 
