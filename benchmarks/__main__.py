@@ -147,7 +147,7 @@ class _Contest:
         ours, theirs = self.outputs / "shardmill", self.outputs / program
         if program == "release":
             check_identity(ours, theirs)
-        elif program == "tuned":
+        elif program in ("tuned", "pandas"):
             check_agreement(ours, theirs, "alike")
         elif program in SLOW:
             check_agreement(ours, theirs, "own" if program == "textbook" else "none")

@@ -37,10 +37,14 @@ def check_agreement(ours: Path, theirs: Path, scaling: Literal["none", "alike", 
             real = a != 0 if feature.mask else np.ones(len(a), bool)  # padding stays zero in ours
             if scaling == "alike":
                 _require(np.allclose(b[~real], 0, atol=1e-6), f"{name}: {key}'s padding differs")
-            a = (a[real] - normalization[key]["offset"]) / normalization[key]["scale"]
-            b = b[real]
+            # Where each channel has its own scaling, the channels repeat along the flat values.
+            offset, scale = (
+                np.tile(own := normalization[key][part], len(a) // np.size(own))[real]
+                for part in ("offset", "scale")
+            )
+            a, b = (a[real] - offset) / scale, b[real]
             if scaling == "alike":
-                b = (b - normalization[key]["offset"]) / normalization[key]["scale"]
+                b = (b - offset) / scale
             elif scaling == "own":
                 slope, intercept = np.polyfit(b.astype(float), a, 1)
                 b = b * abs(slope) + intercept
@@ -85,7 +89,7 @@ def _read(files: list[Path], every: int) -> tuple[list[bytes], dict[bytes, dict[
     ids, sample = [], {}
     for record in (record for file in files for record in shardmill.iter_records(file)):
         features: dict[str, Any] = protos.parse_record(record.data)[0]
-        ids.append(features["id"][0] if "id" in features else b"%d" % features["tile_id"][0])
+        ids.append(_id_of(features))
         if zlib.crc32(ids[-1]) % every == 0:
             if "stft" in features:
                 features["stft"] = protos.parse_tensor(features["stft"][0])
@@ -93,6 +97,12 @@ def _read(files: list[Path], every: int) -> tuple[list[bytes], dict[bytes, dict[
                 k: np.array(v, object) if isinstance(v, list) else v for k, v in features.items()
             }
     return sorted(ids), sample
+
+
+def _id_of(features: dict[str, Any]) -> bytes:
+    if "start_ns" in features:
+        return b"%s %s %d" % tuple(features[key][0] for key in ("group", "series", "start_ns"))
+    return features["id"][0] if "id" in features else b"%d" % features["tile_id"][0]
 
 
 def _require(holds: Any, fault: str) -> None:

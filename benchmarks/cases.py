@@ -9,9 +9,10 @@ import numpy as np
 
 from beam_jobs.cli import synthetic
 from benchmarks.scenes import write_scenes
+from benchmarks.sensor_logs import write_logs
 
 # `default` is shardmill without the case's options.
-BASELINES = ("release", "tuned", "default", "script", "textbook", "floor")
+BASELINES = ("release", "tuned", "default", "pandas", "script", "textbook", "floor")
 SLOW = ("script", "textbook")
 
 
@@ -57,6 +58,12 @@ def _sequences(folder: Path, count: int) -> None:
 
 
 _MAIN = ("release", "tuned", "script", "floor")
+_HHAR = (
+    *("--sensor", "acc=*accelerometer.csv:x,y,z", "gyro=*gyroscope.csv:x,y,z"),
+    *("--columns", "time=Creation_Time", "label=gt", "group=User", "series=Device"),
+    *("--time-unit", "ns", "--drop-labels", "null", "--normalize", "zscore"),
+    *("--rate", "50", "--window", "2", "--hop", "1"),
+)
 CASES = {
     "tiny": Case("yt8m", 10, "videos", _videos, ("release",), run_factor=3),
     "yt8m": Case(
@@ -66,6 +73,7 @@ CASES = {
     "sequences": Case(
         "sequences", 30_000, "sequences", _sequences, ("release", "tuned", "floor"), two_sizes=True
     ),
+    "sensors": Case("sensors", 27_000_000, "rows", write_logs, ("pandas",), _HHAR),
     "har": Case("har", 120_000, "samples", synthetic.write_har, _MAIN, two_sizes=True),
     "har-sixth": Case("har", 20_000, "samples", synthetic.write_har, ("script", "textbook")),
     "audio": Case("audio", 20_000, "clips", synthetic.write_clips, _MAIN, two_sizes=True),

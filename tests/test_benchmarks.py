@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import shardmill
-from benchmarks import release
+from beam_jobs import cli
+from benchmarks import pandas, release
 from benchmarks.agreement import check_agreement
 from benchmarks.cases import CASES
 from benchmarks.measuring import measure
@@ -49,6 +50,15 @@ def test_the_tuned_script_writes_the_jobs_values(job, tmp_path):
         ["benchmarks.tuned", job, source, theirs],
     ):
         subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
+    check_agreement(ours, theirs, "alike")
+
+
+def test_the_pandas_script_writes_the_values_of_sensors(tmp_path):
+    case, ours, theirs = CASES["sensors"], tmp_path / "ours", tmp_path / "theirs"
+    source = str(case.source(tmp_path, 150_000))
+    assert cli.main(["sensors", "--input", source, "--output", str(ours), *case.options]) == 0
+    pandas.main("sensors", source, str(theirs))
+    assert shardmill.read_manifest(ours).splits["train"].num_records > 200
     check_agreement(ours, theirs, "alike")
 
 
