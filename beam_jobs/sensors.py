@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs.job import Job, Plan
+from beam_jobs.presets import WithPresets
 from schemas import limits, name_patterns, sensors, splits
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
@@ -23,7 +24,7 @@ from transforms.io.ledger import Ledger
 from transforms.io.packed.archives import has_archive_name
 from transforms.io.sources import Source
 from transforms.io.units import unit_size
-from transforms.sensors import logs
+from transforms.sensors import logs, uci_har
 from transforms.sensors.gathering import LogOptions
 from transforms.sensors.placing import SeriesPlacer, series_of_file
 from transforms.sensors.series import SeriesCutter
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 _SMALLEST_PIECE_BYTES = 4 << 20
 
 
-class Sensors(Job):
+class Sensors(WithPresets, Job):
     """Turns raw sensor logs into windows in which all sensors share one grid of times.
 
     A record has float32 `[steps, channels]` for each sensor, `series`, and `start_ns`, the time of
@@ -50,6 +51,8 @@ class Sensors(Job):
         ).run()
 
     Args:
+        preset: Takes the options for a public data set, such as `hhar`. Other options override it.
+        layout: With `uci-har`, the input is the ready-made windows of that data set, and not logs.
         sensor: Each is `NAME=[FILES:]COLUMNS`. `FILES` is a glob for the ends of the paths, and the
             columns are titles, or numbers from 1.
         columns: The columns that hold the `time`, the `label`, the `group` and the `series`. A
@@ -76,6 +79,11 @@ class Sensors(Job):
     name = "sensors"
     default_per_channel = True
 
+    layout: str = option(
+        "logs",
+        "whether the input is logs, or the ready-made windows of the UCI HAR data set",
+        choices=("logs", "uci-har"),
+    )
     sensor: tuple[str, ...] = option(
         (),
         "each sensor's feature name, its files and its columns, which are titles or numbers from "
@@ -167,8 +175,23 @@ class Sensors(Job):
             what = f"--rate and --window: a window of {self._cutting.steps:,} steps"
             raise ValueError(limits.over(what, limits.RECORD))
         self._check_fields()
-        self._check_times()
+        if self.layout == "uci-har":
+            self._check_uci_har()
+        else:
+            self._check_times()
         self._check_splits()
+
+    def _check_uci_har(self) -> None:
+        if (self.rate, self.window, self.hop) != uci_har.RATE_WINDOW_AND_HOP:
+            raise ValueError(
+                "UCI HAR is already cut into windows, so it needs "
+                "--rate {:g} --window {:g} --hop {:g}".format(*uci_har.RATE_WINDOW_AND_HOP)
+            )
+        for name in ("columns", "name_pattern", "time_unit", "source_rate"):
+            if getattr(self, name):
+                raise ValueError(f"{flag(name)} is for logs, and not for --layout uci-har")
+        if any(sensor.files for sensor in self._sensors):
+            raise ValueError("with --layout uci-har, --sensor takes no FILES, as in x=total_acc_x")
 
     def _check_fields(self) -> None:
         if "time" in self._pattern_fields:
@@ -228,6 +251,10 @@ class Sensors(Job):
         """Lists the logs, and divides the large ones into pieces."""
         named, found = listing.list_inputs(self.input, self.output)
         files = listing.in_order([*named, *found])
+        if self.layout == "uci-har":
+            deal = self.previous_schema.deal if self.append and self.previous_schema else None
+            placer = SeriesPlacer(self.holdout, self.assign, self.folds, self.stratify, deal)
+            return uci_har.plan(files, self._sensors, self._schema(), placer)
         described = [self._described(file) for file in files if self.takes(file)]
         for number, stream in enumerate(self._log_options.streams):
             if not any((log.details or {})["stream"] == number for log in described):
@@ -280,6 +307,8 @@ class Sensors(Job):
     def _regroup_stage(
         self, files: PendingFiles, reject_limit: RejectLimit, appended_to: Manifest | None
     ) -> Regroup | None:
+        if self.layout == "uci-har":
+            return None
         runs = appended_to.runs if appended_to else []
         earlier = [series for run in runs for series in run.get("series", ())]
         deal = Schema.from_json(appended_to["schema"]).deal if appended_to else None
@@ -296,6 +325,11 @@ class Sensors(Job):
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
         """Returns the batches of `decode`. The stage before it has already applied `--sample`."""
+        if self.layout == "uci-har":  # It has no such stage.
+            options = self._log_options
+            reader = uci_har.WindowReader(self._sensors, options.label_names, options.drop_labels)
+            batches = (batch for source in sources for batch in reader.batches(source, ledger))
+            return self._sampled(batches, ledger)
         return self.decode(sources, schema, ledger)
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
@@ -345,6 +379,8 @@ class Sensors(Job):
     @property
     def _given(self) -> list[str]:
         """The names of all that the columns and the paths say about a row, such as `label`."""
+        if self.layout == "uci-har":
+            return ["label", "group"]
         return [*(role for role in sensors.ROLES if role in self._columns), *self._pattern_fields]
 
     @property
