@@ -35,6 +35,7 @@ from shardmill import storage
 from shardmill.format.manifest import Manifest
 from shardmill.storage import PathLike
 from transforms.decode.decoder import Plan
+from transforms.decode.stage import RejectLimit
 from transforms.elements.decoding import DecodeRecords
 from transforms.elements.elements import Outputs, Rejecting, schema_of, with_schema
 from transforms.elements.read_dataset import ReadDataset
@@ -46,6 +47,7 @@ from transforms.io.units import into_units
 from transforms.pipeline import AnalyzeAndWrite
 from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
+from transforms.staging.values import PendingFiles
 
 __all__ = [
     "PoolFrames",
@@ -85,6 +87,11 @@ class ReadRecords(Rejecting):
                 "the output go to WriteDataset, and .with_rejected() gives the bad records."
             )
         self._job = job_class(output=_NO_OUTPUT, **options)
+        if self._job._regroup_stage(PendingFiles(Staging(_NO_OUTPUT)), RejectLimit(0), None):
+            raise UsageError(
+                f"{type(self).__name__} cannot run the job {self._job.name}, which needs a staging "
+                "folder. Run the job with normalize='none', and read its output with ReadDataset."
+            )
 
     def expand(self, begin: Any) -> Any:
         return self.outputs(*self._decode(begin, waits_for_checks=True))

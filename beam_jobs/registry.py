@@ -93,6 +93,8 @@ JOBS = {
         (
             "--input logs --output out/windows --sensor acc=ax,ay,az gyro=gx,gy,gz "
             "--columns time=t label=activity group=subject --time-unit ms --rate 50 --window 2",
+            "--input logs --output out/windows --sensor acc=1,2,3 --source-rate 50 "
+            "--name-pattern '{group}_{label}.txt' --rate 50 --window 2 --hop 1 --folds groups",
         ),
         ("sensor", "columns", "time_unit", "rate", "window", "hop"),
         Demo(

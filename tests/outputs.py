@@ -2,18 +2,27 @@
 
 import dataclasses
 import json
+import math
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+from schemas.dataset import Schema
 from transforms.decode.loop import DecodeLoop
+from transforms.decode.stage import RejectLimit
+from transforms.decode.tally import Planned
 from transforms.elements.decoding import divide_unit
 from transforms.io.ledger import Ledger, describe_reject
 from transforms.io.packed.pieces import Piece
-from transforms.io.units import into_units
+from transforms.io.units import Unit, into_units
+from transforms.staging.control import RunControl
+from transforms.staging.folder import Staging
+from transforms.staging.values import PendingFiles
+from transforms.tasks import run_here
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 
@@ -96,19 +105,43 @@ def parts_of(unit, job):
     return (part.read(job.takes, None) if isinstance(part, Piece) else part for part in parts)
 
 
+def regrouped(job, result, staging):
+    """Runs the job's stage before decoding, if it has one, and returns the plan to decode."""
+    files, plan = PendingFiles(staging), result.plan
+    stage = job._regroup_stage(files, RejectLimit(math.inf), None)
+    if stage is None:
+        return plan
+    units = files.add_value("units", into_units(plan.sources, ""), list[Unit])
+    planned = Planned(files.add_value("schema", plan.schema, Schema), units)
+    files.write()
+    RunControl(staging).claim()
+    planned = run_here(stage, planned)
+    tally = planned.first_tally()
+    result.ledger = Ledger(
+        num_read=tally.read,
+        skipped=tally.skipped,
+        rejects=tally.first_rejects,
+        rejected=tally.rejected,
+        seen=tally.seen,
+    )
+    sources = [source for unit in planned.units.load() for source in unit.sources]
+    return dataclasses.replace(plan, sources=sources, schema=planned.schema.load())
+
+
 def decoded(job_class, source, **options):
     """Plans and decodes without a pipeline. The records are as they would be staged."""
     job = job_class(input=source, output="/nowhere", **options)
-    plan = job.final_plan()
-    result = Decoded(plan, {}, Ledger(), [])
-    loop = DecodeLoop(plan.schema, result.ledger)
-    for unit in into_units(plan.sources, ""):
-        for part in parts_of(unit, job):
-            result.unused += part.unused
-            for batch in loop.run(job.final_batches, part.sources):
-                result.splits.setdefault(batch.split, []).extend(
-                    {name: column[row] for name, column in batch.columns.items()}
-                    for row in range(len(batch.origins))
-                )
+    result = Decoded(job.final_plan(), {}, Ledger(), [])
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = regrouped(job, result, Staging(scratch))
+        loop = DecodeLoop(plan.schema, result.ledger)
+        for unit in into_units(plan.sources, ""):
+            for part in parts_of(unit, job):
+                result.unused += part.unused
+                for batch in loop.run(job.final_batches, part.sources):
+                    result.splits.setdefault(batch.split, []).extend(
+                        {name: column[row] for name, column in batch.columns.items()}
+                        for row in range(len(batch.origins))
+                    )
     loop.finish(plan.sources)
     return result

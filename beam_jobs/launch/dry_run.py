@@ -8,7 +8,7 @@ from typing import Any
 from isal import isal_zlib
 
 from beam_jobs.launch.preparing import PreparedRun, RunSetup
-from beam_jobs.launch.summarizing import summary_of_unchanged
+from beam_jobs.launch.summarizing import notes_of, summary_of_unchanged
 from beam_jobs.output.description import describe
 from beam_jobs.review.quality_checks import last_runs_warnings
 from beam_jobs.runners import process_settings
@@ -90,7 +90,7 @@ def dry_run(run: PreparedRun, notice: Callable[[str], None]) -> Summary:
         run.settings.job_name,
         run.settings.output,
         splits=splits,
-        notes=run.notes,
+        notes=notes_of(run, tally),
         warnings=warnings,
         drift=drift,
         histograms=tally.histograms,

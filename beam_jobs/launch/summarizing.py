@@ -30,14 +30,6 @@ def summary_of(
     status = "appended" if run.appended_to else "written"
     if run.appended_to and tally.num_known and not tally.read:
         status = "unchanged"  # the archive turned out to have only known members
-    notes = {
-        **tally.notes,
-        **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
-        **run.notes,
-        "archive members that went in before": tally.num_known,
-        "unused files": len(run.plan.unused),
-        "unused archive members": tally.num_unused,
-    }
     replaced = _replaced_data_set(run)
     return Summary(
         status,
@@ -48,7 +40,7 @@ def summary_of(
         written=tally.accepted,
         skipped=tally.skipped.total(),
         rejected=tally.rejected.total(),
-        notes={what: count for what, count in sorted(notes.items()) if count},
+        notes=notes_of(run, tally),
         outside_range=_shares_outside_range(shards),
         resumed_units=tally.resumed_units,
         metrics=metrics,
@@ -58,6 +50,19 @@ def summary_of(
         series=tally.series_in_order(),
         changed_scaling=changed_scaling(replaced, manifest) if replaced else {},
     )
+
+
+def notes_of(run: PreparedRun, tally: Tally) -> dict[str, int]:
+    """Returns the summary's other counts, such as those of the skipped records by reason."""
+    notes = {
+        **tally.notes,
+        **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
+        **run.notes,
+        "archive members that went in before": tally.num_known,
+        "unused files": len(run.plan.unused),
+        "unused archive members": tally.num_unused,
+    }
+    return {what: count for what, count in sorted(notes.items()) if count}
 
 
 def summary_of_unchanged(run: PreparedRun) -> Summary:

@@ -9,15 +9,24 @@ import venv
 from pathlib import Path
 
 from beam_jobs import registry
+from schemas.options import flag
 from tests.beam_jobs.runners.servers import free_port, server
 from tests.conftest import ROOT
 from tests.outputs import command, manifest, shard_hashes
 
 
+def needed_options(name):
+    """The options without which a job cannot read its input from the fixture `job_inputs`."""
+    return registry.JOBS[name].demo.options if name == "sensors" else {}
+
+
 def check_like_direct(name, source, folder, flags):
     """Runs a job with Beam's `flags`, and compares it with the direct runner's output."""
-    direct = registry.run(name, input=source, output=folder / "direct", max_bad_records=1)
-    arguments = ["--input", source, "--output", folder / "cluster", "--max-bad-records", 1]
+    options = {"input": source, "max_bad_records": 1, **needed_options(name)}
+    direct = registry.run(name, output=folder / "direct", **options)
+    arguments = ["--output", folder / "cluster"]
+    for option, value in options.items():
+        arguments += [flag(option), *(value if isinstance(value, list) else [value])]
     command(name, *arguments, *flags)
     assert shard_hashes(folder / "cluster") == shard_hashes(folder / "direct")
     assert manifest(folder / "cluster")["rejected"]["count"] == direct.rejected == (name == "audio")

@@ -66,6 +66,7 @@ def job_inputs(tmp_path_factory):
     paths["sequences"] = folder / "features.parquet"
     synthetic.demo_sequences(paths["sequences"])
     synthetic.write_har(paths["har"], 60)
+    synthetic.demo_sensors(paths["sensors"])
     synthetic.write_clips(paths["audio"], 16)
     synthetic.write_tiles(paths["sentinel2"], 6)
     (paths["audio"] / "real" / "broken.wav").write_text("no sound")

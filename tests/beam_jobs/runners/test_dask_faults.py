@@ -19,6 +19,7 @@ from beam_jobs.runners.dask import executor
 from examples import own_pipeline
 from tests import inputs
 from tests.beam_jobs.runners import dask_cluster
+from tests.beam_jobs.runners.cluster_checks import needed_options
 from tests.beam_jobs.runners.servers import free_port
 from tests.conftest import ROOT
 from tests.outputs import command, manifest, shard_hashes
@@ -59,9 +60,9 @@ def traffic(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("name", ["audio", "sentinel2"])
+@pytest.mark.parametrize("name", ["audio", "sensors", "sentinel2"])
 def test_a_job_gives_the_default_runners_bytes(cluster, job_inputs, tmp_path, name):
-    options = {"input": job_inputs[name], "max_bad_records": 1}
+    options = {"input": job_inputs[name], "max_bad_records": 1, **needed_options(name)}
     run(name, output=tmp_path / "direct", **options)
     run(name, output=tmp_path / "dask", beam_args=cluster.flags, **options)
     assert shard_hashes(tmp_path / "dask") == shard_hashes(tmp_path / "direct")

@@ -14,6 +14,7 @@ from beam_jobs.cli import main
 from beam_jobs.runners import beam_options
 from shardmill import storage
 from tests import inputs
+from tests.beam_jobs.runners.cluster_checks import needed_options
 from tests.conftest import ROOT
 from tests.outputs import by_id, command
 
@@ -47,6 +48,7 @@ def test_each_jobs_description(gcs, job_inputs, name):
         input=upload(job_inputs[name], folder),
         output=f"{folder}/out",
         beam_args=cloud_flags(folder),
+        **needed_options(name),
     )
     assert summary.status == "submitted"
     job = json.loads(storage.read(f"{folder}/job.json"))
