@@ -26,6 +26,7 @@ nav:
       - guides/videos.md
       - guides/sequences.md
       - guides/audio.md
+      - guides/sensors.md
       - guides/har.md
       - guides/sentinel2.md
       - guides/records.md
@@ -51,6 +52,7 @@ nav:
       - reference/reruns.md
       - reference/runners.md
       - reference/stores.md
+      - reference/presets.md
       - reference/sentinel2.md
       - reference/format.md
       - performance.md
