@@ -15,10 +15,11 @@ from typing import Any, ClassVar, Self
 from beam_jobs.definition import JobDefinition
 from schemas import options
 from schemas.options import option
+from schemas.sensors import ROLES
 
 PRESETS = ("hhar", "wisdm", "wisdm2019", "uci-har", "pamap2", "mhealth", "motionsense")
-# These options are lists of KEY=VALUE, which are overridden key by key.
-_KEYED = ("columns", "label_names")
+# These options are lists of KEY=VALUE, which are overridden key by key. Each has a pattern of keys.
+_KEYED = {"columns": "|".join(ROLES), "label_names": "[^=]+"}
 
 
 class WithPresets(JobDefinition):
@@ -50,7 +51,9 @@ class WithPresets(JobDefinition):
             del preset["job"]
             values = self.overridden(self._checked(preset), values)
         for name in values.keys() & _KEYED:
-            values[name] = tuple(item for item in values[name] if not re.fullmatch("[^=]+=", item))
+            values[name] = tuple(
+                item for item in values[name] if not re.fullmatch(f"({_KEYED[name]})=", item)
+            )
         for name, value in values.items():
             object.__setattr__(self, name, value)
         super().__post_init__()

@@ -314,7 +314,7 @@ def _likely_separators(lines: Sequence[str]) -> list[str]:
         return [" ", ","]
     if found == ["\t"]:
         return ["\t", " "]  # Runs of tabs and spaces may line the columns up.
-    return found or [" ", *tables.SEPARATORS]
+    return found or sorted([" ", *tables.SEPARATORS], key=lambda mark: mark not in "".join(lines))
 
 
 def _layout_of_rows(table: Table, rows: list[TableRow], wanted: Wanted) -> Layout:

@@ -278,7 +278,7 @@ def _split_irregular(block: bytes, layout: Layout) -> _Split:
         is_remark = pc.starts_with(texts, "#")
         parts = pc.split_pattern(pc.if_else(is_remark, "", texts), ";")
         lines = pc.list_parent_indices(parts).to_numpy()
-        texts = pc.ascii_rtrim(parts.flatten(), separator + padding)
+        texts = parts.flatten()
     texts = pc.ascii_trim(texts, padding)
     is_filled = pc.binary_length(texts).to_numpy() > 0
     texts, lines = texts.filter(is_filled), lines[is_filled]

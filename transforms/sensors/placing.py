@@ -6,6 +6,7 @@ there are no groups, a whole series does.
 
 import dataclasses
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from schemas import folds, name_patterns, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, first_few
 from schemas.folds import Card, Deal
-from schemas.sensors import COMPRESSED_ENDING, Sensor, Series
+from schemas.sensors import COMPRESSED_ENDING, LOG_ENDINGS, Sensor, Series
 from shardmill.format.split_patterns import is_training
 from transforms.io import source_splits
 from transforms.io.sources import Source
 
 _FEW_NAMES = 30  # With fewer groups or series than this, a notice says where each went.
+_ENDING = re.compile(rf"({'|'.join(map(re.escape, LOG_ENDINGS))})(\.gz|\.bz2|\.xz)?$", re.I)
 
 
 def series_of_file(source: Source, pattern: str | None, paired_by: Sensor | None) -> Series:
@@ -59,7 +61,9 @@ def _name_from_path(source: Source, paired_by: Sensor | None) -> str:
     if paired_by is None or paired_by.files is None:
         return "/".join([*folders, posixpath.splitext(COMPRESSED_ENDING.sub("", file_name))[0]])
     above = folders[: max(len(folders) - paired_by.files.count("/"), 0)]
-    varying = (text.strip("_-. ") for text in paired_by.wildcard_texts(source.path) or ())
+    varying = (
+        _ENDING.sub("", text).strip("_-. ") for text in paired_by.wildcard_texts(source.path) or ()
+    )
     return "/".join(filter(None, [*above, *varying])) or source.root
 
 

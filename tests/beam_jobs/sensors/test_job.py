@@ -110,7 +110,7 @@ def test_hhar_equals_np_interp(real_data, tmp_path, capsys):
         unscaled = (written + 1) / 2 * (high - low) + low  # Each channel has its own scaling.
         np.testing.assert_allclose(unscaled, windows, rtol=0, atol=1e-5)
 
-    num_rows = sum(len(path.read_text().splitlines()) - 1 for path in folder.iterdir())
+    num_rows = sum(len(path.read_text().strip().splitlines()) - 1 for path in folder.iterdir())
     skipped = sum(n for what, n in summary["notes"].items() if what.startswith("skipped"))
     assert summary["read"] == num_rows == summary["written"] + skipped
     assert summary["notes"]["rows that were out of order, and were sorted"] > 400
@@ -268,8 +268,11 @@ def test_a_bad_row_keeps_its_step_and_names_its_line(tmp_path, small_pieces):
 
 
 def test_too_many_bad_rows_stop_the_run_at_the_first(tmp_path, small_pieces):
-    write(tmp_path / "a.csv", rows(count=50), ["?"] * 2000, rows("bob"))
-    with pytest.raises(JobError, match=r"(?s)^\S*a\.csv: line 52: .*At least \d+ bad records"):
+    write(tmp_path / "a.csv", rows(count=250), ["?"] * 2000, rows("bob"))
+    with pytest.raises(JobError, match=r"(?s)^\S*a\.csv: line 252: .*At least \d+ bad records"):
+        dry_run(tmp_path)
+    write(tmp_path / "a.csv", rows(count=50), ["?"] * 2000)
+    with pytest.raises(JobError, match="the header has 6 titles, and the rows below it have 1"):
         dry_run(tmp_path)
 
 

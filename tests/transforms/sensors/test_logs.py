@@ -251,6 +251,7 @@ def test_the_quirks_of_wisdm():
         good, places, bad = read(
             data, Wanted(("4", "5", "6"), "3", "2", "1", None, "ns"), piece_bytes
         )
+        np.testing.assert_equal(good.pop(3), (1867172313000, [4.5, 4.5, np.nan], "Walking", "11"))
         assert good == [
             (49105962326000, [-0.5, 12.5, 0.5], "Jogging", "33"),
             (49106062271000, [5, 11, 1], "Jogging", "33"),
@@ -258,8 +259,8 @@ def test_the_quirks_of_wisdm():
             (1867222270000, [1, 2, 3], "Walking", "11"),
             (1867272270000, [7, 8, 9], "Walking", "11"),
         ]
-        assert places == ["line 1", "line 2", "line 2", "line 5", "line 6"]
-        assert bad == [("line 4", 3, "too few columns")]
+        assert places == ["line 1", "line 2", "line 2", "line 4", "line 5", "line 6"]
+        assert bad == []
 
 
 def times_of(cells, unit=None):
