@@ -160,8 +160,8 @@ def _matched_lines(folder: Source) -> Iterator[tuple[tuple[int, str], ...]]:
     for file, count in zip(folder.parts, counts, strict=True):
         if count != counts[0]:
             raise JobError(
-                f"{file} has {counted(count, 'line')}, and {folder.parts[0]} has {counts[0]:,}. Each must "
-                "have one line for each window. Unpack the download again."
+                f"{file} has {counted(count, 'line')}, and {folder.parts[0]} has {counts[0]:,}. "
+                "Each must have one line for each window. Unpack the download again."
             )
     yield from zip(*map(_filled_lines, folder.parts))
 

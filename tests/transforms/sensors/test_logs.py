@@ -251,11 +251,11 @@ def test_the_quirks_of_wisdm():
         good, places, bad = read(
             data, Wanted(("4", "5", "6"), "3", "2", "1", None, "ns"), piece_bytes
         )
-        np.testing.assert_equal(good.pop(3), (1867172313000, [4.5, 4.5, np.nan], "Walking", "11"))
         assert good == [
             (49105962326000, [-0.5, 12.5, 0.5], "Jogging", "33"),
             (49106062271000, [5, 11, 1], "Jogging", "33"),
             (0, [4, 10, 2], "Jogging", "33"),
+            (1867172313000, [4.5, 4.5, None], "Walking", "11"),
             (1867222270000, [1, 2, 3], "Walking", "11"),
             (1867272270000, [7, 8, 9], "Walking", "11"),
         ]
