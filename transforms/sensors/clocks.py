@@ -266,7 +266,7 @@ def paired_recordings(sensors: Sequence[Recordings]) -> Ints:
     pairs = pairs[np.argsort(pairs[:, 0])]
     after_earlier = pairs == np.maximum.accumulate(pairs)
     before_later = pairs == np.minimum.accumulate(pairs[::-1])[::-1]
-    return pairs[(after_earlier & before_later).all(axis=1)]
+    return pairs.compress((after_earlier & before_later).all(axis=1), axis=0)
 
 
 def _overlaps_any(first: Ints, last: Ints, other_first: Ints, other_last: Ints) -> Mask:
@@ -283,4 +283,4 @@ def _cluster_starts(first: Ints, last: Ints) -> Ints:
     """Returns the sorted times at which a range begins after all earlier ranges have ended."""
     order = np.argsort(first)
     reached = np.maximum.accumulate(last[order])
-    return first[order][np.concatenate([[True], first[order][1:] > reached[:-1]])]
+    return first[order].compress(np.concatenate([[True], first[order][1:] > reached[:-1]]))

@@ -294,4 +294,4 @@ def _narrowed(codes: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, list
     """Returns the codes in the smallest dtype, with only the names that they use."""
     is_used = np.bincount(codes) > 0
     new_codes = (np.cumsum(is_used) - 1).astype(np.min_scalar_type(len(is_used)))
-    return new_codes.take(codes), [names[code] for code in np.flatnonzero(is_used)]
+    return new_codes.take(codes), [names[code] for code in np.flatnonzero(is_used).tolist()]
