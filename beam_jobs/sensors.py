@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.presets import WithPresets
@@ -78,6 +78,10 @@ class Sensors(WithPresets, Job):
 
     name = "sensors"
     default_per_channel = True
+    _keyed: ClassVar[Mapping[str, str]] = {
+        "columns": "|".join(sensors.ROLES),
+        "label_names": "[^=]+",
+    }
 
     layout: str = option(
         "logs",

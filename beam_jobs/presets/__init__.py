@@ -15,11 +15,8 @@ from typing import Any, ClassVar, Self
 from beam_jobs.definition import JobDefinition
 from schemas import options
 from schemas.options import option
-from schemas.sensors import ROLES
 
 PRESETS = ("hhar", "wisdm", "wisdm2019", "uci-har", "pamap2", "mhealth", "motionsense")
-# These options are lists of KEY=VALUE, which are overridden key by key. Each has a pattern of keys.
-_KEYED = {"columns": "|".join(ROLES), "label_names": "[^=]+"}
 
 
 class WithPresets(JobDefinition):
@@ -33,6 +30,8 @@ class WithPresets(JobDefinition):
         choices=PRESETS,
         effect="none",
     )
+    # The lists of KEY=VALUE, which are overridden key by key. Each has a pattern for its keys.
+    _keyed: ClassVar[Mapping[str, str]]
     _given_names: ClassVar[frozenset[str]]
 
     def __new__(cls, **given: Any) -> Self:
@@ -50,9 +49,9 @@ class WithPresets(JobDefinition):
             preset = tomllib.loads(_text_of(values["preset"]))
             del preset["job"]
             values = self.overridden(self._checked(preset), values)
-        for name in values.keys() & _KEYED:
+        for name in values.keys() & self._keyed.keys():
             values[name] = tuple(
-                item for item in values[name] if not re.fullmatch(f"({_KEYED[name]})=", item)
+                item for item in values[name] if not re.fullmatch(f"({self._keyed[name]})=", item)
             )
         for name, value in values.items():
             object.__setattr__(self, name, value)
@@ -80,7 +79,7 @@ class WithPresets(JobDefinition):
             base["name_pattern"] = _without_fields(base["name_pattern"], from_columns)
 
         merged = base | given
-        for name in base.keys() & _KEYED:
+        for name in base.keys() & cls._keyed.keys():
             own = {item.partition("=")[0]: item for item in given.get(name, ())}
             removed = from_elsewhere if name == "columns" else set()
             kept = [item for item in base[name] if item.partition("=")[0] not in {*own, *removed}]
