@@ -251,7 +251,8 @@ def _classes(content: _Content) -> Iterator[DataWarning]:
         yield DataWarning(
             "one_class",
             f"every label is {class_name(content, min(labels))}, so a model has nothing to tell "
-            "apart. Check where the labels come from. Class folders must lie below the input.",
+            "apart. Check where the labels come from. If they come from class folders, those must "
+            "lie below the input.",
         )
     if missing := sorted(_untrained_labels(content), key=int):
         names = first_few(class_name(content, label) for label in missing)

@@ -47,8 +47,8 @@ class Recordings:
         bounds: Recording `k` has the rows from `bounds[k]` up to `bounds[k + 1]`.
         stray: How many rows were left out because their time was stray.
         repeated: How many rows were left out because an earlier row had their time.
-        out_of_order: How many rows were earlier than the row before them in their recording.
-        largest_step_back_ns: By how much those rows were earlier, at most.
+        out_of_order: How many rows were earlier than some row before them in their recording.
+        largest_step_back_ns: The largest step back from one row to the next within a recording.
     """
 
     times: Ints
@@ -98,8 +98,10 @@ def recordings_of(rows: SensorRows, max_gap_ns: int) -> Recordings:
     restarts = (back_by > SECOND) | np.isin(back, file_starts)
     bounds = np.unique(np.concatenate([[0], back[restarts], [len(times)]]))
 
+    out_of_order = 0
     for recording in np.unique(np.searchsorted(bounds, back[~restarts], "right") - 1):
         part = slice(bounds[recording], bounds[recording + 1])
+        out_of_order += int(np.count_nonzero(times[part] < np.maximum.accumulate(times[part])))
         order[part] = order[part][np.argsort(times[part], kind="stable")]
         times[part].sort(kind="stable")
 
@@ -124,7 +126,7 @@ def recordings_of(rows: SensorRows, max_gap_ns: int) -> Recordings:
         bounds - np.searchsorted(repeats, bounds),
         stray=stray,
         repeated=len(repeats),
-        out_of_order=int(np.count_nonzero(~restarts)),
+        out_of_order=out_of_order,
         largest_step_back_ns=int(back_by[~restarts].max(initial=0)),
     )
 

@@ -132,7 +132,10 @@ class SeriesPlacer:
         noun = "groups" if any(series.group for series in places) else "series"
         names = {series.moves_with for series in places}
         if absent := sorted(splits.parse_assignments(self.assign).keys() - names):
-            yield f"--assign: {first_few(absent)} is not among the {noun} that give windows"
+            yield (
+                f"--assign: {first_few(absent)} is not among the {noun} that give windows. They "
+                f"are: {first_few(folds.in_natural_order(names))}"
+            )
         if (self.holdout or self.assign) and 0 < len(names) < _FEW_NAMES:
             by_split: dict[str, set[str]] = {}
             for series, place in places.items():

@@ -13,6 +13,7 @@ import numpy as np
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.sensors import Sensor, Series
+from schemas.warnings import DataWarning
 from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -39,7 +40,12 @@ SKIPPED = {
     "between_windows": "between windows",
 }
 OUT_OF_ORDER = "rows that were out of order, and were sorted"
-RESTARTS = "times that a clock went back and began a new stretch"
+RESTARTS = "times that a clock went back and began a new recording"
+_COARSE_TIMES = DataWarning(
+    "coarse_times",
+    "most rows repeat the time of an earlier row, and were left out. If the times were rounded, as "
+    "Excel does to long numbers, save them in full, or leave time= out and give --source-rate.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +150,8 @@ class SeriesCutter:
         series, accounts = planned.series, list(cut.accounts.values())
         for account in accounts:
             _count_rows(account, ledger)
+        if any(self._has_coarse_times(account) for account in accounts):
+            ledger.warn(_COARSE_TIMES, Source(str(series), str(series), 0))
         description = self._described(series, accounts) | {"windows": cut.window_count}
         if cut.window_count:
             assert planned.place
@@ -162,6 +170,11 @@ class SeriesCutter:
             end = max(starts) + self.cutting.shortest_ns
             description |= {"start_ns": min(starts), "end_ns": end}
         ledger.describe_series(f"{planned.number:09d}", description)
+
+    def _has_coarse_times(self, account: Account) -> bool:
+        """Tells whether most rows repeat a time, and the others are too few to fill the grid."""
+        is_sparse = (account.measured_rate or 0) < self.cutting.rate / 2
+        return is_sparse and 2 * account.repeated > account.rows
 
     def _columns(self, series: Series, windows: Windows, names: Sequence[str]) -> dict[str, Any]:
         texts = dict(series.fields) | {"series": series.name}
@@ -196,10 +209,11 @@ class SeriesCutter:
         for first, last in planned.taken:
             if ((starts <= last) & (starts + self.cutting.shortest_ns >= first)).any():
                 raise JobError(
-                    f"the series {planned.series} is already in the data set, from {first} to "
-                    f"{last} ns, and the new files have rows of it within that time. Nothing was "
-                    "appended. If they repeat those rows, take them out. If they are another "
-                    "recording, give it a series name of its own."
+                    f"the series {planned.series} is already in the data set, from "
+                    f"{first / 1e9:.3f} s to {last / 1e9:.3f} s on its clock, and the new files "
+                    "have rows of it within that time. Nothing was appended. If they repeat those "
+                    "rows, take them out. If they are another recording, give it a series name of "
+                    "its own."
                 )
 
 

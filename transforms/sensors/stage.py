@@ -10,6 +10,7 @@ import functools
 import io
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from schemas import folds
 from schemas.errors import BadRecord, JobError, UsageError, counted, first_few
 from schemas.sensors import Series
+from schemas.warnings import DataWarning
 from shardmill import storage
 from transforms.decode import sampling
 from transforms.decode.regrouping import Regroup
@@ -33,6 +35,7 @@ from transforms.sensors.gathering import (
     MeasuredRate,
     ReadPiece,
 )
+from transforms.sensors.log_cells import MISSING
 from transforms.sensors.placing import Place, SeriesPlacer
 from transforms.sensors.series import PlannedSeries, as_source
 from transforms.sensors.staged_rows import Range
@@ -43,6 +46,7 @@ from transforms.staging.values import LineFile, StagedValue, inflated_blocks
 MAX_SERIES_BYTES = 256 << 20
 NOTICES = "notices about the series"  # The tally has the stage's notices in `seen`, by this name.
 _DRY_RUN_BYTES = 32 << 20
+_MOST_ROWS_FOR_A_STEP = 20_000  # Days that are read as seconds give 86,400 times the true rate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +96,8 @@ class GatherSeries(Regroup):
             schema = dataclasses.replace(schema, deal=deal, parts=folds.parts_for(deal.num_folds))
         notices = [*self._notices(found), *placer.notices(places, deal)]
         tally.seen[NOTICES] = Counter(notices)
+        for warning in self._warnings(labels):
+            tally.findings.add(warning)
         return self.replanned(state, list(self._sources(found, places)), schema, tally)
 
     def for_dry_run(self, units: Sequence[Unit]) -> tuple["GatherSeries", list[Unit]]:
@@ -148,8 +154,15 @@ class GatherSeries(Regroup):
             if median.rate * longest < 0.99:
                 raise UsageError(
                     f"{median.file}: the times are {1 / median.rate:.4g} s apart, and no window "
-                    f"may span a gap of more than {longest:g} s. Raise --max-gap. If the times are "
-                    "only rounded that coarsely, leave time= out and give --source-rate."
+                    f"may span a gap of more than {longest:g} s. If the times are only rounded "
+                    "that coarsely, leave time= out and give --source-rate. If the sensor is that "
+                    "slow, raise --max-gap."
+                )
+            if median.rate > _MOST_ROWS_FOR_A_STEP * self.cutting.rate:
+                raise UsageError(
+                    f"{median.file}: by column {self.options.columns['time']}, the rows come at "
+                    f"{median.rate:.4g} Hz, which is far from --rate {self.cutting.rate:g}. If the "
+                    "times count days, as Excel's do, save them as ISO dates or as seconds."
                 )
 
     def _usable(self, found: Mapping[Series, FoundSeries]) -> dict[Series, Counter[str]]:
@@ -170,12 +183,36 @@ class GatherSeries(Regroup):
                 "Sensors are aligned within a series. Name the series with --columns series=, or "
                 "with {series} in --name-pattern, where * stands for what differs between sensors."
             )
+            if self.earlier.load():
+                advice += " If an earlier run has read the other sensors' logs, use --overwrite."
             raise JobError("\n".join(["No series has all the sensors. They have:", *lines, advice]))
         return {
             series: Counter({name: n for name, n in own.labels.items() if name not in dropped})
             for series, own in whole.items()
             if not own.labels or own.labels.keys() - dropped
         }
+
+    def _warnings(self, labels: Mapping[Series, Counter[str]]) -> Iterator[DataWarning]:
+        classes = {name for own in labels.values() for name in own}
+        if missing := sorted(name for name in classes if re.fullmatch(MISSING, name)):
+            yield DataWarning(
+                "missing_label",
+                f"labels that may stand for no label have become classes: {first_few(missing)}. "
+                "Leave their rows out with --drop-labels.",
+                len(missing),
+            )
+        earlier = {old["group"] for old in self.earlier.load()}
+        spellings: dict[str, list[str]] = {}
+        for group in sorted(earlier | {series.group for series in labels}):
+            spellings.setdefault(re.sub(r"(?<!\d)0+(?=\d)", "", group.casefold()), []).append(group)
+        if similar := [own for own in spellings.values() if len(own) > 1 and {*own} - earlier]:
+            yield DataWarning(
+                "similar_groups",
+                "these count as different groups, although they differ only by letter case or by "
+                f"leading zeros: {first_few(' and '.join(own) for own in similar)}. If they are "
+                "one subject, spell it in one way, or it may be in both training and testing.",
+                len(similar),
+            )
 
     def _notices(self, found: Mapping[Series, FoundSeries]) -> Iterator[str]:
         labels = {name for own in found.values() for name in own.labels}

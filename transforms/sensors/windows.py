@@ -161,8 +161,8 @@ class Account:
             window if the other sensors had a stretch with the same label at their time.
         too_short: Rows of a stretch that is shorter than a window, and those after the last
             window of a stretch.
-        out_of_order: Rows that were earlier than the row before them, and were sorted.
-        largest_step_back_ns: By how much those rows were earlier, at most.
+        out_of_order: Rows that were earlier than some row before them, and were sorted.
+        largest_step_back_ns: The largest step back from one row to the next within a recording.
         recordings: How many recordings the sensor has.
         measured_rate: The different times in a second, apart from pauses. It is None if no
             recording has two times.

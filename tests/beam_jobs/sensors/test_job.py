@@ -153,6 +153,23 @@ def test_a_wrong_time_unit_is_named(tmp_path, unit):
         cut(write(tmp_path / "a.csv", rows()), time_unit=unit)
 
 
+def test_days_that_are_read_as_seconds_are_refused(tmp_path):
+    write(tmp_path / "a.csv", [f"{45_000 + n / 864_000:.9f},1,2,walk,ann,d" for n in range(40)])
+    with pytest.raises(UsageError, match=r"a\.csv: by column t, .*count days"):
+        dry_run(tmp_path, time_unit="s")
+
+
+def test_rounded_times_missing_labels_and_similar_groups_get_warnings(tmp_path):
+    write(tmp_path / "a.csv", rows("1"), rows("10", act="run"))
+    assert not dry_run(tmp_path).warnings
+    rounded = [f"{n // 10 * 1000},{n},{-n},NA,01,d" for n in range(40)]
+    write(tmp_path / "b.csv", rounded)
+    messages = {w["code"]: w["message"] for w in dry_run(tmp_path, max_gap=1.5).warnings}
+    assert messages["coarse_times"].startswith("01/d: most rows")
+    assert "classes: NA." in messages["missing_label"]
+    assert "zeros: 01 and 1." in messages["similar_groups"]
+
+
 def test_read_records_says_what_to_do_instead():
     with pytest.raises(UsageError, match="ReadDataset"):
         beam_jobs.ReadRecords("sensors", input="in", columns=ALL_COLUMNS, **BASIC)

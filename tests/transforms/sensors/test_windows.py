@@ -72,7 +72,7 @@ def test_rows_are_sorted_and_the_first_of_a_repeated_time_counts():
     cut = Cut({"a": sensor(times, [0, 1, 4, 2, 3, 99, 5, 6, 7, 8, 9])})
     assert cut.values["a"].ravel().tolist() == list(range(10))
     account = cut.accounts["a"]
-    assert (account.out_of_order, account.repeated) == (1, 1)
+    assert (account.out_of_order, account.repeated) == (3, 1)
     assert account.largest_step_back_ns == 200 * MS
 
 
