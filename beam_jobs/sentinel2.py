@@ -49,14 +49,17 @@ _SCENE_AND_PATCH_OPTIONS = (
     "holdout",
     "assign",
 )
-_MAP_OPTIONS = ("label_raster", "label_polygons", "label_field", "aoi", "min_labelled")
+_MAP_OPTIONS = ("label_polygons", "label_field", "label_layer", "aoi", "min_labelled")
 # An option that is listed here is refused for any layout of the input that does not list it.
 _OPTIONS_BY_LAYOUT = {
     "an MTLCC folder": ("section", "fold", "labels_per_date", "tile_ids"),
     "a folder of scenes": (
         *_SCENE_AND_PATCH_OPTIONS,
         *_MAP_OPTIONS,
+        "label_raster",
         "tile_size",
+        "tile_stride",
+        "pad_edges",
         "holdout_block",
         "tile_ids",
     ),
@@ -110,6 +113,10 @@ class Sentinel2(Placing, Job):
         label_field: The field of `label_polygons` that holds each polygon's class.
         aoi: A file of polygons. A tile that touches none of the polygons is skipped.
         min_labelled: The smallest share of labelled pixels with which a tile is kept.
+        label_layer: The layer of `label_polygons` to read, if several layers have shapes.
+        pad_edges: Whether the tiles that reach past a scene's edge are kept, filled with no-data.
+        tile_stride: The distance between tiles in 10 m pixels. Tiles overlap if it is less than
+            `tile_size`, which is the default.
     """
 
     name = "sentinel2"
@@ -213,6 +220,18 @@ class Sentinel2(Placing, Job):
         metavar="SHARE",
         convert=parse_share,
     )
+    label_layer: str | None = added_option(
+        None, "read this layer of --label-polygons, if several layers have shapes", metavar="NAME"
+    )
+    pad_edges: bool = added_option(
+        False, "keep the tiles that reach past a scene's edge, and fill them with no-data"
+    )
+    tile_stride: int | None = added_option(
+        None,
+        "start a tile every this many 10 m pixels, so that tiles overlap (default: --tile-size)",
+        metavar="PX",
+        minimum=1,
+    )
 
     def check(self) -> None:
         """Raises `ValueError` if an option is malformed or contradicts another option."""
@@ -225,11 +244,19 @@ class Sentinel2(Placing, Job):
         bands = self.__bands
         if len(set(bands.asked)) < len(bands.asked):
             raise ValueError("--bands: a band is given twice")
-        if self.tile_size % bands.side_multiple:
+        for name in ("tile_size", "tile_stride"):
+            if (getattr(options, name) or 0) % bands.side_multiple:
+                raise ValueError(
+                    f"{flag(name)} must be a multiple of {bands.side_multiple}, to hold whole "
+                    f"{10 * bands.side_multiple} m pixels. With --resample 10, any size is allowed."
+                )
+        if (options.tile_stride or 0) > self.tile_size:
             raise ValueError(
-                f"--tile-size must be a multiple of {bands.side_multiple}, to hold whole "
-                f"{10 * bands.side_multiple} m pixels. With --resample 10, any size is allowed."
+                f"--tile-stride may be at most the --tile-size of {self.tile_size}, because a "
+                "larger stride would leave gaps between the tiles"
             )
+        if options.label_layer and not options.label_polygons:
+            raise ValueError("--label-layer needs --label-polygons")
         lacks_partner = bool(options.label_polygons) != bool(options.label_field)
         if lacks_partner or (options.label_polygons and self.label_raster):
             raise ValueError("give --label-polygons with --label-field, or else --label-raster")
