@@ -1,15 +1,16 @@
-"""Groups the input files into scenes and finds each scene's date, from their names alone."""
+"""Groups the input files into scenes, by their names."""
 
-import contextlib
 import dataclasses
 import datetime
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from schemas import sentinel2
 from schemas.errors import JobError
 from transforms.io.sources import Source
+from transforms.sentinel2.scenes.dates import acquisition_of, date_in
 
 # The groups of this pattern are the start of the name, the band, and the resolution in meters.
 # Files whose names start with MSK_ are a product's quality masks.
@@ -17,7 +18,6 @@ _BAND = re.compile(
     r"(?!MSK_)(.*[_.-])?(B0?(?:8A|1[0-2]|[1-9])|SCL)(?:_(\d0)m)?\.(?:tiff?|jp2)", re.IGNORECASE
 )
 _RASTER = re.compile(r"(?!MSK_).*\.(tiff?|jp2)", re.IGNORECASE)
-_DATE = re.compile(r"(?<!\d)(20\d\d)([-_.]?)(\d\d)\2(\d\d)(?:T?(\d{6}))?(?!\d)")
 _METADATA = re.compile(r"MTD_MSIL\w+\.xml|.*metadata.*\.xml|.*\.json", re.IGNORECASE)
 ALL_BANDS = "*"  # This is the key in `Scene.files` of a file that holds all the bands.
 
@@ -30,7 +30,8 @@ class Scene:
         path: The scene's folder or, if the scene has no folder of its own, the common start of its
             files' paths.
         date: The date of the acquisition. Only a patch may have none.
-        time: The time of the acquisition as `HHMMSS`, or empty text if the names do not give it.
+        time: The time of the acquisition as `HHMMSS`, or empty text if it is not known.
+        date_source: Words for the summary that say where the date came from.
         files: The raster of each band, or a single raster under the key `ALL_BANDS`.
         metadata: The XML and JSON files that describe the scene.
     """
@@ -38,6 +39,7 @@ class Scene:
     path: str
     date: datetime.date | None
     time: str
+    date_source: str
     files: dict[str, Source]
     metadata: list[Source]
 
@@ -95,13 +97,18 @@ def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]
             f"{undated[0].sources[0]}: no folder above it has a date, such as 20200604, in its "
             "name. For single images without dates, pass --patches."
         )
+    rasters_in = Counter(folder for folder, _ in others)
     for folder, source in others:
+        if folder in band_files:
+            continue
         stem = posixpath.splitext(source.path)[0]
-        date, time = _date_in(stem, folder)
-        is_dated = _date_in(folder)[0] is not None
+        is_dated = date_in(posixpath.basename(folder))[0] is not None
         beside = [m for m in metadata.get(folder, ()) if is_dated or m.path.startswith(f"{stem}.")]
-        if folder not in band_files and (date or not needs_date):
-            scenes.append(Scene(stem, date, time, {ALL_BANDS: source}, beside))
+        is_alone = rasters_in[folder] == 1
+        own = [m for m in beside if is_alone or m.path.startswith(f"{stem}.")]
+        acquisition = acquisition_of(stem, folder, own, is_alone)
+        if acquisition.date or not needs_date:
+            scenes.append(Scene(stem, *acquisition, {ALL_BANDS: source}, beside))
     return sorted(scenes, key=lambda s: (s.date or datetime.date.min, s.time, s.name, s.path))
 
 
@@ -124,14 +131,16 @@ def _scenes_in(folder: str, files: Sequence[Source], metadata: list[Source]) -> 
     """
     by_band = {str(_band_of(source)): source for source in files}
     if len(by_band) == len(files):
-        stem = _stem_of(files[0])
-        granule = stem.partition("/IMG_DATA")[0]
-        return [Scene(folder, *_date_in(folder, stem, granule), by_band, metadata)]
+        acquisition = acquisition_of(_stem_of(files[0]), folder, metadata, is_alone=True)
+        return [Scene(folder, *acquisition, by_band, metadata)]
     scenes: dict[str, Scene] = {}
     for source in files:
         stem, band = _stem_of(source), str(_band_of(source))
         beside = [m for m in metadata if source.path.startswith(f"{posixpath.dirname(m.path)}/")]
-        scene = scenes.setdefault(stem, Scene(stem, *_date_in(stem, folder), {}, beside))
+        if stem not in scenes:
+            own = [m for m in beside if m.path.startswith(stem)]
+            scenes[stem] = Scene(stem, *acquisition_of(stem, folder, own, False), {}, beside)
+        scene = scenes[stem]
         if scene.files.setdefault(band, source) is not source:
             raise JobError(f"{folder} has {band} twice: {scene.files[band].name} and {source.name}")
     return list(scenes.values())
@@ -156,15 +165,6 @@ def _product_of(source: Source) -> str:
     depths = range(len(parts), len(parts) - len(source.folders), -1)
     products = (depth for depth in depths if parts[depth - 1].upper().endswith(".SAFE"))
     granules = (depth - 1 for depth in depths if parts[depth - 1] == "GRANULE")
-    dated = (depth for depth in depths if _date_in(parts[depth - 1])[0])
+    dated = (depth for depth in depths if date_in(parts[depth - 1])[0])
     candidates = [*products, *granules, *dated, len(parts)]
     return "/".join(parts[: candidates[0]])
-
-
-def _date_in(*paths: str) -> tuple[datetime.date | None, str]:
-    """Returns the first valid date, with its time, in the last name of any of the paths."""
-    for path in paths:
-        for year, _, month, day, time in _DATE.findall(path.rpartition("/")[2]):
-            with contextlib.suppress(ValueError):
-                return datetime.date(int(year), int(month), int(day)), time
-    return None, ""
