@@ -11,7 +11,7 @@ import posixpath
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ import numpy as np
 from schemas.errors import JobError, UsageError, first_few
 from shardmill import storage
 from transforms.io import read_failures
+from transforms.sentinel2 import reprojection
 from transforms.sentinel2.rasters import Grid, import_rasterio
 
 # GDAL's other formats are refused, because they may point to further files or to servers.
@@ -31,6 +32,11 @@ _DRIVER_BY_ENDING = {
 }
 _SHAPEFILE_ENDINGS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
 _SHAPES_PER_CHUNK = 50_000
+# An area of interest must reach this far into a pixel. Less than that is a rounded coordinate.
+_SLIVER_PIXELS = 0.01
+# A .dbf file names its code page in this byte. Programs write 0 or 87 whatever the text is.
+_CODE_PAGE_BYTE = 29
+_VAGUE_CODE_PAGES = (0, 87)
 _LOADING = threading.Lock()  # This keeps two threads from loading the same file at once.
 
 
@@ -50,6 +56,20 @@ class _PackedShapes(NamedTuple):
     values: np.ndarray
 
 
+class _Layer(NamedTuple):
+    """An open layer of polygons.
+
+    Attributes:
+        read: pyogrio's `raw.read`, with the file, the layer, its encoding and its field filled in.
+        crs: The reference system of the polygons.
+        doubt: Why the text may not read as it was typed, or else an empty string.
+    """
+
+    read: Callable[..., Any]
+    crs: str
+    doubt: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Polygons:
     """Refers to a file of polygons, which a process loads when it first needs the shapes.
@@ -59,19 +79,26 @@ class Polygons:
         field: The field that holds each polygon's class. An area of interest has no such field.
         version: Changes when the file changes, so that a process that runs several jobs does not
             reuse the shapes that it loaded earlier.
+        layer: The name of the layer. It may be left out if only one layer has shapes.
     """
 
     path: str
     field: str | None = None
     version: str = ""
+    layer: str | None = None
+
+    def text_warning(self) -> str:
+        """Returns a warning if the class names may not read as they were typed, or no text."""
+        with _open_layer(self) as layer:
+            return layer.doubt
 
     def distinct_values(self) -> list[int] | list[str]:
         """Returns the different values of the field in sorted order, without reading any shapes.
 
         The values are integers if all of them are whole numbers, and are otherwise text.
         """
-        with _open_layer(self.path, self.field) as (pyogrio, path, _):
-            [values] = pyogrio.raw.read(path, columns=[self.field], read_geometry=False)[3]
+        with _open_layer(self) as layer:
+            [values] = layer.read(read_geometry=False)[3]
         found: set[Any] = {_class_value(value) for value in set(values.tolist())} - {None}
         if fractions := [value for value in found if isinstance(value, float)]:
             raise JobError(
@@ -83,7 +110,7 @@ class Polygons:
         return sorted(found)
 
     def covers(self, grid: Grid) -> np.ndarray:
-        """Returns a bool array `[y, x]` that is true for each pixel that a polygon touches."""
+        """Returns a bool array `[y, x]` that is true where a pixel shares area with a polygon."""
         return np.asarray(self._rasterize(grid, all_touched=True)[0] > 0)
 
     def ids_on(self, grid: Grid, names: dict[str, int] | None) -> np.ndarray:
@@ -114,29 +141,30 @@ class Polygons:
         rasterio = import_rasterio()
         with _LOADING:
             loaded = _load(self)
-        # The grid's edges may be curved in the polygons' reference system, so add a margin.
-        around = grid.window(-2, -2, grid.height + 4, grid.width + 4).bounds
-        west, south, east, north = rasterio.warp.transform_bounds(grid.crs, loaded.crs, *around)
         left, bottom, right, top = loaded.bounds.T
-        if west <= east:
-            across = (right >= west) & (left <= east)
-        else:  # The grid crosses the date line.
-            across = (right >= west) | (left <= east)
-        near = np.flatnonzero(across & (top >= south) & (bottom <= north))
-
-        def projected(points: np.ndarray) -> np.ndarray:
-            return np.transpose(rasterio.warp.transform(loaded.crs, grid.crs, *points.T))
-
+        near_by_box = {
+            box: (right > box[0]) & (top > box[1]) & (left < box[2]) & (bottom < box[3])
+            for box in reprojection.boxes_around(grid, loaded.crs)
+        }
+        near = np.flatnonzero(np.any(list(near_by_box.values()), axis=0))
         numbers = np.zeros((grid.height, grid.width), np.int32)
         transform = rasterio.Affine.from_gdal(*grid.terms)
         for start in range(0, len(near), _SHAPES_PER_CHUNK):
-            shapes = shapely.from_wkb(
-                loaded.shapes[near[start : start + _SHAPES_PER_CHUNK]], on_invalid="fix"
-            )
-            pairs = zip(shapely.transform(shapes, projected), range(start + 1, len(near) + 1))
-            rasterio.features.rasterize(
-                pairs, out=numbers, transform=transform, all_touched=all_touched
-            )
+            chunk = near[start : start + _SHAPES_PER_CHUNK]
+            shapes = shapely.from_wkb(loaded.shapes[chunk], on_invalid="fix")
+            pairs: list[tuple[Any, int]] = []
+            for box, is_near in near_by_box.items():
+                chosen = np.flatnonzero(is_near[chunk])
+                parts, indices = reprojection.shapes_on(grid, shapes[chosen], loaded.crs, box)
+                if all_touched:  # GDAL would also count a pixel that only borders on a polygon.
+                    parts = shapely.buffer(parts, -_SLIVER_PIXELS * grid.pixel_size)
+                kept = ~shapely.is_empty(parts)
+                pairs += zip(parts[kept], (start + 1 + chosen[indices[kept]]).tolist())
+            if pairs:
+                pairs.sort(key=lambda pair: pair[1])
+                rasterio.features.rasterize(
+                    pairs, out=numbers, transform=transform, all_touched=all_touched
+                )
         return numbers, loaded.values[near]
 
 
@@ -154,8 +182,8 @@ def files_of(path: str) -> list[str]:
 
 
 def check(path: str) -> None:
-    """Raises `JobError` unless the file holds exactly one layer and has a reference system."""
-    with _open_layer(path, None):
+    """Raises `JobError` unless the file has one layer of shapes and a reference system."""
+    with _open_layer(Polygons(path)):
         pass
 
 
@@ -164,9 +192,8 @@ def _load(polygons: Polygons) -> _PackedShapes:
     """Reads all the shapes of a file, and raises `JobError` if one is a point or a line."""
     import shapely
 
-    with _open_layer(polygons.path, polygons.field) as (pyogrio, path, crs):
-        columns = [polygons.field] if polygons.field else []
-        _, _, shapes, values = pyogrio.raw.read(path, columns=columns, force_2d=True)
+    with _open_layer(polygons) as layer:
+        _, _, shapes, values = layer.read(force_2d=True)
     bounds = [np.zeros((0, 4))]
     for start in range(0, len(shapes), _SHAPES_PER_CHUNK):
         chunk = shapely.from_wkb(shapes[start : start + _SHAPES_PER_CHUNK], on_invalid="fix")
@@ -177,13 +204,14 @@ def _load(polygons: Polygons) -> _PackedShapes:
             raise JobError(f"{polygons.path}: feature {start + first} is a {kind}, not a polygon.")
         bounds.append(shapely.bounds(chunk))
     return _PackedShapes(
-        crs, shapes, np.concatenate(bounds), values[0] if columns else np.ones(len(shapes))
+        layer.crs, shapes, np.concatenate(bounds), values[0] if values else np.ones(len(shapes))
     )
 
 
 @contextlib.contextmanager
-def _open_layer(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
-    """Checks a file, and yields pyogrio, the path of a local copy, and the reference system."""
+def _open_layer(polygons: Polygons) -> Iterator[_Layer]:
+    """Checks a file, and yields its layer of polygons, which is read from a local copy."""
+    path, field = polygons.path, polygons.field
     try:
         import pyogrio
     except ImportError:
@@ -200,11 +228,11 @@ def _open_layer(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
     with _temporary_copy(path) as local:
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
-            if len(layers := pyogrio.list_layers(local)) != 1:
-                raise JobError(
-                    f"{path} must have exactly one layer. Its layers are: {first_few(layers[:, 0])}"
-                )
-            about = pyogrio.read_info(local)
+            name = _choose_layer(polygons, pyogrio.list_layers(local))
+            encoding, doubt = None, ""
+            if driver == "ESRI Shapefile":
+                encoding, doubt = _shapefile_encoding(pyogrio, Path(local), field)
+            about = pyogrio.read_info(local, layer=name, encoding=encoding)
             if about["driver"] != driver:
                 raise JobError(
                     f"{path} has the format {about['driver']}, but its name says {driver}."
@@ -216,9 +244,94 @@ def _open_layer(path: str, field: str | None) -> Iterator[tuple[Any, str, str]]:
             if field and field not in about["fields"]:
                 fields = first_few(about["fields"], limit=20)
                 raise UsageError(f"--label-field: {path} has no field {field!r}. It has: {fields}")
-            yield pyogrio, local, about["crs"]
+            columns = [field] if field else []
+            read = functools.partial(
+                pyogrio.raw.read, local, layer=name, encoding=encoding, columns=columns
+            )
+            yield _Layer(read, about["crs"], doubt and f"{path}: {doubt}")
+        except UnicodeDecodeError:
+            raise JobError(
+                f"{path}: its text is not UTF-8, as the file claims. Save the file as UTF-8, or "
+                "name a shapefile's true encoding, such as 1252, in its .cpg file."
+            ) from None
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
             raise JobError(f"{path}: the polygons cannot be read: {error}") from None
+
+
+def _choose_layer(polygons: Polygons, layers: np.ndarray) -> str | None:
+    """Returns the name of the layer to read, or None for a format that has no layers.
+
+    `layers` has each layer's name and kind of shape. Tables without shapes, such as the styles that
+    QGIS saves, are passed over.
+    """
+    is_geopackage = polygons.path.lower().endswith(".gpkg")
+    if not is_geopackage:
+        if polygons.layer:
+            raise UsageError(
+                f"--label-layer: {polygons.path} is no GeoPackage, so it has no layers."
+            )
+        return None
+    names = [str(name) for name, kind in layers if kind]
+    if not names:
+        raise JobError(f"{polygons.path} has no layer with shapes.")
+    if polygons.layer in names or (len(names) == 1 and not polygons.layer):
+        return polygons.layer or names[0]
+    listed = first_few(names, limit=20)
+    if polygons.layer:
+        raise UsageError(
+            f"--label-layer: {polygons.path} has no layer {polygons.layer!r} with shapes. "
+            f"It has: {listed}"
+        )
+    remedy = "Choose one with --label-layer" if polygons.field else "Save one as a file of its own"
+    raise UsageError(f"{polygons.path} has several layers with shapes: {listed}. {remedy}.")
+
+
+def _shapefile_encoding(pyogrio: Any, path: Path, field: str | None) -> tuple[str | None, str]:
+    """Returns the encoding of a shapefile's text, and a warning if that encoding is in doubt.
+
+    The encoding is None if the file declares one that GDAL should follow.
+    """
+    if not field or not path.with_suffix(".dbf").exists():
+        return "ISO-8859-1", ""
+    # ISO-8859-1 has a character for every byte, so it gives back the bytes as they are stored.
+    read = functools.partial(pyogrio.raw.read, path, encoding="ISO-8859-1", read_geometry=False)
+    names = pyogrio.read_info(path, encoding="ISO-8859-1")["fields"].tolist()
+    columns = [field] if field.isascii() else [name for name in names if not name.isascii()]
+    texts = {*columns} & {*names}
+    for values in read(columns=columns)[3]:
+        texts.update(value for value in values.tolist() if isinstance(value, str))
+    stored = sorted(text.encode("latin-1") for text in texts if not text.isascii())
+    if not stored:
+        return "ISO-8859-1", ""
+    is_utf8 = all(text.decode("utf-8", "ignore").encode() == text for text in stored)
+    has_cpg = path.with_suffix(".cpg").exists()
+    if is_utf8 and not has_cpg:
+        return "UTF-8", ""
+    with path.with_suffix(".dbf").open("rb") as table:
+        has_code_page = table.read(32)[_CODE_PAGE_BYTE] not in _VAGUE_CODE_PAGES
+    remedy = (
+        "write its true encoding, such as UTF-8 or 1251, into a .cpg file beside the shapefile."
+    )
+    # pyogrio reports UTF-8 if GDAL knows the declared encoding, and so converts the text.
+    if (has_cpg or has_code_page) and pyogrio.read_info(path)["encoding"] == "UTF-8":
+        declared = read(encoding=None, columns=[field])[3]
+        if not is_utf8 or all(
+            map(np.array_equal, declared, read(encoding="UTF-8", columns=[field])[3])
+        ):
+            return None, ""
+        return None, (
+            f"its text looks like UTF-8, as in {stored[0].decode()!r}, but is read in the encoding "
+            f"that its .cpg file names. If the class names are wrong, {remedy}"
+        )
+    if is_utf8:
+        return "UTF-8", ""
+    example = stored[0].decode("cp1252", "replace")
+    # Windows-1252 lacks five bytes, and dropping those could make two names the same.
+    is_windows = "\ufffd" not in b"".join(stored).decode("cp1252", "replace")
+    return "CP1252" if is_windows else "ISO-8859-1", (
+        f"it declares no known encoding, so its text is read as Western European, as in "
+        f"{example!r}. If that is wrong, {remedy}"
+    )
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ from transforms.sentinel2 import polygons
 from transforms.sentinel2.classes import MAX_LABEL, class_file, declared_classes
 from transforms.sentinel2.options import SceneOptions
 from transforms.sentinel2.polygons import Polygons
-from transforms.sentinel2.rasters import Grid, import_rasterio, open_raster
+from transforms.sentinel2.rasters import Grid, open_raster
+from transforms.sentinel2.reprojection import bounds_in_degrees, raster_on
 from transforms.sentinel2.scenes.headers import HeaderCache
 
 
@@ -42,31 +43,11 @@ class LabelMaps:
         """Returns the class id at the centre of each pixel as float64 `[y, x]`, or NaN for none."""
         if self.polygons:
             return self.polygons.ids_on(grid, self.names)
-        rasterio = import_rasterio()
         ids = np.full((grid.height, grid.width), np.nan)
-        for path in reversed(self.rasters):
+        for path in self.rasters:
             with open_raster(path) as raster:
-                rasterio.warp.reproject(
-                    rasterio.band(raster, 1),
-                    ids,
-                    dst_transform=rasterio.Affine.from_gdal(*grid.terms),
-                    dst_crs=grid.crs,
-                    dst_nodata=np.nan,
-                    init_dest_nodata=False,
-                    resampling=rasterio.warp.Resampling.nearest,
-                )
+                ids = np.where(np.isnan(ids), raster_on(grid, raster), ids)
         return ids
-
-
-def bounds_in_degrees(grid: Grid) -> list[float]:
-    """Returns the west, south, east and north edges of a grid, in longitude and latitude.
-
-    A grid that crosses the date line gets the whole range of longitudes.
-    """
-    west, south, east, north = import_rasterio().warp.transform_bounds(
-        grid.crs, "EPSG:4326", *grid.bounds
-    )
-    return [west, south, east, north] if west <= east else [-180.0, south, 180.0, north]
 
 
 def label_rasters(job: SceneOptions) -> list[Source]:
@@ -86,9 +67,11 @@ def polygon_files(path: str | None, flag: str) -> list[Source]:
     return [listing.single_file(file, flag) for file in polygons.files_of(path)] if path else []
 
 
-def polygons_of(files: Sequence[Source], field: str | None = None) -> Polygons:
+def polygons_of(
+    files: Sequence[Source], field: str | None = None, layer: str | None = None
+) -> Polygons:
     """Returns a reference to the polygons in the files that `polygon_files` has found."""
-    return Polygons(files[0].path, field, digest([(f.size, f.modified) for f in files])[:16])
+    return Polygons(files[0].path, field, digest([(f.size, f.modified) for f in files])[:16], layer)
 
 
 class Labelling:
@@ -105,12 +88,22 @@ class Labelling:
             label.
         side_files: The files of polygons and of classes, on which all records depend.
         unlisted: The class names that the polygons have and `--classes` lacks.
+        text_warning: Why the polygons' text may have been misread, or empty text if it was not.
     """
 
     def __init__(self, job: SceneOptions, rasters: Sequence[Source], cache: HeaderCache) -> None:
         self._rasters = rasters
         self.side_files = polygon_files(job.label_polygons, "--label-polygons")
-        self._polygons = polygons_of(self.side_files, job.label_field) if self.side_files else None
+        self._polygons: Polygons | None = None
+        values: list[int] | list[str] = []
+        self.text_warning = ""
+        if self.side_files:
+            self._polygons = shapes = polygons_of(self.side_files, job.label_field, job.label_layer)
+            values, self.text_warning = cache.get(
+                self.side_files,
+                tuple[Any, str],
+                lambda: (shapes.distinct_values(), shapes.text_warning()),
+            )
         self.has_labels = bool(rasters or self._polygons)
         if job.classes and not self.has_labels:
             raise UsageError(
@@ -119,9 +112,6 @@ class Labelling:
             )
         self._names: dict[str, int] | None = None
         self.unlisted: Sequence[str] = ()
-        values: list[int] | list[str] = []
-        if self._polygons:
-            values = cache.get(self.side_files, Any, self._polygons.distinct_values)
         self.classes = declared_classes(class_file(job, self.side_files), job.encoding)
         if values and isinstance(values[0], str):
             self._name_classes([str(value) for value in values])
@@ -131,7 +121,7 @@ class Labelling:
         if len(self.classes.get("classes", ())) > MAX_LABEL:
             raise JobError(f"--label-field {job.label_field} has over {MAX_LABEL:,} classes.")
         bounds = [
-            cache.get([raster], list[float], functools.partial(_raster_bounds, raster))
+            cache.get([raster], Sequence[float], functools.partial(_raster_bounds, raster))
             for raster in rasters
         ]
         self._bounds = np.reshape(bounds, (-1, 4))
@@ -180,9 +170,20 @@ class Labelling:
         self.unlisted = [name for name in names if name not in self._names]
 
 
+def grid_of_labels(source: Source) -> Grid:
+    """Returns the grid of a label raster, after checking that the raster can give labels."""
+    with open_raster(source.path, source.size) as raster:
+        if raster.count > 1:
+            raise JobError(
+                f"{source} has {raster.count} bands, but --label-raster takes one band of class "
+                "ids. If the bands are colours, convert each colour to an id. If one band holds "
+                "the ids, extract it, as in `rio stack --bidx 1 IN.tif OUT.tif`."
+            )
+        if not raster.crs:
+            raise JobError(f"{source} needs a reference system to be matched with the images.")
+        return Grid.of(raster)
+
+
 def _raster_bounds(source: Source) -> list[float]:
     """Returns the west, south, east and north edges of a label raster, in degrees."""
-    with open_raster(source.path, source.size) as raster:
-        if not raster.crs:
-            raise JobError(f"{source} needs a reference system to be matched with the scenes.")
-        return bounds_in_degrees(Grid.of(raster))
+    return bounds_in_degrees(grid_of_labels(source))

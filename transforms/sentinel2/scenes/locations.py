@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from schemas import splits
-from schemas.errors import UsageError
+from transforms.sentinel2 import reprojection
 from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes.folders import Scene
 from transforms.sentinel2.scenes.headers import Header, grid_mismatch_error
@@ -88,7 +88,8 @@ def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]
         return location.is_known, len(location.scenes), -locations.index(location)
 
     for first, second, share in overlaps(locations):
-        if share > 0.5:
+        # Neighbouring UTM zones deliver the same ground twice, which is no mistake.
+        if share > 0.5 and first.grid.crs == second.grid.crs:
             # The error blames the odd grid: the new one, or else the one with fewer scenes.
             odd, usual = sorted((first, second), key=credibility)
             raise grid_mismatch_error(
@@ -101,23 +102,47 @@ def find_locations(scenes: _Scenes, known: Mapping[str, Grid]) -> list[Location]
 def overlaps(locations: Sequence[Location]) -> Iterator[tuple[Location, Location, float]]:
     """Yields each pair of overlapping locations, and the share of the smaller that is overlapped.
 
-    Locations in different reference systems are not compared.
+    A location without a reference system is compared only with others that have none.
     """
-    ordered = sorted(locations, key=lambda location: (location.grid.crs, location.grid.bounds))
-    for _, same_crs in itertools.groupby(ordered, key=lambda location: location.grid.crs):
-        group = list(same_crs)
-        # `low` has each location's west and south edges, and `high` its east and north edges.
-        low, high = np.hsplit(np.array([location.grid.bounds for location in group]), 2)
-        areas = (high - low).prod(1)
-        # The group runs from west to east, so a location is compared only with the following
-        # locations that start before its east edge.
-        stops = np.searchsorted(low[:, 0], high[:, 0])
-        for index, location in enumerate(group):
-            rest = slice(index + 1, stops[index])
-            sides = np.minimum(high[index], high[rest]) - np.maximum(low[index], low[rest])
-            for other in np.flatnonzero((sides > location.grid.pixel_size / 2).all(1)).tolist():
-                smaller = min(areas[index], areas[rest][other])
-                yield location, group[index + 1 + other], sides[other].prod() / smaller
+    systems = sorted({location.grid.crs for location in locations})
+    for crs in systems:
+        group = [location for location in locations if location.grid.crs == crs]
+        for first, second in _meeting(group, [location.grid.bounds for location in group]):
+            if share := _shared(first.grid, second.grid):
+                yield first, second, share
+    if sum(map(bool, systems)) > 1:
+        placed = [location for location in locations if location.grid.crs]
+        bounds = [reprojection.bounds_in_degrees(location.grid) for location in placed]
+        for first, second in _meeting(placed, bounds):
+            if first.grid.crs != second.grid.crs and (share := _shared(first.grid, second.grid)):
+                yield first, second, share
+
+
+def _meeting(
+    locations: Sequence[Location], bounds: Sequence[Sequence[float]]
+) -> Iterator[tuple[Location, Location]]:
+    """Yields each pair of locations whose west, south, east and north `bounds` overlap."""
+    order = sorted(range(len(locations)), key=lambda index: bounds[index])
+    west, south, east, north = np.array(bounds)[order].T
+    # A location is compared only with the following locations that start before its east edge.
+    for index, stop in enumerate(np.searchsorted(west, east)):
+        rest = np.arange(index + 1, stop)
+        for other in rest[(south[rest] < north[index]) & (north[rest] > south[index])]:
+            yield locations[order[index]], locations[order[other]]
+
+
+def _shared(first: Grid, second: Grid) -> float:
+    """Returns the share of the smaller grid that the other covers. Half a pixel does not count."""
+    is_rotated = any(grid.terms[2] or grid.terms[4] for grid in (first, second))
+    if is_rotated or first.crs != second.crs:
+        smaller, larger = sorted((first, second), key=lambda grid: grid.width * grid.height)
+        return reprojection.share_within(smaller, larger)
+    # `low` has each grid's west and south edges, and `high` its east and north edges.
+    low, high = np.hsplit(np.array([first.bounds, second.bounds]), 2)
+    sides = high.min(0) - low.max(0)
+    if sides.min() <= first.pixel_size / 2:
+        return 0.0
+    return float(sides.prod() / (high - low).prod(1).min())
 
 
 def _example_file(location: Location) -> str:
@@ -182,13 +207,3 @@ def _folder_of(scene: Scene) -> str:
     source, folder = scene.sources[0], posixpath.dirname(scene.path)
     root = source.path.removesuffix(source.name)
     return folder[len(root) :] if folder.startswith(root) else posixpath.basename(folder)
-
-
-def tile_rows_and_columns(location: Location, side: int) -> tuple[int, int]:
-    """Returns how many whole tiles of `side` 10 m pixels fit down and across a location."""
-    height, width = (min(header.covered[axis] for _, header in location.scenes) for axis in (0, 1))
-    if min(height, width) < side:
-        raise UsageError(
-            f"--tile-size {side} is more than the scenes' {width} x {height} px in {location.name}"
-        )
-    return height // side, width // side
