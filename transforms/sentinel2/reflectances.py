@@ -7,19 +7,19 @@ all get their offset from `offset_of`.
 """
 
 import datetime
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from schemas.errors import JobError, UsageError, counted, first_few
+from schemas.errors import JobError, UsageError, first_few
 from schemas.sentinel2 import BASELINE_OFFSET, BASELINE_WITH_OFFSET, REFLECTANCE_SCALE, SATURATED
 from schemas.warnings import DataWarning
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
+from transforms.sentinel2 import value_checks
 from transforms.sentinel2.rasters import RasterError, import_rasterio
 
 _STRIP_BYTES = 32 << 20  # A large window is read in strips of about this size.
@@ -31,13 +31,12 @@ _BASELINE = re.compile(r"processing_baseline\"?\s*[>:]\s*\"?N?(\d+\.?\d*)", re.I
 _ALREADY_SUBTRACTED = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
 _FIRST_WITH_OFFSET = datetime.date(2022, 1, 25)
 _PLACEHOLDER_BASELINE = 99  # BigEarthNet has N9999 in its names, which is not a real baseline.
-_FAR_BELOW_ZERO = -200  # Dark water is slightly negative, but not below this reflectance of -0.02.
-_MAX_NEGATIVE_SHARE = 0.05  # A scene with more values far below zero gets a warning.
+_MAX_REFLECTANCE = SATURATED * REFLECTANCE_SCALE
 
-# Decoding keeps counts in the ledger under these names, for `notices` and `warnings`.
-_OFFSETS_USED = "offsets"
-_VALUES = "values with an offset"
-_NEGATIVE = "negative values"
+_OFFSETS_USED = "offsets"  # The ledger counts the scenes' offsets under this name.
+# These are the origins of an offset that is only assumed.
+_NO_METADATA = "no metadata"
+_NO_DATE = "no metadata and no date"
 
 
 class Calibration(NamedTuple):
@@ -45,14 +44,18 @@ class Calibration(NamedTuple):
 
     Attributes:
         factor: Converts the band's values to steps of 0.0001 in reflectance.
-        bias: Is added so that a slightly negative reflectance can be stored without a sign.
+        bias: Is added if the raster's type has a sign, so that negative values can be stored.
         offset: The offset that the raster itself declares, in steps of 0.0001. It is None if the
             raster declares nothing.
+        is_8_bit: Whether the raster has 8 bits for each value, and declares no scale.
+        nodata: A no-data value that a STAC item states, besides the raster's own.
     """
 
     factor: float = 1.0
     bias: int = 0
     offset: int | None = None
+    is_8_bit: bool = False
+    nodata: float | None = None
 
 
 def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibration]:
@@ -63,11 +66,13 @@ def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibra
         indexes: The numbers of the bands, which count from 1.
         path: The raster's path, for error messages.
     """
-    are_reflectances = raster.dtypes[0].startswith("float") and _has_fractions(raster, indexes)
+    dtype = np.dtype(raster.dtypes[0])
+    are_reflectances = dtype.kind == "f" and _holds_reflectances(raster, indexes)
+    bias = 0 if dtype.kind == "u" else -BASELINE_OFFSET
     found = []
     for scale, offset in ((raster.scales[i - 1], raster.offsets[i - 1]) for i in indexes):
         if scale == 1 and not are_reflectances:
-            found.append(Calibration(offset=round(offset) if offset else None))
+            found.append(Calibration(1.0, bias, round(offset) or None, dtype.itemsize == 1))
             continue
         factor, shift = round(scale / REFLECTANCE_SCALE, 6), offset / REFLECTANCE_SCALE
         if not (factor > 0 and abs(shift) < 30_000 and abs(shift - round(shift)) < 0.01):
@@ -75,10 +80,8 @@ def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibra
                 f"{path}: the raster declares the scale {scale} and the offset {offset}, which do "
                 "not convert its values to reflectances."
             )
-        # A reflectance may be slightly negative, but a stored value may not.
-        bias = -BASELINE_OFFSET if are_reflectances else 0
         # GDAL reports the offset 0 where none is set, so the usual scale alone declares no offset.
-        declares_nothing = (factor, bias, shift) == (1, 0, 0)
+        declares_nothing = (factor, shift) == (1, 0)
         found.append(Calibration(factor, bias, None if declares_nothing else round(shift)))
     return found
 
@@ -99,7 +102,7 @@ def read_stored(
         bands: The number of each band, which counts from 1, and the band's calibration.
         window: The top, left, height and width of the window, in the raster's own pixels.
         path: The raster's path, for error messages.
-        ledger: Receives the number of saturated values.
+        ledger: Receives the numbers of saturated, negative and rounded values.
     """
     top, left, height, width = window
     indexes = [index for index, _ in bands]
@@ -116,46 +119,70 @@ def read_stored(
         for plane, values, (index, calibration) in zip(
             stored, raster.read(indexes, window=area), bands
         ):
-            if (nodata := raster.nodatavals[index - 1]) and not math.isnan(nodata):
+            for nodata in filter(None, (raster.nodatavals[index - 1], calibration.nodata)):
                 values[values == nodata] = 0
             if has_mask:
                 values[is_hidden] = 0
             is_saturated = values == SATURATED
             ledger.note("saturated values, stored as no-data", int(np.count_nonzero(is_saturated)))
             values[is_saturated] = 0
-            plane[rows[0] - top : rows[1] - top] = _to_stored_values(values, calibration, path)
+            plane[rows[0] - top : rows[1] - top] = _to_stored(values, calibration, path, ledger)
     return stored
 
 
-def _to_stored_values(values: np.ndarray, calibration: Calibration, path: str) -> np.ndarray:
-    """Applies a calibration, and raises `RasterError` if a result does not fit a uint16 exactly."""
+def _to_stored(
+    values: np.ndarray, calibration: Calibration, path: str, ledger: Ledger
+) -> np.ndarray:
+    """Applies a calibration, and raises `RasterError` if a result does not fit a uint16.
+
+    The median of an even number of values may end in .5. Such a result is rounded to the even
+    number beside it, which leaves the mean unchanged. Any other fraction is refused.
+    """
     factor, bias = calibration.factor, calibration.bias
     if values.dtype == np.uint16 and factor == 1 and bias == 0:
         return values
     has_data = (values != 0) & ~np.isnan(values)
     exact = np.where(has_data, values, 0).astype(np.float64) * factor + bias * has_data
-    stored = np.rint(exact)
+    halves = np.rint(2 * exact) / 2
+    stored = np.rint(halves)
     # A reflectance of -0.1 is the product's no-data value 0 after the offset was taken off.
-    has_data &= np.abs(exact) >= 0.01
+    has_data &= stored != 0
     with np.errstate(invalid="ignore"):
-        is_whole = np.abs(exact - stored) < 0.01
-        # A pixel with data must be stored as 1 or more, and any other pixel as 0.
-        fits = is_whole & (stored >= has_data) & (stored < SATURATED)
+        fits = (np.abs(exact - halves) < 0.01) & (stored >= 0) & (stored < SATURATED)
     if not fits.all():
         raise RasterError(
-            f"{path}: the value {values[~fits][0]} cannot be stored without loss. Values must "
-            "be the product's whole numbers, or reflectances from -0.1 in steps of 0.0001."
+            f"{path}: the value {values[~fits][0]} cannot be stored without loss. Values must be "
+            "whole numbers from -1000, or reflectances from -0.1 in steps of 0.0001. Only the half "
+            "steps of a median are rounded. Round other values first, or declare this value as "
+            "the raster's no-data value if it marks missing pixels."
         )
+    ledger.note("values that ended in .5 and were rounded", int(np.count_nonzero(stored != halves)))
+    negative = int(np.count_nonzero(has_data & (values < 0)))
+    ledger.note("values below zero, kept with the help of the offset", negative)
     return np.asarray(stored)
 
 
-def _has_fractions(raster: Any, indexes: Sequence[int]) -> bool:
-    """Returns whether the first block that has any data holds a value that is not whole."""
+def _holds_reflectances(raster: Any, indexes: Sequence[int]) -> bool:
+    """Returns whether a raster of floats holds reflectances, and not the product's numbers.
+
+    The first block that has any data decides. Reflectances are small, and have fractions.
+    """
     for _, window in raster.block_windows(indexes[0]):
         values = raster.read(list(indexes), window=window, masked=True).compressed()
         if (values := values[np.isfinite(values) & (values != 0)]).size:
-            return bool((values % 1).any())
+            # A median of the product's numbers has halves, and is small too in a dark band.
+            limit = _MAX_REFLECTANCE if (values % 0.5).any() else 0.5
+            return bool((values % 1).any() and np.median(values) <= limit)
     return False
+
+
+def shifted(stored: np.ndarray, by: int, name: str) -> np.ndarray:
+    """Adds `by` to the stored values that have data, so that the scene can use a lower offset."""
+    if not by:
+        return stored
+    if int(stored.max()) + by >= SATURATED:
+        raise RasterError(f"{name}: its values do not fit the offset of its other bands or parts.")
+    return np.where(stored > 0, stored + np.uint16(by), stored)
 
 
 class Offset(NamedTuple):
@@ -164,8 +191,8 @@ class Offset(NamedTuple):
     Attributes:
         value: The whole offset, such as -1000.
         origin: Where the offset was found, in words for the summary.
-        bias: The `Calibration.bias` that `value` takes off again. The product's own offset is
-            therefore `value + bias`.
+        bias: The largest `Calibration.bias` of the bands, which `value` takes off again. The
+            product's own offset is therefore `value + bias`.
     """
 
     value: int
@@ -202,7 +229,7 @@ def offset_of(
     path: str,
     date: datetime.date | None,
     given: Mapping[str, int],
-    rasters: Iterable[Calibration],
+    rasters: Sequence[Calibration],
     metadata: Sequence[Source] = (),
 ) -> Offset:
     """Returns a scene's offset, from `--offset`, or else its rasters, or else its metadata.
@@ -218,10 +245,11 @@ def offset_of(
         JobError: The bands disagree, or nothing gives the offset of a scene that is recent enough
             to have been processed with baseline 04.00 from the start.
     """
-    declared = {(calibration.offset, calibration.bias) for calibration in rasters}
+    declared = {calibration.offset for calibration in rasters}
     if len(declared) > 1:
         raise JobError(f"{path}: its bands declare different scales or offsets.")
-    [(raster_offset, bias)] = declared
+    [raster_offset] = declared
+    bias = max(calibration.bias for calibration in rasters)
     if raster_offset is None:
         found = _offset_from_metadata(path, metadata)
     else:
@@ -242,25 +270,13 @@ def offset_of(
                 "if they do, or --offset 0 if they do not. To set the offset of this scene alone, "
                 f"pass --offset {_scene_name(path)}=N."
             )
-        found = Offset(0, "no metadata; reprocessed products need --offset -1000")
+        found = Offset(0, _NO_METADATA if date else _NO_DATE)
     return Offset(found.value - bias, found.origin, bias)
 
 
 def note_offset(name: str, offset: Offset, ledger: Ledger) -> None:
     """Records which offset a scene got, for `notices`. Patches pass an empty name."""
     ledger.observe(_OFFSETS_USED, f"{offset.value + offset.bias}\0{offset.origin}\0{name}")
-
-
-def count_negative_values(name: str, stored: np.ndarray, offset: int, ledger: Ledger) -> None:
-    """Counts the values of the scene `name` that its offset takes far below zero, for `warnings`.
-
-    Many such values suggest that the provider had already taken the offset off.
-    """
-    if offset < _FAR_BELOW_ZERO:
-        with_data = int(np.count_nonzero(stored))
-        plausible = int(np.count_nonzero(stored >= _FAR_BELOW_ZERO - offset))
-        ledger.observe(_VALUES, name, with_data)
-        ledger.observe(_NEGATIVE, name, with_data - plausible)
 
 
 def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
@@ -274,19 +290,24 @@ def notices(seen: Mapping[str, Counter[str]]) -> Iterator[str]:
 
 
 def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-    """Yields a warning if some scenes have so many negative values that their offset is suspect."""
-    suspects = []
-    for name, count in sorted(seen.get(_VALUES, Counter()).items()):
-        share = seen[_NEGATIVE][name] / count if count else 0
-        if share > _MAX_NEGATIVE_SHARE:
-            suspects.append(f"{name} ({share:.0%})")
-    if suspects:
+    """Yields the warnings about the values, and a warning if some offsets were only assumed."""
+    yield from value_checks.warnings(seen)
+    assumed: Counter[str] = Counter()
+    for key, count in sorted(seen.get(_OFFSETS_USED, Counter()).items()):
+        _, origin, name = key.split("\0")
+        # Patches without a date, such as EuroSAT's, are not loose bands of some product.
+        if origin == _NO_DATE and value_checks.is_too_dark_for_offset(value_checks.PATCHES, seen):
+            continue
+        if origin.startswith(_NO_METADATA):
+            assumed[name or f"{count:,} of the patches"] = 1 if name else count
+    if assumed:
         message = (
-            f"many reflectances are negative, below -0.02, in {counted(len(suspects), 'scene')}: "
-            f"{first_few(suspects)}. If the provider has taken the offset off already, pass "
-            "--offset 0, or --offset SCENE=0."
+            f"no metadata gives the offset of {first_few(list(assumed))}, so the job assumed 0. "
+            "ESA has reprocessed the years before 2022 with 1000 added to every value, which "
+            "shifts reflectance by 0.1. Pass --offset -1000 if the values have the 1000 added, or "
+            "--offset 0 if they do not."
         )
-        yield DataWarning("negative_reflectance", message, len(suspects))
+        yield DataWarning("assumed_offset", message, assumed.total())
 
 
 def _scene_name(path: str) -> str:

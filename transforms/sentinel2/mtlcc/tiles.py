@@ -18,7 +18,7 @@ from shardmill.errors import DataLossError
 from shardmill.format import protos, records
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
-from transforms.sentinel2 import reflectances
+from transforms.sentinel2 import reflectances, value_checks
 from transforms.sentinel2.classes import labels_from_ids
 from transforms.sentinel2.rasters import open_raster, srid_of
 from transforms.sentinel2.reflectances import calibrations, read_stored
@@ -230,20 +230,25 @@ def _read_observation(
 ) -> tuple[dict[str, np.ndarray], int]:
     """Reads one date, and returns uint16 `[y, x, bands]` for each resolution, and the offset."""
     name = f"{date:%Y%m%d}"
-    images, declared = {}, []
+    images, declared = {}, {}
     for key, (_, height, width, count) in shape.images().items():
         with open_raster(files[key]) as raster:
             _check_shape(raster, files[key], [height, width, count])
-            own = calibrations(raster, raster.indexes, files[key])
-            bands = list(zip(raster.indexes, own, strict=True))
+            declared[key] = calibrations(raster, raster.indexes, files[key])
+            bands = list(zip(raster.indexes, declared[key], strict=True))
             stored = read_stored(raster, bands, (0, 0, height, width), files[key], ledger)
         images[key] = np.moveaxis(stored, 0, -1)
-        declared += own
-    offset = reflectances.offset_of(f"{source.path}/{name}", date, given, declared)
+    every_band = [calibration for own in declared.values() for calibration in own]
+    offset = reflectances.offset_of(f"{source.path}/{name}", date, given, every_band)
     reflectances.note_offset(name, offset, ledger)
-    for image in images.values():
-        reflectances.count_negative_values(name, image, offset.value, ledger)
-    return images, offset.value
+    for key, (own, *_) in declared.items():
+        image = images[key] = reflectances.shifted(images[key], offset.bias - own.bias, name)
+        value_checks.count_values(name, key, image, offset.value, offset.bias, own.is_8_bit, ledger)
+    if any(((image > 0) & (image <= offset.bias)).any() for image in images.values()):
+        return images, offset.value
+    # No value is negative, so the bias comes off again. Tiles in format 1 can have no offset.
+    unbiased = {key: np.where(image > 0, image - offset.bias, 0) for key, image in images.items()}
+    return unbiased, offset.value + offset.bias
 
 
 def _read_class_ids(path: str, side: int) -> np.ndarray:

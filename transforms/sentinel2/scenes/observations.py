@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from schemas import sentinel2
+from shardmill import storage
 from transforms.decode import spare_cores
 from transforms.io.ledger import Ledger
-from transforms.sentinel2 import reflectances
+from transforms.sentinel2 import reflectances, value_checks
 from transforms.sentinel2.options import Bands
-from transforms.sentinel2.rasters import RasterError, open_raster
+from transforms.sentinel2.rasters import open_raster, touched_parts
 from transforms.sentinel2.reflectances import read_stored
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
 from transforms.sentinel2.scenes.headers import BandInFile, Header
@@ -26,6 +27,7 @@ from transforms.sentinel2.scenes.headers import BandInFile, Header
 _AHEAD_BYTES = 256 << 20  # Spare cores may read this many bytes of pixels ahead.
 # These are the entries of `SceneFiles.files` for the bands that lie in one file.
 _BandsOfFile = dict[str, tuple[str, int, BandInFile]]
+_Rectangles = Sequence[Sequence[int]]
 
 
 class _FileWindow(NamedTuple):
@@ -42,7 +44,7 @@ class SceneFiles:
     Attributes:
         name: The scene's name, for messages.
         offset: The offset of the scene's values.
-        files: For each band, the path of its file, the file's size in bytes, and how to read it.
+        files: For each band, the address of its file, the file's size in bytes, and how to read it.
     """
 
     name: str
@@ -52,7 +54,7 @@ class SceneFiles:
     @classmethod
     def of(cls, scene: Scene, header: Header) -> "SceneFiles":
         sources = {band: scene.files.get(band) or scene.files[ALL_BANDS] for band in header.bands}
-        files = {band: (s.path, s.size, header.bands[band]) for band, s in sources.items()}
+        files = {band: (s.address, s.size, header.bands[band]) for band, s in sources.items()}
         return cls(scene.name, header.offset, files)
 
 
@@ -73,24 +75,28 @@ def read_planes(
             it, unless `--mask-scl` masks the pixel by that part's own classification.
         bands: The bands to read.
         window: The top, left, height and width of the window, in 10 m pixels.
-        ledger: Receives the counts of saturated and of negative values.
+        ledger: Receives the counts of the values, for the summary and its warnings.
     """
     files = (_read_file(window, file) for file in _files_of(parts, bands))
     return _join_parts(parts, files, bands, window, ledger)
 
 
 def read_series(
-    series: Sequence[Sequence[SceneFiles]], bands: Bands, window: Sequence[int], ledger: Ledger
+    series: Sequence[Sequence[SceneFiles]],
+    bands: Bands,
+    window: Sequence[int],
+    ledger: Ledger,
+    needed: _Rectangles | None = None,
 ) -> Iterator[tuple[int, str, np.ndarray]]:
     """Yields the results of `read_planes` for a series, each after the index of its observation.
 
-    Spare cores read the next files in the meantime.
+    Spare cores read the next files in the meantime. If `needed` lists rectangles of the location in
+    10 m pixels, only the blocks that they touch are read, and all other pixels are 0.
     """
-    needed = [file for parts in series for file in _files_of(parts, bands)]
-    file_bytes = 2 * window[2] * window[3] * max(map(len, needed), default=1)
-    files = spare_cores.mapped(
-        functools.partial(_read_file, window), needed, _AHEAD_BYTES // file_bytes
-    )
+    to_read = [file for parts in series for file in _files_of(parts, bands)]
+    file_bytes = 2 * window[2] * window[3] * max(map(len, to_read), default=1)
+    read = functools.partial(_read_file, window, needed=needed)
+    files = spare_cores.mapped(read, to_read, _AHEAD_BYTES // file_bytes)
     with contextlib.closing(files):
         for date, parts in enumerate(series):
             for band, plane in _join_parts(parts, files, bands, window, ledger):
@@ -143,8 +149,12 @@ def _join_parts(
                 read.update(file.planes)
             plane = _resample(read.pop(band), part.files[band][2].factor, factor, window)
             if band != sentinel2.SCL:
-                reflectances.count_negative_values(part.name, plane, part.offset.value, ledger)
-                plane = _shift_values(plane, part.offset.value - shared_offset(parts), part.name)
+                calibration = part.files[band][2].calibration
+                offset = part.offset.value + part.offset.bias - calibration.bias
+                value_checks.count_values(
+                    part.name, band, plane, offset, calibration.bias, calibration.is_8_bit, ledger
+                )
+                plane = reflectances.shifted(plane, offset - shared_offset(parts), part.name)
                 if clouds:
                     plane = np.where(_coarsen_mask(clouds[index], factor), np.uint16(0), plane)
             elif bands.masked and len(parts) > 1:
@@ -186,7 +196,9 @@ def _coarsen_mask(is_cloud: np.ndarray, factor: int) -> np.ndarray:
     return np.asarray(blocks.any((-3, -1)))
 
 
-def _read_file(window: Sequence[int], own: _BandsOfFile) -> _FileWindow:
+def _read_file(
+    window: Sequence[int], own: _BandsOfFile, needed: _Rectangles | None = None
+) -> _FileWindow:
     """Reads a window of all the wanted bands in a file at once, since they may share its blocks."""
     ledger = Ledger()  # This may run on a spare core, and the unit's ledger is not thread-safe.
     path, size, (_, factor, _, _) = next(iter(own.values()))
@@ -194,9 +206,16 @@ def _read_file(window: Sequence[int], own: _BandsOfFile) -> _FileWindow:
     start = top // factor, left // factor
     stop = math.ceil((top + height) / factor), math.ceil((left + width) / factor)
     numbers = [(band.number, band.calibration) for _, _, band in own.values()]
+    planes = np.zeros((len(own), stop[0] - start[0], stop[1] - start[1]), np.uint16)
     with open_raster(path, size) as raster:
-        area = (*start, stop[0] - start[0], stop[1] - start[1])
-        planes = read_stored(raster, numbers, area, path, ledger)
+        # With `--pad-edges`, a window can reach past the raster. The rest of it is no-data.
+        inside = min(stop[0], raster.height) - start[0], min(stop[1], raster.width) - start[1]
+        parts = touched_parts(raster, (*start, *inside), needed, factor) if min(inside) > 0 else []
+        for part in parts:
+            y, x = part[0] - start[0], part[1] - start[1]
+            planes[:, y : y + part[2], x : x + part[3]] = read_stored(
+                raster, numbers, part, storage.without_signatures(path), ledger
+            )
     return _FileWindow(dict(zip(own, planes, strict=True)), ledger.notes)
 
 
@@ -211,14 +230,3 @@ def _resample(plane: np.ndarray, factor: int, new_factor: int, window: Sequence[
     rows = (top % factor + np.arange(height)) // factor
     columns = (left % factor + np.arange(width)) // factor
     return plane[rows][:, columns]
-
-
-def _shift_values(plane: np.ndarray, by: int, name: str) -> np.ndarray:
-    """Adds `by` to the pixels that have data, so that the part `name` can use a lower offset."""
-    if not by:
-        return plane
-    if int(plane.max()) + by >= sentinel2.SATURATED:
-        raise RasterError(
-            f"{name}: its values do not fit the offset of its acquisition's other part."
-        )
-    return np.where(plane > 0, plane + np.uint16(by), plane)
