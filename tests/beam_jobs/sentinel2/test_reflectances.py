@@ -120,7 +120,7 @@ def test_warnings_of_levels_and_labels(tmp_path):
     assert {"mixed_levels", "unlabelled"} <= codes(source, tmp_path, label_raster=far).keys()
     write_files(tmp_path, {"classes.txt": "0|a\n1|b\n"})
     options = {"label_raster": write_raster(tmp_path / "y.tif", ids, TERMS)}
-    found = codes(source, tmp_path, classes=tmp_path / "classes.txt", **options)
+    found = codes(source, tmp_path, classes=tmp_path / "classes.txt", offset=0, **options)
     assert found.keys() == {"mixed_levels", "unlisted_labels"} and "2" in found["unlisted_labels"]
 
 
