@@ -24,7 +24,6 @@ MAX_SIDE = 250_000  # The longest side of a map in pixels, which is 2,500 km at 
 BLOCK = 256  # The side of a block of the GeoTIFF, in pixels.
 # How far a tile may be off the grid. It is a share of a pixel, so it suits metres and degrees.
 _TOLERANCE = 1e-3
-_KEYS = ("geotransform", "srid", "labels")
 _DTYPES = ("int16", "int32", "int64")
 _CACHE_BYTES = 16 << 20  # By default, GDAL's cache would take a share of the machine's memory.
 
@@ -40,6 +39,56 @@ class Georeference(NamedTuple):
 
     geotransform: tuple[float, ...]
     srid: int
+
+
+class Tile(NamedTuple):
+    """A tile's place, its labels [y, x] or probabilities [y, x, classes], and its location."""
+
+    place: Georeference
+    pixels: np.ndarray
+    location: str | None
+
+
+class PaddedScenes:
+    """The scenes of a data set that was written with `--pad-edges`, to cut the padding off again.
+
+    Args:
+        locations: The manifest's grid and dates of each location, by name.
+        stride: The distance from one tile to the next, in pixels.
+    """
+
+    def __init__(self, locations: Mapping[str, Any], stride: int) -> None:
+        grids = [grid for grid, _ in locations.values()]
+        self._names, self._stride = np.array(list(locations)), stride
+        self._terms = np.array([grid["terms"] for grid in grids], np.float64)
+        self._srids = np.array([grid["srid"] for grid in grids])
+        self._shapes = np.array([(grid["height"], grid["width"]) for grid in grids])
+
+    def crop(self, tile: Tile, grid: "TileGrid") -> np.ndarray:
+        """Returns a tile's pixels without their padding, and extends `grid` to the tile's scene."""
+        terms = np.array(tile.place.geotransform)
+        # These arrays have a row for each scene, with y and then x.
+        steps = self._terms[:, [5, 1]]
+        exact = (terms[[3, 0]] - self._terms[:, [3, 0]]) / steps
+        starts = exact.round()
+        fits = (abs(exact - starts) <= _TOLERANCE) & (starts >= 0) & (starts < self._shapes)
+        fits &= abs(terms[[5, 1]] / steps - 1) <= _TOLERANCE
+        found = np.flatnonzero(fits.all(1) & (self._srids == tile.place.srid))
+        if len(found) > 1 and tile.location is not None:
+            found = found[self._names[found] == tile.location]
+        elif len(found) > 1:
+            found = found[(starts[found] % self._stride == 0).all(1)]
+        if len(found) != 1:
+            raise ValueError(
+                f"The tile at {tile.place.geotransform} cannot be matched with one of the data "
+                "set's scenes, so its padding is not known. Keep each tile's geotransform, srid "
+                "and location as they were read."
+            )
+        [scene] = found
+        height, width = self._shapes[scene].tolist()
+        grid.add(Georeference(tuple(self._terms[scene].tolist()), tile.place.srid), height, width)
+        row, column = starts[scene].astype(int)
+        return tile.pixels[: height - row, : width - column]
 
 
 class TileGrid:
@@ -129,9 +178,21 @@ class TileSpool:
     """Keeps tiles in a SQLite file, and gives them back as whole blocks of the map.
 
     SQLite sorts on disk, so the memory that is needed does not grow with the number of tiles.
+
+    Args:
+        path: The file to create.
+        class_ids: The data set's class ids, or None if its labels are the ids.
+
+    Attributes:
+        nodata: The map's value for a pixel without a class.
+        dtype: The map's dtype. It holds all of the class ids, including those that no tile has.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, class_ids: Sequence[int] | None) -> None:
+        self.nodata = min(class_ids) - 1 if class_ids and -1 in class_ids else -1
+        self.dtype = _dtype_for([self.nodata, *(class_ids or ())])
+        self._class_ids = class_ids
+        self._depth: tuple[int, ...] | None = None  # It is () for labels, or else (classes,).
         self._db = sqlite3.connect(path)
         self._db.executescript(
             """
@@ -146,17 +207,49 @@ class TileSpool:
         self._db.close()
 
     def add(self, row: int, column: int, pixels: np.ndarray) -> None:
-        """Stores the `pixels` [y, x] of a tile that starts at this row and column of the grid."""
-        values = (row, column, *pixels.shape, pixels.dtype.str, pixels.tobytes())
+        """Checks and stores the labels or probabilities of a tile at this row and column."""
+        if self._depth not in (None, pixels.shape[2:]):
+            raise ValueError(
+                "Either all tiles must have labels, or all must have probabilities of the same "
+                "number of classes."
+            )
+        self._depth = pixels.shape[2:]
+        pixels = self._checked_probabilities(pixels) if self._depth else self._ids(pixels)
+        values = (row, column, *pixels.shape[:2], pixels.dtype.str, pixels.tobytes())
         self._db.execute("INSERT INTO tiles VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
 
-    def blocks(
-        self, grid: TileGrid, dtype: str, nodata: int
-    ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Yields the first row, the first column and the pixels of each block that a tile touches.
+    def _checked_probabilities(self, pixels: np.ndarray) -> np.ndarray:
+        classes = pixels.shape[2]
+        if classes != len(self._class_ids) if self._class_ids else classes < 2:
+            raise ValueError(
+                f"The last axis of probabilities has the length {classes}, but it must have an "
+                f"entry for each of the {len(self._class_ids or ()) or 'two or more'} classes."
+            )
+        pixels = pixels.astype(np.float32)
+        if not np.isfinite(pixels).all():
+            raise ValueError("The probabilities must be finite, but some are NaN or infinite.")
+        self.dtype = max(self.dtype, _dtype_for([classes - 1]), key=_DTYPES.index)
+        return pixels
 
-        Where tiles overlap, a pixel comes from the last tile in which it is not `nodata`.
+    def _ids(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the class ids of labels, and widens `dtype` if that is needed to hold them."""
+        if self._class_ids is not None:
+            return ids_of(self._class_ids, labels, self.nodata).astype(self.dtype)
+        if labels.dtype.kind not in "iu" or not -1 <= labels.min() <= int(labels.max()) < 2**63:
+            raise ValueError(
+                "The labels must be whole numbers from -1 up. If you have class scores, take the "
+                "argmax first, or pass them as probabilities."
+            )
+        self.dtype = max(self.dtype, _dtype_for([int(labels.max())]), key=_DTYPES.index)
+        return labels.astype(self.dtype)
+
+    def blocks(self, grid: TileGrid) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Yields the first row, the first column and the ids of each block that a tile touches.
+
+        Where tiles overlap, a pixel gets the class with the highest mean probability, or else the
+        label of the last tile that has one.
         """
+        depth = self._depth or ()
         self._db.executemany(
             "INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", self._touched_blocks(grid)
         )
@@ -166,13 +259,20 @@ class TileSpool:
         )
         for (top, left), tiles in itertools.groupby(found, key=lambda entry: entry[:2]):
             shape = min(BLOCK, grid.shape[0] - top), min(BLOCK, grid.shape[1] - left)
-            block = np.full(shape, nodata, dtype)
+            block = np.full(shape, self.nodata, self.dtype)
+            sums, is_covered = np.zeros((*shape, *depth)), np.zeros(shape, bool)
             for _, _, y, x, height, width, stored, data in tiles:
                 row, column = y - grid.top - top, x - grid.left - left
-                target = block[max(row, 0) : row + height, max(column, 0) : column + width]
-                pixels = np.frombuffer(data, stored).reshape(height, width)
+                area = np.s_[max(row, 0) : row + height, max(column, 0) : column + width]
+                pixels = np.frombuffer(data, stored).reshape(height, width, *depth)
                 pixels = pixels[max(-row, 0) : shape[0] - row, max(-column, 0) : shape[1] - column]
-                np.copyto(target, pixels, where=pixels != nodata)
+                if depth:
+                    sums[area] += pixels
+                    is_covered[area] = True
+                else:
+                    np.copyto(block[area], pixels, where=pixels != self.nodata)
+            if depth:  # The class with the highest sum also has the highest mean.
+                np.copyto(block, self._ids(sums.argmax(-1)), where=is_covered)
             yield top, left, block
 
     def _touched_blocks(self, grid: TileGrid) -> Iterator[tuple[int, int, int]]:
@@ -191,16 +291,19 @@ def write_geotiff(
     batches: Iterable[Mapping[str, Any]] | Mapping[str, Any],
     path: storage.PathLike,
 ) -> None:
-    """Writes tiles of labels as one GeoTIFF.
+    """Writes tiles of labels or of probabilities as one GeoTIFF.
 
     The pixels are the data set's original class ids, or the labels themselves if it has no such
-    ids. The label -1, and pixels that no tile covers, become no-data.
+    ids. The label -1, and pixels that no tile covers, become no-data. If the data set was written
+    with `--pad-edges`, the padding is cut off, and the map covers exactly the tiles' scenes.
 
     Args:
         data_set: The data set's folder or URL.
         batches: Examples or batches, as dicts of arrays or tensors. An example has `geotransform`
             [6], `srid` and whole-number `labels` [y, x]. The tiles are read once, and may come in
             any order. Where they overlap, a pixel comes from the last tile that has a label there.
+            If an example has `probabilities` [y, x, classes], they are used in place of `labels`.
+            They are averaged where tiles overlap, and the most probable class is written.
         path: The local file to write. An existing file is replaced only once the new one is
             complete. Meanwhile the tiles are kept in a temporary folder beside it.
 
@@ -222,18 +325,23 @@ def write_geotiff(
         raise FileNotFoundError(
             f"{target} cannot be written, because {target.parent} is not a folder."
         )
-    class_ids = read_manifest(data_set).json.get("class_ids")
-    nodata = min(class_ids) - 1 if class_ids and -1 in class_ids else -1
+    manifest = read_manifest(data_set).json
+    options, scenes = manifest.get("options", {}), None
+    if options.get("pad_edges"):
+        stride = options.get("tile_stride") or options["tile_size"]
+        scenes = PaddedScenes(manifest["schema"]["details"]["locations"], stride)
     tiles = _unbatched_tiles([batches] if isinstance(batches, Mapping) else batches)
     with (
         replacing(target) as draft,
         explaining_failure(target, sqlite3.OperationalError),
-        contextlib.closing(TileSpool(str(draft.with_name("tiles")))) as spool,
+        contextlib.closing(
+            TileSpool(str(draft.with_name("tiles")), manifest.get("class_ids"))
+        ) as spool,
     ):
         # An OSError in this step comes from the caller's batches, so it passes unchanged.
-        grid, dtype = _spool_tiles(spool, tiles, class_ids, nodata)
+        grid = _spool_tiles(spool, tiles, scenes)
         with explaining_failure(target), rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
-            _write_blocks(rasterio, draft, spool, grid, dtype, nodata)
+            _write_blocks(rasterio, draft, spool, grid)
 
 
 def _import_rasterio() -> Any:
@@ -246,57 +354,45 @@ def _import_rasterio() -> Any:
     return rasterio
 
 
-def _unbatched_tiles(
-    batches: Iterable[Mapping[str, Any]],
-) -> Iterator[tuple[Georeference, np.ndarray]]:
-    """Checks the shapes in each example or batch, and yields each tile's place and labels."""
+def _unbatched_tiles(batches: Iterable[Mapping[str, Any]]) -> Iterator[Tile]:
+    """Checks the shapes in each example or batch, and yields its tiles."""
     for batch in batches:
-        if not isinstance(batch, Mapping) or any(key not in batch for key in _KEYS):
-            raise ValueError(f"Each batch must be a dict with the keys {', '.join(_KEYS)}.")
-        geotransform, srids, labels = (np.asarray(batch[key]) for key in _KEYS)
-        shapes = f"{list(geotransform.shape)}, {list(srids.shape)} and {list(labels.shape)}"
+        is_dict = isinstance(batch, Mapping)
+        name, rank = ("probabilities", 4) if is_dict and "probabilities" in batch else ("labels", 3)
+        keys = "geotransform", "srid", name
+        if not is_dict or any(key not in batch for key in keys):
+            raise ValueError(
+                "Each batch must be a dict with the keys geotransform, srid, and either labels or "
+                "probabilities."
+            )
+        geotransform, srids, pixels = (np.asarray(batch[key]) for key in keys)
+        shapes = f"{list(geotransform.shape)}, {list(srids.shape)} and {list(pixels.shape)}"
         if geotransform.ndim == 1:
-            geotransform, labels = geotransform[None], labels[None]
-        fits = labels.ndim == 3 and geotransform.shape == (len(labels), 6) and all(labels.shape[1:])
-        if not fits or srids.shape not in ((), (len(labels),)):
+            geotransform, pixels = geotransform[None], pixels[None]
+        fits = pixels.ndim == rank and geotransform.shape == (len(pixels), 6)
+        if not fits or not all(pixels.shape[1:]) or srids.shape not in ((), (len(pixels),)):
             raise ValueError(
-                "geotransform, srid and labels must have the shapes [6], [] and [y, x], with or "
-                f"without a batch axis, not {shapes}. Take the argmax of class scores, and one "
-                "date of labels per date."
+                f"geotransform, srid and {name} must have the shapes [6], [] and "
+                f"{'[y, x]' if rank == 3 else '[y, x, classes]'}, with or without a batch axis, "
+                f"not {shapes}. Pass class scores as probabilities, and labels of a single date."
             )
-        srids = np.broadcast_to(srids, len(labels))
-        for terms, srid, tile in zip(geotransform, srids, labels, strict=True):
-            yield Georeference(tuple(map(float, terms)), int(srid)), tile
+        srids = np.broadcast_to(srids, len(pixels))
+        locations = np.broadcast_to(np.asarray(batch.get("location"), object), len(pixels))
+        for terms, srid, own, location in zip(geotransform, srids, pixels, locations, strict=True):
+            place = Georeference(tuple(map(float, terms)), int(srid))
+            yield Tile(place, own, location.decode() if isinstance(location, bytes) else location)
 
 
-def _spool_tiles(
-    spool: TileSpool,
-    tiles: Iterable[tuple[Georeference, np.ndarray]],
-    class_ids: Sequence[int] | None,
-    nodata: int,
-) -> tuple[TileGrid, str]:
-    """Adds the tiles to `spool` as class ids, and returns their grid and the map's dtype.
-
-    The dtype holds all of the data set's class ids, including those that no tile has.
-    """
+def _spool_tiles(spool: TileSpool, tiles: Iterable[Tile], scenes: PaddedScenes | None) -> TileGrid:
+    """Adds the tiles to `spool` without their padding, and returns their grid."""
     grid = None
-    dtype = _dtype_for([nodata, *(class_ids or ())])
-    for place, labels in tiles:
-        if class_ids is not None:
-            ids = ids_of(class_ids, labels, nodata)
-        elif labels.dtype.kind not in "iu" or not -1 <= labels.min() <= int(labels.max()) < 2**63:
-            raise ValueError(
-                "The labels must be whole numbers from -1 up. If you have class scores, take the "
-                "argmax first."
-            )
-        else:
-            ids = labels
-            dtype = max(dtype, _dtype_for([int(ids.max())]), key=_DTYPES.index)
-        grid = grid or TileGrid(place)
-        spool.add(*grid.add(place, *ids.shape), ids.astype(dtype))
+    for tile in tiles:
+        grid = grid or TileGrid(tile.place)
+        pixels = scenes.crop(tile, grid) if scenes else tile.pixels
+        spool.add(*grid.add(tile.place, *pixels.shape[:2]), pixels)
     if grid is None:
         raise ValueError("There are no tiles to write, because the batches are empty.")
-    return grid, dtype
+    return grid
 
 
 def _dtype_for(values: Sequence[int]) -> str:
@@ -305,13 +401,11 @@ def _dtype_for(values: Sequence[int]) -> str:
     return next(name for name in _DTYPES if np.iinfo(name).min <= low <= high <= np.iinfo(name).max)
 
 
-def _write_blocks(
-    rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid, dtype: str, nodata: int
-) -> None:
+def _write_blocks(rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid) -> None:
     """Writes the spooled tiles to a GeoTIFF, and checks that the file reads back the same."""
 
     def blocks() -> Iterator[tuple[Any, np.ndarray]]:
-        for row, column, block in spool.blocks(grid, dtype, nodata):
+        for row, column, block in spool.blocks(grid):
             yield rasterio.windows.Window(column, row, block.shape[1], block.shape[0]), block
 
     with rasterio.open(
@@ -321,8 +415,8 @@ def _write_blocks(
         height=grid.shape[0],
         width=grid.shape[1],
         count=1,
-        dtype=dtype,
-        nodata=nodata,
+        dtype=spool.dtype,
+        nodata=spool.nodata,
         crs=rasterio.CRS.from_epsg(grid.srid) if grid.srid else None,
         transform=rasterio.Affine.from_gdal(*grid.geotransform),
         tiled=True,

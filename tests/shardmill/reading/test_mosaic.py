@@ -119,3 +119,31 @@ def test_a_failure_to_read_the_tiles_is_not_blamed_on_the_output(tmp_path):
 
     with pytest.raises(FileNotFoundError, match=r"^predictions\.npy$"):
         shardmill.write_geotiff(data_set(tmp_path, None), tiles(), tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("ids", [None, [9, 70_000, 4]])
+def test_probabilities_are_averaged_where_tiles_overlap(tmp_path, ids):
+    random, sums, tiles = np.random.default_rng(0), np.zeros((300, 300, 3)), []
+    for row, column in [(0, 0), (200, 200), *random.integers(0, 200, (20, 2))]:
+        shares = random.dirichlet([1, 1, 1], (100, 100)).astype(np.float32)
+        sums[row : row + 100, column : column + 100] += shares
+        tiles.append(tile(np.zeros((100, 100), int), row, column) | {"probabilities": shares})
+    shardmill.write_geotiff(data_set(tmp_path, ids), tiles, tmp_path / "a.tif")
+    expected = np.where(sums.any(-1), np.array(ids or [0, 1, 2])[sums.argmax(-1)], -1)
+    with rasterio.open(tmp_path / "a.tif") as file:
+        np.testing.assert_array_equal(file.read(1), expected)
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "message"),
+    [
+        ([[[0.2, 0.3, 0.5]]], "each of the 2 classes"),
+        ([[[np.nan, 0.3]]], "must be finite"),
+        ([[0.5, 0.5]], r"\[y, x, classes\]"),
+        ([[[0.5, 0.5]]], "Either all tiles"),
+    ],
+)
+def test_unusable_probabilities_are_refused(tmp_path, probabilities, message):
+    tiles = [tile([[0]]) | {"probabilities": probabilities}, tile([[0]])]
+    with pytest.raises(ValueError, match=message):
+        shardmill.write_geotiff(data_set(tmp_path, [4, 7]), tiles, tmp_path / "a.tif")

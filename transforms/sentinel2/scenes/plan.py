@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,15 +18,14 @@ from transforms.sentinel2 import polygons, reflectances
 from transforms.sentinel2.classes import unlisted_warning
 from transforms.sentinel2.options import Bands, SceneOptions
 from transforms.sentinel2.rasters import Grid
-from transforms.sentinel2.scenes import cutting, labelling
-from transforms.sentinel2.scenes.cutting import Window
+from transforms.sentinel2.scenes import cutting, dates, labelling
+from transforms.sentinel2.scenes.cutting import Tiling, Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import Header, HeaderCache, NoBandsError, read_header
 from transforms.sentinel2.scenes.locations import (
     Location,
     find_locations,
     overlaps,
-    tile_rows_and_columns,
 )
 from transforms.sentinel2.scenes.observations import SceneFiles
 from transforms.staging.values import from_plain, to_plain
@@ -52,7 +52,7 @@ def plan_scenes(
     found = find_scenes([file for file in files if file.path not in not_scenes])
     if not found:
         return None
-    settings = [dataclasses.asdict(bands), job.offset, job.label_field]
+    settings = [dataclasses.asdict(bands), job.offset, job.label_field, job.label_layer]
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
     given = reflectances.parse_offsets(job.offset)
     if not job.append:  # The input of an append need not contain the scenes that `--offset` names.
@@ -91,11 +91,13 @@ def plan_scenes(
     }
     # Splits take whole locations, unless there is only one, which `--holdout` divides into blocks.
     is_by_location = bool(job.assign) or not is_alone
+    location_splits = _splits_by_location(job, all_locations, is_by_location, continued)
     schema = Schema.of(
         features,
         **labels.classes,
         details={
             "locations": to_plain(known, _KnownLocations),
+            "location_splits": location_splits,
             "label_rasters": sorted({*used_rasters, *labels.raster_names}),
             "headers": dict(sorted(cache.entries.items())),
         },
@@ -110,8 +112,8 @@ def plan_scenes(
             "--holdout-block divides a single location, but with several locations or with "
             "--assign, whole locations are held out. Leave the option out."
         )
-    sizes = [tile_rows_and_columns(location, job.tile_size) for location in new]
-    most = max((rows * columns for rows, columns in sizes), default=0)
+    sizes = [math.prod(_tiling(job, location).shape) for location in new]
+    most = max(sizes, default=0)
     if outside := [tile for tile in job.tile_ids if new and not 0 <= tile < most]:
         raise UsageError(f"--tile-ids: {first_few(outside)} is not from 0 to {most - 1}")
     sources = [
@@ -124,14 +126,18 @@ def plan_scenes(
     parts = [*rasters, *_files_read(scenes)]
     side_files = [*labels.side_files, *aoi]
     used = {source.path for source in (*parts, *side_files)}
+    used |= {path for scene in found for path in scene.documents}
     return Plan(
         sources,
         schema,
         side_files,
         [source for source in files if source.path not in used],
         list(_notices(job, bands, locations, new)),
-        sum(rows * columns for rows, columns in sizes),
-        warnings=[*_warnings(new, labels.unlisted), *_leak_warnings(job, all_locations)],
+        sum(sizes),
+        warnings=[
+            *_warnings(new, labels),
+            *_leak_warnings(all_locations, location_splits),
+        ],
         parts=parts,
     )
 
@@ -182,15 +188,15 @@ def _is_already_written(location: Location, known: _KnownLocations) -> bool:
     """Returns whether the data set has this location. If so, a new scene there is an error."""
     if not location.is_known:
         return False
-    dates = list(known[location.name][1])
+    written = list(known[location.name][1])
     for scene, _ in location.scenes:
-        if str(scene.date) not in dates:
+        if str(scene.date) not in written:
             raise JobError(
                 f"{scene.path} is new, and would change the records of the location "
                 f"{location.name} that are already written. Rebuild the data set with --overwrite. "
                 + REBUILD_CAUTION
             )
-        dates.remove(str(scene.date))
+        written.remove(str(scene.date))
     return True
 
 
@@ -230,6 +236,19 @@ def _features(
     return [*features, Feature("location", "string")]
 
 
+def _tiling(job: SceneOptions, location: Location) -> Tiling:
+    """Returns where the tiles of a location lie. Without padding, all bands must cover a tile."""
+    side, height, width = job.tile_size, location.grid.height, location.grid.width
+    if not job.pad_edges:
+        height, width = map(min, zip(*(header.covered for _, header in location.scenes)))
+        if min(height, width) < side:
+            raise UsageError(
+                f"--tile-size {side} is more than the scenes' {width} x {height} px in "
+                f"{location.name}. Lower it, or pass --pad-edges."
+            )
+    return Tiling(side, job.tile_stride or side, height, width, job.pad_edges)
+
+
 def _window_sources(
     job: SceneOptions,
     location: Location,
@@ -250,20 +269,20 @@ def _window_sources(
         is_alone: Whether this is the only location in the data set.
         is_divided: Whether `--holdout` divides this location into blocks.
     """
-    rows, columns = tile_rows_and_columns(location, job.tile_size)
-    block = job.holdout_block or max(4, max(rows, columns) // 16)
+    tiling = _tiling(job, location)
+    block = job.holdout_block or max(4, max(tiling.whole_tiles) // 16)
     shares = splits.parse_holdout(job.holdout) if is_divided else {}
     observations = location.observations
     whole = Window(
         location.name,
         location.grid,
-        columns,
+        tiling,
         [],
         [str(parts[0][0].date) for parts in observations],
         [[SceneFiles.of(*part) for part in parts] for parts in observations],
         labels.maps_for(location.grid),
         block,
-        cutting.block_splits(rows, columns, block, shares) if shares else None,
+        cutting.block_splits(tiling, block, shares) if shares else None,
         "train" if is_alone else location.split or "train",
     )
     plain = to_plain(whole, Window)
@@ -271,36 +290,39 @@ def _window_sources(
     # A coarse band has fewer pixels to decode, so its blocks weigh less.
     blocks = [(*band.block, band.factor**-2) for band in all_bands]
     name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
-    start = 0
-    for tiles in cutting.choose_windows(rows, columns, job.tile_size, tile_bytes, blocks):
+    start, size = 0, math.prod(tiling.shape) * tile_bytes
+    for tiles in cutting.choose_windows(tiling, tile_bytes, blocks):
         span = [start, start + tiles[2] * tiles[3] * tile_bytes]
         start = span[1]
         details = {"window": plain | {"tiles": tiles}}
-        yield Source(name, path, rows * columns * tile_bytes, span=span, details=details)
+        yield Source(name, path, size, span=span, details=details)
 
 
 def _notices(
     job: SceneOptions, bands: Bands, locations: Sequence[Location], new: Sequence[Location]
 ) -> Iterator[str]:
-    """Yields remarks on the locations, on unused edges, on a missing B10 and on joined scenes."""
+    """Yields remarks on the locations, the dates, unused edges, a missing B10 and joined scenes."""
     if len(locations) > 1:
         names = [location.name for location in locations]
         yield f"{counted(len(locations), 'location')}: {first_few(names)}"
     if old := [location.name for location in locations if location.is_known]:
         yield f"the data set already has {counted(len(old), 'location')}: {first_few(old)}"
+    yield from dates.notices(
+        (scene.name, scene.date, scene.date_source) for own in new for scene, _ in own.scenes
+    )
 
     names_by_edge: dict[tuple[int, int], list[str]] = {}
     for location in new:
-        rows, columns = tile_rows_and_columns(location, job.tile_size)
-        right = location.grid.width - columns * job.tile_size
-        bottom = location.grid.height - rows * job.tile_size
-        if right or bottom:
+        tiling = _tiling(job, location)
+        height, width = map(tiling.span, tiling.shape)
+        right, bottom = location.grid.width - width, location.grid.height - height
+        if right > 0 or bottom > 0:
             names_by_edge.setdefault((right, bottom), []).append(location.name)
     for (right, bottom), names in list(names_by_edge.items())[:3]:
         where = f" of {first_few(names)}" if len(locations) > 1 else ""
         yield (
             f"edge pixels that fill no tile are left out: {right} columns on the right "
-            f"and {bottom} rows at the bottom{where}"
+            f"and {bottom} rows at the bottom{where} (--pad-edges keeps them)"
         )
 
     lacking, joined = [], []
@@ -317,8 +339,8 @@ def _notices(
         yield f"the parts of an acquisition are joined into one observation: {first_few(joined)}"
 
 
-def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterator[DataWarning]:
-    """Yields warnings about series that mix processing levels, and about `unlisted` class names."""
+def _warnings(locations: Sequence[Location], labels: labelling.Labelling) -> Iterator[DataWarning]:
+    """Yields warnings about series that mix processing levels, and about the labels."""
     mixed = []
     for location in locations:
         levels = {scene.level: scene.name for scene, _ in location.scenes}
@@ -330,23 +352,39 @@ def _warnings(locations: Sequence[Location], unlisted: Sequence[str]) -> Iterato
             "differ by the atmosphere. Keep to one level."
         )
         yield DataWarning("mixed_levels", message, len(mixed))
-    if unlisted:
-        yield unlisted_warning(unlisted)
+    if labels.unlisted:
+        yield unlisted_warning(labels.unlisted)
+    if labels.text_warning:
+        yield DataWarning("text_encoding", labels.text_warning, 1)
 
 
-def _leak_warnings(job: SceneOptions, locations: Sequence[Location]) -> Iterator[DataWarning]:
+def _splits_by_location(
+    job: SceneOptions, locations: Sequence[Location], is_by_location: bool, earlier: Schema | None
+) -> dict[str, list[str]]:
+    """Returns the splits that have tiles of each location, by the location's name.
+
+    The manifest keeps the result, because an append cannot tell it from its own input.
+    """
+    if not is_by_location:
+        found = {locations[0].name: ["train", *sorted(splits.parse_holdout(job.holdout))]}
+    else:
+        assigned = splits.parse_assignments(job.assign)
+        found = {
+            own.name: [splits.of_group(own.split or "train", own.name, assigned, job.holdout)]
+            for own in locations
+        }
+    return found | (earlier.details.get("location_splits", {}) if earlier else {})
+
+
+def _leak_warnings(
+    locations: Sequence[Location], location_splits: Mapping[str, Sequence[str]]
+) -> Iterator[DataWarning]:
     """Yields a warning if a location for training overlaps a location for evaluation."""
-    assigned = splits.parse_assignments(job.assign)
-
-    def is_for_training(location: Location) -> bool:
-        return is_training(
-            splits.of_group(location.split or "train", location.name, assigned, job.holdout)
-        )
-
+    uses = {name: set(map(is_training, own)) for name, own in location_splits.items()}
     pairs = [
         f"{a.name} and {b.name} ({share:.0%})"
         for a, b, share in overlaps(locations)
-        if not (a.is_known and b.is_known) and is_for_training(a) != is_for_training(b)
+        if not (a.is_known and b.is_known) and len(uses[a.name] | uses[b.name]) > 1
     ]
     if pairs:
         message = (
