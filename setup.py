@@ -49,7 +49,12 @@ setup(
         "soxr>=0.5",
     ],
     extras_require={
-        "geotiff": ["rasterio>=1.4,<1.6", "pyogrio>=0.10,<0.14", "shapely>=2.1,<3"],
+        "geotiff": [
+            "rasterio>=1.4,<1.6",
+            "pyogrio>=0.10,<0.14",
+            "shapely>=2.1,<3",
+            "pystac>=1.16,<2",
+        ],
         "dask": ["dask[distributed]>=2024.4,<2026.12"],
         "gcs": [],  # gs:// needs no extra; the name stays valid
         "s3": ["s3fs>=2026.9,<2026.10"],

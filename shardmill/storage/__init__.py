@@ -17,6 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from shardmill.storage.gcs import GcsStore
+from shardmill.storage.http import HttpStore
+from shardmill.storage.http import signatures_hidden as signatures_hidden
+from shardmill.storage.http import without_signatures as without_signatures
 from shardmill.storage.local import LocalStore
 from shardmill.storage.objects import ObjectStore
 from shardmill.storage.s3 import S3Store
@@ -47,6 +50,8 @@ def store_of(path: str) -> Store:
             return S3Store(**_s3_options())
         if scheme in ("gs", "gcs"):
             return GcsStore()
+        if scheme in ("http", "https"):
+            return HttpStore()
         import fsspec
 
         filesystem, _ = fsspec.core.url_to_fs(path)

@@ -72,6 +72,11 @@ class Source:
         return f"{self.path}: {self.name}" if is_member else self.path
 
     @property
+    def address(self) -> str:
+        """Where the file is fetched from. A signed URL is kept out of `path`, which is recorded."""
+        return str((self.details or {}).get("signed_url", self.path))
+
+    @property
     def file_name(self) -> str:
         """The last part of `name`, such as `a.csv` for `train/a.csv`."""
         return self.name.rpartition("/")[2]

@@ -47,9 +47,10 @@ def check_unchanged(sources: Iterable[Source]) -> None:
     for source in sources:
         check_unchanged(source.parts)
         is_file = source.known_by and not source.parts
-        if is_file and not storage.is_unchanged(
-            storage.Entry(source.path, source.size, source.modified)
-        ):
+        listed = storage.Entry(source.address, source.size, source.modified)
+        with storage.signatures_hidden(source.address):
+            has_changed = is_file and not storage.is_unchanged(listed)
+        if has_changed:
             raise JobError(
                 f"{source.path} was changed or removed while the job ran, so nothing is published. "
                 "Run the job again when nothing is writing to the file."

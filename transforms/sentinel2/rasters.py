@@ -76,27 +76,63 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
         OSError: Fetching the file's bytes failed.
     """
     rasterio = import_rasterio()
+    shown = storage.without_signatures(path)
     lock = _LOCAL_OPEN_LOCK if is_local(path) else contextlib.nullcontext()
     try:
-        with read_failures.checked(), rasterio.Env(**_GDAL_SETTINGS):
+        with (
+            storage.signatures_hidden(path),
+            read_failures.checked(),
+            rasterio.Env(**_GDAL_SETTINGS),
+        ):
             with lock:
                 raster = _open_dataset(rasterio, path, size)
             try:
-                _check_block_size(raster, path)
+                _check_block_size(raster, shown)
                 yield raster
             finally:
                 with lock:
                     raster.close()
     except rasterio.errors.RasterioError as error:
         cause = _RANDOM_PREFIX.sub("", str(error.__cause__ or error))
-        raise RasterError(f"{path}: not a readable raster: {cause}") from None
+        raise RasterError(f"{shown}: not a readable raster: {cause}") from None
+
+
+def touched_parts(
+    raster: Any, area: Sequence[int], needed: Sequence[Sequence[int]] | None, factor: int
+) -> list[Sequence[int]]:
+    """Returns the parts of an area that lie in the blocks which some rectangles touch.
+
+    Every rectangle is a top, a left, a height and a width.
+
+    Args:
+        raster: An open rasterio dataset.
+        area: The rectangle to divide. It is in the raster's own pixels, and so is the result.
+        needed: The rectangles whose pixels are needed, in 10 m pixels. None means the whole area.
+        factor: The side of the raster's pixels, measured in 10 m pixels.
+    """
+    if needed is None:
+        return [area]
+    block = np.array(raster.block_shapes[0])
+    is_touched = np.zeros(-(-np.array(raster.shape) // block), bool)
+    starts, sizes = np.hsplit(np.reshape(needed, (-1, 4)), 2)
+    firsts, lasts = starts // (block * factor), (starts + sizes - 1) // (block * factor)
+    for top, left, bottom, right in np.unique(np.hstack([firsts, lasts]), axis=0):
+        is_touched[top : bottom + 1, left : right + 1] = True
+    parts: list[Sequence[int]] = []
+    for place in np.argwhere(is_touched):
+        start = np.maximum(place * block, area[:2])
+        stop = np.minimum((place + 1) * block, np.add(area[:2], area[2:]))
+        if (stop > start).all():
+            parts.append([*start.tolist(), *(stop - start).tolist()])
+    return parts
 
 
 def _open_dataset(rasterio: Any, path: str, size: int | None) -> Any:
     # Naming the driver keeps GDAL from following what a file of another format points to.
-    driver = "JP2OpenJPEG" if path.lower().endswith(".jp2") else "GTiff"
+    name = storage.without_signatures(path).rpartition("/")[2]
+    driver = "JP2OpenJPEG" if name.lower().endswith(".jp2") else "GTiff"
     opener = functools.partial(_open_for_gdal, path, size)
-    raster = rasterio.open(_FOLDER + path.rpartition("/")[2], driver=driver, opener=opener)
+    raster = rasterio.open(_FOLDER + name, driver=driver, opener=opener)
     if not is_local(path) or not raster.transform.is_identity or not _has_world_file(path):
         return raster
     # GDAL cannot parse a world file through rasterio's opener, so here GDAL reads by itself.
@@ -121,9 +157,10 @@ def _check_block_size(raster: Any, path: str) -> None:
 
 def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "rb") -> IO[bytes]:
     """Opens the raster, or a sidecar file of a local raster, by the `name` that GDAL knows."""
-    folder, slash, _ = raster_path.rpartition("/")
-    path = folder + slash + name.removeprefix(_FOLDER)
-    if path != raster_path:
+    folder, slash, own_name = storage.without_signatures(raster_path).rpartition("/")
+    path = raster_path
+    if name.removeprefix(_FOLDER) != own_name:
+        path = folder + slash + name.removeprefix(_FOLDER)
         # In an object store, looking for each possible sidecar would take a request.
         if not is_local(path) or not name.startswith(_FOLDER):
             raise FileNotFoundError(name)

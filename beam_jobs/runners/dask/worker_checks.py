@@ -48,7 +48,7 @@ class SharedFiles:
     def add_inputs(self, sources: Iterable[Source]) -> None:
         """Adds a sample of the sources' files to those that each worker checks."""
         files = {
-            file.path: storage.Entry(file.path, file.size, file.modified)
+            file.path: storage.Entry(file.address, file.size, file.modified)
             for source in sources
             for file in source.parts or [source]
             if file.known_by

@@ -1,15 +1,16 @@
-"""Groups the input files into scenes, by their names."""
+"""Groups the input files into scenes, by their names or by the STAC items among them."""
 
 import dataclasses
 import datetime
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from schemas import sentinel2
-from schemas.errors import JobError
+from schemas.errors import JobError, UsageError
 from transforms.io.sources import Source
+from transforms.sentinel2.scenes import stac
 from transforms.sentinel2.scenes.dates import acquisition_of, date_in
 
 # The groups of this pattern are the start of the name, the band, and the resolution in meters.
@@ -19,7 +20,7 @@ _BAND = re.compile(
 )
 _RASTER = re.compile(r"(?!MSK_).*\.(tiff?|jp2)", re.IGNORECASE)
 _METADATA = re.compile(r"MTD_MSIL\w+\.xml|.*metadata.*\.xml|.*\.json", re.IGNORECASE)
-ALL_BANDS = "*"  # This is the key in `Scene.files` of a file that holds all the bands.
+ALL_BANDS = stac.ALL_BANDS
 
 
 @dataclasses.dataclass
@@ -28,12 +29,14 @@ class Scene:
 
     Attributes:
         path: The scene's folder or, if the scene has no folder of its own, the common start of its
-            files' paths.
+            files' paths. For a STAC item, it is the item's id.
         date: The date of the acquisition. Only a patch may have none.
         time: The time of the acquisition as `HHMMSS`, or empty text if it is not known.
         date_source: Words for the summary that say where the date came from.
         files: The raster of each band, or a single raster under the key `ALL_BANDS`.
         metadata: The XML and JSON files that describe the scene.
+        stated: What a STAC item says about the bands of each file, by the keys of `files`.
+        documents: The paths of the STAC files that led to the scene.
     """
 
     path: str
@@ -42,6 +45,8 @@ class Scene:
     date_source: str
     files: dict[str, Source]
     metadata: list[Source]
+    stated: Mapping[str, Sequence[stac.StatedBand]] = dataclasses.field(default_factory=dict)
+    documents: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -67,14 +72,54 @@ class Scene:
 def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]:
     """Returns the scenes among some files, in date order.
 
-    A scene is either a set of files with one band each, or any other raster, which may turn out to
-    hold many bands when it is opened.
+    A scene is a STAC item, a set of files with one band each, or any other raster, which may turn
+    out to hold many bands when it is opened.
 
     Args:
         files: The input files.
         needs_date: Whether a scene must have a date. If so, band files without a date are an error,
             and other rasters without a date are left out.
     """
+    scenes = _scenes_by_name(files, needs_date)
+    if needs_date:
+        scenes = _with_stac_items(scenes, files)
+    elif not scenes and any(map(stac.is_stac, files)):
+        raise UsageError("--patches reads files and folders, but not STAC items.")
+    if needs_date and (undated := [scene for scene in scenes if not scene.date]):
+        raise JobError(
+            f"{undated[0].sources[0]}: no folder above it has a date, such as 20200604, in its "
+            "name. For single images without dates, pass --patches."
+        )
+    return sorted(scenes, key=lambda s: (s.date or datetime.date.min, s.time, s.name, s.path))
+
+
+def _with_stac_items(scenes: Sequence[Scene], files: Sequence[Source]) -> list[Scene]:
+    """Adds the STAC items among the files to the scenes that were found by their names.
+
+    An item that was downloaded together with its rasters may still point to the provider's copies.
+    So an item beside a dated scene is only that scene's metadata. The exception is a raster whose
+    name gives no band, and which the item lists as an asset.
+    """
+    of_bands = {m.path for s in scenes if s.date and ALL_BANDS not in s.files for m in s.metadata}
+    beside: dict[str, set[str]] = {}
+    for scene in scenes:
+        for source in scene.metadata if ALL_BANDS in scene.files else ():
+            beside.setdefault(source.path, set()).add(scene.files[ALL_BANDS].path)
+    items = [
+        item
+        for item in stac.read_items(files, passed_over=of_bands)
+        if item.asset_paths & beside.get(item.documents[-1], item.asset_paths)
+    ]
+    stac.look_up_assets(items)
+    assets = {path for item in items for path in item.asset_paths}
+    found = [scene for scene in scenes if scene.sources[0].path not in assets]
+    for item in items:
+        when = item.time.date(), f"{item.time:%H%M%S}", stac.DATE_SOURCE
+        found.append(Scene(item.id, *when, item.files, [item.facts], item.stated, item.documents))
+    return found
+
+
+def _scenes_by_name(files: Sequence[Source], needs_date: bool) -> list[Scene]:
     band_files: dict[str, list[Source]] = {}
     metadata: dict[str, list[Source]] = {}
     others = []
@@ -92,11 +137,6 @@ def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]
         for scene in _scenes_in(folder, own, metadata.get(folder, []))
         if scene.files.keys() - {sentinel2.SCL}
     ]
-    if needs_date and (undated := [scene for scene in scenes if not scene.date]):
-        raise JobError(
-            f"{undated[0].sources[0]}: no folder above it has a date, such as 20200604, in its "
-            "name. For single images without dates, pass --patches."
-        )
     rasters_in = Counter(folder for folder, _ in others)
     for folder, source in others:
         if folder in band_files:
@@ -109,7 +149,7 @@ def find_scenes(files: Sequence[Source], needs_date: bool = True) -> list[Scene]
         acquisition = acquisition_of(stem, folder, own, is_alone)
         if acquisition.date or not needs_date:
             scenes.append(Scene(stem, *acquisition, {ALL_BANDS: source}, beside))
-    return sorted(scenes, key=lambda s: (s.date or datetime.date.min, s.time, s.name, s.path))
+    return scenes
 
 
 def _band_of(source: Source) -> str | None:

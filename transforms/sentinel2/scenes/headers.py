@@ -1,11 +1,12 @@
 """Opens a scene's files to learn their grid, bands, blocks and offset, and caches the results."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from schemas import limits, sentinel2
-from schemas.errors import JobError, UsageError, first_few
+from schemas.errors import JobError, UsageError, counted, first_few
 from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.sentinel2 import reflectances
@@ -13,6 +14,7 @@ from transforms.sentinel2.options import Bands
 from transforms.sentinel2.rasters import Grid, RasterError, open_raster
 from transforms.sentinel2.reflectances import Calibration, calibrations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
+from transforms.sentinel2.scenes.stac import StatedBand
 from transforms.staging.values import from_plain, to_plain
 
 _T = TypeVar("_T")
@@ -122,6 +124,8 @@ def read_header(
         width = min(width, first.grid.width * factor)
     declared = [found[name].calibration for name in spectral]
     offset = reflectances.offset_of(scene.path, scene.date, given, declared, scene.metadata)
+    if any(band.scale not in (None, 1) for own in scene.stated.values() for band in own):
+        offset = offset._replace(origin=offset.origin.replace("the rasters", scene.date_source))
     return Header(grid, (height, width), described, offset)
 
 
@@ -131,7 +135,9 @@ def _open_bands(scene: Scene, bands: Bands, needs_georeference: bool) -> dict[st
     for key, source in scene.files.items():
         if key != ALL_BANDS and key not in bands.wanted:
             continue
-        with open_raster(source.path, source.size) as raster:
+        stated = scene.stated.get(key, ())
+        with open_raster(source.address, source.size) as opened:
+            raster = _AsStated(opened, stated, source) if stated else opened
             numbers = _band_numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
             _check_raster(raster, source, key != ALL_BANDS, needs_georeference)
             spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
@@ -140,8 +146,38 @@ def _open_bands(scene: Scene, bands: Bands, needs_georeference: bool) -> dict[st
         calibration_by_number = dict(zip(spectral, declared))
         for band, number in numbers.items():
             calibration = calibration_by_number.get(number, Calibration())
+            if stated:
+                calibration = _with_statement(calibration, stated[number - 1])
             found[band] = _OpenedBand(source, grid, number, block, calibration)
     return found
+
+
+class _AsStated:
+    """An open raster whose bands have the names, scales and offsets that a STAC item states."""
+
+    def __init__(self, raster: Any, stated: Sequence[StatedBand], source: Source) -> None:
+        if len(stated) != raster.count:
+            raise JobError(
+                f"{source} has {counted(raster.count, 'band')}, but its STAC item describes "
+                f"{len(stated)}."
+            )
+        self._raster = raster
+        self.descriptions = [band.name for band in stated]
+        self.scales = [band.scale or own for band, own in zip(stated, raster.scales)]
+        self.offsets = [
+            own if band.offset is None else band.offset for band, own in zip(stated, raster.offsets)
+        ]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._raster, name)
+
+
+def _with_statement(calibration: Calibration, band: StatedBand) -> Calibration:
+    """Adds a STAC item's no-data value, and the offset 0 if the item states only a scale."""
+    if calibration.offset is None and band.scale not in (None, 1):
+        calibration = calibration._replace(offset=0)
+    has_nodata = band.nodata is not None and math.isfinite(band.nodata)
+    return calibration._replace(nodata=band.nodata) if has_nodata else calibration
 
 
 def _pixel_factor(scene: Scene, grid: Grid, band: str, bands: Bands) -> int:
@@ -200,7 +236,8 @@ def _band_numbers(raster: Any, source: Source, bands: Bands) -> dict[str, int]:
         names = [sentinel2.band_name(name) for name in bands.order]
     if not any(names):
         raise NoBandsError(
-            f"{source} does not name its {raster.count} bands. Give their order with --band-order."
+            f"{source} does not name its {raster.count} bands. Give their order with --band-order. "
+            "EuroSAT's order is B1 B2 B3 B4 B5 B6 B7 B8 B9 B10 B11 B12 B8A."
         )
     if twice := [name for name in bands.wanted if names.count(name) > 1]:
         raise JobError(f"{source} has {twice[0]} twice.")
@@ -220,7 +257,8 @@ class HeaderCache:
 
     def __init__(self, earlier: Mapping[str, Any], settings: object) -> None:
         self._earlier = earlier
-        self._settings = digest(settings)
+        # An entry that was written with other fields cannot be read, so the fields are in the key.
+        self._settings = digest(settings, Calibration._fields, reflectances.Offset._fields)
         self.entries: dict[str, Any] = {}
 
     def get(self, files: Sequence[Source], kind: Any, read: Callable[[], _T]) -> _T:
