@@ -204,4 +204,4 @@ def test_the_job_takes_the_layer_and_reports_the_doubt_about_text(tmp_path):
     assert list(result.plan.schema.classes) == ["oak"]
     assert (result.splits["train"][0]["labels"] == 0).all()
     result = run(label_polygons=shapefile(tmp_path, "Grün", "CP1252", None, 0).path)
-    assert "text_encoding" in [warning.kind for warning in result.plan.warnings]
+    assert "text_encoding" in [warning.code for warning in result.plan.warnings]

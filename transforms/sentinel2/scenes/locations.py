@@ -122,11 +122,11 @@ def _meeting(
     locations: Sequence[Location], bounds: Sequence[Sequence[float]]
 ) -> Iterator[tuple[Location, Location]]:
     """Yields each pair of locations whose west, south, east and north `bounds` overlap."""
-    order = sorted(range(len(locations)), key=lambda index: bounds[index])
+    order = sorted(range(len(locations)), key=lambda index: tuple(bounds[index]))
     west, south, east, north = np.array(bounds)[order].T
     # A location is compared only with the following locations that start before its east edge.
-    for index, stop in enumerate(np.searchsorted(west, east)):
-        rest = np.arange(index + 1, stop)
+    for index in range(len(order)):
+        rest = np.arange(index + 1, np.searchsorted(west, east[index]))
         for other in rest[(south[rest] < north[index]) & (north[rest] > south[index])]:
             yield locations[order[index]], locations[order[other]]
 
