@@ -13,9 +13,10 @@ import numpy as np
 
 from beam_jobs.job import Job, Plan
 from beam_jobs.placing import Placing
-from schemas import sentinel2
+from schemas import name_patterns, sentinel2
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, BadRecord, JobError, UsageError, first_few
+from schemas.file_tables import FileTables
 from schemas.options import added_option, flag, option, parse_share
 from schemas.sentinel2 import TileShape
 from schemas.warnings import DataWarning
@@ -31,7 +32,7 @@ from transforms.sentinel2 import classes, rasters, reflectances
 from transforms.sentinel2.mtlcc import tiles
 from transforms.sentinel2.mtlcc.plan import fold_or_all, has_tile_rasters, plan_tiles
 from transforms.sentinel2.options import Bands
-from transforms.sentinel2.scenes import labelling, patches
+from transforms.sentinel2.scenes import labelling, masks, patches
 from transforms.sentinel2.scenes.cutting import TileCutter, Window
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.values import from_plain
@@ -48,15 +49,16 @@ _SCENE_AND_PATCH_OPTIONS = (
     "max_cloud",
     "holdout",
     "assign",
+    "label_raster",
+    "min_labelled",
 )
-_MAP_OPTIONS = ("label_polygons", "label_field", "label_layer", "aoi", "min_labelled")
+_MAP_OPTIONS = ("label_polygons", "label_field", "label_layer", "aoi")
 # An option that is listed here is refused for any layout of the input that does not list it.
 _OPTIONS_BY_LAYOUT = {
     "an MTLCC folder": ("section", "fold", "labels_per_date", "tile_ids"),
     "a folder of scenes": (
         *_SCENE_AND_PATCH_OPTIONS,
         *_MAP_OPTIONS,
-        "label_raster",
         "tile_size",
         "tile_stride",
         "pad_edges",
@@ -98,7 +100,8 @@ class Sentinel2(Placing, Job):
         base_year: The year that the reader subtracts from each observation's year.
         classes: A file of `id|name` lines. An MTLCC folder's default is its `classes.txt`.
         tile_size: The side of the tiles that are cut from scenes, in 10 m pixels.
-        label_raster: A raster of class ids on any grid, or a glob for several rasters.
+        label_raster: A raster of class ids on any grid, or a folder or a glob of several rasters.
+            With `patches`, it gives each record a `mask`.
         holdout: The shares to move to other splits, such as "eval=0.1".
         holdout_block: The side, in tiles, of the blocks that are held out of a single location.
         offset: -1000 if the values carry the offset of processing baseline 04.00, and otherwise 0.
@@ -112,7 +115,7 @@ class Sentinel2(Placing, Job):
         label_polygons: A GeoJSON file, a GeoPackage or a shapefile that labels the scenes.
         label_field: The field of `label_polygons` that holds each polygon's class.
         aoi: A file of polygons. A tile that touches none of the polygons is skipped.
-        min_labelled: The smallest share of labelled pixels with which a tile is kept.
+        min_labelled: The smallest share of labelled pixels with which a tile or a patch is kept.
         label_layer: The layer of `label_polygons` to read, if several layers have shapes.
         pad_edges: Whether the tiles that reach past a scene's edge are kept, filled with no-data.
         tile_stride: The distance between tiles in 10 m pixels. Tiles overlap if it is less than
@@ -151,7 +154,8 @@ class Sentinel2(Placing, Job):
     )
     label_raster: str | None = option(
         None,
-        "label scenes from this raster of class ids, on any grid; a glob names several rasters",
+        "label the pixels of scenes or patches from this raster of class ids, on any grid; a "
+        "folder or a glob names several rasters",
         metavar="FILE",
         path=True,
     )
@@ -313,9 +317,7 @@ class Sentinel2(Placing, Job):
         options = self._options
         aoi = labelling.polygon_files(options.aoi, "--aoi")
         area = labelling.polygons_of(aoi) if aoi else None
-        cutter = TileCutter(
-            self.__bands, self.tile_size, self.tile_ids, area, options.min_labelled, options.sample
-        )
+        cutter = TileCutter(self.__bands, self.tile_ids, area, options.min_labelled, options.sample)
         for source in sources:
             try:
                 if source.details and "window" in source.details:
@@ -340,6 +342,16 @@ class Sentinel2(Placing, Job):
         yield from reflectances.notices(seen)
         yield from super().notices_of(seen, unused if self._options.patches else ())
 
+    def _with_label(self, schema: Schema, tables: FileTables | None) -> Schema:
+        """Makes the masks of patches the label, unless a table or a name gives another label."""
+        options = self._options
+        fields = {*(tables.columns if tables else ())}
+        if options.name_pattern:
+            fields.update(name_patterns.field_names(options.name_pattern))
+        if masks.CLASSES not in schema.details or options.no_labels or fields & {"label", "labels"}:
+            return schema
+        return masks.with_mask_as_label(schema)
+
     def _patch(
         self, source: Source, bands: Bands, schema: Schema, ledger: Ledger
     ) -> Iterator[Batch]:
@@ -352,13 +364,17 @@ class Sentinel2(Placing, Job):
         except BadRecord as fault:
             ledger.reject(Origin(source), fault)
             return
+        least = self._options.min_labelled
         if record is None:
             ledger.skip("without any observation")
+        elif least and (record[masks.MASK] >= 0).mean() < least:
+            ledger.skip("below --min-labelled")
         else:
-            if "label" not in (source.given or ()):
-                ledger.observe(CLASS_FOLDERS, label)
-            split = self.held_out(split, source)
-            yield Batch.of_records(split, [Origin(source)], [record | {"label": label}])
+            if label is not None:
+                record["label"] = label
+                if "label" not in (source.given or ()):
+                    ledger.observe(CLASS_FOLDERS, label)
+            yield Batch.of_records(self.held_out(split, source), [Origin(source)], [record])
 
     def _tile(self, source: Source, schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Yields a batch with the record of one MTLCC tile, unless the tile is rejected."""

@@ -1,6 +1,7 @@
 """Plans and decodes `--patches`, where each small image becomes one record with one label.
 
-A patch is either a multi-band file or a folder with a file for each band.
+A patch is either a multi-band file or a folder with a file for each band. With `--label-raster`, a
+record also has a mask.
 """
 
 import collections
@@ -15,14 +16,14 @@ from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
 from shardmill.format.features import Feature
 from transforms.decode.decoder import Plan
-from transforms.io import source_splits
+from transforms.io import listing, source_splits
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2 import reflectances
 from transforms.sentinel2.classes import class_file, declared_classes
 from transforms.sentinel2.options import Bands, SceneOptions
 from transforms.sentinel2.rasters import RasterError
-from transforms.sentinel2.scenes import observations
+from transforms.sentinel2.scenes import dates, labelling, masks, observations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
@@ -40,6 +41,9 @@ def plan_patches(
         files: The input files. Only a few of them are opened.
         earlier: The schema of the data set that is already in the output folder, if there is one.
     """
+    rasters = labelling.label_rasters(job)
+    raster_paths = {raster.path for raster in rasters}
+    files = [file for file in files if file.path not in raster_paths]
     scenes = find_scenes(files, needs_date=False)
     if not scenes:
         return None
@@ -64,28 +68,36 @@ def plan_patches(
         raise UsageError(
             limits.over(f"--patches: a patch of {width:,} x {height:,} px", limits.RECORD)
         )
-    side_files: list[Source] = []
+    side_files = list(rasters)
+    classes = declared_classes(class_file(job, side_files), job.encoding)
+    details: dict[str, Any] = {"size": [height, width], "headers": cache.entries}
+    if rasters:  # `--classes` then lists the ids in the masks, and not the patches' own classes.
+        details[masks.CLASSES], classes = classes, {}
     schema = Schema.of(
         [
             *sentinel2.features(images, job.base_year, None, True, bands.images),
             Feature("label", "int64", label=True),
             Feature("id", "string"),
+            *([masks.feature(height, width)] if rasters else []),
         ],
-        **declared_classes(class_file(job, side_files), job.encoding),
+        **classes,
         labels_are_names=True,
-        details={"size": [height, width], "headers": cache.entries},
+        details=details,
         true_colour=sentinel2.TRUE_COLOUR,
     )
     used = {source.path for scene in scenes for source in scene.sources}
     unused = [source for source in files if source.path not in used]
-    sources = sorted(map(_as_source, scenes), key=lambda source: (source.name, source.path))
-    return Plan(sources, schema, side_files, unused, max_records=len(sources))
+    sources = [_as_source(scene) for scene in scenes]
+    if rasters:
+        masks.attach(sources, [masks.finest_file(scene.files) for scene in scenes], rasters)
+    notices = list(dates.notices((scene.name, scene.date, scene.date_source) for scene in scenes))
+    return Plan(listing.in_order(sources), schema, side_files, unused, notices, len(sources))
 
 
 def read_patch(
     source: Source, bands: Bands, given: Mapping[str, int], schema: Schema, ledger: Ledger
 ) -> dict[str, Any] | None:
-    """Returns a patch's record without its label, or None if the patch is all no-data or cloud.
+    """Returns a patch's record without its own label, or None if it is all no-data or cloud.
 
     The images are uint16 `[y, x, bands]`. `given` holds the parsed values of `--offset`.
 
@@ -117,7 +129,11 @@ def read_patch(
     date = scene.date
     # A patch without a date stores the base year, so that the reader gives 0 for its year.
     base_year = -int(np.ravel(schema.features("train")["year"].offset)[0])
-    return {name: image[0] for name, image in images.items()} | {
+    record = {name: image[0] for name, image in images.items()}
+    if masks.CLASSES in schema.details:
+        grid = header.grid.window(0, 0, height, width)
+        record[masks.MASK] = masks.read_mask(source, grid, schema, ledger)
+    return record | {
         "doy": date.timetuple().tm_yday if date else 0,
         "year": date.year if date else base_year,
         "offset": header.offset.value,
@@ -127,8 +143,13 @@ def read_patch(
     }
 
 
-def split_and_class(source: Source, schema: Schema) -> tuple[str, str]:
-    """Returns a patch's split and class name, from its folders unless an option gave its label."""
+def split_and_class(source: Source, schema: Schema) -> tuple[str, str | None]:
+    """Returns a patch's split and class name, from its folders unless an option gave its label.
+
+    The class is None if the mask is the patch's only label.
+    """
+    if (label := schema.label("train")) and label.name == masks.MASK:
+        return source_splits.folder_split(source, schema), None
     if source.given and "label" in source.given:
         return source_splits.folder_split(source, schema), source.given["label"]
     return source_splits.split_and_class(source, schema, "patch")
