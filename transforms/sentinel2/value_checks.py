@@ -6,6 +6,7 @@ are in steps of 0.0001 in reflectance, and leave room for dark water, snow and c
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import SupportsInt
 
 import numpy as np
 
@@ -66,13 +67,14 @@ def count_values(
     ledger.observe(_COUNT, f"{name}\0{band}", count)
     ledger.observe(_SUM, f"{name}\0{band}", int(stored.sum(dtype=np.uint64)) + offset * count)
     plausible = np.count_nonzero(stored >= max(1, _FAR_BELOW_ZERO - offset))
-    for kind, found in {
+    counts: dict[str, SupportsInt] = {
         _NEGATIVE: count - plausible,
         _BRIGHT: np.count_nonzero(stored > _FAR_ABOVE_ONE - offset),
         _EIGHT_BIT: count * is_8_bit,
         _AT_WHITE: np.count_nonzero(stored == _WHITE + bias),
         _ABOVE_WHITE: np.count_nonzero(stored > _WHITE + bias),
-    }.items():
+    }
+    for kind, found in counts.items():
         ledger.observe(kind, name, int(found))
 
 
