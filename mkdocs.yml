@@ -29,6 +29,7 @@ nav:
       - guides/sensors.md
       - guides/har.md
       - guides/sentinel2.md
+      - guides/stac.md
       - guides/records.md
       - guides/labels.md
       - guides/own-job.md

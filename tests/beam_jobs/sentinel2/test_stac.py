@@ -14,7 +14,7 @@ from beam_jobs import JobError, Sentinel2
 from tests.beam_jobs.runners.conftest import s3  # noqa: F401
 from tests.beam_jobs.sentinel2.test_fields import box, write_polygons
 from tests.inputs import write_raster
-from tests.outputs import decoded, manifest, tree
+from tests.outputs import decoded, stored, tree
 
 KEYS = "coastal blue green red rededge1 rededge2 rededge3 nir nir08 nir09 cirrus swir16 swir22"
 NAMES = "B1 B2 B3 B4 B5 B6 B7 B8 B8A B9 B10 B11 B12"
@@ -125,7 +125,7 @@ def test_the_real_item_gives_each_band_at_its_own_resolution(real_data, tmp_path
     [tile] = result.splits["train"]
     assert tile["x"][0, 0, 0].tolist() == [values.get(key, 0) for key in BANDS]
     assert (tile["offset"][0], tile["year"][0], tile["doy"][0]) == (-1000, 2022, 91)
-    assert tile["location"] == "34LBP"
+    assert tile["location"] == b"34LBP"
 
 
 def test_scale_offset_no_data_and_time_come_from_the_item(tmp_path):
@@ -242,7 +242,7 @@ def test_reruns_and_appends_with_new_signatures(web, tmp_path):
     assert run({"a": "32UPU"}, "?SECRET2") == "unchanged" and not web.sent
     both = {"a": "32UPU", "b": "32UQU"}
     assert run(both, "?SECRET3", append=True) == "appended"
-    assert sum(shard["records"] for shard in manifest(out)["splits"]["train"]["shards"]) == 8
+    assert len(stored(out, "train")) == 8
     with pytest.raises(JobError, match="the STAC item S2A_32UPU_0"):
         run(both, "?SECRET4", offset=-0.1, append=True)
     for name, data in tree(out).items():
