@@ -9,7 +9,7 @@ all get their offset from `offset_of`.
 import datetime
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,6 +183,29 @@ def shifted(stored: np.ndarray, by: int, name: str) -> np.ndarray:
     if int(stored.max()) + by >= SATURATED:
         raise RasterError(f"{name}: its values do not fit the offset of its other bands or parts.")
     return np.where(stored > 0, stored + np.uint16(by), stored)
+
+
+def drop_unneeded_bias(
+    images: Collection[np.ndarray], offset: int, rasters: Collection[Calibration]
+) -> int:
+    """Takes the bias off one observation's images in place, unless some value needs it.
+
+    The product's own numbers are thus stored unchanged, whatever the type of their raster.
+
+    Args:
+        images: The stored values of the observation, as uint16.
+        offset: The offset that goes with those values.
+        rasters: The calibrations of the observation's bands.
+
+    Returns:
+        The offset that goes with the values afterwards.
+    """
+    bias = max((own.bias for own in rasters if own.factor == 1), default=0)
+    if not bias or any(((image > 0) & (image <= bias)).any() for image in images):
+        return offset
+    for image in images:
+        image[image > 0] -= bias
+    return offset + bias
 
 
 class Offset(NamedTuple):

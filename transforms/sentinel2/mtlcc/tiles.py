@@ -244,11 +244,7 @@ def _read_observation(
     for key, (own, *_) in declared.items():
         image = images[key] = reflectances.shifted(images[key], offset.bias - own.bias, name)
         value_checks.count_values(name, key, image, offset.value, offset.bias, own.is_8_bit, ledger)
-    if any(((image > 0) & (image <= offset.bias)).any() for image in images.values()):
-        return images, offset.value
-    # No value is negative, so the bias comes off again. Tiles in format 1 can have no offset.
-    unbiased = {key: np.where(image > 0, image - offset.bias, 0) for key, image in images.items()}
-    return unbiased, offset.value + offset.bias
+    return images, reflectances.drop_unneeded_bias(images.values(), offset.value, every_band)
 
 
 def _read_class_ids(path: str, side: int) -> np.ndarray:

@@ -63,6 +63,15 @@ def shared_offset(parts: Sequence[SceneFiles]) -> int:
     return min(part.offset.value for part in parts)
 
 
+def final_offset(parts: Sequence[SceneFiles], images: Sequence[np.ndarray]) -> int:
+    """Returns the offset to store with one observation of a tile, whose images it may change.
+
+    `reflectances.drop_unneeded_bias` describes the change.
+    """
+    rasters = [band.calibration for part in parts for _, _, band in part.files.values()]
+    return reflectances.drop_unneeded_bias(images, shared_offset(parts), rasters)
+
+
 def read_planes(
     parts: Sequence[SceneFiles], bands: Bands, window: Sequence[int], ledger: Ledger
 ) -> Iterator[tuple[str, np.ndarray]]:
