@@ -410,9 +410,6 @@ class TileCutter:
         by_date = {
             "doy": np.array([date.timetuple().tm_yday for date in dates], np.int16),
             "year": np.array([date.year for date in dates], np.int16),
-            "offset": np.array(
-                list(map(observations.shared_offset, window.observations)), np.int16
-            ),
         }
         is_real = np.any([image.any((2, 3, 4)) for image in images.values()], axis=0)
         by_split: dict[str, list[tuple[Origin, dict[str, Any]]]] = {}
@@ -423,6 +420,11 @@ class TileCutter:
                 continue
             ledger.note("observations left out in all, as empty or cloudy", len(dates) - len(real))
             series = by_date | {name: image[row] for name, image in images.items()}
+            offsets = [
+                observations.final_offset(parts, [image[row, date] for image in images.values()])
+                for date, parts in enumerate(window.observations)
+            ]
+            series["offset"] = np.array(offsets, np.int16)
             record = known | {
                 name: _padded(values, real, length) for name, values in series.items()
             }

@@ -322,7 +322,7 @@ def _notices(
         where = f" of {first_few(names)}" if len(locations) > 1 else ""
         yield (
             f"edge pixels that fill no tile are left out: {right} columns on the right "
-            f"and {bottom} rows at the bottom{where} (--pad-edges keeps them)"
+            f"and {bottom} rows at the bottom{where}"
         )
 
     lacking, joined = [], []
