@@ -108,7 +108,7 @@ def test_an_append_beside_a_divided_location_warns_and_maps_both_scenes(tmp_path
     Sentinel2(**options).run()
     write_scene(tmp_path / "in/b/20200101", 1, 30, west=500600)
     summary = Sentinel2(**options, append=True).run()
-    assert "leak" in [warning.code for warning in summary.warnings]
+    assert "leak" in [warning["code"] for warning in summary.warnings]
     tiles = [
         {**tile, "labels": np.ones((12, 12), int)}
         for tile in shardmill.iter_examples(tmp_path / "out", "*")
