@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import posixpath
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from schemas import splits
@@ -59,9 +60,8 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
                 continue
             matched = True
             source.root_is_one_of_several = given not in files and len(folders) > 1
-            source.above = _split_folders_above(
-                source, None if given in files else shared_by_folders
-            )
+            if above := _split_folders_above(source, None if given in files else shared_by_folders):
+                source.above = [sys.intern(folder) for folder in above]
             key = real.in_real_folder(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))
@@ -108,7 +108,10 @@ def _has_training_folder(folder: str) -> bool:
 
 def in_order(sources: Iterable[Source]) -> list[Source]:
     """Returns the sources sorted by name, and by path where the names are equal."""
-    return sorted(sources, key=lambda source: (source.name, source.path))
+    # Two stable sorts take less memory than one sort with a pair as the key of each source.
+    ordered = sorted(sources, key=lambda source: source.path)
+    ordered.sort(key=lambda source: source.name)
+    return ordered
 
 
 def single_file(path: str, option: str) -> Source:
@@ -191,7 +194,8 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
 
 def _source(entry: storage.Entry, base: str) -> Source:
     name = entry.path[len(base) :].lstrip("/")
-    source = Source(name, entry.path, entry.size, entry.modified, root=posixpath.basename(base))
+    root = sys.intern(posixpath.basename(base))  # Millions of sources may share this string.
+    source = Source(name, entry.path, entry.size, entry.modified, root=root)
     if entry.size or entry.modified:  # a broken link has neither a size nor a time
         source.known_by = "content"
     return source
@@ -241,7 +245,8 @@ class RealPaths:
     def in_real_folder(self, path: str) -> str:
         """Returns the file's path with its folder resolved, even if the file itself is a link."""
         folder, name = posixpath.split(path)
-        return f"{self.folder(folder)}/{name}"
+        resolved = f"{self.folder(folder)}/{name}"
+        return path if resolved == path else resolved  # A caller then keeps no second copy.
 
     def file(self, path: str) -> str:
         """Returns the file's path with all links resolved."""

@@ -77,6 +77,12 @@ class Source:
         return str((self.details or {}).get("signed_url", self.path))
 
     @property
+    def side_paths(self) -> Sequence[str]:
+        """The side files that bear only on the sources which list them, such as a patch's masks."""
+        paths: Sequence[str] = (self.details or {}).get("side_paths", ())
+        return paths
+
+    @property
     def file_name(self) -> str:
         """The last part of `name`, such as `a.csv` for `train/a.csv`."""
         return self.name.rpartition("/")[2]

@@ -173,6 +173,7 @@ def decide(
         schema = _schema_for_append(plan.schema, previous, settings.later_features)
         run_number = len(previous.runs)
         new = [dataclasses.replace(file, run=run_number) for file in _new_files(state, seen)]
+        _check_new_side_files(new, plan)
         return _keep_and_add(new, plan, schema, state, seen)
 
     changes = list(state.damage) or _changes(previous, settings, state, seen)
@@ -325,10 +326,7 @@ def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
         elif earlier_here and earlier_here.records != 0:
             changed.append(file.path)
         elif file.role == "side":
-            raise JobError(
-                f"{file.path} is new, and bears on the records that are already written. "
-                + _MUST_REBUILD
-            )
+            new.append(file)
         elif twins := [old.path for old in seen.look_alikes(file) if old.records != 0]:
             raise look_alike(file.path, twins[0])
         else:
@@ -336,6 +334,21 @@ def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
     if changed:
         raise changed_input(first_few(changed))
     return new
+
+
+def _check_new_side_files(new: Sequence[InputFile], plan: Plan) -> None:
+    """Refuses a new side file, unless it belongs to new sources and to no others."""
+    new_paths = {file.path for file in new}
+    of_new: set[str] = set()
+    of_old: set[str] = set()
+    for source in plan.sources:
+        (of_new if source.path in new_paths else of_old).update(source.side_paths)
+    for file in new:
+        if file.role == "side" and (file.path in of_old or file.path not in of_new):
+            raise JobError(
+                f"{file.path} is new, and bears on the records that are already written. "
+                + _MUST_REBUILD
+            )
 
 
 def _keep_and_add(

@@ -8,6 +8,7 @@ import shardmill
 from beam_jobs import JobError, Sentinel2
 from tests.inputs import write_files, write_raster, write_scene
 from tests.outputs import decoded, manifest
+from transforms.sentinel2.scenes import masks as masks_module
 
 OPTIONS = {"patches": True, "bands": ["B2"], "band_order": ["B2"], "offset": 0}
 IDS = np.random.default_rng(0).integers(1, 4, (8, 24))
@@ -36,7 +37,7 @@ def test_masks_are_matched_by_place_and_are_the_label(root):
     result, masks = masks_of(root, root / "maps")
     assert result.plan.schema.label("train").name == "mask"
     np.testing.assert_array_equal(np.hstack(list(masks.values())), IDS)
-    assert [len(source.details["masks"]) for source in result.plan.sources] == [1, 1, 1]
+    assert [len(source.side_paths) for source in result.plan.sources] == [1, 1, 1]
 
 
 def test_rasters_on_other_grids_are_joined_and_missing_labels_are_reported(root, tmp_path):
@@ -57,6 +58,66 @@ def test_of_several_masks_at_one_place_the_one_named_after_the_patch_wins(tmp_pa
     assert {name: mask.max() for name, mask in masks.items()} == {
         f"p_{number}.tif": number for number in (1, 10, 11)
     }
+
+
+def write_pairs(folder, numbers):
+    """Writes patches side by side, each with a mask that is named after it and holds its number."""
+    for number in numbers:
+        place = terms(8 * number)
+        write_raster(folder / f"in/p_{number}.tif", np.full((8, 8), 900), place)
+        write_raster(folder / f"maps/p_{number}_map.tif", np.full((8, 8), number), place)
+
+
+def job_for(folder, **options):
+    paths = {"input": folder / "in", "output": folder / "out", "label_raster": folder / "maps"}
+    return Sentinel2(**paths, **OPTIONS, **options)
+
+
+def test_planning_opens_only_a_sample_of_the_masks_that_are_named_after_patches(tmp_path):
+    write_pairs(tmp_path, range(1, 13))
+    (tmp_path / "maps/p_9_map.tif").write_bytes(b"not a raster")
+    masks = {source.name: source.side_paths for source in job_for(tmp_path).plan().sources}
+    assert masks == {f"p_{n}.tif": [f"{tmp_path}/maps/p_{n}_map.tif"] for n in range(1, 13)}
+
+
+def test_places_win_over_names_that_contradict_them(tmp_path):
+    write_pairs(tmp_path, [1, 2])
+    write_raster(tmp_path / "maps/p_1_map.tif", np.full((8, 8), 2), terms(16))
+    write_raster(tmp_path / "maps/p_2_map.tif", np.full((8, 8), 1), terms(8))
+    _, masks = masks_of(tmp_path / "in", tmp_path / "maps")
+    assert {name: mask.min() for name, mask in masks.items()} == {"p_1.tif": 1, "p_2.tif": 2}
+
+
+@pytest.mark.parametrize(
+    "shape, column, message",
+    [((8, 8), 20, "is named after the patch, but has other edges"), ((8, 8, 3), 16, "has 3 bands")],
+)
+def test_decoding_checks_the_masks_that_planning_did_not_open(
+    tmp_path, monkeypatch, shape, column, message
+):
+    monkeypatch.setattr(masks_module, "_PAIRS_TO_TRY", 1)
+    write_pairs(tmp_path, [1, 2])
+    write_raster(tmp_path / "maps/p_2_map.tif", np.ones(shape), terms(column))
+    with pytest.raises(JobError, match=f"p_2_map.tif {message}"):
+        job_for(tmp_path).run()
+
+
+def test_a_rerun_changes_nothing_and_an_append_takes_new_patches_with_their_masks(tmp_path):
+    write_pairs(tmp_path, [1, 2])
+    write_raster(tmp_path / "in/bare.tif", np.full((8, 8), 900), terms(0))
+    job_for(tmp_path).run()
+    write_pairs(tmp_path, [3])
+    job_for(tmp_path, append=True).run()
+    appended = manifest(tmp_path / "out")
+    job_for(tmp_path).run()
+    assert manifest(tmp_path / "out") == appended
+    examples = shardmill.load(tmp_path / "out", "train").as_numpy_iterator()
+    assert sorted(example["mask"].max() for example in examples) == [-1, 1, 2, 3]
+
+    # This raster is the mask of a new patch, but also lies on a patch that is already written.
+    write_pairs(tmp_path, [0])
+    with pytest.raises(JobError, match="p_0_map.tif is new, and bears on the records"):
+        job_for(tmp_path, append=True).run()
 
 
 def test_a_patch_without_a_reference_system_is_a_bad_record(root):

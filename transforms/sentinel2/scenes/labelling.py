@@ -170,20 +170,20 @@ class Labelling:
         self.unlisted = [name for name in names if name not in self._names]
 
 
-def grid_of_labels(source: Source) -> Grid:
+def grid_of_labels(path: str, size: int | None = None) -> Grid:
     """Returns the grid of a label raster, after checking that the raster can give labels."""
-    with open_raster(source.path, source.size) as raster:
+    with open_raster(path, size) as raster:
         if raster.count > 1:
             raise JobError(
-                f"{source} has {raster.count} bands, but --label-raster takes one band of class "
+                f"{path} has {raster.count} bands, but --label-raster takes one band of class "
                 "ids. If the bands are colours, convert each colour to an id. If one band holds "
                 "the ids, extract it, as in `rio stack --bidx 1 IN.tif OUT.tif`."
             )
         if not raster.crs:
-            raise JobError(f"{source} needs a reference system to be matched with the images.")
+            raise JobError(f"{path} needs a reference system to be matched with the images.")
         return Grid.of(raster)
 
 
 def _raster_bounds(source: Source) -> list[float]:
     """Returns the west, south, east and north edges of a label raster, in degrees."""
-    return bounds_in_degrees(grid_of_labels(source))
+    return bounds_in_degrees(grid_of_labels(source.path, source.size))

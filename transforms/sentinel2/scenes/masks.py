@@ -1,11 +1,14 @@
 """Gives each patch a mask, which is the part of the label rasters that lies at the patch's place.
 
-There may be as many label rasters as patches, so planning opens each raster only once, and finds
-the rasters of a patch through an index.
+There may be as many label rasters as patches, and opening them all takes long. So planning pairs a
+patch with the raster that is named after it, and decoding checks that their places agree. Only if
+some patch has no such raster does planning open the rasters, and build an index of their places.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +31,7 @@ from transforms.sentinel2.scenes import labelling
 MASK = "mask"
 CLASSES = "mask_classes"  # The schema's details keep the mask's classes under this key.
 _FILES_AT_ONCE = 1000  # Waiting tasks take memory, so threads get no more than this many at once.
+_PAIRS_TO_TRY = 9  # Planning opens this many pairs to see whether names agree with places.
 _SEPARATORS = str.maketrans("/.- ", "____")
 _UNLABELLED = (
     "no label lies on the patch, so every pixel of its mask is -1. Check that --label-raster "
@@ -68,7 +72,7 @@ class _RasterIndex:
         same edges, those that are named after the patch win.
         """
         if exact := self._at.get(place):
-            name = patch.file_name if patch.parts else patch.file_name.rpartition(".")[0]
+            name = _name_of(patch)
             return [path for path in exact if _is_named_after(path, name)] or exact
         import shapely
 
@@ -116,22 +120,51 @@ def attach(patches: Sequence[Source], finest: Sequence[Source], rasters: Sequenc
         finest: For each patch, the file that has its smallest pixels.
         rasters: All the label rasters.
     """
-    index = _RasterIndex(rasters)
-    for patch, place in zip(patches, _places(_place_of_patch, finest)):
-        patch.details = {"masks": index.paths_for(patch, place) if place else []}
+    named = _named_rasters(patches, rasters)
+    pairs = [(file, raster) for file, raster in zip(finest, named) if raster]
+    sample = pairs[:: max(1, len(pairs) // _PAIRS_TO_TRY)][:_PAIRS_TO_TRY]
+    names_agree = all(
+        _place_of_patch(file) in (None, _place_of_labels(raster)) for file, raster in sample
+    )
+    unpaired, their_files = [], []
+    for patch, file, raster in zip(patches, finest, named):
+        if raster and names_agree:
+            patch.details = {"side_paths": [raster.path], "by_name": True}
+        else:
+            unpaired.append(patch)
+            their_files.append(file)
+    if unpaired:
+        index = _RasterIndex(rasters)
+        for patch, place in zip(unpaired, _places(_place_of_patch, their_files)):
+            patch.details = {"side_paths": index.paths_for(patch, place) if place else []}
 
 
-def read_mask(patch: Source, grid: Grid, schema: Schema, ledger: Ledger) -> np.ndarray:
+def read_mask(
+    patch: Source, finest: Source, grid: Grid, schema: Schema, ledger: Ledger
+) -> np.ndarray:
     """Returns the labels of a patch's pixels as int16 `[y, x]`, with -1 where there is none.
 
+    `finest` is the patch's file with the smallest pixels, and `grid` is the patch's grid at 10 m.
+
     Raises:
-        BadRecord: The patch does not say where it lies, or an id cannot be a label.
+        BadRecord: The patch does not say where it lies, the raster that is named after the patch
+            lies elsewhere, or an id cannot be a label.
     """
     if not grid.crs:
         raise BadRecord(
             "not georeferenced", "a patch needs a reference system to be matched with its mask"
         )
-    ids = labelling.LabelMaps((patch.details or {})["masks"]).ids_on(grid)
+    if (patch.details or {}).get("by_name"):
+        [path] = patch.side_paths
+        labels = labelling.grid_of_labels(path)
+        place = _Place.of(labels)
+        if place != _Place.of(grid) and place != _place_of_patch(finest):
+            raise BadRecord(
+                "mask elsewhere",
+                f"{path} is named after the patch, but has other edges: {labels}, against {grid}. "
+                "Correct that raster, or rename it so that it is matched by its place alone.",
+            )
+    ids = labelling.LabelMaps(list(patch.side_paths)).ids_on(grid)
     if np.isnan(ids).all():
         ledger.warn(DataWarning("unlabelled", _UNLABELLED), patch)
     return labels_from_ids(ids, schema.details[CLASSES].get("class_ids"), ledger)
@@ -142,9 +175,34 @@ def finest_file(files: dict[str, Source]) -> Source:
     return files[min(files, key=lambda band: sentinel2.FACTORS.get(band, 2))]
 
 
+def _name_of(source: Source) -> str:
+    """Returns the name of a file without its ending, or of a folder, with `_` between its words."""
+    name = source.file_name if source.parts else source.file_name.rpartition(".")[0]
+    return name.translate(_SEPARATORS)
+
+
+def _named_rasters(patches: Sequence[Source], rasters: Sequence[Source]) -> list[Source | None]:
+    """Returns for each patch the raster whose file is named after it, without opening any file.
+
+    The result is None for a patch that has no such raster, has several, or shares its name with
+    another patch. If there are the patches `p_1` and `p_1_2`, then `p_1_2_map.tif` is named only
+    after the longer one.
+    """
+    names = [_name_of(patch) for patch in patches]
+    counts = collections.Counter(names)
+    found: dict[str, Source | None] = {}
+    for raster in rasters:
+        words = _name_of(raster).split("_")
+        spans = itertools.combinations(range(len(words) + 1), 2)
+        phrases = ("_".join(words[start:stop]) for start, stop in spans)
+        if name := max((phrase for phrase in phrases if phrase in counts), key=len, default=""):
+            found[name] = None if name in found or counts[name] > 1 else raster
+    return [found.get(name) for name in names]
+
+
 def _is_named_after(path: str, name: str) -> bool:
     """Returns whether a path contains `name` as whole words, as `p_1_map.tif` does `p_1`."""
-    return f"_{name}_".translate(_SEPARATORS) in f"_{path}".translate(_SEPARATORS)
+    return f"_{name}_" in f"_{path}".translate(_SEPARATORS)
 
 
 def _places(
@@ -157,7 +215,7 @@ def _places(
 
 
 def _place_of_labels(source: Source) -> _Place:
-    return _Place.of(labelling.grid_of_labels(source))
+    return _Place.of(labelling.grid_of_labels(source.path, source.size))
 
 
 def _place_of_patch(source: Source) -> _Place | None:

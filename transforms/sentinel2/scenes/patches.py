@@ -132,11 +132,13 @@ def read_patch(
     record = {name: image[0] for name, image in images.items()}
     if masks.CLASSES in schema.details:
         grid = header.grid.window(0, 0, height, width)
-        record[masks.MASK] = masks.read_mask(source, grid, schema, ledger)
+        record[masks.MASK] = masks.read_mask(
+            source, masks.finest_file(scene.files), grid, schema, ledger
+        )
     return record | {
         "doy": date.timetuple().tm_yday if date else 0,
         "year": date.year if date else base_year,
-        "offset": header.offset.value,
+        "offset": observations.final_offset(parts, list(images.values())),
         "geotransform": header.grid.terms,
         "srid": header.grid.srid,
         "id": source.name,
