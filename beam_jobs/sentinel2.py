@@ -220,7 +220,7 @@ class Sentinel2(Placing, Job):
     )
     min_labelled: float | None = added_option(
         None,
-        "skip the tiles of scenes that have less than this share of labelled pixels",
+        "skip the tiles or patches that have less than this share of labelled pixels",
         metavar="SHARE",
         convert=parse_share,
     )
@@ -283,7 +283,9 @@ class Sentinel2(Placing, Job):
         try:
             if options.patches:
                 self._refuse_all_but("--patches")
-                plan = patches.plan_patches(options, self.__bands, files, earlier)
+                plan = patches.plan_patches(
+                    options, self.__bands, files, earlier, self._is_split_by_patch()
+                )
             elif any(source.name == "dataset.ini" for source in found) or has_tile_rasters(found):
                 self._refuse_all_but("an MTLCC folder")
                 plan = plan_tiles(options, found, earlier)
@@ -341,6 +343,13 @@ class Sentinel2(Placing, Job):
         """Yields remarks on the offsets that were used and, for patches, on unused tables."""
         yield from reflectances.notices(seen)
         yield from super().notices_of(seen, unused if self._options.patches else ())
+
+    def _is_split_by_patch(self) -> bool:
+        """Returns whether patches are held out, with no name or table that could group them."""
+        options = self._options
+        fields = name_patterns.field_names(options.name_pattern) if options.name_pattern else ()
+        is_grouped = "group" in fields or options.metadata
+        return bool(options.holdout or options.folds) and not is_grouped
 
     def _with_label(self, schema: Schema, tables: FileTables | None) -> Schema:
         """Makes the masks of patches the label, unless a table or a name gives another label."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill import storage
-from shardmill.format.manifest import read_manifest
+from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading.inverse import ids_of
 from shardmill.reading.output_files import explaining_failure, replacing
 
@@ -25,6 +25,8 @@ BLOCK = 256  # The side of a block of the GeoTIFF, in pixels.
 # How far a tile may be off the grid. It is a share of a pixel, so it suits metres and degrees.
 _TOLERANCE = 1e-3
 _DTYPES = ("int16", "int32", "int64")
+# A pixel of these features has a side of this many pixels of the geotransform.
+_COARSE_FEATURES = {"x20": 2, "x60": 6}
 _CACHE_BYTES = 16 << 20  # By default, GDAL's cache would take a share of the machine's memory.
 
 
@@ -309,7 +311,8 @@ def write_geotiff(
 
     Raises:
         ValueError: The tiles have several reference systems, are not on one grid, or span more than
-            250,000 pixels along a side.
+            250,000 pixels along a side. Or probabilities do not have the height and width of the
+            data set's tiles. With `--pad-edges`, labels must have that size too.
         OSError: The file cannot be written, for example because the disk is full.
 
     Example:
@@ -325,21 +328,21 @@ def write_geotiff(
         raise FileNotFoundError(
             f"{target} cannot be written, because {target.parent} is not a folder."
         )
-    manifest = read_manifest(data_set).json
-    options, scenes = manifest.get("options", {}), None
+    manifest = read_manifest(data_set)
+    options, scenes = manifest.json.get("options", {}), None
     if options.get("pad_edges"):
         stride = options.get("tile_stride") or options["tile_size"]
-        scenes = PaddedScenes(manifest["schema"]["details"]["locations"], stride)
+        scenes = PaddedScenes(manifest.json["schema"]["details"]["locations"], stride)
     tiles = _unbatched_tiles([batches] if isinstance(batches, Mapping) else batches)
     with (
         replacing(target) as draft,
         explaining_failure(target, sqlite3.OperationalError),
         contextlib.closing(
-            TileSpool(str(draft.with_name("tiles")), manifest.get("class_ids"))
+            TileSpool(str(draft.with_name("tiles")), manifest.json.get("class_ids"))
         ) as spool,
     ):
         # An OSError in this step comes from the caller's batches, so it passes unchanged.
-        grid = _spool_tiles(spool, tiles, scenes)
+        grid = _spool_tiles(spool, tiles, scenes, _tile_sizes(manifest))
         with explaining_failure(target), rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
             _write_blocks(rasterio, draft, spool, grid)
 
@@ -383,10 +386,35 @@ def _unbatched_tiles(batches: Iterable[Mapping[str, Any]]) -> Iterator[Tile]:
             yield Tile(place, own, location.decode() if isinstance(location, bytes) else location)
 
 
-def _spool_tiles(spool: TileSpool, tiles: Iterable[Tile], scenes: PaddedScenes | None) -> TileGrid:
+def _tile_sizes(manifest: Manifest) -> set[tuple[int, ...]]:
+    """Returns the heights and widths that the data set's tiles have, as far as it says so."""
+    sizes: set[tuple[int, ...]] = set()
+    for split in manifest.splits.values():
+        for name, feature in split.features.items() if "geotransform" in split.features else ():
+            lengths = dict(zip(feature.axes or (), feature.shape))
+            if (height := lengths.get("y")) and (width := lengths.get("x")):
+                factor = _COARSE_FEATURES.get(name, 1)
+                sizes.add((height * factor, width * factor))
+    return sizes
+
+
+def _spool_tiles(
+    spool: TileSpool,
+    tiles: Iterable[Tile],
+    scenes: PaddedScenes | None,
+    sizes: set[tuple[int, ...]],
+) -> TileGrid:
     """Adds the tiles to `spool` without their padding, and returns their grid."""
     grid = None
     for tile in tiles:
+        size, has_classes = tile.pixels.shape[:2], tile.pixels.ndim == 3
+        # Plain labels may have any size, since a caller may have cut them and moved their corner.
+        if (has_classes or scenes) and sizes and size not in sizes:
+            raise ValueError(
+                f"The {'probabilities' if has_classes else 'labels'} have the height and width "
+                f"{list(size)}, but the data set's tiles have {list(max(sizes))}, so the pixels "
+                "would be drawn in the wrong places. Pad or resize them to the size of a tile."
+            )
         grid = grid or TileGrid(tile.place)
         pixels = scenes.crop(tile, grid) if scenes else tile.pixels
         spool.add(*grid.add(tile.place, *pixels.shape[:2]), pixels)

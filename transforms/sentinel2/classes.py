@@ -5,7 +5,7 @@ position of that class in the list of classes, and is what a record stores.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,10 @@ MAX_LABEL = 32767  # Labels are stored as int16.
 _LABELLED = "labelled pixels by location"
 _UNLISTED = "unlisted ids"
 _MAX_UNLISTED = 1000  # A ledger counts no more than this many different ids.
+_FRACTION_ADVICE = (
+    "A class id is a whole number, so the labels were probably resampled with interpolation. "
+    "Resample the original by nearest neighbour."
+)
 
 
 def class_file(job: Options, side_files: list[Source]) -> Source | None:
@@ -77,18 +81,25 @@ def warnings(seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
         yield DataWarning("unlabelled", message, len(unlabelled))
     if unlisted := seen.get(_UNLISTED):
         commonest_first = sorted(unlisted.items(), key=lambda item: (-item[1], item[0]))
-        yield unlisted_warning([f"{name} ({count:,} px)" for name, count in commonest_first])
+        names = [f"{name} ({count:,} px)" for name, count in commonest_first]
+        if all(float(name).is_integer() for name in unlisted):
+            yield unlisted_warning(names)
+        else:
+            yield unlisted_warning(names, f"Some of them are fractions. {_FRACTION_ADVICE}")
 
 
-def unlisted_warning(classes: Sequence[str]) -> DataWarning:
+def unlisted_warning(classes: Sequence[str], remedy: str = "Add them to --classes.") -> DataWarning:
     """Returns the warning for classes that the input has and the list of classes does not."""
-    message = (
-        f"the list of classes lacks {first_few(classes)}, which became -1. Add them to --classes."
-    )
+    message = f"the list of classes lacks {first_few(classes)}, which became -1. {remedy}"
     return DataWarning("unlisted_labels", message, len(classes))
 
 
-def labels_from_ids(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Ledger) -> np.ndarray:
+def labels_from_ids(
+    ids: np.ndarray,
+    class_ids: Sequence[int] | None,
+    ledger: Ledger,
+    file_with: Callable[[float], str] | None = None,
+) -> np.ndarray:
     """Returns the int16 label of each pixel, in an array of the same shape as `ids`.
 
     With `class_ids=[8, 5]`, the ids `[5, 8, 77, NaN]` give the labels `[1, 0, -1, -1]`.
@@ -97,6 +108,7 @@ def labels_from_ids(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Le
         ids: The class id of each pixel, or NaN where a pixel has no class.
         class_ids: The ids in the list of classes. If there is no list, each id is its own label.
         ledger: Receives the number of pixels of each id that is not in the list.
+        file_with: Finds the file from which an id came, so that an error can name the file.
 
     Raises:
         BadRecord: There is no list, and an id is not a whole number from -1 to 32,767.
@@ -105,7 +117,14 @@ def labels_from_ids(ids: np.ndarray, class_ids: Sequence[int] | None, ledger: Le
         has_id = ~np.isnan(ids)
         wrong = has_id & ((ids < NO_LABEL) | (ids > MAX_LABEL) | (ids != np.floor(ids)))
         if wrong.any():
-            detail = f"{ids[wrong][0]:g} cannot be a label; list the class ids with --classes"
+            value = float(ids[wrong][0])
+            where = f" in {file_with(value)}" if file_with else ""
+            remedy = (
+                f"Labels go from 0 to {MAX_LABEL:,}, so list the class ids with --classes."
+                if value.is_integer()
+                else _FRACTION_ADVICE
+            )
+            detail = f"{value:.15g}{where} cannot be a label. {remedy}"
             raise BadRecord("label out of range", detail)
         return np.where(has_id, ids, NO_LABEL).astype(np.int16)
 

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import posixpath
 import shutil
+import struct
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ _DRIVER_BY_ENDING = {
     ".shp": "ESRI Shapefile",
 }
 _SHAPEFILE_ENDINGS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
+_HEADER_BYTES = 100  # The length of the header of a .shp or .shx file.
 _SHAPES_PER_CHUNK = 50_000
 # An area of interest must reach this far into a pixel. Less than that is a rounded coordinate.
 _SLIVER_PIXELS = 0.01
@@ -226,6 +228,9 @@ def _open_layer(polygons: Polygons) -> Iterator[_Layer]:
             f"{first_few(_DRIVER_BY_ENDING)}."
         )
     with _temporary_copy(path) as local:
+        if driver == "ESRI Shapefile":
+            _check_shapefile(polygons, Path(local))
+        local_stem = str(Path(local).with_suffix(""))
         local = f"GeoJSON:{local}" if driver == "GeoJSON" else local
         try:
             name = _choose_layer(polygons, pyogrio.list_layers(local))
@@ -255,7 +260,41 @@ def _open_layer(polygons: Polygons) -> Iterator[_Layer]:
                 "name a shapefile's true encoding, such as 1252, in its .cpg file."
             ) from None
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
-            raise JobError(f"{path}: the polygons cannot be read: {error}") from None
+            cause = str(error).replace(local_stem, posixpath.splitext(path)[0])
+            raise JobError(f"{path}: the polygons cannot be read: {cause}") from None
+
+
+def _check_shapefile(polygons: Polygons, local: Path) -> None:
+    """Raises `JobError` if a part of a shapefile is missing, is cut short, or fits no other part.
+
+    GDAL would leave out the shapes that it cannot read. `local` is the copy of the .shp file.
+    """
+    stem, remedy = posixpath.splitext(polygons.path)[0], "Copy or export the shapefile again."
+    counts = {}
+    for ending in (".shp", ".shx", ".dbf"):
+        part = local.with_suffix(ending)
+        name = stem + (ending.upper() if polygons.path.endswith(".SHP") else ending)
+        if not part.exists():
+            if ending == ".dbf" and not polygons.field:
+                continue
+            raise JobError(f"{name} is missing, and {polygons.path} needs it. {remedy}")
+        with part.open("rb") as file:
+            header = file.read(_HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
+        if ending == ".dbf":
+            counts[ending], start, row_bytes = struct.unpack_from("<IHH", header, 4)
+            needed = max(32, start + counts[ending] * row_bytes)
+        else:  # The header gives the file's length in words of two bytes.
+            needed = max(_HEADER_BYTES, 2 * struct.unpack_from(">I", header, 24)[0])
+            counts[ending] = (needed - _HEADER_BYTES) // 8  # An entry of the .shx has 8 bytes.
+        if (size := part.stat().st_size) < needed:
+            raise JobError(
+                f"{name} is cut short: it has {size:,} bytes, and needs {needed:,}. {remedy}"
+            )
+    if counts.get(".dbf", counts[".shx"]) != counts[".shx"]:
+        raise JobError(
+            f"{polygons.path}: its .shx file lists {counts['.shx']:,} shapes, but its .dbf file "
+            f"lists {counts['.dbf']:,}. {remedy}"
+        )
 
 
 def _choose_layer(polygons: Polygons, layers: np.ndarray) -> str | None:

@@ -164,3 +164,34 @@ def test_a_label_raster_in_colours_is_refused(tmp_path, patches):
     path = write_raster(tmp_path / "rgb.tif", np.ones((48, 48, 3)), terms(0), "uint8")
     with pytest.raises(JobError, match=r"rgb\.tif has 3 bands.*convert each colour to an id"):
         decoded(Sentinel2, tmp_path / "in", label_raster=path, patches=patches)
+
+
+@pytest.mark.parametrize(("value", "advice"), [(1.5, "interpolation"), (70000, "--classes")])
+def test_an_unusable_id_is_traced_to_its_raster(tmp_path, value, advice):
+    write_scene(tmp_path / "in/20200101", 0, 24)
+    (tmp_path / "maps").mkdir()
+    for index, own in enumerate([1, value, 2]):
+        place = {"crs": "EPSG:32632", "transform": rasterio.Affine.from_gdal(*terms(8 * index))}
+        path = tmp_path / f"maps/{index}.tif"
+        with rasterio.open(path, "w", "GTiff", 8, 24, 1, dtype="float32", **place) as raster:
+            raster.write(np.full((1, 24, 8), own))
+    for patches in (False, True):
+        found = decoded(Sentinel2, tmp_path / "in", label_raster=tmp_path / "maps", patches=patches)
+        message = str(found.ledger.rejects)
+        assert f"{value} in {tmp_path}/maps/1.tif" in message and advice in message
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "codes"),
+    [
+        (4, {"holdout": "eval=0.5"}, ["leak"]),
+        (8, {"holdout": "eval=0.5"}, []),
+        (4, {}, []),
+        (4, {"holdout": "eval=0.5", "name_pattern": "{group}_{number}.tif"}, []),
+    ],
+)
+def test_overlapping_patches_that_are_held_out_singly_get_a_warning(tmp_path, step, options, codes):
+    for number in range(3):
+        write_raster(tmp_path / f"in/p_{number}.tif", np.full((8, 8), 900), terms(step * number))
+    job = Sentinel2(input=tmp_path / "in", output=tmp_path / "out", **OPTIONS, **options)
+    assert [warning.code for warning in job.plan().warnings] == codes

@@ -205,3 +205,25 @@ def test_the_job_takes_the_layer_and_reports_the_doubt_about_text(tmp_path):
     assert (result.splits["train"][0]["labels"] == 0).all()
     result = run(label_polygons=shapefile(tmp_path, "Grün", "CP1252", None, 0).path)
     assert "text_encoding" in [warning.code for warning in result.plan.warnings]
+
+
+@pytest.mark.parametrize("ending", ["shp", "shx", "dbf"])
+@pytest.mark.parametrize("kept", [0, 20, -8])
+def test_a_shapefile_that_is_cut_short_is_refused(tmp_path, ending, kept):
+    polygons = write(tmp_path / "f.shp", [shapely.box(0, 0, 1, 1)] * 3)
+    part = tmp_path / f"f.{ending}"
+    part.write_bytes(part.read_bytes()[:kept])
+    with pytest.raises(JobError, match=f"{part} is cut short"):
+        polygons.distinct_values()
+
+
+@pytest.mark.parametrize("ending", ["shx", "dbf"])
+def test_a_missing_or_foreign_part_of_a_shapefile_is_refused(tmp_path, ending):
+    polygons = write(tmp_path / "f.shp", [shapely.box(0, 0, 1, 1)] * 3)
+    write(tmp_path / "other.shp", [shapely.box(0, 0, 1, 1)] * 2)
+    (tmp_path / f"f.{ending}").unlink()
+    with pytest.raises(JobError, match=f"{tmp_path}/f.{ending} is missing"):
+        polygons.distinct_values()
+    (tmp_path / f"other.{ending}").rename(tmp_path / f"f.{ending}")
+    with pytest.raises(JobError, match=r"shapes, but its \.dbf file lists"):
+        polygons.distinct_values()

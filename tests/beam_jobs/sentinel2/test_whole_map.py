@@ -118,6 +118,9 @@ def test_an_append_beside_a_divided_location_warns_and_maps_both_scenes(tmp_path
     expected[30:, 66:] = -1
     with rasterio.open(tmp_path / "map.tif") as found:
         np.testing.assert_array_equal(found.read(1), expected)
+    for wrong in ({"probabilities": np.ones((8, 8, 2))}, {"labels": np.ones((12, 6), int)}):
+        with pytest.raises(ValueError, match=r"but the data set's tiles have \[12, 12\]"):
+            shardmill.write_geotiff(tmp_path / "out", tiles[0] | wrong, tmp_path / "map.tif")
     unnamed = [{**tile, "location": None} for tile in tiles]
     with pytest.raises(ValueError, match="cannot be matched with one of the data set's scenes"):
         shardmill.write_geotiff(tmp_path / "out", unnamed, tmp_path / "map.tif")

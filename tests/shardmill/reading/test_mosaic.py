@@ -123,11 +123,11 @@ def test_a_failure_to_read_the_tiles_is_not_blamed_on_the_output(tmp_path):
 
 @pytest.mark.parametrize("ids", [None, [9, 70_000, 4]])
 def test_probabilities_are_averaged_where_tiles_overlap(tmp_path, ids):
-    random, sums, tiles = np.random.default_rng(0), np.zeros((300, 300, 3)), []
-    for row, column in [(0, 0), (200, 200), *random.integers(0, 200, (20, 2))]:
-        shares = random.dirichlet([1, 1, 1], (100, 100)).astype(np.float32)
-        sums[row : row + 100, column : column + 100] += shares
-        tiles.append(tile(np.zeros((100, 100), int), row, column) | {"probabilities": shares})
+    random, sums, tiles = np.random.default_rng(0), np.zeros((266, 266, 3)), []
+    for row, column in [(0, 0), (260, 260), *random.integers(246, 260, (20, 2))]:
+        shares = random.dirichlet([1, 1, 1], (6, 6)).astype(np.float32)
+        sums[row : row + 6, column : column + 6] += shares
+        tiles.append(tile(np.zeros((6, 6), int), row, column) | {"probabilities": shares})
     shardmill.write_geotiff(data_set(tmp_path, ids), tiles, tmp_path / "a.tif")
     expected = np.where(sums.any(-1), np.array(ids or [0, 1, 2])[sums.argmax(-1)], -1)
     with rasterio.open(tmp_path / "a.tif") as file:
@@ -137,10 +137,12 @@ def test_probabilities_are_averaged_where_tiles_overlap(tmp_path, ids):
 @pytest.mark.parametrize(
     ("probabilities", "message"),
     [
-        ([[[0.2, 0.3, 0.5]]], "each of the 2 classes"),
-        ([[[np.nan, 0.3]]], "must be finite"),
+        (np.ones((6, 6, 3)), "each of the 2 classes"),
+        (np.full((6, 6, 2), np.nan), "must be finite"),
         ([[0.5, 0.5]], r"\[y, x, classes\]"),
-        ([[[0.5, 0.5]]], "Either all tiles"),
+        (np.ones((6, 6, 2)), "Either all tiles"),
+        (np.ones((3, 3, 2)), r"\[3, 3\], but the data set's tiles have \[6, 6\]"),
+        (np.ones((6, 7, 2)), r"height and width \[6, 7\]"),
     ],
 )
 def test_unusable_probabilities_are_refused(tmp_path, probabilities, message):

@@ -7,6 +7,7 @@ window once.
 
 import dataclasses
 import datetime
+import functools
 import hashlib
 import itertools
 import math
@@ -293,11 +294,12 @@ class TileCutter:
         """
         top, left, rows, columns = window.tiles
         tiling, grid, picked = window.tiling, window.grid.window(*window.area), set(self.picked)
-        ids = None
+        ids, file_with = None, None
         if window.labels:
             plane = window.clear_padding(window.labels.ids_on(grid), np.nan)
             count_labelled_pixels(window.location, plane, ledger)
             ids = tiling.as_tiles(plane)
+            file_with = functools.cache(functools.partial(window.labels.file_with, grid))
         for position, index in enumerate(np.ndindex(rows, columns)):
             row, column = top + index[0], left + index[1]
             tile = row * tiling.shape[1] + column
@@ -320,7 +322,9 @@ class TileCutter:
                 continue
             try:
                 if ids is not None:
-                    record["labels"] = labels_from_ids(ids[index], schema.class_ids, ledger)
+                    record["labels"] = labels_from_ids(
+                        ids[index], schema.class_ids, ledger, file_with
+                    )
             except BadRecord as fault:
                 ledger.reject(origin, fault)
                 continue

@@ -49,6 +49,13 @@ class LabelMaps:
                 ids = np.where(np.isnan(ids), raster_on(grid, raster), ids)
         return ids
 
+    def file_with(self, grid: Grid, class_id: float) -> str:
+        """Returns the path of the first file that has `class_id` somewhere on a grid."""
+        if self.polygons:
+            return self.polygons.path
+        *others, last = self.rasters
+        return next((p for p in others if class_id in LabelMaps([p]).ids_on(grid)), last)
+
 
 def label_rasters(job: SceneOptions) -> list[Source]:
     """Returns the rasters that `--label-raster` names, as a file, a folder or a glob."""

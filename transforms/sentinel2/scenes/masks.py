@@ -52,6 +52,13 @@ class _Place(NamedTuple):
     def of(cls, grid: Grid) -> "_Place":
         return cls(sys.intern(grid.crs), *(round(edge, 7) for edge in grid.bounds))
 
+    def overlaps(self, other: "_Place") -> bool:
+        """Returns whether more than a hundredth of this place lies in the other place."""
+        width = max(0, min(self.east, other.east) - max(self.west, other.west))
+        height = max(0, min(self.north, other.north) - max(self.south, other.south))
+        area = (self.east - self.west) * (self.north - self.south)
+        return self.crs == other.crs and width * height > area / 100
+
     def in_degrees(self) -> list[float]:
         terms = [self.west, self.east - self.west, 0, self.north, 0, self.south - self.north]
         return bounds_in_degrees(Grid(terms, 1, 1, self.crs, 0))
@@ -164,10 +171,18 @@ def read_mask(
                 f"{path} is named after the patch, but has other edges: {labels}, against {grid}. "
                 "Correct that raster, or rename it so that it is matched by its place alone.",
             )
-    ids = labelling.LabelMaps(list(patch.side_paths)).ids_on(grid)
+    maps = labelling.LabelMaps(list(patch.side_paths))
+    ids = maps.ids_on(grid)
     if np.isnan(ids).all():
         ledger.warn(DataWarning("unlabelled", _UNLABELLED), patch)
-    return labels_from_ids(ids, schema.details[CLASSES].get("class_ids"), ledger)
+    class_ids = schema.details[CLASSES].get("class_ids")
+    return labels_from_ids(ids, class_ids, ledger, functools.partial(maps.file_with, grid))
+
+
+def overlap(first: Source, second: Source) -> bool:
+    """Returns whether two files of patches show some of the same ground."""
+    place, other = _place_of_patch(first), _place_of_patch(second)
+    return bool(place and other and place.overlaps(other))
 
 
 def finest_file(files: dict[str, Source]) -> Source:

@@ -6,7 +6,7 @@ record also has a mask.
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from schemas import limits, sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError
+from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from transforms.decode.decoder import Plan
 from transforms.io import listing, source_splits
@@ -31,7 +32,11 @@ _SAMPLE_SIZE = 9  # Planning opens this many patches to find the size that most 
 
 
 def plan_patches(
-    job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
+    job: SceneOptions,
+    bands: Bands,
+    files: Sequence[Source],
+    earlier: Schema | None,
+    is_split_by_patch: bool = False,
 ) -> Plan | None:
     """Returns a plan with one source for each patch, or None if the files hold no patches.
 
@@ -40,6 +45,7 @@ def plan_patches(
         bands: The bands to read.
         files: The input files. Only a few of them are opened.
         earlier: The schema of the data set that is already in the output folder, if there is one.
+        is_split_by_patch: Whether each patch is held out on its own, so that an overlap leaks.
     """
     rasters = labelling.label_rasters(job)
     raster_paths = {raster.path for raster in rasters}
@@ -91,7 +97,16 @@ def plan_patches(
     if rasters:
         masks.attach(sources, [masks.finest_file(scene.files) for scene in scenes], rasters)
     notices = list(dates.notices((scene.name, scene.date, scene.date_source) for scene in scenes))
-    return Plan(listing.in_order(sources), schema, side_files, unused, notices, len(sources))
+    warnings = list(_leak_warnings(scenes)) if is_split_by_patch else []
+    return Plan(
+        listing.in_order(sources),
+        schema,
+        side_files,
+        unused,
+        notices,
+        len(sources),
+        warnings=warnings,
+    )
 
 
 def read_patch(
@@ -155,6 +170,20 @@ def split_and_class(source: Source, schema: Schema) -> tuple[str, str | None]:
     if source.given and "label" in source.given:
         return source_splits.folder_split(source, schema), source.given["label"]
     return source_splits.split_and_class(source, schema, "patch")
+
+
+def _leak_warnings(scenes: Sequence[Scene]) -> Iterator[DataWarning]:
+    """Yields a warning if one of a few patches overlaps the patch that comes next by name."""
+    for index in range(0, len(scenes) - 1, max(1, len(scenes) // _SAMPLE_SIZE))[:_SAMPLE_SIZE]:
+        first, second = scenes[index : index + 2]
+        if masks.overlap(masks.finest_file(first.files), masks.finest_file(second.files)):
+            message = (
+                f"some patches overlap, such as {first.name} and {second.name}, so the same ground "
+                "may be in training and in evaluation. Give the patches of each area a group with "
+                "--name-pattern or --metadata, or choose the splits with --split-list."
+            )
+            yield DataWarning("leak", message, 1)
+            return
 
 
 def _commonest_size(scenes: Sequence[Scene], bands: Bands) -> tuple[int, int]:
