@@ -28,11 +28,14 @@ _STRIP_BYTES = 32 << 20  # A large window is read in strips of about this size.
 # spell their keys so similarly that one pattern serves all three.
 _STATED_OFFSET = re.compile(r"(?:RADIO|BOA)_ADD_OFFSET(?: band_id=\"\d+\">|\w*\"\s*:\s*\"?)(-?\d+)")
 _BASELINE = re.compile(r"processing_baseline\"?\s*[>:]\s*\"?N?(\d+\.?\d*)", re.IGNORECASE)
+# Any software may give its version under this key, so only the form of a baseline counts.
+_VERSION = re.compile(r"\"processing:version\"\s*:\s*\"(0\d\.\d\d)\"")
 _ALREADY_SUBTRACTED = re.compile(r"boa_offset_applied\"\s*:\s*true|COPERNICUS/S2(_SR)?_HARMONIZED")
 _FIRST_WITH_OFFSET = datetime.date(2022, 1, 25)
 _PLACEHOLDER_BASELINE = 99  # BigEarthNet has N9999 in its names, which is not a real baseline.
 _MAX_REFLECTANCE = SATURATED * REFLECTANCE_SCALE
 
+_WHOLE_NAME = "\0"  # A text of `--offset` that ends in this selects only a scene of that name.
 _OFFSETS_USED = "offsets"  # The ledger counts the scenes' offsets under this name.
 # These are the origins of an offset that is only assumed.
 _NO_METADATA = "no metadata"
@@ -58,13 +61,16 @@ class Calibration(NamedTuple):
     nodata: float | None = None
 
 
-def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibration]:
+def calibrations(
+    raster: Any, indexes: Sequence[int], path: str, declarer: str = "the raster"
+) -> list[Calibration]:
     """Returns the calibration of some bands, from their data type, scale and offset.
 
     Args:
         raster: An open rasterio dataset.
         indexes: The numbers of the bands, which count from 1.
         path: The raster's path, for error messages.
+        declarer: Words for error messages that say where the scale and the offset come from.
     """
     dtype = np.dtype(raster.dtypes[0])
     are_reflectances = dtype.kind == "f" and _holds_reflectances(raster, indexes)
@@ -77,8 +83,9 @@ def calibrations(raster: Any, indexes: Sequence[int], path: str) -> list[Calibra
         factor, shift = round(scale / REFLECTANCE_SCALE, 6), offset / REFLECTANCE_SCALE
         if not (factor > 0 and abs(shift) < 30_000 and abs(shift - round(shift)) < 0.01):
             raise RasterError(
-                f"{path}: the raster declares the scale {scale} and the offset {offset}, which do "
-                "not convert its values to reflectances."
+                f"{path}: {declarer} declares the scale {scale} and the offset {offset}, which do "
+                "not convert its values to reflectances. The offset is added after the scale, so "
+                "the usual pair is 0.0001 and -0.1."
             )
         # GDAL reports the offset 0 where none is set, so the usual scale alone declares no offset.
         declares_nothing = (factor, shift) == (1, 0)
@@ -146,7 +153,9 @@ def _to_stored(
     halves = np.rint(2 * exact) / 2
     stored = np.rint(halves)
     # A reflectance of -0.1 is the product's no-data value 0 after the offset was taken off.
-    has_data &= stored != 0
+    is_lowest = has_data & (stored == 0)
+    ledger.note("values at a reflectance of -0.1, stored as no-data", int(is_lowest.sum()))
+    has_data &= ~is_lowest
     with np.errstate(invalid="ignore"):
         fits = (np.abs(exact - halves) < 0.01) & (stored >= 0) & (stored < SATURATED)
     if not fits.all():
@@ -248,38 +257,55 @@ def check_named_scenes_exist(given: Mapping[str, int], paths: Sequence[str]) -> 
             )
 
 
+def with_whole_names(given: Mapping[str, int], paths: Sequence[str]) -> dict[str, int]:
+    """Narrows each text that is a scene's whole name to that scene, so `s_1` spares `s_10`."""
+    return {
+        text + _WHOLE_NAME if any(_is_named(text, path) for path in paths) else text: value
+        for text, value in given.items()
+    }
+
+
 def offset_of(
     path: str,
     date: datetime.date | None,
     given: Mapping[str, int],
     rasters: Sequence[Calibration],
     metadata: Sequence[Source] = (),
+    bands: Sequence[str] = (),
+    stated: Offset | None = None,
 ) -> Offset:
     """Returns a scene's offset, from `--offset`, or else its rasters, or else its metadata.
 
     Args:
         path: The scene's path, which ends in the scene's name.
         date: The date of the acquisition, if it is known.
-        given: The result of `parse_offsets`. The longest text that selects the scene counts.
+        given: The result of `parse_offsets`. The scene's whole name counts, or else the longest
+            text that selects the scene.
         rasters: The calibrations of the scene's spectral bands.
         metadata: The scene's XML and JSON files.
+        bands: The names that go with `rasters`, for error messages.
+        stated: The offset that a STAC item states for other copies of the scene's files.
 
     Raises:
         JobError: The bands disagree, or nothing gives the offset of a scene that is recent enough
             to have been processed with baseline 04.00 from the start.
     """
     declared = {calibration.offset for calibration in rasters}
-    if len(declared) > 1:
-        raise JobError(f"{path}: its bands declare different scales or offsets.")
-    [raster_offset] = declared
     bias = max(calibration.bias for calibration in rasters)
-    if raster_offset is None:
-        found = _offset_from_metadata(path, metadata)
-    else:
+    found = _offset_from_metadata(path, metadata, stated) if None in declared else None
+    # A band that declares nothing has the metadata's offset, which must be that of the others.
+    offsets = {found.value if own is None and found else own for own in declared}
+    if len(offsets) > 1:
+        raise JobError(
+            f"{path}: its bands declare different scales or offsets. "
+            f"{_offsets_by_band(rasters, bands, found)}. Correct the files or their STAC item, or "
+            "choose bands that agree."
+        )
+    if (raster_offset := offsets.pop()) is not None and found is None:
         found = Offset(raster_offset, "the rasters")
 
     if selecting := [text for text in given if _selects_scene(text, path)]:
-        value = given[max(selecting, key=len)]
+        value = given[max(selecting, key=lambda text: (_is_named(text, path), len(text)))]
         origin = "--offset"
         if found is not None and found.value != value:
             origin += f", which overrules {found.origin}"
@@ -295,6 +321,19 @@ def offset_of(
             )
         found = Offset(0, _NO_METADATA if date else _NO_DATE)
     return Offset(found.value - bias, found.origin, bias)
+
+
+def _offsets_by_band(
+    rasters: Sequence[Calibration], bands: Sequence[str], fallback: Offset | None
+) -> str:
+    """Returns a sentence that says which bands have which offset."""
+    missing = f"{fallback.value} (from {fallback.origin})" if fallback else "not declared"
+    names = bands or [f"band {number}" for number in range(1, len(rasters) + 1)]
+    groups: dict[str, list[str]] = {}
+    for name, own in zip(names, rasters, strict=True):
+        groups.setdefault(missing if own.offset is None else str(own.offset), []).append(name)
+    parts = (f"{offset} for {' '.join(own)}" for offset, own in groups.items())
+    return f"In steps of 0.0001, the offset is {', and '.join(parts)}"
 
 
 def note_offset(name: str, offset: Offset, ledger: Ledger) -> None:
@@ -341,27 +380,43 @@ def _scene_name(path: str) -> str:
     return name
 
 
+def _is_named(text: str, path: str) -> bool:
+    """Returns whether `text` is the scene's whole name, with or without folders before it."""
+    return f"/{path}".endswith(f"/{text.removesuffix(_WHOLE_NAME)}")
+
+
 def _selects_scene(text: str, path: str) -> bool:
     """Returns whether `text` is in the scene's name or, if `text` has a slash, in its path."""
+    if text.endswith(_WHOLE_NAME):
+        return _is_named(text, path)
     return text in (path if "/" in text else _scene_name(path))
 
 
-def _offset_from_metadata(path: str, metadata: Sequence[Source]) -> Offset | None:
+def _offset_from_metadata(
+    path: str, metadata: Sequence[Source], of_item: Offset | None
+) -> Offset | None:
     """Returns the offset that the metadata or the product's name implies, or None if neither does.
 
-    A statement that the offset was taken off counts first, then a stated offset, and then the
-    processing baseline.
+    A statement that the offset was taken off counts first, then a STAC item's offset, then any
+    other stated offset, and then the processing baseline.
     """
     texts = {source.file_name: source.text() for source in metadata}
     for name, text in texts.items():
         if _ALREADY_SUBTRACTED.search(text):
             return Offset(0, name)
+    if of_item:
+        return of_item
     stated = {int(n): name for name, text in texts.items() for n in _STATED_OFFSET.findall(text)}
     if len(stated) > 1:
         raise JobError(f"{path}: its bands have different offsets: {sorted(stated)}.")
     if stated:
         return Offset(*stated.popitem())
-    baselines = [(float(n), name) for name, text in texts.items() for n in _BASELINE.findall(text)]
+    baselines = [
+        (float(n), name)
+        for pattern in (_BASELINE, _VERSION)
+        for name, text in texts.items()
+        for n in pattern.findall(text)
+    ]
     baselines += [(int(n) / 100, "its name") for n in re.findall(r"_N(\d{4})_", path)[::-1]]
     for baseline, origin in baselines:
         if baseline < _PLACEHOLDER_BASELINE:

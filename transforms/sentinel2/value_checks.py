@@ -36,6 +36,7 @@ _BAND_RATIOS = (
 
 # The ledger keeps these counts for each scene.
 _NEGATIVE = "negative values"
+_WITH_OFFSET = "values that have an offset"
 _BRIGHT = "values far above one"
 _EIGHT_BIT = "values of 8-bit rasters"
 _AT_WHITE = "values of 255"
@@ -43,6 +44,14 @@ _ABOVE_WHITE = "values above 255"
 # The ledger keeps these counts for each band of each scene.
 _COUNT = "values of a band"
 _SUM = "sum of a band"
+
+_IF_SUBTRACTED_TWICE = (
+    "If the provider has taken the offset off already, pass --offset 0, or --offset SCENE=0."
+)
+_IF_NEGATIVE_IN_FILE = (
+    "Where the offset is 0, the files themselves hold these values. Check whether 1000 was taken "
+    "off them once too often, or whether a negative value stands for no-data."
+)
 
 _Seen = Mapping[str, Counter[str]]
 
@@ -69,6 +78,7 @@ def count_values(
     plausible = np.count_nonzero(stored >= max(1, _FAR_BELOW_ZERO - offset))
     counts: dict[str, SupportsInt] = {
         _NEGATIVE: count - plausible,
+        _WITH_OFFSET: count if offset + bias else 0,
         _BRIGHT: np.count_nonzero(stored > _FAR_ABOVE_ONE - offset),
         _EIGHT_BIT: count * is_8_bit,
         _AT_WHITE: np.count_nonzero(stored == _WHITE + bias),
@@ -84,6 +94,7 @@ def warnings(seen: _Seen) -> Iterator[DataWarning]:
     for key, count in seen.get(_COUNT, Counter()).items():
         totals[key.partition("\0")[0]] += count
     impossible, negative, misnamed = [], [], []
+    remedies = set()
     # A scene gets only the first warning that applies, since one fault causes the later ones.
     for name, means in sorted(_band_means(seen).items()):
         bright, below = seen[_BRIGHT][name] / totals[name], seen[_NEGATIVE][name] / totals[name]
@@ -95,6 +106,7 @@ def warnings(seen: _Seen) -> Iterator[DataWarning]:
             impossible.append(f"{name} ({bright:.0%} are above 2)")
         elif below > _MAX_NEGATIVE_SHARE:
             negative.append(f"{name} ({below:.0%})")
+            remedies.add(_IF_SUBTRACTED_TWICE if seen[_WITH_OFFSET][name] else _IF_NEGATIVE_IN_FILE)
         elif contradiction := _contradiction(means):
             misnamed.append(f"{name} ({contradiction})")
 
@@ -107,15 +119,16 @@ def warnings(seen: _Seen) -> Iterator[DataWarning]:
         yield DataWarning("not_reflectance", message, len(impossible))
     if negative:
         message = (
-            f"many reflectances are negative, below -0.02, in {_listed(negative)}. If the provider "
-            "has taken the offset off already, pass --offset 0, or --offset SCENE=0."
+            f"many reflectances are negative, below -0.02, in {_listed(negative)}. "
+            + " ".join(sorted(remedies))
         )
         yield DataWarning("negative_reflectance", message, len(negative))
     if misnamed:
         message = (
-            f"the values contradict the bands' names in {_listed(misnamed)}. Check --band-order, "
-            "or the names in the files. EuroSAT's order is B1 B2 B3 B4 B5 B6 B7 B8 B9 B10 B11 B12 "
-            "B8A."
+            f"the values contradict the bands' names in {_listed(misnamed)}. If each band has a "
+            "file of its own, check the files' names, or the eo:bands of the STAC item. If one "
+            "file has all the bands, check their names in it, or --band-order. EuroSAT's order is "
+            "B1 B2 B3 B4 B5 B6 B7 B8 B9 B10 B11 B12 B8A."
         )
         yield DataWarning("band_order", message, len(misnamed))
 

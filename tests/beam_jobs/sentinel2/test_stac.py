@@ -15,6 +15,7 @@ from tests.beam_jobs.runners.conftest import s3  # noqa: F401
 from tests.beam_jobs.sentinel2.test_fields import box, write_polygons
 from tests.inputs import write_raster
 from tests.outputs import decoded, stored, tree
+from transforms.sentinel2 import reflectances
 
 KEYS = "coastal blue green red rededge1 rededge2 rededge3 nir nir08 nir09 cirrus swir16 swir22"
 NAMES = "B1 B2 B3 B4 B5 B6 B7 B8 B8A B9 B10 B11 B12"
@@ -148,6 +149,9 @@ def test_scale_offset_no_data_and_time_come_from_the_item(tmp_path):
         ({"offset": -0.1}, {"earthsearch:boa_offset_applied": True}, 0),
         ({"offset": 0}, {"s2:processing_baseline": "05.00"}, 0),
         ({"scale": None, "offset": None}, {"s2:processing_baseline": "05.00"}, -1000),
+        ({"offset": None}, {"s2:processing_baseline": "05.09"}, -1000),
+        ({"offset": None}, {"processing:version": "05.09"}, -1000),
+        ({"offset": None}, {"processing:version": "05.09", "s2:processing_baseline": "03.01"}, 0),
     ],
 )
 def test_which_statement_gives_the_offset(tmp_path, raster, properties, offset):
@@ -168,11 +172,71 @@ def test_an_asset_with_many_bands(tmp_path):
     np.testing.assert_array_equal(tile["x10"][0, ..., 0], pixels[1])
 
 
-def test_an_item_beside_downloaded_band_files_is_only_their_metadata(tmp_path):
-    pixels = write_red(tmp_path / "20230604/B04.tif")
-    content = item({"red": asset("/elsewhere/B04.tif")}, **{"s2:processing_baseline": "05.00"})
-    save(tmp_path / "20230604/item.json", content)
-    np.testing.assert_array_equal(first_tile(tmp_path)["x10"][0, ..., 0], pixels[:32, :32])
+@pytest.mark.parametrize("folder", ["20230601", "download"])
+@pytest.mark.parametrize("href", ["B04.tif", "/elsewhere/B04.tif"])
+def test_an_item_beside_band_files_describes_them(tmp_path, folder, href):
+    pixels = write_red(tmp_path / folder / "B04.tif")[:32, :32]
+    own = asset(href, nodata=int(pixels[0, 0]))
+    save(tmp_path / folder / "item.json", item({"red": own}, **{"s2:processing_baseline": "05.00"}))
+    tile = first_tile(tmp_path)
+    expected = pixels * (pixels != pixels[0, 0]) if href == "B04.tif" else pixels
+    np.testing.assert_array_equal(tile["x10"][0, ..., 0], expected)
+    assert (tile["offset"].tolist(), tile["doy"].tolist()) == ([0], [155])
+
+
+def warning_codes(source):
+    return [warning.code for warning in decoded(Sentinel2, source, **RED).plan.warnings]
+
+
+def test_an_unreadable_item_beside_band_files_is_a_warning(tmp_path):
+    write_red(tmp_path / "20200604/B04.tif")
+    save(tmp_path / "20200604/item.json", item({"red": {}}))
+    assert warning_codes(tmp_path) == ["unused_item"]
+
+
+NEXT = {"links": [{"rel": "next", "href": "2.json"}]}
+
+
+@pytest.mark.parametrize(
+    "page, time, codes",
+    [
+        (NEXT, "12:00:31", ["partial_search"]),
+        ({"numberMatched": 3}, "12:00:31", ["partial_search"]),
+        (NEXT | {"numberMatched": 2}, "12:00:31", []),
+        ({}, "10:20:33", ["repeated_acquisition"]),
+    ],
+)
+def test_warnings_about_a_search(tmp_path, page, time, codes):
+    write_red(tmp_path / "a.tif")
+    assets = {"red": asset("a.tif")}
+    items = [item(assets), item(assets, "S2A_32UPU_b", f"2023-06-04T{time}Z")]
+    content = {"type": "FeatureCollection", "features": items} | page
+    assert warning_codes(save(tmp_path / "i.json", content)) == codes
+
+
+def test_an_offset_for_a_whole_name_spares_longer_names(tmp_path):
+    write_red(tmp_path / "a.tif")
+    assets = {"red": asset("a.tif", offset=-0.1)}
+    path = save(tmp_path / "i.json", [item(assets, "s_1"), item(assets, "s_10", "2023-07-01")])
+    assert first_tile(path, offset=["s_1=0"])["offset"].tolist() == [0, -1000]
+    assert first_tile(path, offset=["s_=0"])["offset"].tolist() == [0, 0]
+
+
+def test_bands_with_different_offsets_are_named(tmp_path):
+    write_red(tmp_path / "a.tif")
+    assets = {"red": asset("a.tif", offset=-0.1), "green": asset("a.tif", "B03")}
+    with pytest.raises(JobError, match="(?=.*-1000 for B4)(?=.* 0 for B3)"):
+        decoded(Sentinel2, save(tmp_path / "i.json", item(assets)), bands=["B4", "B3"])
+
+
+def test_the_lowest_value_is_counted_and_the_advice_fits_the_offset(tmp_path):
+    pixels = np.resize(np.int16([-1000, -999, 2000, 2000]), (32, 32))
+    write_raster(tmp_path / "a.tif", pixels, (500000, 10, 0, 5000000, 0, -10), dtype="int16")
+    path = save(tmp_path / "i.json", item({"red": asset("a.tif")}))
+    ledger = decoded(Sentinel2, path, **RED).ledger
+    assert ledger.notes["values at a reflectance of -0.1, stored as no-data"] == 256
+    [warning] = reflectances.warnings(ledger.seen)
+    assert "files themselves" in warning.message and "--offset" not in warning.message
 
 
 @pytest.mark.parametrize(
@@ -183,10 +247,13 @@ def test_an_item_beside_downloaded_band_files_is_only_their_metadata(tmp_path):
         (item({"red": {}}), "i.json is not valid STAC: it lacks 'href'"),
         (item({"red": asset("a.tif")}, time=None), "i.json is not valid STAC"),
         (item({"red": asset("a.tif", scale="big")}), "i.json is not valid STAC"),
+        (item({"red": asset("a.tif")}, time="2023-13-45"), "in the item S2A_32UPU_a"),
+        (item({"red": asset("a.tif", offset=-1000)}), "STAC item of S2A_32UPU_a declares"),
         (item({"nir": asset("a.tif", "B08")}), "lacks B4"),
     ],
 )
 def test_bad_items_are_refused(tmp_path, content, message):
+    write_red(tmp_path / "a.tif")
     with pytest.raises(JobError, match=message):
         first_tile(save(tmp_path / "i.json", content))
 

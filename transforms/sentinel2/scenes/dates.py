@@ -6,6 +6,7 @@ is known to be the acquisition's wins over a date that merely stands in a name.
 
 import contextlib
 import datetime
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ _BEFORE_ACQUISITION = re.compile(
     rf"|(?=20\d{{6}}T\d{{6}}_20\d{{6}}T\d{{6}}_{_TILE})",  # Earth Engine
     re.IGNORECASE,
 )
+# Providers time one acquisition some minutes apart, and the next orbit comes 100 minutes later.
+_SAME_PASS_MINUTES = 30
 _ISO_TIME = r"(20\d\d-\d\d-\d\d)(?:[T ](\d\d):(\d\d):(\d\d))?"
 # The most reliable statement comes first. A granule's time is some minutes after its product's.
 _STATEMENTS = [
@@ -97,6 +100,25 @@ def _from_metadata(metadata: Sequence[Source]) -> Acquisition | None:
             if date := date_in(day)[0]:
                 return Acquisition(date, "".join(time), "the metadata")
     return None
+
+
+def repeated(
+    observations: Iterable[tuple[str, datetime.date | None, str]],
+) -> Iterator[tuple[str, str]]:
+    """Yields the names of each two observations that one satellite took in one pass.
+
+    An observation is its name, date and time. All of them must be of one location.
+    """
+    minutes_by_day: dict[object, list[tuple[int, str]]] = {}
+    for name, date, time in observations:
+        if time:
+            satellite = re.match(r"S2[A-D]", name)
+            own = minutes_by_day.setdefault((date, satellite and satellite[0]), [])
+            own.append((60 * int(time[:2]) + int(time[2:4]), name))
+    for own in minutes_by_day.values():
+        for (start, first), (end, second) in itertools.pairwise(sorted(own)):
+            if end - start <= _SAME_PASS_MINUTES:
+                yield first, second
 
 
 def notices(scenes: Iterable[tuple[str, datetime.date | None, str]]) -> Iterator[str]:

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from schemas import sentinel2
-from schemas.errors import JobError, UsageError
+from schemas.errors import JobError, UsageError, first_few
+from schemas.warnings import DataWarning
 from transforms.io.sources import Source
 from transforms.sentinel2.scenes import stac
 from transforms.sentinel2.scenes.dates import acquisition_of, date_in
@@ -37,6 +38,8 @@ class Scene:
         metadata: The XML and JSON files that describe the scene.
         stated: What a STAC item says about the bands of each file, by the keys of `files`.
         documents: The paths of the STAC files that led to the scene.
+        item_offset: The offset that a STAC item beside the files states for the provider's copies.
+        warnings: The warnings about the scene's STAC files.
     """
 
     path: str
@@ -47,6 +50,8 @@ class Scene:
     metadata: list[Source]
     stated: Mapping[str, Sequence[stac.StatedBand]] = dataclasses.field(default_factory=dict)
     documents: Sequence[str] = ()
+    item_offset: int | None = None
+    warnings: Sequence[DataWarning] = ()
 
     @property
     def name(self) -> str:
@@ -97,14 +102,14 @@ def _with_stac_items(scenes: Sequence[Scene], files: Sequence[Source]) -> list[S
     """Adds the STAC items among the files to the scenes that were found by their names.
 
     An item that was downloaded together with its rasters may still point to the provider's copies.
-    So an item beside a dated scene is only that scene's metadata. The exception is a raster whose
-    name gives no band, and which the item lists as an asset.
+    So an item beside a scene describes that scene, and is no scene itself. The exceptions are the
+    rasters that the item lists as its assets, and whose names give no band or no date.
     """
     of_bands = {m.path for s in scenes if s.date and ALL_BANDS not in s.files for m in s.metadata}
     beside: dict[str, set[str]] = {}
     for scene in scenes:
-        for source in scene.metadata if ALL_BANDS in scene.files else ():
-            beside.setdefault(source.path, set()).add(scene.files[ALL_BANDS].path)
+        for source in scene.metadata:
+            beside.setdefault(source.path, set()).update(s.path for s in scene.files.values())
     items = [
         item
         for item in stac.read_items(files, passed_over=of_bands)
@@ -113,10 +118,69 @@ def _with_stac_items(scenes: Sequence[Scene], files: Sequence[Source]) -> list[S
     stac.look_up_assets(items)
     assets = {path for item in items for path in item.asset_paths}
     found = [scene for scene in scenes if scene.sources[0].path not in assets]
+    described = _describe_by_items(found)
     for item in items:
-        when = item.time.date(), f"{item.time:%H%M%S}", stac.DATE_SOURCE
-        found.append(Scene(item.id, *when, item.files, [item.facts], item.stated, item.documents))
+        scene = Scene(item.id, *_when(item), item.files, [item.facts], item.stated, item.documents)
+        found.append(scene)
+        described.append((scene, item))
+    for scene, item in described:
+        if warning := stac.page_warning(item, len(described)):
+            scene.warnings = [warning]
     return found
+
+
+def _when(item: stac.Item) -> tuple[datetime.date, str, str]:
+    return item.time.date(), f"{item.time:%H%M%S}", stac.DATE_SOURCE
+
+
+def _describe_by_items(scenes: Sequence[Scene]) -> list[tuple[Scene, stac.Item]]:
+    """Gives each scene what the STAC item beside its files states, and returns those pairs."""
+    num_scenes = Counter(source.path for scene in scenes for source in scene.metadata)
+    items_in: dict[str, list[stac.Item]] = {}
+    described = []
+    for scene in scenes:
+        try:
+            for source in scene.metadata:
+                if source.path not in items_in:
+                    items_in[source.path] = stac.items_in(source)
+            items = [item for source in scene.metadata for item in items_in[source.path]]
+            item = _item_of(scene, items, num_scenes)
+        except (JobError, UsageError) as error:
+            message = f"a STAC item beside {scene.path} gives it no date and no bands: {error}"
+            scene.warnings = [DataWarning("unused_item", message)]
+            continue
+        if item:
+            scene.date, scene.time, scene.date_source = _when(item)
+            scene.item_offset = item.offset
+            scene.stated = {
+                band: item.stated[band]
+                for band, source in scene.files.items()
+                if band in item.files and item.files[band].path == source.path
+            }
+            described.append((scene, item))
+    return described
+
+
+def _item_of(
+    scene: Scene, items: Sequence[stac.Item], num_scenes: Mapping[str, int]
+) -> stac.Item | None:
+    """Returns the scene's own item among those beside it, by its assets, its id or its date.
+
+    `num_scenes` says how many scenes each STAC file lies beside. An item is also the scene's own if
+    neither of the two has a rival. If several items fit equally well, `JobError` is raised.
+    """
+    paths = {source.path for source in scene.files.values()}
+    for fitting in (
+        [item for item in items if item.asset_paths & paths],
+        [item for item in items if item.id == scene.name],
+        [item for item in items if item.time.date() == scene.date],
+        [item for item in items if num_scenes[item.documents[-1]] == 1],
+    ):
+        if len(ids := sorted({item.id for item in fitting})) > 1:
+            raise JobError(f"it is not clear which is the scene's own item: {first_few(ids)}")
+        if fitting:
+            return fitting[0]
+    return None
 
 
 def _scenes_by_name(files: Sequence[Source], needs_date: bool) -> list[Scene]:

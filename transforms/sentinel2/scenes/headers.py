@@ -14,7 +14,7 @@ from transforms.sentinel2.options import Bands
 from transforms.sentinel2.rasters import Grid, RasterError, open_raster
 from transforms.sentinel2.reflectances import Calibration, calibrations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
-from transforms.sentinel2.scenes.stac import StatedBand
+from transforms.sentinel2.scenes.stac import DATE_SOURCE, StatedBand
 from transforms.staging.values import from_plain, to_plain
 
 _T = TypeVar("_T")
@@ -123,9 +123,14 @@ def read_header(
         height = min(height, first.grid.height * factor)
         width = min(width, first.grid.width * factor)
     declared = [found[name].calibration for name in spectral]
-    offset = reflectances.offset_of(scene.path, scene.date, given, declared, scene.metadata)
+    of_item = (
+        None if scene.item_offset is None else reflectances.Offset(scene.item_offset, DATE_SOURCE)
+    )
+    offset = reflectances.offset_of(
+        scene.path, scene.date, given, declared, scene.metadata, spectral, of_item
+    )
     if any(band.scale not in (None, 1) for own in scene.stated.values() for band in own):
-        offset = offset._replace(origin=offset.origin.replace("the rasters", scene.date_source))
+        offset = offset._replace(origin=offset.origin.replace("the rasters", DATE_SOURCE))
     return Header(grid, (height, width), described, offset)
 
 
@@ -141,7 +146,9 @@ def _open_bands(scene: Scene, bands: Bands, needs_georeference: bool) -> dict[st
             numbers = _band_numbers(raster, source, bands) if key == ALL_BANDS else {key: 1}
             _check_raster(raster, source, key != ALL_BANDS, needs_georeference)
             spectral = [number for band, number in numbers.items() if band != sentinel2.SCL]
-            declared = calibrations(raster, spectral, source.path) if spectral else []
+            is_stated = any(band.scale or band.offset for band in stated)
+            declarer = f"{DATE_SOURCE} of {scene.name}" if is_stated else "the raster"
+            declared = calibrations(raster, spectral, source.path, declarer) if spectral else []
             grid, block = Grid.of(raster), raster.block_shapes[0]
         calibration_by_number = dict(zip(spectral, declared))
         for band, number in numbers.items():
@@ -173,8 +180,8 @@ class _AsStated:
 
 
 def _with_statement(calibration: Calibration, band: StatedBand) -> Calibration:
-    """Adds a STAC item's no-data value, and the offset 0 if the item states only a scale."""
-    if calibration.offset is None and band.scale not in (None, 1):
+    """Adds a STAC item's no-data value, and the offset 0 if the item states it with a scale."""
+    if calibration.offset is None and band.offset == 0 and band.scale not in (None, 1):
         calibration = calibration._replace(offset=0)
     has_nodata = band.nodata is not None and math.isfinite(band.nodata)
     return calibration._replace(nodata=band.nodata) if has_nodata else calibration

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
-from schemas.warnings import DataWarning
+from schemas.warnings import DataWarning, Findings
 from shardmill.format.features import Feature
 from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Plan
@@ -52,11 +52,12 @@ def plan_scenes(
     found = find_scenes([file for file in files if file.path not in not_scenes])
     if not found:
         return None
-    settings = [dataclasses.asdict(bands), job.offset, job.label_field, job.label_layer]
+    paths = [scene.path for scene in found]
+    given = reflectances.with_whole_names(reflectances.parse_offsets(job.offset), paths)
+    settings = [dataclasses.asdict(bands), [*given.items()], job.label_field, job.label_layer]
     cache = HeaderCache(earlier.details.get("headers", {}) if earlier else {}, settings)
-    given = reflectances.parse_offsets(job.offset)
     if not job.append:  # The input of an append need not contain the scenes that `--offset` names.
-        reflectances.check_named_scenes_exist(given, [scene.path for scene in found])
+        reflectances.check_named_scenes_exist(given, paths)
     scenes = _with_headers(found, bands, given, cache)
     labels = labelling.Labelling(job, rasters, cache)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
@@ -340,9 +341,17 @@ def _notices(
 
 
 def _warnings(locations: Sequence[Location], labels: labelling.Labelling) -> Iterator[DataWarning]:
-    """Yields warnings about series that mix processing levels, and about the labels."""
-    mixed = []
+    """Yields warnings about STAC files, mixed levels, repeated acquisitions and the labels."""
+    findings = Findings()
+    for warning in {w for own in locations for scene, _ in own.scenes for w in scene.warnings}:
+        findings.add(warning)
+    yield from findings.warnings()
+    mixed, repeated = [], list[str]()
     for location in locations:
+        firsts = [parts[0][0] for parts in location.observations]
+        for level in dict.fromkeys(scene.level for scene in firsts):
+            times = [(s.name, s.date, s.time) for s in firsts if s.level == level]
+            repeated += map(" and ".join, dates.repeated(times))
         levels = {scene.level: scene.name for scene, _ in location.scenes}
         if "1C" in levels and "2A" in levels:
             mixed.append(f"{location.name} ({levels['1C']} and {levels['2A']})")
@@ -352,6 +361,13 @@ def _warnings(locations: Sequence[Location], labels: labelling.Labelling) -> Ite
             "differ by the atmosphere. Keep to one level."
         )
         yield DataWarning("mixed_levels", message, len(mixed))
+    if repeated:
+        message = (
+            f"{first_few(repeated)}: these scenes are at most minutes apart, but count as separate "
+            "observations. They may be one acquisition that was processed twice. If so, keep only "
+            "one of them in the input."
+        )
+        yield DataWarning("repeated_acquisition", message, len(repeated))
     if labels.unlisted:
         yield unlisted_warning(labels.unlisted)
     if labels.text_warning:

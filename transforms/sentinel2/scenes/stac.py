@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from schemas import limits, sentinel2
 from schemas.errors import JobError, UsageError, first_few
+from schemas.warnings import DataWarning
 from shardmill import storage
 from transforms.io.sources import Source
 
@@ -27,7 +28,7 @@ _COMMON_NAMES = {
     **{"swir16": "B11", "swir22": "B12"},
 }
 _PICTURE_ROLES = {"visual", "overview", "thumbnail"}
-_OFFSET_PROPERTIES = ("processing_baseline", "boa_offset_applied")
+_OFFSET_PROPERTIES = ("processing_baseline", "processing:version", "boa_offset_applied")
 
 
 class StatedBand(NamedTuple):
@@ -50,6 +51,8 @@ class Item(NamedTuple):
         facts: A small JSON file in memory, which has everything in the item that affects a record.
             A rerun compares this file, because signatures and other items change with every search.
         documents: The paths of the STAC files that led to the item. The last one holds the item.
+        matched: How many items the search found, if the file that holds the item says so.
+        has_next: Whether that file links to a next page.
     """
 
     id: str
@@ -59,6 +62,19 @@ class Item(NamedTuple):
     asset_paths: set[str]
     facts: Source
     documents: Sequence[str]
+    matched: int | None = None
+    has_next: bool = False
+
+    @property
+    def offset(self) -> int | None:
+        """Returns the offset in steps of 0.0001, if the spectral bands that state one agree."""
+        offsets = {
+            round(band.offset / band.scale)
+            for bands in self.stated.values()
+            for band in bands
+            if band.scale == sentinel2.REFLECTANCE_SCALE and band.offset is not None
+        }
+        return offsets.pop() if len(offsets) == 1 else None
 
 
 def is_stac(source: Source) -> bool:
@@ -82,6 +98,29 @@ def read_items(files: Sequence[Source], passed_over: set[str]) -> list[Item]:
                     item = item._replace(documents=[*items[key].documents, *item.documents])
                 items[key] = item
     return list(items.values())
+
+
+def items_in(source: Source) -> list[Item]:
+    """Returns the items that a file itself holds. A catalog's links are not followed."""
+    if is_stac(source) and re.search(rb'"type"\s*:\s*"Feature"', source.read()):
+        return list(_items_at([source.path], source, set()))
+    return []
+
+
+def page_warning(item: Item, num_items: int) -> DataWarning | None:
+    """Returns a warning if an item is from a search that found more than the input's items."""
+    # Some services link to a next page even from the last one, so their count is trusted first.
+    if item.matched is None and item.has_next:
+        evidence = "links to a next page"
+    elif item.matched is not None and item.matched > num_items:
+        evidence = f"found {item.matched:,} items, of which the input has {num_items:,}"
+    else:
+        return None
+    message = (
+        f"{item.documents[-1]} is one page of a search that {evidence}. The job fetches no other "
+        "pages. Save the whole search, as item_collection() of pystac-client does."
+    )
+    return DataWarning("partial_search", message)
 
 
 def look_up_assets(items: Sequence[Item]) -> None:
@@ -116,12 +155,18 @@ def _items_at(addresses: list[str], given: Source, visited: set[str]) -> Iterato
         ) from None
     with storage.signatures_hidden(address):
         text = storage.read(address)
-    links = []
+    links, where = [], ""
     try:
         content = json.loads(text)
         if content["type"] in ("Feature", "FeatureCollection"):
-            for feature in content.get("features", [content]):
-                yield _reduced(pystac.Item.from_dict(feature), addresses, given)
+            matched = content.get("numberMatched", (content.get("context") or {}).get("matched"))
+            matched = None if matched is None else int(matched)
+            rels = [link.get("rel") for link in content.get("links") or ()]
+            has_next = "features" in content and "next" in rels
+            for number, feature in enumerate(content.get("features", [content]), 1):
+                where = f", in the item {feature.get('id', number)}"
+                item = _reduced(pystac.Item.from_dict(feature), addresses, given)
+                yield item._replace(matched=matched, has_next=has_next)
         else:
             kind = pystac.Collection if content["type"] == "Collection" else pystac.Catalog
             links = [
@@ -129,7 +174,7 @@ def _items_at(addresses: list[str], given: Source, visited: set[str]) -> Iterato
             ]
     except (ValueError, KeyError, TypeError, AttributeError, pystac.STACError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise JobError(f"{path} is not valid STAC: {cause}") from None
+        raise JobError(f"{path} is not valid STAC: {cause.rstrip('.')}{where}.") from None
     except pystac.STACTypeError:
         raise JobError(f"{path} is not a STAC item, item collection or catalog.") from None
     for link in links:
