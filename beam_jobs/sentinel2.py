@@ -368,7 +368,7 @@ class Sentinel2(Placing, Job):
         ledger.read()
         try:
             split, label = patches.split_and_class(source, schema)
-            given = reflectances.parse_offsets(self.offset)
+            given = schema.details.get(patches.OFFSETS) or reflectances.parse_offsets(self.offset)
             record = patches.read_patch(source, bands, given, schema, ledger)
         except BadRecord as fault:
             ledger.reject(Origin(source), fault)

@@ -40,6 +40,13 @@ def test_masks_are_matched_by_place_and_are_the_label(root):
     assert [len(source.side_paths) for source in result.plan.sources] == [1, 1, 1]
 
 
+def test_an_offset_for_the_whole_name_of_a_patch_spares_longer_names(tmp_path):
+    for name in ("p_1", "p_10"):
+        write_raster(tmp_path / f"crop/{name}.tif", np.full((8, 8), 1900), terms(0))
+    records = decoded(Sentinel2, tmp_path, **OPTIONS | {"offset": ["-1000", "p_1=0"]}).splits
+    assert [record["offset"] for record in records["train"]] == [0, -1000]
+
+
 def test_rasters_on_other_grids_are_joined_and_missing_labels_are_reported(root, tmp_path):
     write_raster(tmp_path / "maps/left.tif", IDS[:, :3], terms(0))
     write_raster(tmp_path / "maps/right.tif", IDS[:, 3:12], terms(3))

@@ -28,6 +28,8 @@ from transforms.sentinel2.scenes import dates, labelling, masks, observations
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
 from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
+# The schema's details have `--offset` under this key if it gives the whole name of a patch.
+OFFSETS = "offsets"
 _SAMPLE_SIZE = 9  # Planning opens this many patches to find the size that most patches have.
 
 
@@ -59,8 +61,11 @@ def plan_patches(
     )
     if earlier and job.append and "size" in earlier.details:
         height, width = earlier.details["size"]
+        offsets = earlier.details.get(OFFSETS, given)
     else:
-        reflectances.check_named_scenes_exist(given, [scene.path for scene in scenes])
+        paths = [scene.path for scene in scenes]
+        reflectances.check_named_scenes_exist(given, paths)
+        offsets = reflectances.with_whole_names(given, paths)
         sample = scenes[:: max(1, len(scenes) // _SAMPLE_SIZE)][:_SAMPLE_SIZE]
         own = [source for scene in sample for source in scene.sources]
         height, width = cache.get(own, tuple[int, int], lambda: _commonest_size(sample, bands))
@@ -77,6 +82,8 @@ def plan_patches(
     side_files = list(rasters)
     classes = declared_classes(class_file(job, side_files), job.encoding)
     details: dict[str, Any] = {"size": [height, width], "headers": cache.entries}
+    if offsets != given:
+        details[OFFSETS] = offsets
     if rasters:  # `--classes` then lists the ids in the masks, and not the patches' own classes.
         details[masks.CLASSES], classes = classes, {}
     schema = Schema.of(
