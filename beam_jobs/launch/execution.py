@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import glob
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -126,7 +127,7 @@ class Execution:
             try:
                 state = tasks.run_here(stage, state)
             except StoppedError:
-                self._check_claim()
+                _check_claim(self._control)
                 raise
         return state, len(self._stages.before_analysis)
 
@@ -138,42 +139,9 @@ class Execution:
         progress_bars: list[str],
         last_step: Callable[[Written], None] | None = None,
     ) -> None:
-        """Runs one pipeline, and raises a task's own error in place of the runner's wrapping."""
-        control, remote = self._control, None
-        if runner is None:
-            has_delivered = functools.partial(control.has_delivered, Written)
-            remote = RemoteJob(self._options, control, has_delivered, self._progress.notice)
-        try:
-            pipeline = beam.Pipeline(runner, self._options)
-            state = pipeline | beam.Create([start])
-            for step in steps:
-                state |= step
-            _ = state | "Deliver" >> beam.Map(last_step or control.deliver)
-            max_rejects = self._stages.decode.reject_limit.count
-            with self._progress.watching(control, progress_bars, max_rejects):
-                result = remote.run(pipeline) if remote else pipeline.run()
-        except KeyboardInterrupt:
-            if not remote:  # a remote job has stopped itself already
-                control.stop()
-            raise
-        except Exception as error:
-            self._check_claim()
-            if reported := control.reported_error():
-                raise reported from None
-            if remote and not isinstance(error, JobError):
-                lines = str(error).strip().splitlines() or [repr(error)]
-                raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
-            raise
-        if result is not None:
-            self._check_claim()
-            self.metrics |= _counters_of(result)
-
-    def _check_claim(self) -> None:
-        if not self._control.has_claim():
-            raise JobError(
-                f"{self._control.staging.root} was cleared during this run, so it publishes "
-                "nothing. Another run may have taken the output over."
-            )
+        max_rejects = self._stages.decode.reject_limit.count
+        launcher = PipelineLauncher(self._options, self._control, self._progress, Written)
+        self.metrics |= launcher.run(runner, start, steps, progress_bars, max_rejects, last_step)
 
     @contextlib.contextmanager
     def _local_temp_dir(self) -> Iterator[str]:
@@ -184,6 +152,74 @@ class Execution:
         else:
             with scratch_folder() as folder:
                 yield folder
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineLauncher:
+    """Runs a pipeline whose one element is the state of a run, and shows its progress.
+
+    Attributes:
+        result_class: The class of the last state. When a remote runner stops answering, a delivered
+            result of this class shows that the pipeline has ended.
+    """
+
+    options: PipelineOptions
+    control: RunControl
+    progress: Progress
+    result_class: type
+
+    def run(
+        self,
+        runner: Any,
+        start: Any,
+        steps: list[beam.PTransform],
+        progress_bars: list[str],
+        max_rejects: float = math.inf,
+        last_step: Callable[[Any], None] | None = None,
+    ) -> dict[str, int]:
+        """Returns our Beam counters. A task's own error is raised without the runner's wrapping.
+
+        Args:
+            runner: A runner that this process drives, or None for the one that the options name.
+            start: The first state.
+            last_step: What a worker does with the last state. By default it delivers the state.
+        """
+        control, remote = self.control, None
+        if runner is None:
+            has_delivered = functools.partial(control.has_delivered, self.result_class)
+            remote = RemoteJob(self.options, control, has_delivered, self.progress.notice)
+        try:
+            pipeline = beam.Pipeline(runner, self.options)
+            state = pipeline | beam.Create([start])
+            for step in steps:
+                state |= step
+            _ = state | "Deliver" >> beam.Map(last_step or control.deliver)
+            with self.progress.watching(control, progress_bars, max_rejects):
+                result = remote.run(pipeline) if remote else pipeline.run()
+        except KeyboardInterrupt:
+            if not remote:  # a remote job has stopped itself already
+                control.stop()
+            raise
+        except Exception as error:
+            _check_claim(control)
+            if reported := control.reported_error():
+                raise reported from None
+            if remote and not isinstance(error, JobError):
+                lines = str(error).strip().splitlines() or [repr(error)]
+                raise JobError("the runner failed: " + "\n".join(lines[-8:])) from error
+            raise
+        if result is None:
+            return {}
+        _check_claim(control)
+        return _counters_of(result)
+
+
+def _check_claim(control: RunControl) -> None:
+    if not control.has_claim():
+        raise JobError(
+            f"{control.staging.root} was cleared during this run, so it publishes "
+            "nothing. Another run may have taken the output over."
+        )
 
 
 def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:

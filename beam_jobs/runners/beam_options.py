@@ -52,32 +52,46 @@ def parse(arguments: Sequence[str], job: JobDefinition) -> PipelineOptions:
         UsageError: A flag is unknown, which Beam itself would only warn of, or the options do not
             fit the runner or the job's paths.
     """
-    passed = [f"--{setting}" for setting in job.runner_option]
+    ours = [*(flag(field.name) for field in dataclasses.fields(job)), "--json", "--config"]
+    return parse_for_command(arguments, job.runner_option, (*job.input, job.output), ours)
+
+
+def parse_for_command(
+    arguments: Sequence[str], settings: Sequence[str], paths: Sequence[str], ours: Sequence[str]
+) -> PipelineOptions:
+    """Does what `parse` does, for any command that runs a pipeline.
+
+    Args:
+        arguments: The flags for Beam.
+        settings: The values of `--runner-option`.
+        paths: The files and folders that the workers must see.
+        ours: The command's own flags, of which one is suggested in place of an unknown flag.
+    """
+    passed = [f"--{setting}" for setting in settings]
     for_dask = [given for given in (*arguments, *passed) if given.startswith("--dask_")]
     if for_dask:
         dask_settings.declare()
     if arguments:
-        _refuse_unknown(arguments, job)
+        _refuse_unknown(arguments, ours)
     options = PipelineOptions([*arguments, *passed])
     if is_dask(options):
         dask_settings.DaskSettings.of(options)  # raises if the Dask options are wrong
     elif for_dask:
         raise UsageError(f"{for_dask[0].partition('=')[0]} needs --runner DaskRunner")
     elif not is_direct(options):
-        _check_remote(options, job)
+        _check_remote(options, paths)
         # The defaults come first, because the last of two equal flags counts.
         options = PipelineOptions([*_defaults(options), *arguments, *passed])
     return options
 
 
-def _refuse_unknown(arguments: Sequence[str], job: JobDefinition) -> None:
+def _refuse_unknown(arguments: Sequence[str], ours: Sequence[str]) -> None:
     """Raises `UsageError` for the first flag that Beam does not know, and suggests another."""
     parser = beam_parser()
     _, unknown = parser.parse_known_args(list(arguments))
     if not unknown:
         return
     given = unknown[0].partition("=")[0]
-    ours = [*(flag(field.name) for field in dataclasses.fields(job)), "--json", "--config"]
     close = difflib.get_close_matches(given, ours, n=1, cutoff=0.75)
     # Beam has hundreds of options, and any word resembles one of them, so these must match better.
     close += difflib.get_close_matches(given, parser._option_string_actions, n=1, cutoff=0.85)
@@ -122,7 +136,7 @@ def _defaults(options: PipelineOptions) -> list[str]:
     return [f"--job_server_timeout={JOB_SECONDS}", *(_FLINK_DEFAULTS if name == "flink" else ())]
 
 
-def _check_remote(options: PipelineOptions, job: JobDefinition) -> None:
+def _check_remote(options: PipelineOptions, paths: Sequence[str]) -> None:
     """Raises `UsageError` if the runner is unknown, lacks an option, or cannot see the files."""
     from apache_beam.runners.runner import create_runner
 
@@ -143,7 +157,7 @@ def _check_remote(options: PipelineOptions, job: JobDefinition) -> None:
         if not cloud.temp_location.startswith("gs://"):
             raise UsageError(f"--temp_location must start with gs://, not be {cloud.temp_location}")
     if environment(options) == "DOCKER":
-        for path in (*job.input, job.output):
+        for path in paths:
             if is_local(path):
                 other = "" if on_dataflow else ", or --environment_type LOOPBACK on one machine"
                 raise UsageError(

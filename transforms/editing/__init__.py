@@ -1,0 +1,1 @@
+"""Stages that change a published data set without its input, by copying its records."""
