@@ -148,6 +148,13 @@ class SharedOptions(DeclaresOptions):
     overwrite: bool = option(False, "replace the data set if anything changed", effect="none")
     force: bool = option(False, "replace the data set even if nothing changed", effect="none")
     append: bool = option(False, "add the new input files to the data set", effect="none")
+    keep_versions: int | None = added_option(
+        None,
+        "keep the files of the last N versions; the data set remembers it (default: 1)",
+        metavar="N",
+        minimum=1,
+        effect="none",
+    )
     dry_run: bool = option(False, "check a sample of the input and print the plan", effect="none")
     strict: bool = added_option(False, "publish nothing if there is a warning", effect="none")
     allow: tuple[str, ...] = added_option(

@@ -51,3 +51,14 @@ class ManifestError(ValueError):
 
 class NewerFormatError(ManifestError):
     """A later release has written the data set, in a format that this release does not know."""
+
+
+class VersionError(ValueError):
+    """A data set never had the version that was asked for, or does not keep it any more.
+
+    Example:
+        try:
+            manifest = shardmill.read_manifest("out/har", version=3)
+        except shardmill.VersionError as error:
+            print(error)
+    """

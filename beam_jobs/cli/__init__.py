@@ -13,6 +13,9 @@ COMMANDS = {
     "demo": ("beam_jobs.cli.demo:main", "make small inputs, run every job and read a batch back"),
     **INSPECTING_COMMANDS,
     "rollback": ("beam_jobs.cli.editing:rollback_command", "take the last append out again"),
+    "restore": ("beam_jobs.cli.editing:restore_command", "make a kept version the current one"),
+    "remove": ("beam_jobs.cli.removing:remove_command", "take records out by id, group or run"),
+    "compact": ("beam_jobs.cli.compacting:compact_command", "merge small shards into full ones"),
     "index": (
         "beam_jobs.cli.editing:index_command",
         "give older shards an index, for random access",

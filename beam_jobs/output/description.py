@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from beam_jobs.review.drift import Sample
-from beam_jobs.review.quality_checks import Policy, StoredParts, reviewed
+from beam_jobs.review.quality_checks import Policy, StoredParts, reviewed, warnings_of
 from schemas import float16, step_outputs
 from schemas.errors import JobError
 from schemas.warnings import DataWarning
@@ -105,10 +105,11 @@ def describe(
 
 
 def _before(earlier: Manifest) -> dict[str, Any]:
-    """Returns the entries that `rollback` must restore and cannot work out by subtraction."""
+    """Returns the entries of the earlier version that cannot be worked out by subtraction."""
     kept = {key: earlier[key] for key in ("options", "versions", "num_classes", "rejected")}
     return kept | {
-        "features": {name: list(split.features) for name, split in earlier.splits.items()}
+        "features": {name: list(split.features) for name, split in earlier.splits.items()},
+        "warnings": [vars(warning) for warning in warnings_of(earlier.json)],
     }
 
 

@@ -22,13 +22,14 @@ from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
 from shardmill import storage
 from shardmill.errors import ManifestError, NewerFormatError
-from shardmill.format import file_names
+from shardmill.format import file_names, upgrades, versions
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
 from shardmill.storage import join
 from transforms.io.listing import is_hidden
 from transforms.staging.folder import (
     UNITS,
     DamagedStagingError,
+    Staging,
     append_checksum,
     strip_checksum,
 )
@@ -122,6 +123,39 @@ class OutputFolder:
                 stale.append(name)
         storage.delete_all(self.staging, stale, reporter.deleted)
 
+    def next_version(
+        self,
+        content: Mapping[str, Any],
+        staged: dict[str, str],
+        previous: Manifest | None,
+        action: str,
+        purge: bool = False,
+    ) -> bytes:
+        """Numbers a commit, decides which earlier versions stay, and returns the new manifest.
+
+        If the manifest `previous` must be kept as a file, that file is staged and added to `staged`.
+        `commit_edit` describes the arguments.
+        """
+        current = upgrades.upgraded({"format_version": upgrades.FORMAT_VERSION, **content})
+        earlier = previous.current if previous else None
+        replaced: dict[str, Any] | None = None
+        if (
+            previous
+            and not purge
+            and versions.keep_versions(earlier, content) > 1
+            and not versions.is_worked_out_after(previous.history[-1], action, len(current["runs"]))
+            and not self.wrong_files(previous)
+        ):
+            data = json.dumps(previous.json, indent=1).encode()
+            replaced = {"version": previous.version, **file_entry(data)}
+            name = f"version-{previous.version}-{replaced['sha256'][:8]}.json"
+            replaced["path"], staged[name] = name, join(self.staging, name)
+            storage.write(staged[name], data)
+        current["keep_versions"] = content.get("keep_versions")
+        return upgrades.serialize(
+            current | versions.next_history(earlier, current, action, replaced, purge)
+        )
+
     def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
         """Moves the staged files into place, and then replaces the manifest.
 
@@ -187,7 +221,7 @@ class OutputFolder:
             self._copy_transform(manifest["transform"])
         journal = self._journal()
         stale = {*journal["new"]}
-        if manifest:
+        if manifest and (stale or journal["old"]):
             stale = (stale | {*journal["old"]}) - {*_owned(manifest)}
         names = sorted(name for name in stale if ".." not in name.split("/"))
         storage.delete_all(self.path, names, reporter.deleted)
@@ -283,12 +317,41 @@ def _content(path: str) -> bytes | None:
 
 
 def _owned(manifest: Manifest) -> list[str]:
-    """Returns the names of the data set's files, and of the copy of its transform."""
-    return [*manifest.files(), *manifest["transform"]["files"]]
+    """Returns the names of the data set's files, its kept versions' and its transform's copy."""
+    return [*manifest.files(), *manifest.kept_files(), *manifest["transform"]["files"]]
 
 
 def _is_system(path: str) -> bool:
     return is_hidden(name := posixpath.basename(path)) or name == "lost+found"
+
+
+def commit_edit(
+    folder: OutputFolder,
+    content: Mapping[str, Any],
+    staged: Mapping[str, str],
+    previous: Manifest,
+    lease: locking.Lease | None,
+    action: str,
+    purge: bool = False,
+) -> Manifest:
+    """Commits a command's change as the next version, clears up, and returns the new manifest.
+
+    Args:
+        content: The new manifest, which is `previous.current` with the command's changes.
+        staged: The staged path of each new file, by its final name.
+        previous: The manifest that `editing` has yielded.
+        lease: The lease that `editing` has yielded.
+        action: The name of the command, which `shardmill versions` shows.
+        purge: Whether to delete all earlier versions, however many the data set keeps.
+    """
+    if lease:
+        lease.check()
+    files = dict(staged)
+    content = {**content, "run_id": Staging(folder.staging).attempt}
+    data = folder.next_version(content, files, previous, action, purge)
+    manifest = folder.commit(data, files, previous)
+    folder.tidy(manifest, LOGGED)
+    return manifest
 
 
 @contextlib.contextmanager

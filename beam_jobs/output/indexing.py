@@ -5,12 +5,13 @@ The data set changes only when its manifest is replaced, as in a job's commit.
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from beam_jobs.output.folder import OutputFolder, editing
+from beam_jobs.output.folder import OutputFolder, commit_edit, editing
 from beam_jobs.output.reporting import LOGGED
 from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill import storage
@@ -65,9 +66,13 @@ def add_indexes(path: str) -> tuple[int, Manifest]:
                 folder.clear_staging()
             raise
         staged = {name: at for one in indexed.values() for name, at in one.staged.items()}
+        content = _with_indexes(manifest, indexed)
+        if content != manifest.json and not upgrades.is_format_1(content):
+            return len(lacking), commit_edit(folder, content, staged, manifest, lease, "index")
+        # Putting lost indexes back makes no new version, and format 1 stays as 0.1.0 can read it.
         if lease:
             lease.check()
-        result = folder.commit(_new_manifest(manifest, indexed, staging), staged, manifest)
+        result = folder.commit(json.dumps(content, indent=1).encode(), staged, manifest)
         folder.tidy(result, LOGGED)
     return len(lacking), result
 
@@ -166,7 +171,7 @@ def _new_name(path: str) -> str:
     return f"{path[:place]}indexed-{path[place:]}"
 
 
-def _new_manifest(manifest: Manifest, indexed: Mapping[str, _Indexed], staging: Staging) -> bytes:
+def _with_indexes(manifest: Manifest, indexed: Mapping[str, _Indexed]) -> dict[str, Any]:
     def entry(shard: dict[str, Any]) -> dict[str, Any]:
         return shard | indexed[shard["path"]].entry if shard["path"] in indexed else shard
 
@@ -174,6 +179,4 @@ def _new_manifest(manifest: Manifest, indexed: Mapping[str, _Indexed], staging: 
         name: split | {"shards": list(map(entry, split["shards"]))}
         for name, split in manifest["splits"].items()
     }
-    content = manifest.json | {"splits": splits}
-    run_id = None if content == manifest.json else staging.attempt
-    return upgrades.serialize_in_own_format(content, run_id)
+    return manifest.json | {"splits": splits}

@@ -17,6 +17,9 @@ FULL_ONLY = (
     "records",
     "demo",
     "rollback",
+    "restore",
+    "remove",
+    "compact",
     "index",
 )
 

@@ -1,16 +1,21 @@
 """Reads `manifest.json`, the one file that says what a data set consists of."""
 
+import contextlib
 import dataclasses
 import functools
+import gzip
+import hashlib
 import json
 import os
 import posixpath
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardmill import storage
-from shardmill.errors import ManifestError, NewerFormatError
+from shardmill.errors import DataLossError, ManifestError, NewerFormatError, VersionError
+from shardmill.format import versions
 from shardmill.format.features import Feature, features_from_json
 from shardmill.format.index import IndexFile
 from shardmill.format.upgrades import FORMAT_VERSION, checksum_of, upgraded
@@ -18,7 +23,8 @@ from shardmill.format.upgrades import FORMAT_VERSION, checksum_of, upgraded
 MANIFEST_NAME = "manifest.json"
 STAGING_NAME = ".shardmill-staging"
 
-_REQUIRED = ("job", "options", "inputs", "splits", "statistics", "classes", "rejected", "transform")
+_REQUIRED = ("job", "options", "splits", "statistics", "classes", "rejected", "transform")
+_INPUT_KEYS = ("path", "name", "size", "modified", "role")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Split:
 class Manifest(Mapping[str, Any]):
     """A data set's manifest, which is a read-only mapping of the keys in its JSON.
 
+    The key `inputs` is there too. Its list is read from a file of its own when it is first used.
+
     Attributes:
         folder: The data set's folder or URL.
         json: The content of `manifest.json`, as it is stored.
@@ -71,19 +79,98 @@ class Manifest(Mapping[str, Any]):
     splits: dict[str, Split]
 
     def __getitem__(self, key: str) -> Any:
-        return self.json[key]
+        if key == "inputs" and key not in self.json:
+            return self._inputs
+        return self.version if key == "dataset_version" else self.json[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key == "inputs" or key in self.json
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.json)
+        return iter(dict.fromkeys([*self.json, "inputs"]))
 
     def __len__(self) -> int:
-        return len(self.json)
+        return len({*self.json, "inputs"})
+
+    def __bool__(self) -> bool:
+        return True
 
     def __eq__(self, other: object) -> bool:
         """Compares the items. The manifests of two different folders are never equal."""
-        if isinstance(other, Manifest) and self.folder != other.folder:
-            return False
-        return super().__eq__(other)
+        if isinstance(other, Manifest):
+            return self.folder == other.folder and self.json == other.json
+        return self.json == other or super().__eq__(other)
+
+    @functools.cached_property
+    def _inputs(self) -> list[dict[str, Any]]:
+        path, num_runs = self.locate(self.json["contents"]["files"]["path"]), len(self.runs)
+        try:
+            with storage.open_read(path) as file, gzip.open(file) as lines:
+                return [
+                    {key: row[key] for key in _INPUT_KEYS}
+                    for row in map(json.loads, lines)
+                    if row["role"] != "copy" and row["run"] < num_runs
+                ]
+        except FileNotFoundError:
+            cause = "missing. If the data set has changed since, read its manifest again"
+            raise DataLossError(path, cause) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
+            raise DataLossError(path, f"the list of inputs is damaged: {error}") from None
+
+    @property
+    def version(self) -> int:
+        """The number of the commit that this manifest describes. Formats 1 and 2 count as 1."""
+        return int(self.json.get("dataset_version", 1))
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The entry of each version that can be read, from the oldest to this one."""
+        return list(self.current["history"])
+
+    def at_version(self, version: int) -> "Manifest":
+        """Returns the manifest of a version in this one's history, or raises `VersionError`."""
+        if version == self.version:
+            return self
+        entry = self.history_entry(version)
+        later = self.kept(entry["manifest"]) if entry["manifest"] else self
+        if later.version == version:
+            return later
+        content = versions.worked_out(later.current, entry, self.history)
+        return Manifest(self.folder, content, _splits(content))
+
+    def history_entry(self, version: int) -> dict[str, Any]:
+        """Returns a version's entry in the history, or raises `VersionError`."""
+        for entry in self.history:
+            if entry["version"] == version:
+                return entry
+        kept = f"The versions that can be read are: {versions.numbers_text(self.history)}."
+        if version in range(1, self.version):
+            raise VersionError(
+                f"version {version} of {self.folder} is gone. {kept} To keep more versions from "
+                "now on, run the job with --keep-versions N."
+            )
+        raise VersionError(f"{self.folder} has no version {version!r}. {kept}")
+
+    def kept(self, file: Mapping[str, Any]) -> "Manifest":
+        """Reads an earlier manifest from the file that the history names for it."""
+        path = self.locate(file["path"])
+        gone = f"version {file['version']} of {self.folder} is gone"
+        try:
+            data = storage.read(path)
+        except FileNotFoundError:
+            raise VersionError(f"{gone}: {path} is missing.") from None
+        if hashlib.sha256(data).hexdigest() != file["sha256"]:
+            raise VersionError(f"{gone}: {path} is damaged.")
+        return parse_manifest(self.folder, data)
+
+    def kept_files(self) -> dict[str, int]:
+        """Returns the sizes of the earlier manifests that are kept, and of the files they name."""
+        sizes = {}
+        for file in versions.kept_manifests(self.current):
+            sizes[file["path"]] = file["num_bytes"]
+            with contextlib.suppress(VersionError):  # `verify` reports it, and jobs go on
+                sizes |= self.kept(file).files()
+        return sizes
 
     @functools.cached_property
     def current(self) -> dict[str, Any]:
@@ -137,10 +224,10 @@ class Manifest(Mapping[str, Any]):
         return sizes | {entry["path"]: entry["num_bytes"] for entry in self.lists()}
 
     def lists(self) -> list[dict[str, Any]]:
-        """Returns the entries of the files that list rejects, inputs, members and fingerprints."""
+        """Returns the entries of the files that list rejects, inputs, what was removed and so on."""
         contents = self.current["contents"]
         entries = [self["rejected"], contents["files"], *contents["members"]]
-        entries += contents["fingerprints"]
+        entries += [*contents["fingerprints"], contents.get("removed")]
         return [entry for entry in entries if entry and entry["path"]]
 
     @property
@@ -173,15 +260,17 @@ class Manifest(Mapping[str, Any]):
             yield f"{self.locate(MANIFEST_NAME)} does not match its checksum: it has been changed"
 
 
-def read_manifest(path: storage.PathLike) -> Manifest:
+def read_manifest(path: storage.PathLike, version: int | None = None) -> Manifest:
     """Returns a data set's manifest, as a read-only mapping of its JSON.
 
     Args:
         path: The data set's folder or URL, or the path of its `manifest.json`.
+        version: The number of a version that `shardmill versions` lists. None is the current one.
 
     Raises:
         FileNotFoundError: The folder has no manifest.
         ManifestError: The manifest is malformed, or its format is newer than this release.
+        VersionError: The data set does not have that version, or does not keep it any more.
 
     Example:
         manifest = shardmill.read_manifest("out/har")
@@ -191,11 +280,12 @@ def read_manifest(path: storage.PathLike) -> Manifest:
     if os.path.basename(folder) == MANIFEST_NAME:
         folder = os.path.dirname(folder) or "."
     try:
-        return parse_manifest(folder, storage.read(storage.join(folder, MANIFEST_NAME)))
+        manifest = parse_manifest(folder, storage.read(storage.join(folder, MANIFEST_NAME)))
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(
             f"{folder} has no {MANIFEST_NAME}: it is not the output of a finished shardmill job"
         ) from None
+    return manifest if version is None else manifest.at_version(version)
 
 
 def parse_manifest(folder: str, data: bytes) -> Manifest:
@@ -216,17 +306,23 @@ def parse_manifest(folder: str, data: bytes) -> Manifest:
     try:
         if missing := [key for key in _REQUIRED if key not in content]:
             raise KeyError(missing[0])
-        splits = {name: _split(entry) for name, entry in content["splits"].items()}
-        manifest = Manifest(folder, content, splits)
+        manifest = Manifest(folder, content, _splits(content))
+        if "inputs" not in content and not manifest.current["contents"]["files"]:
+            raise KeyError("inputs")
         names = [*manifest.files(), *content["transform"]["files"]]
+        names += [file["path"] for file in versions.kept_manifests(manifest.current)]
     except KeyError as error:
         raise ManifestError(f"{where} lacks the key {error}") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise ManifestError(f"{where} is malformed: {error}") from None
     for name in names:
         if name.startswith("/") or ".." in name.split("/"):
             raise ManifestError(f"{where} names {name!r}, which is outside the data set")
     return manifest
+
+
+def _splits(content: Mapping[str, Any]) -> dict[str, Split]:
+    return {name: _split(entry) for name, entry in content["splits"].items()}
 
 
 def _split(entry: dict[str, Any]) -> Split:

@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns a manifest's content with all keys of the current format. `stored` is not changed.
 
     The keys are filled in whatever the version says. A job that finds only moved files rewrites a
-    manifest of format 1 as format 2, and has no way to add its runs or its baseline.
+    manifest of format 1 in the current one, and has no way to add its runs or its baseline.
     """
     absent: dict[str, Any] = {
         "checksum": None,
@@ -28,12 +28,23 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         "contents": {"files": None, "members": [], "fingerprints": []},
         "baseline": None,
         "warnings": None,
+        "dataset_version": 1,
+        "keep_versions": 1,
     }
     if stored["format_version"] == 1:
         absent["checksum"] = checksum_of(stored)
     if "runs" not in stored:
         absent["runs"] = [_single_run(stored)]
-    return absent | stored | {"transform": {"outputs": {}} | stored["transform"]}
+    content = absent | stored | {"transform": {"outputs": {}} | stored["transform"]}
+    if "history" not in content:
+        content["history"] = [_first_version(content)]
+    return content
+
+
+def num_stored_records(content: Mapping[str, Any]) -> int:
+    """Returns the number of a manifest's records. A record that splits share counts once."""
+    shards = (shard for split in content["splits"].values() for shard in split["shards"])
+    return sum({shard["path"]: shard["num_records"] for shard in shards}.values())
 
 
 def checksum_of(content: Mapping[str, Any]) -> str:
@@ -44,24 +55,29 @@ def checksum_of(content: Mapping[str, Any]) -> str:
 
 def serialize(content: Mapping[str, Any]) -> bytes:
     """Returns the bytes of a manifest in the current format, with its checksum."""
-    entries = json.loads(json.dumps({**content, "format_version": FORMAT_VERSION}, allow_nan=False))
+    entries = {**content, "format_version": FORMAT_VERSION}
+    if entries["contents"]["files"]:  # Format 1 has no such list, so its `inputs` must stay.
+        entries.pop("inputs", None)
+    entries = json.loads(json.dumps(entries, allow_nan=False))
     entries["checksum"] = checksum_of(entries)
-    entries["inputs"] = entries.pop("inputs")  # the longest entry goes last
     return json.dumps(entries, indent=1).encode()
 
 
-def serialize_in_own_format(content: Mapping[str, Any], run_id: str | None) -> bytes:
-    """Returns the bytes of an edited manifest, in the format that it was stored in.
+def is_format_1(stored: Mapping[str, Any]) -> bool:
+    """Tells whether release 0.1.0 can still read the data set."""
+    return bool(stored["format_version"] == 1)
 
-    This is for a command that has no input, and so cannot fill in what an old format lacks.
 
-    Args:
-        content: `Manifest.json`, with the command's changes.
-        run_id: The id of the command, or None to keep the manifest's.
-    """
-    if content["format_version"] == 1:
-        return json.dumps(content, indent=1).encode()
-    return serialize({**content, "run_id": run_id or content["run_id"]})
+def _first_version(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the only entry in the history of a data set whose format does not number commits."""
+    return {
+        "version": 1,
+        "time": content["runs"][-1]["time"],
+        "action": "append" if content["runs"][1:] else "write",
+        "num_records": num_stored_records(content),
+        "num_runs": len(content["runs"]),
+        "manifest": None,
+    }
 
 
 def _single_run(stored: Mapping[str, Any]) -> dict[str, Any]:
