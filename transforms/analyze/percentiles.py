@@ -5,11 +5,14 @@ a radix selection. Each float32 is turned into a code, which is a uint32 that so
 does, and the codes wait in staging. A first pass counts how many codes start with each byte, which
 reveals the first byte of the code at a wanted rank. The next pass counts the second bytes of only
 those codes that start with that byte. After four passes the whole value is known.
+
+The counts take 2 kB for each wanted value of each column. So the columns are cut into blocks, and
+each block is staged, counted and searched by itself.
 """
 
 import dataclasses
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import apache_beam as beam
@@ -29,6 +32,7 @@ _CODE_OF_ZERO = _SIGN_BIT
 _CODE_OF_NAN = np.uint32(0xFFFFFFFF)  # no number has this code
 _CODE_BYTES = 4
 _TASKS_PER_PASS = 64
+_BLOCK_COLUMNS = 2048
 
 
 def exact_percentiles(
@@ -55,7 +59,7 @@ def exact_percentiles(
 
 
 class _Search(NamedTuple):
-    """What is known so far about the wanted values.
+    """What is known so far about the wanted values of one block of columns.
 
     A percentile lies between two neighbouring values of its column, and both of them are wanted.
     So the first three arrays have the shape `[2, percents, columns]`.
@@ -86,19 +90,21 @@ class FindPercentiles(beam.PTransform):
     staging: Staging
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        tasks = batches | beam.Map(_stage_batch, self.staging) | beam.GroupByKey()
-        previous: list[object] = []  # the side input with the last pass's search, if there is one
+        starts = range(0, self.columns, _BLOCK_COLUMNS)
+        widths = [min(_BLOCK_COLUMNS, self.columns - start) for start in starts]
+        tasks = batches | beam.FlatMap(_stage_batch, widths, self.staging) | beam.GroupByKey()
+        previous: list[object] = []  # the side input with the last pass's searches, if there is one
         for known_bytes in range(_CODE_BYTES):
-            count = beam.Map(_count_next_bytes, self.columns, self.staging, known_bytes, *previous)
-            narrow = beam.Map(_narrow_search, self.percents, self.staging, *previous)
-            search = (
+            count = beam.Map(_count_next_bytes, widths, self.staging, known_bytes, *previous)
+            narrow = beam.Map(_narrow_searches, widths, self.percents, self.staging, *previous)
+            searches = (
                 tasks
                 | f"Count{known_bytes}" >> count
                 | f"Gather{known_bytes}" >> beam.combiners.ToList().without_defaults()
                 | f"Narrow{known_bytes}" >> narrow
             )
-            previous = [beam.pvalue.AsSingleton(search)]
-        return search | beam.Map(_interpolate)
+            previous = [beam.pvalue.AsSingleton(searches)]
+        return searches | beam.Map(_interpolate)
 
 
 def _to_codes(values: np.ndarray) -> np.ndarray:
@@ -113,30 +119,52 @@ def _from_codes(codes: np.ndarray) -> np.ndarray:
     return np.where(codes & _SIGN_BIT, codes ^ _SIGN_BIT, ~codes).view(np.float32)
 
 
-def _stage_batch(tables: Sequence[np.ndarray], staging: Staging) -> tuple[int, str]:
-    """Writes a batch's codes to staging, and returns the task that will count them, and the path.
+def _stage_batch(
+    tables: Sequence[np.ndarray], widths: Sequence[int], staging: Staging
+) -> Iterator[tuple[int, str]]:
+    """Writes each block's codes to staging, and yields the task that will count them, and the path.
 
-    The task's number comes from the content, so it stays the same if a runner repeats this step.
+    Task `n` counts the block `n % len(widths)`. The task's number comes from the content, so it
+    stays the same if a runner repeats this step.
+
+    Args:
+        widths: The number of columns in each block.
     """
-    arrays = [np.ascontiguousarray(_to_codes(table)) for table in tables]
-    return sum(map(checksum, arrays)) % _TASKS_PER_PASS, _save_arrays(arrays, staging)
+    tasks_per_block = max(_TASKS_PER_PASS // len(widths), 1)
+    for block, width in enumerate(widths):
+        pieces = _cut_columns(tables, sum(widths[:block]), width)
+        arrays = [np.ascontiguousarray(_to_codes(piece)) for piece in pieces]
+        turn = sum(map(checksum, arrays)) % tasks_per_block
+        yield turn * len(widths) + block, _save_arrays(arrays, staging)
+
+
+def _cut_columns(tables: Sequence[np.ndarray], start: int, count: int) -> Iterator[np.ndarray]:
+    """Yields the pieces that hold `count` columns from `start` on, counted across all `tables`."""
+    for table in tables:
+        if max(start, 0) < min(start + count, table.shape[1]):
+            yield table[:, max(start, 0) : start + count]
+        start -= table.shape[1]
 
 
 def _count_next_bytes(
     task: tuple[int, Iterable[str]],
-    columns: int,
+    widths: Sequence[int],
     staging: Staging,
     known_bytes: int,
-    search: _Search | None = None,
-) -> str:
+    searches: Sequence[_Search] = (),
+) -> tuple[int, str]:
     """Counts how often each byte follows each known prefix, in the batches of one task.
 
     Returns:
-        The path of the staged counts `[wanted values, columns, 256]`. In the first pass all
-        prefixes are empty, so a single row serves all wanted values.
+        The task's block, and the path of the staged counts `[wanted values, columns, 256]`. In the
+        first pass all prefixes are empty, so a single row serves all wanted values.
     """
-    _, paths = task
-    prefixes = search.prefixes.reshape(-1, columns) if search else np.zeros((1, columns), np.uint32)
+    number, paths = task
+    block = number % len(widths)
+    if searches:
+        prefixes = searches[block].prefixes.reshape(-1, widths[block])
+    else:
+        prefixes = np.zeros((1, widths[block]), np.uint32)
     counts = np.zeros((*prefixes.shape, 256), np.int64)
     for path in paths:
         first_column = 0
@@ -151,18 +179,29 @@ def _count_next_bytes(
             for prefix, total in zip(prefixes[:, span], counts[:, span], strict=True):
                 candidates = bins[found_prefixes == prefix]
                 total += np.bincount(candidates, minlength=total.size).reshape(-1, 256)
-    return _save_arrays([counts.astype(np.min_scalar_type(counts.max()))], staging)
+    return block, _save_arrays([counts.astype(np.min_scalar_type(counts.max()))], staging)
 
 
-def _narrow_search(
-    paths: Iterable[str],
+def _narrow_searches(
+    counted: Sequence[tuple[int, str]],
+    widths: Sequence[int],
     percents: Sequence[float],
     staging: Staging,
-    search: _Search | None = None,
-) -> _Search:
-    """Adds up the counts of one pass, and returns the search with one more byte of each prefix."""
-    counts = sum(part.astype(np.int64) for path in paths for part in _load_arrays(path, staging))
-    search = search or _start_search(np.sum(counts, (0, 2)), percents)
+    searches: Sequence[_Search] = (),
+) -> list[_Search]:
+    """Adds up the counts of one pass, and returns each block's search with one more known byte."""
+    narrowed = []
+    for block, width in enumerate(widths):
+        paths = [path for its_block, path in counted if its_block == block]
+        parts = (part.astype(np.int64) for path in paths for part in _load_arrays(path, staging))
+        counts = sum(parts, np.zeros((1, width, 256), np.int64))
+        search = searches[block] if searches else _start_search(counts.sum((0, 2)), percents)
+        narrowed.append(_narrow_search(search, counts, staging))
+    return narrowed
+
+
+def _narrow_search(search: _Search, counts: np.ndarray, staging: Staging) -> _Search:
+    """Returns the search with one more byte of each prefix, given the counts of the next bytes."""
     counts = np.resize(counts, (*search.ranks.shape, 256))  # this repeats the first pass's one row
     if (counts.sum(-1) != search.num_candidates).any():
         with RunControl(staging).supervising():
@@ -192,8 +231,9 @@ def _start_search(num_values: np.ndarray, percents: Sequence[float]) -> _Search:
     )
 
 
-def _interpolate(search: _Search) -> np.ndarray:
+def _interpolate(searches: Sequence[_Search]) -> np.ndarray:
     """Returns the percentiles, as float64 `[percents, columns]`, once all four bytes are known."""
+    search = _Search(*(np.concatenate(of_blocks, -1) for of_blocks in zip(*searches)))
     codes = np.where(search.num_candidates > 0, search.prefixes, _CODE_OF_ZERO)
     low, high = _from_codes(codes).astype(np.float64)
     return np.asarray(low + (high - low) * search.weights)
