@@ -1,16 +1,18 @@
-"""The commands that change a published data set: `shardmill rollback` and `shardmill index`."""
+"""The commands that change a data set without a pipeline: `rollback`, `index` and `restore`."""
 
+import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
 
 from beam_jobs.output.indexing import add_indexes
 from beam_jobs.output.reporting import explain_io_error
-from beam_jobs.output.rollback import Rollback, rolling_back
+from beam_jobs.output.rollback import Rollback, restore, rolling_back
 from schemas.errors import JobError, counted
 from shardmill import storage
 from shardmill.commands.display import printable, splits_table
 from shardmill.commands.invocation import parser_for
+from shardmill.errors import DataLossError, ManifestError
 
 
 def rollback_command(argv: Sequence[str]) -> int:
@@ -76,24 +78,61 @@ def _index(path: str, as_json: bool) -> None:
         print(printable(f"Every shard of {manifest.folder} has its index."))
 
 
-def _run(
-    name: str, description: str, argv: Sequence[str], edit: Callable[[str, bool], None]
-) -> int:
-    """Parses the arguments of either command, calls `edit`, and returns the exit status.
+def restore_command(argv: Sequence[str]) -> int:
+    """Runs `shardmill restore`, and returns its exit status."""
+    description = (
+        "Make a kept version the current one, as a new version. The files of the version that it "
+        "replaces are deleted, unless the data set has --keep-versions 2 or more."
+    )
+    parser = _parser("restore", description, ["out/videos 3", "s3://bucket/videos 3 --json"])
+    parser.add_argument("version", type=int, metavar="N", help="a number from `shardmill versions`")
+    arguments = parser.parse_args(argv)
+    path = storage.absolute(arguments.path)
+    return run_edit(parser, path, lambda: _restore(path, arguments.version, arguments.json))
 
-    `edit` is given the data set's folder and whether to print JSON. Expected errors, and failures
-    of the storage, are printed without a traceback.
-    """
-    examples = ["out/videos", "s3://bucket/videos --json"]
+
+def _restore(path: str, version: int, as_json: bool) -> None:
+    has_changed, manifest = restore(path, version)
+    if as_json:
+        status, sizes = "restored" if has_changed else "unchanged", manifest.split_sizes()
+        numbers = {"restored": version, "dataset_version": manifest.version}
+        print(json.dumps({"status": status, **numbers, "splits": sizes}))
+        return
+    headline = f"{path} already has the content of version {version}:"
+    if has_changed:
+        headline = f"Restored version {version} of {path} as version {manifest.version}:"
+    print(printable(headline))
+    print(splits_table(manifest.split_sizes()))
+
+
+def _parser(name: str, description: str, examples: Sequence[str]) -> argparse.ArgumentParser:
     parser = parser_for(name, description, examples, bare_files=False)
     parser.add_argument("path", metavar="DIR", help="a data set's folder or URL")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _run(
+    name: str, description: str, argv: Sequence[str], edit: Callable[[str, bool], None]
+) -> int:
+    """Runs a command whose `edit` takes only the data set's folder and whether to print JSON."""
+    parser = _parser(name, description, ["out/videos", "s3://bucket/videos --json"])
     arguments = parser.parse_args(argv)
     path = storage.absolute(arguments.path)
+    return run_edit(parser, path, lambda: edit(path, arguments.json))
+
+
+def run_edit(parser: argparse.ArgumentParser, path: str, edit: Callable[[], None]) -> int:
+    """Calls `edit`, which changes the data set at `path`, and returns the exit status.
+
+    Expected errors, and failures of the storage, are printed without a traceback.
+    """
     try:
-        edit(path, arguments.json)
+        edit()
     except JobError as error:
         message, status = str(error), error.exit_status
+    except (DataLossError, ManifestError) as error:
+        message, status = str(error), 1
     except Exception as error:
         cause = storage.io_error_behind(error)
         if not cause or isinstance(error, BrokenPipeError):

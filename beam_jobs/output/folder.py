@@ -130,11 +130,12 @@ class OutputFolder:
         previous: Manifest | None,
         action: str,
         purge: bool = False,
+        restored: int | None = None,
     ) -> bytes:
         """Numbers a commit, decides which earlier versions stay, and returns the new manifest.
 
-        If the manifest `previous` must be kept as a file, that file is staged and added to `staged`.
-        `commit_edit` describes the arguments.
+        If the manifest `previous` must be kept as a file, that file is staged and added to
+        `staged`. `commit_edit` describes the arguments.
         """
         current = upgrades.upgraded({"format_version": upgrades.FORMAT_VERSION, **content})
         earlier = previous.current if previous else None
@@ -152,9 +153,10 @@ class OutputFolder:
             replaced["path"], staged[name] = name, join(self.staging, name)
             storage.write(staged[name], data)
         current["keep_versions"] = content.get("keep_versions")
-        return upgrades.serialize(
-            current | versions.next_history(earlier, current, action, replaced, purge)
-        )
+        current |= versions.next_history(earlier, current, action, replaced, purge)
+        if restored:
+            current["history"][-1]["restored"] = restored
+        return upgrades.serialize(current)
 
     def commit(self, data: bytes, staged: Mapping[str, str], previous: Manifest | None) -> Manifest:
         """Moves the staged files into place, and then replaces the manifest.
@@ -333,6 +335,7 @@ def commit_edit(
     lease: locking.Lease | None,
     action: str,
     purge: bool = False,
+    restored: int | None = None,
 ) -> Manifest:
     """Commits a command's change as the next version, clears up, and returns the new manifest.
 
@@ -343,12 +346,13 @@ def commit_edit(
         lease: The lease that `editing` has yielded.
         action: The name of the command, which `shardmill versions` shows.
         purge: Whether to delete all earlier versions, however many the data set keeps.
+        restored: The version whose content the commit brings back, if it is a restore.
     """
     if lease:
         lease.check()
     files = dict(staged)
     content = {**content, "run_id": Staging(folder.staging).attempt}
-    data = folder.next_version(content, files, previous, action, purge)
+    data = folder.next_version(content, files, previous, action, purge, restored)
     manifest = folder.commit(data, files, previous)
     folder.tidy(manifest, LOGGED)
     return manifest

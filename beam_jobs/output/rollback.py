@@ -1,4 +1,4 @@
-"""`shardmill rollback`: takes the last append out of a data set again.
+"""Goes back in a data set's history: `rollback` by one append, and `restore` to a kept version.
 
 The data set changes only when its manifest is replaced, as in a job's commit.
 """
@@ -7,20 +7,20 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from beam_jobs.output import input_lists
-from beam_jobs.output.description import in_label_order
-from beam_jobs.output.folder import OutputFolder, editing
+from beam_jobs.output import input_lists, removed_list
+from beam_jobs.output.folder import OutputFolder, commit_edit, editing
 from beam_jobs.output.locking import Lease
 from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.quality_checks import with_warnings
-from schemas.errors import UsageError
+from schemas.errors import JobError, UsageError
 from shardmill import storage
 from shardmill.commands import process
-from shardmill.format import upgrades
+from shardmill.commands.runs import num_records
+from shardmill.errors import VersionError
+from shardmill.format import provenance, versions
 from shardmill.format.manifest import Manifest
 from shardmill.storage import join
 from transforms.staging.folder import Staging
@@ -54,10 +54,11 @@ def rolling_back(path: str) -> Iterator[Rollback]:
     folder, unfinished = OutputFolder(path), join(path, _UNFINISHED_NAME)
     with editing(folder) as (manifest, lease):
         begun = json.loads(storage.read(unfinished)) if storage.exists(unfinished) else None
-        if begun is None or begun == _last_run(manifest):
+        is_there = begun is not None and _is_still_there(begun, manifest)
+        if begun is None or (is_there and begun["number"] == len(manifest.runs)):
             left = _take_out_last_run(folder, manifest, lease, unfinished)
             yield Rollback(manifest.runs[-1], left, was_interrupted=False)
-        elif begun["run"] in manifest.runs[begun["number"] - 1 : begun["number"]]:
+        elif is_there:
             storage.delete(unfinished)
             needed = len(manifest.runs) - begun["number"] + 1
             raise UsageError(
@@ -73,62 +74,126 @@ def rolling_back(path: str) -> Iterator[Rollback]:
             storage.delete(unfinished)
 
 
-def _last_run(manifest: Manifest) -> dict[str, Any]:
-    return {"number": len(manifest.runs), "run": manifest.runs[-1]}
+def restore(path: str, version: int) -> tuple[bool, Manifest]:
+    """Commits a kept version's content as the next version.
+
+    Returns whether the data set changed, and its manifest. It does not change if that version is
+    the current one, or if the last commit has restored it.
+    """
+    folder = OutputFolder(path)
+    with editing(folder) as (manifest, lease):
+        if version in (manifest.version, manifest.history[-1].get("restored")):
+            folder.tidy(manifest, LOGGED)
+            return False, manifest
+        try:
+            entry = manifest.history_entry(version)
+            later = manifest.kept(entry["manifest"]) if entry["manifest"] else manifest
+            wanted = manifest.at_version(version)
+        except VersionError as error:
+            raise UsageError(str(error)) from None
+        if faults := folder.damage(wanted):
+            raise JobError(f"version {version} of {path}: {faults[0]}. Nothing was changed.")
+        folder.repair(manifest)
+        folder.open_staging()
+        staging = Staging(folder.staging)
+        content, staged = _with_first_runs(later, later.current, entry["num_runs"], staging)
+        removed = removed_list.entry_of(manifest) or removed_list.entry_of(later)
+        if removed_list.entry_of(later) not in (None, removed):  # --force may lie between the two
+            both = removed_list.read(manifest) | removed_list.read(later)
+            removed, staged_list = removed_list.stage(both, staging)
+            staged |= staged_list
+        content |= {
+            "contents": content["contents"] | {"removed": removed},
+            "keep_versions": manifest.current["keep_versions"],
+        }
+        done = commit_edit(folder, content, staged, manifest, lease, "restore", restored=version)
+        return True, done
+
+
+def set_keep_versions(folder: OutputFolder, count: int | None, lease: Lease | None) -> None:
+    """Records a new value of `--keep-versions` for a job that has nothing else to commit."""
+    manifest = folder.previous(force=True) if count else None
+    if manifest and manifest.current["keep_versions"] != count:
+        folder.open_staging()
+        content = manifest.current | {"keep_versions": count}
+        commit_edit(folder, content, {}, manifest, lease, "keep")
+
+
+def _is_still_there(begun: Mapping[str, Any], manifest: Manifest) -> bool:
+    """Tells whether the data set has the run that an interrupted rollback set out to take out."""
+    if begun["number"] > len(manifest.runs):
+        return False
+    run = manifest.runs[begun["number"] - 1]  # `remove` and `compact` change its other keys
+    return all(run[key] == begun["run"][key] for key in ("time", "counts", "statistics"))
 
 
 def _take_out_last_run(
     folder: OutputFolder, manifest: Manifest, lease: Lease | None, unfinished: str
 ) -> Manifest:
-    if len(manifest.runs) < 2:
-        cause = (
-            "format 1 does not tell its runs apart"
-            if manifest.runs[0]["time"] is None
-            else "it has only its first run"
-        )
+    if cause := _why_no_rollback(manifest):
         raise UsageError(f"{folder.path} has no append to take out: {cause}.")
     folder.repair(manifest)
     folder.open_staging()
-    staging = Staging(folder.staging)
-    staged: dict[str, str] = {}
-    content = _without_last_run(manifest) | _lists(manifest, staging, staged)
-    content = with_warnings(content | {"run_id": staging.attempt})
+    last = len(manifest.runs) - 1
+    content, staged = _with_first_runs(
+        manifest, _with_last_run_last(manifest), last, Staging(folder.staging)
+    )
+    content["splits"] = {name: s for name, s in content["splits"].items() if s["shards"]}
     if lease:
         lease.check()
-    storage.replace(unfinished, json.dumps(_last_run(manifest)).encode(), folder.staging)
-    left = folder.commit(upgrades.serialize(content), staged, manifest)
-    folder.tidy(left, LOGGED)
-    return left
+    begun = {"number": len(manifest.runs), "run": manifest.runs[-1]}
+    storage.replace(unfinished, json.dumps(begun).encode(), folder.staging)
+    return commit_edit(folder, content, staged, manifest, lease, "rollback")
 
 
-def _without_last_run(manifest: Manifest) -> dict[str, Any]:
-    """Returns the manifest's content with the last run's shards and counts taken out."""
-    *runs, last = manifest.runs
-    before = dict(last["before"])
-    splits = {}
-    for name, features in before.pop("features").items():
+def _why_no_rollback(manifest: Manifest) -> str | None:
+    *earlier, last = manifest.runs
+    number = len(manifest.runs)
+    if not earlier:
+        is_unknown = last["time"] is None
+        return (
+            "format 1 does not tell its runs apart" if is_unknown else "it has only its first run"
+        )
+    if last.get("removed") and not num_records(last):
+        return (
+            f"the last one, run {number}, is removed already. To take out an earlier run, use "
+            "`shardmill remove --run N`"
+        )
+    if provenance.is_mixed(manifest, number - 1):
+        return (
+            "`compact` has merged the last one with other runs. Use `shardmill remove --run "
+            f"{number}`, which also keeps that run's files out of later appends"
+        )
+    if not any(map(num_records, earlier)):
+        return "the records of all earlier runs are removed, so nothing would be left"
+    return None
+
+
+def _with_last_run_last(manifest: Manifest) -> dict[str, Any]:
+    """Returns the manifest's content with the last run's shards at the end of each split."""
+    last, splits = len(manifest.runs) - 1, {}
+    for name, marked in provenance.splits_with_runs(manifest).items():
         split = manifest["splits"][name]
-        added = last["splits"].get(name, {"num_records": 0, "num_shards": 0, "label_counts": {}})
-        labels = Counter(split["label_counts"]) - Counter(added["label_counts"])
-        splits[name] = {
-            "num_records": split["num_records"] - added["num_records"],
-            "features": {feature: split["features"][feature] for feature in features},
-            "shards": split["shards"][: len(split["shards"]) - added["num_shards"]],
-            "label_counts": in_label_order(labels),
-        }
-    counts = {key: count - last["counts"][key] for key, count in manifest["counts"].items()}
-    return manifest.json | before | {"splits": splits, "counts": counts, "runs": runs}
+        own = {shard["path"] for shard in marked["shards"] if shard.get("run") == last}
+        splits[name] = split | {"shards": sorted(split["shards"], key=lambda s: s["path"] in own)}
+    return manifest.current | {"splits": splits}
 
 
-def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict[str, Any]:
-    """Stages the lists of inputs and rejects without the last run's, and returns their entries."""
-    last = len(manifest.runs) - 1
-    files = [file for file in input_lists.read_files(manifest) if file.run < last]
-    data = input_lists.encode_files(files)
-    listed = input_lists.list_entry("inputs", data)
+def _with_first_runs(
+    manifest: Manifest, content: dict[str, Any], count: int, staging: Staging
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Takes all but the first `count` runs off `content`, and stages the lists that change.
+
+    Returns the new content, and the staged path of each new file by its final name.
+    """
+    staged: dict[str, str] = {}
+    if count == len(manifest.runs):
+        return dict(content), staged
+    while len(content["runs"]) > count:
+        content = versions.without_last_run(content)
+    listed = _stage_inputs(manifest, count, staging)
     staged[listed["path"]] = staging.path(listed["path"])
-    storage.write(staged[listed["path"]], data)
-    earlier, now = manifest.runs[-1]["before"]["rejected"], manifest["rejected"]
+    earlier, now = content["rejected"], manifest["rejected"]
     if earlier["path"] and earlier["path"] != now["path"]:
         staged[earlier["path"]] = staging.path(earlier["path"])
         with (
@@ -137,8 +202,12 @@ def _lists(manifest: Manifest, staging: Staging, staged: dict[str, str]) -> dict
         ):
             for line in itertools.islice(lines, earlier["count"]):
                 file.write(line)
-    kept = {
-        kind: [entry for entry in manifest["contents"][kind] if entry["run"] < last]
-        for kind in ("members", "fingerprints")
-    }
-    return {"contents": {"files": listed, **kept}, "inputs": input_lists.manifest_inputs(files)}
+    return with_warnings(content | {"contents": content["contents"] | {"files": listed}}), staged
+
+
+def _stage_inputs(manifest: Manifest, count: int, staging: Staging) -> dict[str, Any]:
+    """Stages the list of the input files of the first `count` runs, and returns its entry."""
+    data = input_lists.encode_files(f for f in input_lists.read_files(manifest) if f.run < count)
+    listed = input_lists.list_entry("inputs", data)
+    storage.write(staging.path(listed["path"]), data)
+    return listed

@@ -14,6 +14,7 @@ from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
 from shardmill.format.manifest import Manifest
 from shardmill.format.split_patterns import TRAINING, is_training, matching
+from shardmill.format.versions import all_warnings
 from transforms.analyze.measurement import Measurement, Measurements
 
 # A run's entry keeps statistics for at most so many channels, or they would fill the manifest.
@@ -149,10 +150,7 @@ def reviewed(
 def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
     """Sets the entry `warnings` to those of the whole data set and those of each of its runs."""
     warnings = [vars(warning) for warning in warnings_of(content)]
-    for number, run in enumerate(content["runs"], start=1):
-        prefix = f"run {number}: " if content["runs"][1:] else ""
-        warnings += [found | {"message": prefix + found["message"]} for found in run["warnings"]]
-    return content | {"warnings": warnings}
+    return content | {"warnings": all_warnings(warnings, content["runs"])}
 
 
 def last_runs_warnings(content: Mapping[str, Any]) -> list[dict[str, Any]]:

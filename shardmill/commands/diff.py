@@ -20,15 +20,34 @@ _Changes = dict[str, dict[str, Any]]
 def main(argv: Sequence[str]) -> int:
     description = "Compare the options, features, classes, counts and statistics of two data sets."
     examples = ["out/june out/july", "out/videos gs://bucket/videos --json"]
+    examples += ["out/videos --version 3", "out/videos --version 3 --version 5"]
     parser = invocation.parser_for("diff", description, examples, bare_files=False)
     parser.add_argument("a", metavar="A", help="a data set's folder or URL")
-    parser.add_argument("b", metavar="B", help="the data set to compare A with")
+    parser.add_argument(
+        "b", metavar="B", nargs="?", help="the data set to compare A with (default: A)"
+    )
+    parser.add_argument(
+        "--version",
+        type=int,
+        action="append",
+        default=[],
+        metavar="N",
+        help="take this version of A; given a second time, it names the version of B",
+    )
     parser.add_argument("--json", action="store_true", help="print every difference, as JSON")
     return invocation.run(parser, argv, _diff)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    found = differences(read_manifest(arguments.a), read_manifest(arguments.b))
+    if len(arguments.version) > 2:
+        raise invocation.WrongUsageError("--version may be given once for A and once for B.")
+    if arguments.b is None and not arguments.version:
+        raise invocation.WrongUsageError("Give a second data set, or --version N.")
+    of_a, of_b, *_ = [*arguments.version, None, None]
+    a, b = read_manifest(arguments.a, of_a), read_manifest(arguments.b or arguments.a, of_b)
+    found = differences(a, b)
+    if arguments.version:
+        found["versions"] = {"a": a.version, "b": b.version}
     print(json.dumps(found) if arguments.json else "\n\n".join(_sections(found)))
     return 0
 
@@ -145,7 +164,10 @@ def _flat_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
 
 def _sections(found: Mapping[str, Any]) -> Iterator[str]:
     """Yields the paragraphs that are printed for the result of `differences`."""
-    yield f"A: {printable(found['a'])}\nB: {printable(found['b'])}"
+    names = {side: printable(found[side]) for side in "ab"}
+    for side, version in found.get("versions", {}).items():
+        names[side] += f", version {version}"
+    yield f"A: {names['a']}\nB: {names['b']}"
     if found["same"]:
         yield "No differences in job, options, features, classes, counts or statistics."
         return

@@ -13,6 +13,7 @@ INSPECTING_COMMANDS = {
     "verify": ("shardmill.commands.verify:main", "check every shard against the manifest"),
     "head": ("shardmill.commands.head:main", "print the first records"),
     "diff": ("shardmill.commands.diff:main", "compare two data sets"),
+    "versions": ("shardmill.commands.versions:main", "list the versions that can be read"),
     "report": (
         "shardmill.commands.report.page:main",
         "write an HTML page with histograms and samples",

@@ -24,14 +24,21 @@ _RUNS_SHOWN = 12
 def main(argv: Sequence[str]) -> int:
     description = "Show splits, counts, sizes, features, ranges, class balance, runs and warnings."
     examples = ["out/videos", "raw/train0000.tfrecord --json"]
-    return invocation.run(invocation.parser_for("info", description, examples), argv, _info)
+    parser = invocation.parser_for("info", description, examples)
+    parser.add_argument("--version", type=int, metavar="N", help="show this version of a data set")
+    return invocation.run(parser, argv, _info)
 
 
 def _info(arguments: argparse.Namespace) -> int:
     found = invocation.resolve(arguments.paths)
+    if arguments.version is not None:
+        if not isinstance(found, Manifest):
+            raise invocation.WrongUsageError("--version is for a data set, and not for bare files.")
+        found = found.at_version(arguments.version)
     if isinstance(found, Manifest):
         keys = ("format_version", "job", "options", "statistics", "classes", "rejected")
         summary = {key: found[key] for key in keys} | {"splits": _splits(found)}
+        summary |= {"dataset_version": found.version}
         summary |= {"runs": found.runs, "warnings": runs.warnings_of(found)}
         print(json.dumps(summary) if arguments.json else "\n\n".join(_sections(found)))
     else:
@@ -76,7 +83,7 @@ def _sections(manifest: Manifest) -> Iterator[str]:
         scaling += " per channel"
     yield printable(
         f"{manifest.folder}: job {manifest['job']}, normalize {scaling}, "
-        f"compression {options['compression']}"
+        f"compression {options['compression']}, version {manifest.version}"
     )
     yield splits_table(manifest.split_sizes())
     if sharing := sharing_text(manifest):
@@ -136,11 +143,13 @@ def _label_counts(manifest: Manifest, labels: Sequence[str]) -> str:
 def _runs(manifest: Manifest) -> str:
     """Returns the table of the latest runs."""
     numbered = list(enumerate(manifest.runs, start=1))
+    removed = [">removed"] if any(run.get("removed") for run in manifest.runs) else []
     rows = [
         (
             number,
             runs.time_text(run),
             f"{runs.num_records(run):,}",
+            *([f"{run.get('removed', 0):,}"] if removed else []),
             runs.drift_text(run),
             runs.warning_codes(run),
         )
@@ -149,7 +158,7 @@ def _runs(manifest: Manifest) -> str:
     heading = "Runs:"
     if len(rows) < len(numbered):
         heading = f"The latest {len(rows)} of {len(numbered):,} runs:"
-    return f"{heading}\n" + table([">run", "time", ">records", "drift", "warnings"], rows)
+    return f"{heading}\n" + table([">run", "time", ">records", *removed, "drift", "warnings"], rows)
 
 
 def _statistics(manifest: Manifest) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from shardmill import storage
 from shardmill.commands.display import printable
-from shardmill.errors import DataLossError
+from shardmill.errors import DataLossError, VersionError
 from shardmill.format.manifest import MANIFEST_NAME, Manifest, read_manifest
 
 HELP_WIDTH = 78
@@ -68,7 +68,7 @@ def run(
         raise
     except (OSError, ValueError, DataLossError, ImportError) as error:
         print(f"{parser.prog}: error: {printable(error)}", file=sys.stderr)
-        return 2 if isinstance(error, WrongUsageError) else 1
+        return 2 if isinstance(error, WrongUsageError | VersionError) else 1
 
 
 def resolve(paths: Sequence[str]) -> Manifest | list[str]:

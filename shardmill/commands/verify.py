@@ -11,12 +11,13 @@ from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.index_check import IndexCheck, indexed_labels
-from shardmill.errors import DataLossError
+from shardmill.errors import DataLossError, VersionError
 from shardmill.format.features import Feature
 from shardmill.format.file_names import TRANSFORM_FILE
 from shardmill.format.hashing import HashedFile
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, Record, read_records
+from shardmill.format.versions import kept_manifests
 
 # The number of records that were read from a file, and a message for each fault.
 _Result = tuple[int, list[str]]
@@ -127,6 +128,27 @@ def _check_file(path: str, num_bytes: int, sha256: str | None) -> Iterator[str]:
         yield f"{path}: missing"
 
 
+def _check_kept_versions(manifest: Manifest) -> Iterator[str]:
+    """Yields a fault for each missing or changed file that only an earlier version needs."""
+    checked = set(manifest.files())
+    for file in kept_manifests(manifest.current):
+        try:
+            kept = manifest.kept(file)
+        except VersionError as error:
+            yield str(error)
+            continue
+        transform = kept["transform"]
+        hashes = {entry["path"]: entry.get("sha256") for entry in kept.lists()}
+        hashes |= {f"{transform['path']}/{n}": e["sha256"] for n, e in transform["files"].items()}
+        hashes |= {shard.path: shard.sha256 for shard in kept.shards}
+        hashes |= {shard.index.path: shard.index.sha256 for shard in kept.shards if shard.index}
+        for name, num_bytes in kept.files().items():
+            if name not in checked:
+                checked.add(name)
+                for fault in _check_file(kept.locate(name), num_bytes, hashes[name]):
+                    yield f"{fault} (version {kept.version} needs it)"
+
+
 def _check_other_files(manifest: Manifest) -> Iterator[str]:
     """Yields the faults of the manifest, the transform and the lists, and names stray shards."""
     yield from manifest.faults()
@@ -140,7 +162,8 @@ def _check_other_files(manifest: Manifest) -> Iterator[str]:
         yield from _check_file(
             manifest.locate(entry["path"]), entry["num_bytes"], entry.get("sha256")
         )
-    listed = manifest.files()
+    yield from _check_kept_versions(manifest)
+    listed = manifest.files() | manifest.kept_files()
     for name in storage.files_under(manifest.folder):
         if invocation.is_shard_name(name) and name not in listed:
             yield f"{manifest.locate(name)}: a stray shard, which the manifest does not list"

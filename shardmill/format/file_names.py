@@ -11,10 +11,10 @@ SHARD = re.compile(rf"(?P<split>.+)/[^/]+-(?P<run>{_DIGEST})-\d{{5,}}-of-\d{{5,}
 TRANSFORM_FILE = re.compile(rf"transform-{_DIGEST}/(transform_fn|(transformed_)?metadata)/.+")
 LIST = re.compile(
     rf"rejected-{_DIGEST}\.jsonl|(inputs|members)-{_DIGEST}\.jsonl\.gz"
-    rf"|fingerprints-{_DIGEST}(-\d+)?\.arrow|removed-{_DIGEST}\.[a-z.]+"
+    rf"|fingerprints-{_DIGEST}(-\d+)?\.arrow|removed-{_DIGEST}\.hashes"
     rf"|version-\d+-{_DIGEST}\.json"
 )
-INDEX = re.compile(rf"{INDEX_FOLDER}/.+-\d{{5,}}-of-\d{{5,}}\.index")
+INDEX = re.compile(rf"{INDEX_FOLDER}/.+-\d{{5,}}-of-\d{{5,}}\.(index|runs)")
 
 
 def index_of(shard: str) -> str:

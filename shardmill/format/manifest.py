@@ -6,6 +6,7 @@ import functools
 import gzip
 import hashlib
 import json
+import numbers
 import os
 import posixpath
 import zlib
@@ -129,6 +130,8 @@ class Manifest(Mapping[str, Any]):
 
     def at_version(self, version: int) -> "Manifest":
         """Returns the manifest of a version in this one's history, or raises `VersionError`."""
+        if isinstance(version, bool) or not isinstance(version, numbers.Integral):
+            raise VersionError(f"version must be a whole number, and it is {version!r}.")
         if version == self.version:
             return self
         entry = self.history_entry(version)
@@ -149,7 +152,7 @@ class Manifest(Mapping[str, Any]):
                 f"version {version} of {self.folder} is gone. {kept} To keep more versions from "
                 "now on, run the job with --keep-versions N."
             )
-        raise VersionError(f"{self.folder} has no version {version!r}. {kept}")
+        raise VersionError(f"{self.folder} has no version {version}. {kept}")
 
     def kept(self, file: Mapping[str, Any]) -> "Manifest":
         """Reads an earlier manifest from the file that the history names for it."""
@@ -224,10 +227,12 @@ class Manifest(Mapping[str, Any]):
         return sizes | {entry["path"]: entry["num_bytes"] for entry in self.lists()}
 
     def lists(self) -> list[dict[str, Any]]:
-        """Returns the entries of the files that list rejects, inputs, what was removed and so on."""
+        """Returns the entries of the files that list rejects, inputs, removals and the like."""
         contents = self.current["contents"]
         entries = [self["rejected"], contents["files"], *contents["members"]]
         entries += [*contents["fingerprints"], contents.get("removed")]
+        shards = (shard for split in self["splits"].values() for shard in split["shards"])
+        entries += {s["runs"]["path"]: s["runs"] for s in shards if "runs" in s}.values()
         return [entry for entry in entries if entry and entry["path"]]
 
     @property

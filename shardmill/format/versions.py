@@ -36,7 +36,7 @@ def next_history(
         previous: The manifest that the commit replaces, with all keys of the current format.
         content: The new manifest. If it has no `keep_versions`, that of `previous` holds.
         action: What the commit does, such as `append`.
-        replaced: The entry of the file that `previous` can be kept in, or None if it cannot be kept.
+        replaced: The entry of the file that `previous` is kept in, or None if it is not kept.
         purge: Whether all earlier versions go.
     """
     number = previous["dataset_version"] + 1 if previous else 1
@@ -84,7 +84,7 @@ def numbers_text(history: Sequence[_Content]) -> str:
 def worked_out(later: _Content, entry: _Content, history: Sequence[_Content]) -> dict[str, Any]:
     """Returns the manifest of the version of `entry`, from a manifest that has only been added to.
 
-    The lists of inputs and of rejected records stay the later ones, which begin with this version's.
+    The lists of inputs and of rejected records stay the later ones, which include this version's.
     """
     content = dict(later)
     while len(content["runs"]) > entry["num_runs"]:

@@ -6,7 +6,7 @@ The sample of a split reaches from its first shard to its last, so that it cover
 import colorsys
 import dataclasses
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from shardmill.commands.info import class_name
 from shardmill.commands.report import charts
 from shardmill.commands.report.charts import as_html, table
+from shardmill.format import provenance
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.format.split_patterns import is_training, training_first
@@ -56,13 +57,13 @@ def sample_splits(manifest: Manifest) -> dict[str, list[Sample]]:
 
     The training splits come first, so that training has the same colour in every report.
     """
-    run_of_shard: dict[str, list[int]] = defaultdict(list)
-    for number, run in enumerate(manifest.runs, start=1):
-        for name, added in run["splits"].items():
-            run_of_shard[name] += [number] * added["num_shards"]
+    entries = {name: s["shards"] for name, s in provenance.splits_with_runs(manifest).items()}
     share = min(1, _FULL_SPLITS / max(len(manifest.splits), 1))
     return {
-        name: list(_sample_split(manifest, manifest.splits[name], run_of_shard[name], share))
+        name: sorted(
+            _sample_split(manifest, manifest.splits[name], entries[name], share),
+            key=lambda sample: sample.run,
+        )
         for name in training_first(manifest.splits)
     }
 
@@ -82,7 +83,7 @@ def split_groups(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _sample_split(
-    manifest: Manifest, split: Split, runs: Sequence[int], share: float
+    manifest: Manifest, split: Split, entries: Sequence[Mapping[str, Any]], share: float
 ) -> Iterator[Sample]:
     """Yields the first records of shards from all over the split.
 
@@ -90,7 +91,7 @@ def _sample_split(
     shard. They say nothing about the shards of other runs.
 
     Args:
-        runs: The number of the run that wrote each shard.
+        entries: The manifest's entry of each shard, which says what runs wrote it.
         share: The fraction of a full sample that this split gets.
     """
     if not split.num_records:
@@ -104,8 +105,9 @@ def _sample_split(
         # Where lengths vary, the first record may be far shorter than the rest, and `count` is then
         # too high. So each shard also stops at twice its share of the values.
         left = 2 * values * quota / quotas.total()
-        for example in shard_examples(manifest, split, split.shards[index], quota):
-            yield Sample(runs[index], example)
+        runs = provenance.record_runs(manifest.folder, entries[index])
+        for run, example in zip(runs, shard_examples(manifest, split, split.shards[index], quota)):
+            yield Sample(int(run) + 1, example)
             left -= _num_values(example)
             if left <= 0:
                 break
