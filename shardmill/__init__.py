@@ -8,7 +8,7 @@ tf.Transform, and only `load` imports TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shardmill.errors import DataLossError, ManifestError
+from shardmill.errors import DataLossError, ManifestError, VersionError
 
 if TYPE_CHECKING:
     from shardmill.format.manifest import read_manifest
@@ -28,6 +28,7 @@ __all__ = [
     "Follower",
     "ManifestError",
     "Record",
+    "VersionError",
     "class_weights",
     "iter_examples",
     "iter_records",

@@ -1,14 +1,17 @@
 """`iter_examples`, which streams a data set as NumPy arrays without TensorFlow."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill import storage
-from shardmill.format.manifest import Manifest, Shard, Split
+from shardmill.errors import VersionError
+from shardmill.format.manifest import Manifest, Shard, Split, read_manifest
 from shardmill.reading.arrays import ArrayOptions, decode_batch, decode_examples
 from shardmill.reading.options import one_or_several
 from shardmill.reading.order import Stream
@@ -21,12 +24,15 @@ from shardmill.reading.subsets import WorkerPart, index_and_count
 _PARSE_RECORDS = 32
 _PARSE_BYTES = 1 << 20
 
+_STATE_KEYS = ("version", "records", "seed", "window", "epoch", "position", "arguments")
+
 
 @one_or_several
 def iter_examples(
     path: storage.PathLike,
     split: str,
     *,
+    version: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = False,
     seed: int | None = None,
@@ -57,6 +63,8 @@ def iter_examples(
         path: The data set's folder or URL.
         split: A split's name, a pattern such as `train/*`, a slice such as `train[:90%]`, or
             several of these joined by `+`. A list of such strings gives a list of iterators.
+        version: The number of the data set's version to read, as `shardmill versions` lists them.
+            By default the newest version is read.
         batch_size: The number of records in a batch, or None for single examples.
         shuffle: Whether to shuffle the shards and the records, differently in each epoch.
         seed: Fixes the shuffling, the sampling, the crops and the flips. If none is given, a seed
@@ -64,8 +72,8 @@ def iter_examples(
         repeat: The number of epochs, or None to repeat for ever.
         epoch: The number of the first epoch. With a seed, each epoch has its own fixed order.
         position: The number of examples to skip. The iterator's `position` counts the examples that
-            it has given, and a new call with the same arguments and that `position` continues
-            there.
+            it has given. A new call with that `position` continues there only if it has the same
+            arguments and reads the same `version`, so prefer the iterator's `state_dict`.
         drop_remainder, features, classes, shard, equal_parts, as_supervised, one_hot, num_classes,
             channel_axis, max_frames, temporal_samples, temporal_crop, augment, shuffle_buffer:
             These mean the same as in `shardmill.load`.
@@ -74,6 +82,7 @@ def iter_examples(
         for batch in shardmill.iter_examples("out/har", "train", batch_size=32, shuffle=True):
             print(batch["acc"].shape, batch["label"])
     """
+    reopen = functools.partial(iter_examples, **locals())  # So far, the locals are the arguments.
     for name, count in {"batch_size": batch_size, "repeat": repeat}.items():
         if count is not None:
             require_count(name, count)
@@ -84,7 +93,7 @@ def iter_examples(
             "A shuffled iterator can resume at a position only with its seed. Pass the first "
             "iterator's seed as seed=."
         )
-    selection = select(path, split, features, shard, equal_parts, classes)
+    selection = select(path, split, features, shard, equal_parts, classes, version)
     options = ArrayOptions(
         selection,
         features_given=features is not None,
@@ -107,9 +116,29 @@ def iter_examples(
     if shuffle:
         window = selection.buffer_size(shuffle_buffer)
         stream = dataclasses.replace(stream, lanes=selection.lanes, seed=seed, window=window)
-    worker, _ = index_and_count(shard or (0, 1))
+    worker, num_workers = index_and_count(shard or (0, 1))
+    arguments = {
+        "split": split,
+        "classes": None
+        if classes is None
+        else [c if isinstance(c, str) else int(c) for c in classes],
+        "shard": [worker, num_workers],
+        "equal_parts": bool(equal_parts),
+        "shuffle": bool(shuffle),
+        "shuffle_buffer": int(shuffle_buffer) if shuffle and shuffle_buffer else None,
+    }
     return Examples(
-        options, stream, seed, position, epoch, repeat, batch_size, drop_remainder, worker
+        options,
+        stream,
+        seed,
+        position,
+        epoch,
+        repeat,
+        batch_size,
+        drop_remainder,
+        worker,
+        arguments,
+        reopen,
     )
 
 
@@ -131,6 +160,8 @@ class Examples(Iterator[Any]):
     """The iterator that `iter_examples` returns.
 
     A pickled or forked copy continues from the same position, independently of the original.
+    `state_dict` and `load_state_dict` save and restore that position, and are the methods that
+    torchdata's `StatefulDataLoader` calls.
 
     Attributes:
         seed: The seed that was given or drawn, or None if nothing is random.
@@ -146,11 +177,65 @@ class Examples(Iterator[Any]):
     _batch_size: int | None = None
     _drop_remainder: bool = False
     _worker: int = 0
+    # The arguments that decide which records come in which order, as JSON values.
+    _arguments: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    # Calls `iter_examples` as it was called for this iterator, except for the given arguments.
+    _reopen: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self._start = self.position
         # The generator that is reading, with the id of the process that started it.
         self._running: tuple[int, Iterator[tuple[int, Any]]] | None = None
+
+    @property
+    def version(self) -> int:
+        """The number of the data set's version that the iterator reads."""
+        return self._options.selection.manifest.version
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the place that the iterator has reached, as a small dict of plain JSON values."""
+        return {
+            "version": self.version,
+            "records": self._options.selection.digest,
+            "seed": self.seed,
+            "window": int(self._stream.window),
+            "epoch": int(self._epoch),
+            "position": int(self.position),
+            "arguments": copy.deepcopy(self._arguments),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues from a state that `state_dict` has returned, also in another process.
+
+        The state's version, seed, epoch and position replace those of this iterator. So it gives
+        the records that the saved iterator would have given, even if the data set has changed.
+
+        Raises:
+            ValueError: The state was saved by an iterator with other arguments.
+            VersionError: The data set no longer has the records on which the state was saved.
+        """
+        state, selection = state_dict, self._options.selection
+        _check_state(state, self._arguments)
+        # A later version may have the very same records, and then the saved one is not needed.
+        version = self.version if state["records"] == selection.digest else state["version"]
+        place = {name: state[name] for name in ("epoch", "position")}
+        seed = self.seed if state["seed"] is None else state["seed"]
+        remedy = "To train on the data set as it is now, start the epoch again without the state."
+        assert self._reopen
+        try:
+            resumed = self._reopen(
+                version=version, seed=seed, shuffle_buffer=state["window"], **place
+            )
+        except VersionError as error:
+            raise VersionError(f"The state cannot be resumed: {error} {remedy}") from None
+        folder, digest = selection.manifest.folder, resumed._options.selection.digest
+        if digest != state["records"] and not _was_indexed_after(folder, version):
+            raise VersionError(
+                f"Version {version} of {folder} does not have the records on "
+                "which the state was saved. The state belongs to another data set, or this one "
+                f"was written afresh. {remedy}"
+            )
+        vars(self).update(vars(resumed), _arguments=self._arguments, _reopen=self._reopen)
 
     def __len__(self) -> int:
         """Returns the number of examples or batches from the starting position to the end."""
@@ -179,6 +264,29 @@ class Examples(Iterator[Any]):
             raise
         self.position += count
         return element
+
+
+def _check_state(state: Any, arguments: Mapping[str, Any]) -> None:
+    """Raises `ValueError` unless `state` was saved by an iterator with these arguments."""
+    is_whole = isinstance(state, Mapping) and all(key in state for key in _STATE_KEYS)
+    if not (is_whole and isinstance(state["arguments"], Mapping)):
+        raise ValueError(
+            "load_state_dict needs a dict from the iterator's state_dict, which has the keys "
+            f"{', '.join(_STATE_KEYS)}."
+        )
+    for name, value in arguments.items():
+        if (saved := state["arguments"].get(name)) != value:
+            raise ValueError(
+                f"The state was saved with {name}={saved!r}, and this iterator has "
+                f"{name}={value!r}, so records would be repeated or lost. Resume with the same "
+                "arguments, and give each rank and worker the state that it saved."
+            )
+
+
+def _was_indexed_after(folder: str, version: int) -> bool:
+    """Tells whether `shardmill index` may have changed a version's shards, but not its records."""
+    history = read_manifest(folder).history
+    return any(entry["action"] == "index" and entry["version"] > version for entry in history)
 
 
 def _elements(start: Examples) -> Iterator[tuple[int, Any]]:

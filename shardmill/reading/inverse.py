@@ -13,7 +13,9 @@ from shardmill.format.features import Feature
 from shardmill.format.manifest import read_manifest
 
 
-def unscale(path: storage.PathLike, values: Mapping[str, Any]) -> dict[str, Any]:
+def unscale(
+    path: storage.PathLike, values: Mapping[str, Any], *, version: int | None = None
+) -> dict[str, Any]:
     """Undoes a data set's `--normalize`, and returns the values in the units of its statistics.
 
     Padding and no-data stay zero. If `values` includes a feature's length feature, the length says
@@ -24,12 +26,13 @@ def unscale(path: storage.PathLike, values: Mapping[str, Any]) -> dict[str, Any]
         path: The data set's folder or URL.
         values: An example or a batch, as a dict of arrays or tensors. Normalized features come back
             as float32, and all others come back unchanged.
+        version: The number of the data set's version. By default it is the newest.
 
     Example:
         example = next(shardmill.iter_examples("out/har", "train"))
         acceleration = shardmill.unscale("out/har", example)["acc"]
     """
-    manifest = read_manifest(path)
+    manifest = read_manifest(path, version=version)
     normalization = manifest["transform"]["normalization"]
     features = manifest.features
     result = dict(values)
@@ -67,13 +70,16 @@ def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: An
     return given.with_flat_values(restored) if is_ragged else restored
 
 
-def original_class_ids(path: storage.PathLike, labels: Any) -> np.ndarray:
+def original_class_ids(
+    path: storage.PathLike, labels: Any, *, version: int | None = None
+) -> np.ndarray:
     """Returns the ids that labels have in the source's class list, as an int64 array.
 
     Args:
         path: The data set's folder or URL.
         labels: Labels or predicted class indices, as whole numbers in any shape. The label -1 stays
             -1.
+        version: The number of the data set's version. By default it is the newest.
 
     Raises:
         ValueError: The data set has no class ids of its own, or a label is out of range.
@@ -82,7 +88,7 @@ def original_class_ids(path: storage.PathLike, labels: Any) -> np.ndarray:
         example = next(shardmill.iter_examples("out/tiles", "eval"))
         ids = shardmill.original_class_ids("out/tiles", example["labels"])
     """
-    class_ids = read_manifest(path).json.get("class_ids")
+    class_ids = read_manifest(path, version=version).json.get("class_ids")
     if class_ids is None:
         raise ValueError(
             f"{path} has no class ids of its own. Its labels already are the ids of the source."

@@ -292,6 +292,8 @@ def write_geotiff(
     data_set: storage.PathLike,
     batches: Iterable[Mapping[str, Any]] | Mapping[str, Any],
     path: storage.PathLike,
+    *,
+    version: int | None = None,
 ) -> None:
     """Writes tiles of labels or of probabilities as one GeoTIFF.
 
@@ -308,6 +310,7 @@ def write_geotiff(
             They are averaged where tiles overlap, and the most probable class is written.
         path: The local file to write. An existing file is replaced only once the new one is
             complete. Meanwhile the tiles are kept in a temporary folder beside it.
+        version: The number of the data set's version. By default it is the newest.
 
     Raises:
         ValueError: The tiles have several reference systems, are not on one grid, or span more than
@@ -328,7 +331,7 @@ def write_geotiff(
         raise FileNotFoundError(
             f"{target} cannot be written, because {target.parent} is not a folder."
         )
-    manifest = read_manifest(data_set)
+    manifest = read_manifest(data_set, version=version)
     options, scenes = manifest.json.get("options", {}), None
     if options.get("pad_edges"):
         stride = options.get("tile_stride") or options["tile_size"]

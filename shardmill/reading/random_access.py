@@ -23,6 +23,7 @@ def source(
     path: storage.PathLike,
     split: str,
     *,
+    version: int | None = None,
     features: Sequence[str] | None = None,
     classes: Sequence[int | str] | None = None,
     as_supervised: bool = False,
@@ -42,6 +43,8 @@ def source(
         path: The data set's folder or URL.
         split: A split's name, a pattern such as `train/*`, a slice such as `train[:90%]`, or
             several of these joined by `+`. A list of such strings gives a list of sources.
+        version: The number of the data set's version to read, as `shardmill versions` lists them.
+            By default the newest version is read.
         features, classes, as_supervised, one_hot, num_classes, channel_axis, max_frames,
             temporal_samples, temporal_crop, augment: These mean the same as in `shardmill.load`.
         seed: Without a seed, the chosen steps and the flips differ each time an example is read.
@@ -52,7 +55,7 @@ def source(
         examples = shardmill.source("out/har", "train")
         print(len(examples), examples[0]["label"])
     """
-    selection = select(path, split, features, classes=classes)
+    selection = select(path, split, features, classes=classes, version=version)
     selection.warn_if_unindexed()
     options = ArrayOptions(
         selection,
@@ -83,6 +86,11 @@ class Source:
         self._starts = [0, *itertools.accumulate(map(len, self._slices))]
         self.seed = seed
         self.epoch = epoch
+
+    @property
+    def version(self) -> int:
+        """The number of the data set's version that the source reads."""
+        return self._options.selection.manifest.version
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
+import json
 import logging
 import posixpath
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ import numpy as np
 
 from shardmill import storage
 from shardmill.errors import DataLossError
-from shardmill.format.features import Feature, label_among
+from shardmill.format.features import Feature, features_to_json, label_among
 from shardmill.format.index import lists_labels
 from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading import order, subsets
@@ -56,6 +58,16 @@ class Selection:
     @functools.cached_property
     def num_records(self) -> int:
         return sum(map(len, self.slices))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Identifies the records, their order and their scaling, wherever the data set lies."""
+        hashes = {self.manifest.locate(shard.path): shard.sha256 for shard in self.manifest.shards}
+        described = [features_to_json(self.features), self.first_run, self.cycle_length]
+        for part in self.slices:
+            only = None if part.only is None else part.only.tolist()
+            described.append([hashes[part.path], int(part.start), int(part.stop), only])
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def label(self) -> Feature | None:
@@ -117,13 +129,14 @@ def select(
     shard: subsets.WorkerPart | None = None,
     equal_parts: bool = False,
     classes: Sequence[int | str] | None = None,
+    version: int | None = None,
 ) -> Selection:
     """Reads the manifest, finds the records to read, and checks the sizes of their shards.
 
     The slices in `split` are applied first, then `classes`, and last the worker's `shard`. The
     arguments mean the same as in `shardmill.load`.
     """
-    manifest = read_manifest(path)
+    manifest = read_manifest(path, version=version)
     if fault := next(manifest.count_faults(), None):
         raise DataLossError(manifest.folder, fault)
     chosen = resolve_splits(manifest, split)

@@ -99,7 +99,11 @@ def check_size(part: Slice) -> None:
 
 
 def missing_shard_error(part: Slice) -> DataLossError:
-    return DataLossError(part.path, "the manifest lists this shard, and it is missing")
+    return DataLossError(
+        part.path,
+        "the manifest lists this shard, and it is missing. If the data set was changed while it "
+        "was being read, open it again. --keep-versions keeps the files of earlier versions.",
+    )
 
 
 def read_slice(

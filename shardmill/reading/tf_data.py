@@ -34,6 +34,7 @@ def load(
     path: storage.PathLike,
     split: str,
     *,
+    version: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = False,
     seed: int | None = None,
@@ -67,6 +68,8 @@ def load(
         split: A split's name, a pattern such as `train/*`, which mixes the splits that it matches,
             a slice such as `train[:90%]`, or several of these joined by `+`. A list of such strings
             gives a list of datasets.
+        version: The number of the data set's version to read, as `shardmill versions` lists them.
+            By default the newest version is read.
         batch_size: The number of records in a batch, or None for single examples. In a batch, a
             feature whose length varies is a ragged tensor.
         shuffle: Whether to shuffle the shards and the records, differently in each epoch.
@@ -122,7 +125,7 @@ def load(
     if epoch and seed is not None:
         # Each later epoch gets a seed of its own, which has 31 bits.
         seed = int(np.random.PCG64([int(seed) % 2**64, epoch]).random_raw() >> 33)
-    selection = select(path, split, features, shard, equal_parts, classes)
+    selection = select(path, split, features, shard, equal_parts, classes, version)
     options = ExampleOptions(
         selection,
         features_given=features is not None,

@@ -15,7 +15,11 @@ from shardmill.reading.subsets import has_multi_label_record
 
 @one_or_several
 def class_weights(
-    path: storage.PathLike, split: str, *, classes: Sequence[int | str] | None = None
+    path: storage.PathLike,
+    split: str,
+    *,
+    classes: Sequence[int | str] | None = None,
+    version: int | None = None,
 ) -> dict[int, float]:
     """Returns a weight for every label, in the form that Keras's `class_weight` takes.
 
@@ -28,6 +32,7 @@ def class_weights(
             of dicts.
         classes: The labels or names of the classes to keep. They are renumbered in this order, as
             in `shardmill.load`.
+        version: The number of the data set's version. By default it is the newest.
 
     Warns:
         UserWarning: Some records have several labels. Keras gives each record one weight, so
@@ -37,7 +42,7 @@ def class_weights(
         dataset = shardmill.load("out/har", "train", batch_size=32, as_supervised=True)
         model.fit(dataset, class_weight=shardmill.class_weights("out/har", "train"))
     """
-    selection = select(path, split, None, classes=classes)
+    selection = select(path, split, None, classes=classes, version=version)
     label, count = selection.label, selection.num_classes
     if not label or not count:
         raise ValueError(f"class_weights needs labels, and {split!r} has none.")
@@ -59,7 +64,14 @@ def class_weights(
         counts = _renumbered(_counts_from_indexes(selection), selection)
     else:
         counts = np.zeros(count, np.int64)
-        batches = iter_examples(path, split, features=[label.name], classes=classes, batch_size=64)
+        batches = iter_examples(
+            path,
+            split,
+            features=[label.name],
+            classes=classes,
+            batch_size=64,
+            version=selection.manifest.version,
+        )
         for batch in batches:
             labels = np.concatenate([np.ravel(row) for row in batch[label.name]])
             counts += _count_labels(labels, count)

@@ -14,6 +14,19 @@ synthetic.write_videos(folder / "in", 1, 131, frames=(11, 15), num_classes=6)
 beam_jobs.run("yt8m", input=folder / "in", output=folder / "out", views="all", num_shards=3)
 """
 
+APPEND = """
+import pathlib, shutil, sys
+import beam_jobs
+from tests.inputs import write_videos
+folder = pathlib.Path(sys.argv[1])
+options = dict(input=folder / "in", output=folder / "out", views="all", num_shards=3)
+write_videos(folder / "in/train0.tfrecord", 131)
+beam_jobs.run("yt8m", **options)
+shutil.copytree(folder / "out", folder / "earlier")
+write_videos(folder / "in/train1.tfrecord", 40, first=200)
+beam_jobs.run("yt8m", append=True, **options)
+"""
+
 
 @pytest.fixture(scope="session")
 def full_python(request):
@@ -30,6 +43,14 @@ def videos(full_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("videos")
     subprocess.run([full_python, "-c", WRITE, folder], cwd=ROOT, check=True, timeout=300)
     return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def appended(full_python, tmp_path_factory):
+    """Returns a data set of 131 videos, and the same data set after 40 more were appended."""
+    folder = tmp_path_factory.mktemp("appended")
+    subprocess.run([full_python, "-c", APPEND, folder], cwd=ROOT, check=True, timeout=300)
+    return folder / "earlier", folder / "out"
 
 
 @pytest.fixture

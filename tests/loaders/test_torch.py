@@ -1,9 +1,12 @@
 import dataclasses
+import itertools
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardmill
 from tests.loaders.batches import checked_ids
@@ -53,7 +56,7 @@ class Videos(IterableDataset):
             shuffle=True,
             seed=1,
             epoch=self.epoch,
-            shard=[(self.rank, 2), (worker.id, worker.num_workers)],
+            shard=[(self.rank, 2), (worker.id, worker.num_workers) if worker else (0, 1)],
             equal_parts=self.equal_parts,
         )
 
@@ -78,3 +81,26 @@ def test_each_epoch_has_its_own_order_however_the_workers_start(videos, stored):
     later = streamed(Videos(videos, 0, epoch=1), stored)
     assert later != streamed(Videos(videos, 0), stored)
     assert later == streamed(Videos(videos, 0, epoch=1), stored, "spawn")
+
+
+@pytest.mark.parametrize(("workers", "done"), [(0, 3), (2, 0), (2, 3), (2, 5)])
+def test_a_stateful_loader_finishes_its_epoch_after_an_append(appended, workers, done):
+    def loader(path, rank):
+        data_set = Videos(path, rank, equal_parts=False)
+        return StatefulDataLoader(data_set, batch_size=None, num_workers=workers)
+
+    def ids(batches):
+        return [name for batch in batches for name in batch["id"]]
+
+    earlier, later = appended
+    seen = []
+    for rank in (0, 1):
+        before, after = loader(earlier, rank), loader(later, rank)
+        batches = iter(before)
+        seen += ids(itertools.islice(batches, done))
+        after.load_state_dict(json.loads(json.dumps(before.state_dict())))
+        rest = ids(after)
+        assert rest == ids(batches)
+        seen += rest
+    assert len(seen) == len(set(seen)) == 131
+    assert len(ids(after)) == 85  # The next epoch has the appended videos.

@@ -33,22 +33,33 @@ class ReadDataset(beam.PTransform):
         path: The data set's folder or URL. Its manifest is read when the pipeline is built.
         split: The name of a split, or a pattern such as `train*`. By default all splits are read.
         features: The names of the features to read. By default all features are read.
+        version: The number of the data set's version to read, as `shardmill versions` lists them.
+            By default the newest version is read.
     """
 
     def __init__(
-        self, path: PathLike, split: str | None = None, *, features: Sequence[str] | None = None
+        self,
+        path: PathLike,
+        split: str | None = None,
+        *,
+        features: Sequence[str] | None = None,
+        version: int | None = None,
     ) -> None:
         super().__init__()
         self._path = storage.absolute(os.fspath(path))
         self._split = split
         self._features = features
+        self._version = version
 
     def expand(self, begin: Any) -> beam.PCollection:
-        manifest = read_manifest(self._path)
+        manifest = read_manifest(self._path, version=self._version)
         names = list(manifest.splits)
         if self._split is not None:  # if nothing matches, `select` raises the error
             names = split_patterns.matching(self._split, names) or [self._split]
-        selections = {name: select(self._path, name, self._features, None) for name in names}
+        selections = {
+            name: select(self._path, name, self._features, version=manifest.version)
+            for name in names
+        }
         # The selections go into the pipeline's graph, which the whole manifest would swell.
         bare_manifest = dataclasses.replace(manifest, json={}, splits={})
         shards, for_workers, groups = [], {}, {}
