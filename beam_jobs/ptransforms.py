@@ -19,7 +19,7 @@ from beam_jobs.launch.execution import shared_temp_dir
 from beam_jobs.launch.planning import plan_input
 from beam_jobs.launch.preparing import RunSetup, prepare
 from beam_jobs.launch.settings import Settings
-from beam_jobs.output import locking
+from beam_jobs.output import locking, removed_list
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.placing import Placing
 from beam_jobs.review.quality_checks import last_runs_warnings
@@ -223,11 +223,14 @@ class WriteDataset(Rejecting):
         )
         with s3_options.configured(pipeline.options.get_all_options(drop_default=True)):
             _data_set_to_replace(folder, self._job.overwrite, self._job.force)  # to fail early
-            setup = RunSetup.of(prepare(job, notice=lambda text: None), staging)
+            run = prepare(job, notice=lambda text: None, keeps_removed_out=not self._job.force)
+            setup = RunSetup.of(run, staging)
         if for_dask_workers:
             for_dask_workers.add_staging(staging)
 
-        begin = beam.Map(_open_output, setup, self._job.overwrite, self._job.force)
+        begin = beam.Map(
+            _open_output, setup, self._job.overwrite, self._job.force, run.removed_entry
+        )
         publisher = beam.pvalue.AsSingleton(pipeline | beam.Impulse() | "OpenOutput" >> begin)
         decoded = records | StageRecords(
             setup.stages.decode, setup.planned, publisher, spills=bool(for_dask_workers)
@@ -262,11 +265,14 @@ def _leaving_no_trace(temp_dir: str) -> Iterator[None]:
         storage.remove_empty_folders(existing, [os.path.relpath(temp_dir, existing)])
 
 
-def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool) -> Any:
+def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool, removed: Any) -> Any:
     """The pipeline's first step on the output. It returns the publisher for the last step.
 
     Nothing could release a lock if the pipeline failed, so the lock is held only here and while
     publishing. The publisher refuses an output that has changed in between.
+
+    Args:
+        removed: The entry of the list of what was removed, as it was when the pipeline was built.
     """
     folder, control = setup.folder, RunControl(setup.staging)
     with locking.locked(folder.path):
@@ -279,6 +285,11 @@ def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool) -> Any:
                 "its pipeline when it ends, so call no run() inside one."
             )
         previous = _data_set_to_replace(folder, overwrite, force)
+        if not force and previous and removed_list.entry_of(previous) != removed:
+            raise JobError(
+                f"the list of what was removed from {folder.path} has changed since this pipeline "
+                "was built, so nothing is published. Build the pipeline again."
+            )
         if not control.has_claim():  # a runner may repeat this step while the others work
             folder.repair(previous)
             setup.open_staging()

@@ -6,14 +6,15 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import shardmill
 from beam_jobs.definition import JobDefinition
-from beam_jobs.launch import planning, reference
+from beam_jobs.launch import leaving_out, planning, reference
 from beam_jobs.launch.reruns.decision import Decision, RerunState, decide
-from beam_jobs.launch.reruns.gathering import gather_state, known_member_keys
+from beam_jobs.launch.reruns.gathering import gather_state, in_little_memory, known_member_keys
 from beam_jobs.launch.settings import Settings, with_defaults_filled_in
-from beam_jobs.output import input_lists
+from beam_jobs.output import input_lists, removed_list
 from beam_jobs.output.description import Review
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.locking import Lease
@@ -31,6 +32,7 @@ from transforms.analyze.analysis import NewTransform, StagedTransform
 from transforms.analyze.measurement import MeasureRecords
 from transforms.decode import fingerprints
 from transforms.decode.decoder import Plan
+from transforms.decode.removed import FILES_LEFT_OUT, Removed
 from transforms.decode.stage import Decode, RejectLimit
 from transforms.decode.tally import Planned
 from transforms.io.packed import known_members
@@ -55,6 +57,8 @@ class PreparedRun:
         previous: The data set that is in the output folder, if there is one.
         reference: The data set whose statistics the run takes, by `--append` or `--transform-from`.
         baseline: What the new records are compared with for drift, if there is a reference.
+        removed: What was removed from `previous` and stays out. It is empty with `--force`.
+        num_removed_files: How many input files are left out for that reason.
     """
 
     job: JobDefinition
@@ -66,6 +70,13 @@ class PreparedRun:
     plan: Plan
     state: RerunState
     decision: Decision
+    removed: Removed
+    num_removed_files: int
+
+    @property
+    def removed_entry(self) -> dict[str, Any] | None:
+        """The manifest's entry for `removed`, which the run carries on."""
+        return removed_list.entry_of(self.previous) if self.removed else None
 
     @property
     def intact_previous(self) -> Manifest | None:
@@ -84,12 +95,20 @@ class PreparedRun:
     @property
     def notes(self) -> dict[str, int]:
         """The counts for the summary that planning already knows."""
-        young = self.state.young_paths
-        return {"files younger than --min-age": len(young)} if young else {}
+        notes = {
+            "files younger than --min-age": len(self.state.young_paths),
+            FILES_LEFT_OUT: self.num_removed_files,
+        }
+        return {what: count for what, count in notes.items() if count}
 
 
-def prepare(job: JobDefinition, notice: Callable[[str], None]) -> PreparedRun:
+def prepare(
+    job: JobDefinition, notice: Callable[[str], None], keeps_removed_out: bool = False
+) -> PreparedRun:
     """Resolves the options, lists the input, and decides what to do about an existing data set.
+
+    Args:
+        keeps_removed_out: Whether what was removed stays out even if the job has `force`.
 
     Raises:
         JobError: The run is refused, or there is no input.
@@ -106,13 +125,19 @@ def prepare(job: JobDefinition, notice: Callable[[str], None]) -> PreparedRun:
         notice(text)
     if not plan.sources and not plan.parts:
         raise JobError(f"{first_few(settings.input)}: there is no input that this job can use.")
-    seen = input_lists.read_files(intact) if intact and settings.min_age else []
+    seen = input_lists.iter_files(intact) if intact and settings.min_age else ()
     plan, young = planning.without_young_files(plan, job.is_too_young, seen, settings.append)
     if young:
         notice(f"{counted(len(young), 'file')} left for the next run: {first_few(young)}")
 
     state = gather_state(settings, plan, folder, previous, job.takes, young)
     decision = decide(previous, plan, settings, state)
+    removed = removed_list.read(previous if keeps_removed_out or not settings.force else None)
+    num_removed = 0
+    if previous and removed and decision.sources:
+        earlier_schema = Schema.from_json(previous["schema"])
+        leaving_out.check_records_are_named(removed, earlier_schema, decision.schema)
+        decision, num_removed = leaving_out.without_removed_files(decision, plan, removed)
     for text in decision.notices:
         notice(text)
     if intact and decision.action == "write" and not taken_from and _scales_values(intact):
@@ -121,7 +146,20 @@ def prepare(job: JobDefinition, notice: Callable[[str], None]) -> PreparedRun:
             f"fit the new one. To keep the scaling, stop now and add --transform-from {folder.path}"
         )
     baseline = _baseline(taken_from, settings, decision.schema, notice) if taken_from else None
-    return PreparedRun(job, settings, folder, previous, taken_from, baseline, plan, state, decision)
+    plan, state, decision = in_little_memory(previous, plan, state, decision)
+    return PreparedRun(
+        job,
+        settings,
+        folder,
+        previous,
+        taken_from,
+        baseline,
+        plan,
+        state,
+        decision,
+        removed,
+        num_removed,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +194,7 @@ class RunSetup:
             list[FingerprintList],
         )
         decode = _decode_stage(run, settings, files)
+        regroup = run.job._regroup_stage(files, decode.reject_limit, run.appended_to)
         stages = Stages(
             schema,
             decode,
@@ -164,7 +203,7 @@ class RunSetup:
             MeasureRecords(staging, settings, analyzes=run.reference is None),
             _transform(run, files) if units else NewTransform(),
             WriteShards(staging, settings),
-            run.job._regroup_stage(files, decode.reject_limit, run.appended_to),
+            regroup and dataclasses.replace(regroup, removed_path=decode.removed_path),
         )
         planned = Planned(
             files.add_value("schema", schema, Schema), files.add_value("units", units, list[Unit])
@@ -228,6 +267,7 @@ def _units(run: PreparedRun) -> list[Unit]:
         FORMAT_VERSION,
         dataclasses.asdict(settings.code),
         run.appended_to and checksum_of(run.appended_to.json),
+        run.removed_entry,
         settings.decoding_options,
         dataclasses.replace(run.decision.schema, step_file=None).to_json(),
         [file.to_json() for file in files],
@@ -251,6 +291,7 @@ def _decode_stage(run: PreparedRun, settings: Settings, files: PendingFiles) -> 
         RejectLimit.of(settings.max_bad_records, run.plan.max_records),
         is_append=run.appended_to is not None,
         known_members=known,
+        removed_path=files.add("removed", run.removed.data) if run.removed else None,
         has_archives=has_archives,
         is_large=sum(source.weight for source in sources) >= kernels.FROM_INPUT_BYTES,
     )
@@ -282,14 +323,16 @@ def _publish_plan(run: PreparedRun, files: PendingFiles) -> PublishPlan:
             "job_modules": dict(settings.code.modules),
             "versions": library_versions(),
             "options": dict(settings.recorded_options),
+            "keep_versions": settings.keep_versions,
         },
-        inputs=run.decision.inputs,
+        inputs=input_lists.FileList.of(run.decision.inputs),
         old_members=run.state.late_members,
         old_fingerprints=old_fingerprints,
         side_files=[*plan.side_files, *plan.tables, *plan.parts],
         appends=run.decision.action != "write",
         review=Review(run.policy, list(plan.warnings), run.baseline, has_step),
         dtype=settings.dtype,
+        removed=run.removed_entry,
     )
 
 

@@ -55,9 +55,8 @@ def summary_of(
 def notes_of(run: PreparedRun, tally: Tally) -> dict[str, int]:
     """Returns the summary's other counts, such as those of the skipped records by reason."""
     notes = {
-        **tally.notes,
+        **(tally.notes + Counter(run.notes)),
         **{f"skipped, {reason}": count for reason, count in tally.skipped.items()},
-        **run.notes,
         "archive members that went in before": tally.num_known,
         "unused files": len(run.plan.unused),
         "unused archive members": tally.num_unused,

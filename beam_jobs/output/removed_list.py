@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from beam_jobs.output import input_lists
+from beam_jobs.registry import PIPELINE_JOB
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from shardmill import storage
@@ -95,7 +96,7 @@ def _file_keys(
 
     keys = set()
     for file in filter(is_removed, _inputs(manifest)):
-        keys.update(file.keys)
+        keys.update([key("file"), *file.keys])
         yield key("size", file.size)  # a later run need not read the files of any other size
     for file in _inputs(manifest) if keys else ():
         stays = file.gave_records and not is_removed(file)
@@ -108,6 +109,8 @@ def _inputs(manifest: Manifest) -> Iterator[_Input]:
     for file in input_lists.read_files(manifest):
         # An archive may hold the members of several runs. Only format 1 did not list its members.
         if file.role not in ("data", "part") or (file.is_archive and file.lineage is not None):
+            continue
+        if manifest["job"] == PIPELINE_JOB:  # its one input only stands for the user's pipeline
             continue
         if file.digest:
             keys = content_keys(posixpath.basename(file.path), file.digest)

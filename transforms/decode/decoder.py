@@ -34,6 +34,8 @@ class Plan:
         tables: The files behind `schema.tables`.
         parts: The real files, if the sources are not files but are cut from several, as windows
             are cut from rasters. On `--append`, such a job plans only the sources that are new.
+            A source lists the paths of its parts as `details["cut_from"]`, so that a rebuild can
+            leave it out if one of them came with a run that was removed.
     """
 
     sources: Sequence[Source]

@@ -12,9 +12,11 @@ import numpy as np
 from schemas import limits, splits
 from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, first_few
+from schemas.record_names import RecordNames
 from shardmill.format.features import Feature
 from transforms import columns as cols
 from transforms.decode.decoder import Batch
+from transforms.decode.removed import RECORDS_LEFT_OUT, SKIPPED, Removed
 from transforms.io import read_failures, watching
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -40,6 +42,13 @@ class RecordSet:
     def __contains__(self, origin: Origin) -> bool:
         block, bit = divmod(int(origin.number), _RECORDS_PER_BLOCK)
         return bool(self._blocks.get((origin.source, block), 0) & (1 << bit))
+
+    def __sub__(self, other: "RecordSet") -> "RecordSet":
+        rest = RecordSet()
+        for block, bits in self._blocks.items():
+            if own := bits & ~other._blocks.get(block, 0):
+                rest._blocks[block] = own
+        return rest
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
@@ -81,19 +90,29 @@ class DecodeLoop:
     Args:
         ledger: Receives the count of what was read, and every reject.
         known_bad: Input records to leave out entirely, because an earlier pass found them bad.
+        removed: The records with these ids and groups are left out, and count as skipped.
 
     Attributes:
         accepted: The input records that have given at least one record.
         rejected_late: Input records that turned out bad after a part of them had been yielded.
     """
 
-    def __init__(self, schema: Schema, ledger: Ledger, known_bad: RecordSet | None = None) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        ledger: Ledger,
+        known_bad: RecordSet | None = None,
+        removed: Removed | None = None,
+    ) -> None:
         self.accepted = RecordSet()
         self.rejected_late = RecordSet()
         self._schema = schema
         self._ledger = ledger
         self._known_bad = known_bad or RecordSet()
         self._failed_checks = RecordSet()
+        self._removed = removed
+        self._left_out = RecordSet()
+        self._rejected = RecordSet()
         self._class_indices = {name: index for index, name in enumerate(schema.classes or ())}
         ledger.listeners.append(self._note_reject)
 
@@ -125,6 +144,9 @@ class DecodeLoop:
         """Raises `JobError` if a file has changed, or if the counts of records do not add up."""
         watching.check_unchanged(sources)
         ledger = self._ledger
+        # An input record is skipped only if none of its records went in, and it was not bad.
+        ledger.skip(SKIPPED, len(self._left_out - self.accepted - self._rejected))
+        self._left_out = RecordSet()
         read, written = ledger.num_read, self.num_accepted
         skipped, rejected = ledger.skipped.total(), ledger.rejected.total()
         if read != written - len(self.rejected_late) + skipped + rejected:
@@ -135,6 +157,8 @@ class DecodeLoop:
             )
 
     def _note_reject(self, origin: Origin, entry: object) -> None:
+        if self._removed:
+            self._rejected.add(origin)
         if origin in self.accepted:
             self.rejected_late.add(origin)
 
@@ -144,12 +168,13 @@ class DecodeLoop:
             columns = self._as_columns(batch, faults)
         except ValueError as error:
             raise JobError(f"{batch.origins[0].source}: {error}") from None
+        removed = self._removed_rows(batch, columns)
         for row, fault in sorted(faults.items()):
-            if self._failed_checks.add(batch.origins[row]):
+            if row not in removed and self._failed_checks.add(batch.origins[row]):
                 self._ledger.reject(batch.origins[row], fault)
 
         # An input record that gives several records goes in with all of them or with none.
-        rows = list(range(len(batch.origins)))
+        rows = [row for row in range(len(batch.origins)) if row not in removed]
         for excluded in (self._failed_checks, self._known_bad):
             if excluded:
                 rows = [row for row in rows if batch.origins[row] not in excluded]
@@ -158,6 +183,18 @@ class DecodeLoop:
         origins = [batch.origins[row] for row in rows]
         first_rows = [row for row, origin in enumerate(origins) if self.accepted.add(origin)]
         return CheckedBatch(batch.split, origins, columns, batch.extra, first_rows)
+
+    def _removed_rows(self, batch: Batch, columns: cols.Columns) -> set[int]:
+        """Returns the rows whose id or group was removed, and notes them for the counts."""
+        if not self._removed:
+            return set()
+        rows = self._removed.rows_among(columns, RecordNames.of(self._schema, batch.split))
+        if self._ledger.num_used is None:
+            for row in rows:
+                self._left_out.add(batch.origins[row])
+        else:  # the job has counted its input records itself, and they cannot be told apart here
+            self._ledger.note(RECORDS_LEFT_OUT, len(rows))
+        return rows
 
     def _as_columns(self, batch: Batch, faults: dict[int, BadRecord]) -> cols.Columns:
         """Converts a batch to arrays, and enters the first fault of each bad row in `faults`."""

@@ -27,10 +27,12 @@ class Regroup(Stage[Planned, Planned]):
 
     Attributes:
         reject_limit: The value of `--max-bad-records`.
+        removed_path: The staged list of what was removed from the data set, if anything was.
     """
 
     staging: Staging
     reject_limit: RejectLimit
+    removed_path: str | None = dataclasses.field(default=None, kw_only=True)
 
     task_noun = "units of input"
     progress_name = PROGRESS_NAME

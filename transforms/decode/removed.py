@@ -8,38 +8,25 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from schemas.dataset import Schema
+from schemas.record_names import RecordNames
 from shardmill import storage
-from transforms import columns as cols
 from transforms.decode.fingerprints import texts
 
 SKIPPED = "removed before"  # the reason under which the summary counts the input records
 FILES_LEFT_OUT = "files and archive members that were removed before"
+RECORDS_LEFT_OUT = "records that were removed before"
 _HASH = np.dtype("S16")
-
-
-def naming_features(schema: Schema) -> dict[str, str]:
-    """Returns the feature that holds a record's `id`, and the one that holds its `group`.
-
-    If the schema declares no such feature, a feature of that very name counts, such as the `id`
-    that holds a clip's path. A kind is missing from the result if the records have neither.
-    """
-    found = {}
-    for kind, declared in (("id", schema.id_feature), ("group", schema.group_feature)):
-        name = declared or kind
-        features = [group.get(name) for group in schema.groups.values()]
-        if features and all(f and not f.shape and f.stored for f in features):
-            found[kind] = name
-    return found
 
 
 def key(kind: str, *values: object) -> str:
     """Returns a key such as that of `key("id", "a.wav")`.
 
-    The key of a kind alone, `key("id")`, is in the table if any id is.
+    The key of a kind alone, `key("id")`, is in the table if any id is. The same holds for
+    `group` and `file`.
     """
     return "\0".join([kind, *texts(values)])
 
@@ -79,12 +66,12 @@ class Removed:
     def has_any(self, *keys: str) -> bool:
         return bool(self.data) and bool(self.has_each(keys).any())
 
-    def rows_among(self, columns: cols.Columns, naming: Mapping[str, str]) -> set[int]:
-        """Returns the rows whose id or group was removed. `naming` is from `naming_features`."""
+    def rows_among(self, columns: Mapping[str, Any], names: RecordNames) -> set[int]:
+        """Returns the rows of a batch whose id or group was removed."""
         rows: set[int] = set()
-        for kind, name in naming.items():
+        for kind, values_of in (("id", names.ids), ("group", names.groups)):
             if self.has_any(key(kind)):
-                found = self.has_each(key(kind, value) for value in columns[name])
+                found = self.has_each(key(kind, value) for value in values_of(columns))
                 rows.update(np.flatnonzero(found).tolist())
         return rows
 

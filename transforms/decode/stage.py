@@ -8,6 +8,7 @@ not as an exception, so that a runner does not retry it and the user sees the in
 import collections
 import copy
 import dataclasses
+import itertools
 import math
 import pickle
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from schemas.shared_options import SharedOptions
 from schemas.warnings import DataWarning
 from shardmill import storage
 from transforms import kernels
-from transforms.decode import fingerprints, spare_cores
+from transforms.decode import fingerprints, removed, spare_cores
 from transforms.decode.decoder import Decoder
 from transforms.decode.fingerprints import Fingerprint
 from transforms.decode.placement import check_rows
@@ -38,6 +39,7 @@ from transforms.staging.values import stage_value
 from transforms.tasks import check_each_once
 
 PROGRESS_NAME = "decode"
+_FILES_IN_A_CHUNK = 100_000  # the fingerprints of this many files are in memory at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Decode:
         decoder: The job.
         is_append: Whether the records join a data set. It is then no error if there are none.
         known_members: The archive members that this data set already has, which are passed over.
+        removed_path: The staged list of what was removed from the data set, if anything was.
         has_archives: Whether any of the input is an archive.
         is_large: Whether the input is large enough to repay loading the Numba kernels.
         cores_per_unit: The cores that one unit may use. This is above 1 if there are fewer units
@@ -130,6 +133,7 @@ class Decode:
     reject_limit: RejectLimit
     is_append: bool = False
     known_members: KnownMembers | None = None
+    removed_path: str | None = None
     has_archives: bool = False
     is_large: bool = False
     cores_per_unit: int = 1
@@ -211,6 +215,8 @@ class Decode:
             lines = ["The input gave no records, so nothing was published."]
             lines += map(describe_reject, total.first_rejects)
             lines += [f"Skipped: {count:,} {reason}" for reason, count in total.skipped.items()]
+            if count := total.notes[removed.FILES_LEFT_OUT]:
+                lines.append(f"Left out: {count:,} {removed.FILES_LEFT_OUT}")
             lines += [warning.message for warning in total.findings.warnings()]
             if total.unused:
                 lines.append(f"Not used: {first_few(total.unused, total.num_unused)}")
@@ -221,13 +227,15 @@ class Decode:
         findings = copy.deepcopy(total.findings)
         for warning in whole_input_warnings(self.decoder, planned.schema.load(), total):
             findings.add(warning)
-        of_files = [
+        of_files = (
             Fingerprint("file", file.digest, file.path, split)
             for file in total.whole_files()
             for split in sorted(file.splits)
             if file.digest
-        ]
-        written = fingerprints.write(self.staging, self.staging.new_name("files"), of_files)
+        )
+        written = []
+        while prints := list(itertools.islice(of_files, _FILES_IN_A_CHUNK)):
+            written += fingerprints.write(self.staging, self.staging.new_name("files"), prints)
         total = dataclasses.replace(
             total,
             findings=findings,
@@ -246,7 +254,8 @@ class Decode:
             return Tally.of_failure(work.order, error)
         with kernels.used(self.is_large), spare_cores.granted(self.cores_per_unit):
             decode, seed = self.decoder.final_batches, self.settings.seed
-            return stage_unit(unit, decode, schema, self.staging, seed, self.reject_limit.count)
+            limit, left_out = self.reject_limit.count, removed.load(self.removed_path)
+            return stage_unit(unit, decode, schema, self.staging, seed, limit, left_out)
 
     def _read_archive(self, archive: Unit) -> Iterator[Unit | Tally]:
         """Reads an archive from its start, and yields its members as units."""

@@ -15,10 +15,12 @@ from transforms import columns as cols
 from transforms.decode import fingerprints, totals
 from transforms.decode.fingerprints import Fingerprint
 from transforms.decode.loop import CheckedBatch, DecodeFunction, DecodeLoop, RecordSet
+from transforms.decode.removed import FILES_LEFT_OUT, Removed, content_keys
 from transforms.decode.tally import MAX_EXAMPLES, Failure, FilePart, SplitTally, Tally, UnitFile
 from transforms.io import watching
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
 from transforms.io.packed.known_members import Member
+from transforms.io.sources import Source
 from transforms.io.units import Unit
 from transforms.staging import chunks
 from transforms.staging.folder import DamagedStagingError, Staging
@@ -52,6 +54,7 @@ def stage_unit(
     staging: Staging,
     seed: int,
     max_rejects: float,
+    removed: Removed | None = None,
 ) -> Tally:
     """Decodes a unit into staging, marks it as finished there, and returns its tally.
 
@@ -61,16 +64,19 @@ def stage_unit(
     Args:
         seed: Decides, with a record's origin, where the record goes in its split's order.
         max_rejects: The unit stops soon after it has had more bad records than this.
+        removed: The ids, groups and members of archives to leave out.
 
     Raises:
         OSError: Reading the input or writing to staging failed. The unit is then not finished.
     """
     unit = dataclasses.replace(unit, sources=[watching.watched(s) for s in unit.sources])
-    writer = _UnitWriter(unit, schema, staging, seed, max_rejects, known_bad=RecordSet())
+    writer = _UnitWriter(unit, schema, staging, seed, max_rejects, RecordSet(), removed)
     tally = writer.run(decode)
     if writer.rejected_late and not tally.stopped:
         # A part of a bad input record is staged and cannot be taken back, so do the unit again.
-        writer = _UnitWriter(unit, schema, staging, seed, max_rejects, writer.rejected_late)
+        writer = _UnitWriter(
+            unit, schema, staging, seed, max_rejects, writer.rejected_late, removed
+        )
         tally = writer.run(decode)
         if writer.rejected_late:
             message = (
@@ -93,6 +99,7 @@ class _UnitWriter:
         seed: int,
         max_rejects: float,
         known_bad: RecordSet,
+        removed: Removed | None,
     ) -> None:
         self._unit = unit
         self._schema = schema
@@ -101,7 +108,8 @@ class _UnitWriter:
         self._stem = staging.new_unit_stem(unit.id)
         # A unit goes a little past the limit, so that one run names several faults.
         self._ledger = Ledger(max_rejects + MAX_EXAMPLES, max_kept=MAX_EXAMPLES)
-        self._loop = DecodeLoop(schema, self._ledger, known_bad)
+        self._loop = DecodeLoop(schema, self._ledger, known_bad, removed)
+        self._removed = removed
         self.rejected_late = self._loop.rejected_late
         self._tally = Tally(
             units=[unit.id],
@@ -119,10 +127,12 @@ class _UnitWriter:
 
     def run(self, decode: DecodeFunction) -> Tally:
         tally, ledger, sources = self._tally, self._ledger, self._unit.sources
+        kept = [source for source in sources if not self._is_removed_member(source)]
+        ledger.note(FILES_LEFT_OUT, len(sources) - len(kept))
         try:
             with self._staged_list("rejected", tally.reject_files) as rejects:
                 ledger.listeners.append(lambda origin, entry: rejects.add(entry))
-                for batch in self._loop.run(decode, sources):
+                for batch in self._loop.run(decode, kept):
                     self._add(batch)
                 self._write_pending()
                 try:
@@ -139,6 +149,12 @@ class _UnitWriter:
         tally.take_counts(ledger)
         tally.accepted = self._loop.num_accepted
         return tally
+
+    def _is_removed_member(self, source: Source) -> bool:
+        """Only a member has a digest by now. The launcher has left out the removed loose files."""
+        if not self._removed or not source.digest:
+            return False
+        return self._removed.has_any(*content_keys(source.file_name, source.digest))
 
     # The records
 

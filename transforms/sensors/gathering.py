@@ -66,13 +66,16 @@ class FoundSeries:
         ranges: Where its rows are, in the order of the input.
         streams: The numbers of the streams that have rows of it.
         labels: How many of its rows have each class or dropped label.
+        num_rows: How many rows it has.
     """
 
     ranges: list[Range] = dataclasses.field(default_factory=list)
     streams: set[int] = dataclasses.field(default_factory=set)
     labels: Counter[str] = dataclasses.field(default_factory=Counter)
+    num_rows: int = 0
 
     def add(self, later: "FoundSeries") -> None:
+        self.num_rows += later.num_rows
         self.ranges += later.ranges
         self.streams |= later.streams
         self.labels.update(later.labels)
@@ -253,6 +256,7 @@ class Gatherer:
     def _hold(self, part: Part) -> None:
         found = self._gathered.series.setdefault(part.series, FoundSeries())
         found.streams.add(part.stream)
+        found.num_rows += len(part.times)
         if part.labels is not None:
             for name, count in zip(part.label_names, np.bincount(part.labels).tolist()):
                 found.labels[name] += count

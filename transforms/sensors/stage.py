@@ -16,13 +16,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from schemas import folds
+from schemas.dataset import Schema
 from schemas.errors import BadRecord, JobError, UsageError, counted, first_few
+from schemas.record_names import RecordNames
 from schemas.sensors import Series
 from schemas.warnings import DataWarning
 from shardmill import storage
-from transforms.decode import sampling
+from transforms.decode import removed, sampling
 from transforms.decode.regrouping import Regroup
-from transforms.decode.tally import MAX_EXAMPLES, Planned, Tally, UnitFile
+from transforms.decode.tally import MAX_EXAMPLES, FileParts, Planned, Tally, UnitFile
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.units import Unit, unit_size
@@ -86,12 +88,16 @@ class GatherSeries(Regroup):
         for result in results:
             for series, own in result.series.items():
                 found.setdefault(series, FoundSeries()).add(own)
+        schema = state.schema.load()
+        for series in self._removed_among(list(found), schema):
+            num_rows = found.pop(series).num_rows
+            tally.read += num_rows
+            tally.skipped[removed.SKIPPED] += num_rows
         _check_sizes(found)
 
         labels = self._usable(found)
         placer = dataclasses.replace(self.placer, folds=None) if self.is_sample else self.placer
         places, deal = placer.placed(labels, self.earlier.load()) if labels else ({}, None)
-        schema = state.schema.load()
         if deal := deal or placer.earlier_deal:
             schema = dataclasses.replace(schema, deal=deal, parts=folds.parts_for(deal.num_folds))
         notices = [*self._notices(found), *placer.notices(places, deal)]
@@ -131,12 +137,20 @@ class GatherSeries(Regroup):
         ledger.skip(sampling.SKIPPED, sum(result.num_not_sampled for result in results))
         ledger.read(ledger.rejected.total() + ledger.skipped.total())
 
-        tally = Tally(files=[piece.file for piece in pieces])
+        tally = Tally(files=FileParts(piece.file for piece in pieces))
         tally.take_counts(ledger)
         tally.reject_files = [UnitFile("", name)] if has_rejects else []
         num_rows, stopped = sum(r.num_rows for r in results), any(r.stopped for r in results)
         self.reject_limit.enforce(dataclasses.replace(tally, read=num_rows, stopped=stopped))
         return tally
+
+    def _removed_among(self, found: Sequence[Series], schema: Schema) -> list[Series]:
+        """Returns the series whose id or group was removed from the data set."""
+        names = RecordNames.of(schema, "train")
+        texts = [dict(own.fields) | {"series": own.name, "group": own.group} for own in found]
+        features = (*names.id_features, *names.group_features)
+        columns = {name: [own[name] for own in texts] for name in features}
+        return [found[row] for row in removed.load(self.removed_path).rows_among(columns, names)]
 
     # The checks of the whole input
 

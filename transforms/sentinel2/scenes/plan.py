@@ -291,11 +291,12 @@ def _window_sources(
     # A coarse band has fewer pixels to decode, so its blocks weigh less.
     blocks = [(*band.block, band.factor**-2) for band in all_bands]
     name, path = "scenes" if is_alone else location.name, location.scenes[0][0].path
+    rasters = [file.path for scene, _ in location.scenes for file in scene.files.values()]
     start, size = 0, math.prod(tiling.shape) * tile_bytes
     for tiles in cutting.choose_windows(tiling, tile_bytes, blocks):
         span = [start, start + tiles[2] * tiles[3] * tile_bytes]
         start = span[1]
-        details = {"window": plain | {"tiles": tiles}}
+        details = {"window": plain | {"tiles": tiles}, "cut_from": rasters}
         yield Source(name, path, size, span=span, details=details)
 
 

@@ -1,0 +1,112 @@
+"""Keeps what `shardmill remove` has taken out of a data set from coming back with a later run.
+
+The launcher leaves out whole files here. The workers leave out the members of archives, and the
+records with a removed id or group, before anything is staged or analyzed.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from beam_jobs.launch.reruns.decision import Decision
+from beam_jobs.output.input_lists import InputFile
+from schemas.dataset import Schema
+from schemas.errors import JobError, UsageError, first_few
+from schemas.record_names import RecordNames
+from transforms.decode.decoder import Plan
+from transforms.decode.removed import Removed, content_keys, key, undigested_keys
+from transforms.io import watching
+from transforms.io.sources import Source
+
+_DIGEST_THREADS = 8
+_START_AFRESH = "take what was removed out of the input, and rebuild the data set with --force."
+
+
+def check_records_are_named(removed: Removed, earlier: Schema, schema: Schema) -> None:
+    """Raises `UsageError` if the new records lack the ids or groups that have to stay out."""
+    old = RecordNames.of(earlier, next(iter(earlier.groups)))
+    for pattern in schema.groups:
+        new = RecordNames.of(schema, pattern)
+        for kind, before, now in (
+            ("id", old.id_features, new.id_features),
+            ("group", old.group_features, new.group_features),
+        ):
+            if removed.has_any(key(kind)) and len(now) != len(before):
+                raise UsageError(
+                    f"records were removed from this data set by their {kind} "
+                    f"({'/'.join(before)}). This run's records have no such {kind}, so the removed "
+                    f"ones would come back. Give the options that name the {kind}. Or "
+                    + _START_AFRESH
+                )
+
+
+def without_removed_files(decision: Decision, plan: Plan, removed: Removed) -> tuple[Decision, int]:
+    """Returns the decision without the sources that were removed, and the number of their files.
+
+    Those files stay among the inputs, as files that gave no record, so that a rerun knows them.
+
+    Raises:
+        JobError: A rebuild has no other input, or the job cannot leave such a file out.
+    """
+    if not removed.has_any(key("file")):
+        return decision, 0
+    files = plan.parts or decision.sources
+    found = _removed_among(files, decision.inputs, removed)
+    if not found:
+        return decision, 0
+    if plan.parts and decision.action == "write":
+        _check_sources_name_their_parts(plan, found)
+    sources, left_out = [], set[str]()
+    for source in decision.sources:
+        if own := found.keys() & _files_of(source):
+            left_out |= own
+        else:
+            sources.append(source)
+    if not sources and decision.action == "write":
+        raise JobError(
+            f"all of the input was removed from this data set before: {first_few(sorted(found))}. "
+            "Nothing was published. To take it in again, rebuild the data set with --force."
+        )
+    inputs, waiting = list(decision.inputs), set(left_out)
+    for index in reversed(range(len(inputs))):  # if a path is listed twice, the last is today's
+        if (path := inputs[index].path) in waiting:
+            waiting.remove(path)
+            inputs[index] = dataclasses.replace(inputs[index], digest=found[path], records=0)
+    action = decision.action if sources else "relist"
+    decision = dataclasses.replace(decision, action=action, sources=sources, inputs=inputs)
+    return decision, len(left_out)
+
+
+def _removed_among(
+    files: Sequence[Source], inputs: Iterable[InputFile], removed: Removed
+) -> dict[str, str | None]:
+    """Returns the digest of each removed file, by its path. It reads as few files as it can."""
+    has_size = removed.has_each(key("size", file.size) for file in files)
+    suspects = {file.path: file for file, fits in zip(files, has_size) if fits}
+    digests = {file.path: file.digest for file in inputs if file.path in suspects}
+    unread = [s for s in suspects.values() if not s.is_archive and not digests.get(s.path)]
+    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
+        digests |= zip((file.path for file in unread), pool.map(watching.digest_of, unread))
+    found = {}
+    for path, file in suspects.items():
+        keys = undigested_keys(path, file.size, file.modified)
+        if digest := digests.get(path):
+            keys += content_keys(path.rpartition("/")[2], digest)
+        if removed.has_any(*keys):
+            found[path] = digest
+    return found
+
+
+def _files_of(source: Source) -> Sequence[str]:
+    """Returns the paths of the files that a source is, or is cut from."""
+    paths: Sequence[str] = (source.details or {}).get("cut_from", [source.path])
+    return paths
+
+
+def _check_sources_name_their_parts(plan: Plan, found: Iterable[str]) -> None:
+    parts = {part.path for part in plan.parts}
+    if not all(parts.intersection(_files_of(source)) for source in plan.sources):
+        raise JobError(
+            f"{first_few(sorted(found))}: removed from this data set before, and the job does not "
+            "say which records it cuts from which files. Take these files out of the input."
+        )
