@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import reference
@@ -96,7 +96,7 @@ def plan_input(
 
 
 def without_young_files(
-    plan: Plan, is_too_young: Callable[[Source], bool], seen: Sequence[InputFile], is_append: bool
+    plan: Plan, is_too_young: Callable[[Source], bool], seen: Iterable[InputFile], is_append: bool
 ) -> tuple[Plan, list[str]]:
     """Applies `--min-age`. Returns the plan, and the paths that are left for the next run.
 
@@ -107,6 +107,8 @@ def without_young_files(
     Args:
         seen: The files that the data set has seen.
     """
+    young_paths = {s.path for s in (*plan.sources, *plan.parts) if is_too_young(s)}
+    seen = [file for file in seen if file.path in young_paths] if young_paths else []
     unchanged = {(file.path, file.size, file.modified) for file in seen}
 
     def must_wait(source: Source) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from beam_jobs.output import input_lists
 from beam_jobs.output.description import Review, describe
 from beam_jobs.output.folder import OutputFolder, file_entry
-from beam_jobs.output.input_lists import InputFile
+from beam_jobs.output.input_lists import FileList
 from beam_jobs.output.locking import Lease
 from beam_jobs.output.manifest_swap import ChangedError
 from beam_jobs.output.reporting import LOGGED, Reporter
@@ -42,16 +42,18 @@ class PublishPlan:
         appends: Whether the run keeps the records that the data set has.
         review: What the new records are judged by.
         dtype: The value of `--dtype`.
+        removed: The manifest's entry for the list of what was removed, which the run carries on.
     """
 
     entries: dict[str, Any]
-    inputs: list[InputFile]
+    inputs: FileList
     old_members: list[Member]
     old_fingerprints: list[FingerprintList]
     side_files: list[Source]
     appends: bool
     review: Review
     dtype: str | None
+    removed: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Publisher:
             storage.map_in_parallel(
                 lambda file: watching.check_unchanged([file]), plan.side_files, self.folder.path
             )
-            commit = _CommitBuilder(self.staging, plan, written, previous).build()
+            commit = _CommitBuilder(self.staging, self.folder, plan, written, previous).build()
             storage.write(path, to_bytes(commit, _Commit))
         return read_value(path, _Commit)
 
@@ -137,39 +139,47 @@ class _CommitBuilder:
     def __init__(
         self,
         staging: Staging,
+        folder: OutputFolder,
         plan: PublishPlan,
         written: Written | None,
         previous: Manifest | None,
     ) -> None:
         self._staging = staging
+        self._folder = folder
+        self._previous = previous
         self._plan = plan
         self._written = written
         self._earlier = previous if plan.appends else None
         self._tally = written.tally.load() if written else Tally()
-        self._inputs = input_lists.with_what_was_read(plan.inputs, self._tally)
+        only_known_members = self._earlier and self._tally.num_known and not self._tally.read
+        self._adds_run = written is not None and not only_known_members
+        earlier_runs = len(self._earlier.runs) if self._earlier else 0
+        self._last_run = earlier_runs if self._adds_run else earlier_runs - 1
+        self._inputs = plan.inputs.with_what_was_read(self._tally, self._last_run)
         self._digest = self._digest_for_names(previous)
         self._staged: dict[str, str] = {}
 
     def build(self) -> _Commit:
-        written, earlier, plan, tally = self._written, self._earlier, self._plan, self._tally
-        only_known_members = earlier and tally.num_known and not tally.read
-        if written is None or only_known_members:
+        written, earlier, plan = self._written, self._earlier, self._plan
+        if written is None or not self._adds_run:
             assert earlier
-            content = earlier.json | self._input_lists([], run=len(earlier.runs) - 1)
+            action = "relist"
+            content = earlier.json | {"contents": self._contents([])}
         else:
             _check_counts(written)
-            run = len(earlier.runs) if earlier else 0
+            action = "append" if earlier else "overwrite" if self._previous else "write"
             entries = {
                 **plan.entries,
                 "transform": earlier["transform"] if earlier else self._transform(written),
                 "rejected": self._rejected(),
-                **self._input_lists(written.repeats.load().lists, run),
+                "contents": self._contents(written.repeats.load().lists),
             }
             shards = self._shards(written)
             content = describe(written, shards, entries, earlier, plan.review, plan.dtype)
             plan.review.policy.enforce(last_runs_warnings(content), content["runs"][-1]["drift"])
         content["run_id"] = self._staging.attempt
-        return _Commit(upgrades.serialize(content).decode(), self._staged)
+        manifest = self._folder.next_version(content, self._staged, self._previous, action)
+        return _Commit(manifest.decode(), self._staged)
 
     def _digest_for_names(self, previous: Manifest | None) -> str:
         """Returns the eight characters in the new files' names, which follow from their content.
@@ -177,14 +187,16 @@ class _CommitBuilder:
         A reader may hold an old manifest for long, through rollbacks and overwrites. It must never
         find other records under a name that it knows.
         """
-        entries = self._plan.entries
+        entries, inputs = self._plan.entries, hashlib.sha256()
+        for file in self._inputs.added:  # the earlier files' names stand for the published rows
+            inputs.update(ascii((file.name, file.size, file.modified, file.digest)).encode())
         text = digest(
             [entries["job"], entries["job_code"], entries["options"]],
-            [(file.name, file.size, file.modified, file.digest) for file in self._inputs],
+            inputs.hexdigest(),
             [shard.sha256 for shard in self._written.shards.load()] if self._written else [],
             sorted(self._earlier.files()) if self._earlier else [],
         )[:8]
-        names_in_use = "\n".join(previous.files()) if previous else ""
+        names_in_use = "\n".join([*previous.files(), *previous.kept_files()]) if previous else ""
         while text in names_in_use:  # --force writes the same content beside the live files
             text = digest(text)[:8]
         return text
@@ -212,9 +224,9 @@ class _CommitBuilder:
             )
         return entries
 
-    def _input_lists(self, fingerprints: list[FingerprintList], run: int) -> dict[str, Any]:
-        """Writes the lists of files and members. Returns the entries `contents` and `inputs`."""
-        plan, tally = self._plan, self._tally
+    def _contents(self, fingerprints: list[FingerprintList]) -> dict[str, Any]:
+        """Writes the lists of files and members, and returns the manifest's entry `contents`."""
+        plan, tally, run = self._plan, self._tally, self._last_run
         members, fingerprint_lists = [], []
         if self._earlier:
             members += self._earlier.current["contents"]["members"]
@@ -230,12 +242,11 @@ class _CommitBuilder:
                 name = f"fingerprints-{self._digest}-{len(fingerprint_lists)}.arrow"
                 self._staged[name] = listed.path
                 fingerprint_lists.append(vars(listed) | {"path": name, "run": number})
-        # If no record was added after all, there is no new run for today's files to belong to.
-        files = [dataclasses.replace(f, run=run) if f.run > run else f for f in self._inputs]
-        file_list = self._write_list("inputs", input_lists.encode_files(files))
         return {
-            "contents": {"files": file_list, "members": members, "fingerprints": fingerprint_lists},
-            "inputs": input_lists.manifest_inputs(files),
+            "files": self._write_list("inputs", self._inputs.encode()),
+            "members": members,
+            "fingerprints": fingerprint_lists,
+            "removed": plan.removed,
         }
 
     def _rejected(self) -> dict[str, Any]:

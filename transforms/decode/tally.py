@@ -8,11 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.warnings import Findings
 from shardmill.format.features import Feature
 from transforms.io import digests
+from transforms.io.compressed_list import CompressedList
 from transforms.io.ledger import Ledger
 from transforms.io.units import Unit
 from transforms.staging.chunks import SortedChunk
@@ -73,6 +76,13 @@ class FilePart(NamedTuple):
     splits: list[str]
 
 
+class FileParts(CompressedList[FilePart]):
+    """What the units have read of each file, in little memory."""
+
+    to_row = staticmethod(tuple)
+    from_row = staticmethod(FilePart._make)
+
+
 class WholeFile(NamedTuple):
     """The sum of a file's `FilePart`s."""
 
@@ -80,6 +90,19 @@ class WholeFile(NamedTuple):
     digest: str | None
     records: int | None
     splits: set[str]
+
+    @classmethod
+    def of(cls, parts: Sequence[FilePart]) -> "WholeFile":
+        """Puts a file together from all of its parts, which may come in any order."""
+        parts = sorted(parts, key=lambda part: part.start)
+        blocks = [block for part in parts for block in part.blocks or ()]
+        counts = [part.records for part in parts]
+        return cls(
+            parts[0].path,
+            digest=None if parts[0].blocks is None else digests.joined(blocks),
+            records=None if None in counts else sum(filter(None, counts)),
+            splits={split for part in parts for split in part.splits},
+        )
 
 
 class UnitFile(NamedTuple):
@@ -135,7 +158,7 @@ class Tally:
     rejected: Counter[str] = dataclasses.field(default_factory=Counter)
     first_rejects: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     reject_files: list[UnitFile] = dataclasses.field(default_factory=list)
-    files: list[FilePart] = dataclasses.field(default_factory=list)
+    files: FileParts = dataclasses.field(default_factory=FileParts)
     member_files: list[UnitFile] = dataclasses.field(default_factory=list)
     fingerprints: list[SortedChunk] = dataclasses.field(default_factory=list)
     num_known: int = 0
@@ -212,18 +235,17 @@ class Tally:
 
     def whole_files(self) -> Iterator[WholeFile]:
         """Yields each input file, put together from the parts that the units have read."""
+        # There may be millions of files, so only those that may have several parts are collected.
+        hashes = np.fromiter((hash(part.path) for part in self.files), np.int64)
+        values, counts = np.unique(hashes, return_counts=True)
+        repeated = set(values[counts > 1].tolist())
         by_path: dict[str, list[FilePart]] = defaultdict(list)
-        for part in sorted(self.files, key=lambda part: part.start):
-            by_path[part.path].append(part)
-        for path, parts in by_path.items():
-            blocks = [block for part in parts for block in part.blocks or ()]
-            counts = [part.records for part in parts]
-            yield WholeFile(
-                path,
-                digest=None if parts[0].blocks is None else digests.joined(blocks),
-                records=None if None in counts else sum(filter(None, counts)),
-                splits={split for part in parts for split in part.splits},
-            )
+        for part in self.files:
+            if hash(part.path) in repeated:
+                by_path[part.path].append(part)
+            else:
+                yield WholeFile.of([part])
+        yield from map(WholeFile.of, by_path.values())
 
     def in_order(self) -> "Tally":
         """Returns a copy that does not depend on the order in which the units were added."""
@@ -236,7 +258,7 @@ class Tally:
         return dataclasses.replace(
             self,
             splits=splits,
-            files=sorted(self.files, key=lambda part: (part.path, part.start)),
+            files=self.files.with_sorted_blocks(),
             member_files=sorted(self.member_files),
             reject_files=sorted(self.reject_files),
         )

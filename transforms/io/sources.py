@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, Literal
@@ -10,6 +11,7 @@ from schemas import limits
 from schemas.errors import JobError
 from shardmill import storage
 from transforms.io import read_failures, text
+from transforms.io.compressed_list import CompressedList
 from transforms.io.digests import Digester
 
 ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
@@ -167,7 +169,7 @@ class Source:
     def to_json(self) -> list[Any]:
         """Returns the fields that planning sets, as a list that `from_json` reads back."""
         parts = [part.to_json() for part in self.parts]
-        return [*(getattr(self, name) for name in _PLANNED_FIELDS), parts]
+        return [*_planned_values(self), parts]
 
     @classmethod
     def from_json(cls, entry: Sequence[Any]) -> "Source":
@@ -178,8 +180,21 @@ class Source:
         Args:
             entry: The result of `to_json`.
         """
-        parts = [cls.from_json(part) for part in entry[-1]]
-        return cls(**dict(zip(_PLANNED_FIELDS, entry[:-1])), parts=parts)
+        *first, above, known_by, root_is_one_of_several, parts = entry
+        return cls(
+            *first,
+            above=above,
+            known_by=known_by,
+            parts=[cls.from_json(part) for part in parts],
+            root_is_one_of_several=root_is_one_of_several,
+        )
+
+
+class SourceList(CompressedList[Source]):
+    """Planned sources, in little memory. It keeps the fields that `Source.to_json` keeps."""
+
+    to_row = staticmethod(Source.to_json)
+    from_row = staticmethod(Source.from_json)
 
 
 def unpacked_path(archive: str, member: str) -> str:
@@ -187,7 +202,7 @@ def unpacked_path(archive: str, member: str) -> str:
     return f"{ARCHIVE_ENDING.sub('', archive)}/{member}"
 
 
-_PLANNED_FIELDS = (
+_planned_values = operator.attrgetter(
     *("name", "path", "size", "modified", "root", "is_archive", "span", "details"),
     *("above", "known_by", "root_is_one_of_several"),
 )

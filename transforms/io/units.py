@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from transforms.io.sources import Source
+from transforms.io.sources import Source, SourceList
 
 UNIT_BYTES = 32 << 20
 UNIT_FILES = 1000
@@ -80,12 +80,13 @@ def into_units(sources: Sequence[Source], decoding_digest: str) -> list[Unit]:
             into the units' ids, so that staged work is reused only with the same options.
     """
     target = unit_size(sum(source.weight for source in sources))
+    is_compressed = isinstance(sources, SourceList)
     return [
         Unit(
             digest(decoding_digest, [source.to_json() for source in group])[:20],
             f"{group[0].name}\0{group[0].path}\0{group[0].span}",
             sum(source.weight for source in group),
-            group,
+            SourceList(group) if is_compressed else group,
         )
         for group in _groups(sources, target)
     ]

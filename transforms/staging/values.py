@@ -11,7 +11,7 @@ import hashlib
 import json
 import typing
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any, Generic, TypeVar
 
 from cattrs.preconf.json import make_converter
@@ -21,7 +21,8 @@ from schemas.dataset import Schema
 from shardmill import storage
 from shardmill.format.features import Feature, features_from_json, features_to_json
 from shardmill.format.inflate import StreamError, inflated
-from transforms.io.sources import Source
+from transforms.io.compressed_list import CompressedList
+from transforms.io.sources import Source, SourceList
 from transforms.staging.folder import DamagedStagingError, Staging, append_checksum, strip_checksum
 
 _T = TypeVar("_T")
@@ -113,6 +114,14 @@ def _is_staged_value(kind: Any) -> bool:
     return typing.get_origin(kind) is StagedValue
 
 
+def _is_compressed_list(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, CompressedList)
+
+
+def _sources_to_json(sources: Sequence[Source]) -> Any:
+    return (sources if isinstance(sources, SourceList) else SourceList(sources)).to_json()
+
+
 def _counter_from_json(entry: dict[str, int], kind: Any) -> Counter[int]:
     return Counter(dict(zip(map(int, entry), entry.values())))  # the keys of JSON are strings
 
@@ -125,6 +134,13 @@ _converter.register_structure_hook_func(
 # A split's `buckets` have up to 65,536 entries, and cattrs would convert them one at a time.
 _converter.register_unstructure_hook_func(lambda kind: kind == Counter[int], dict)
 _converter.register_structure_hook_func(lambda kind: kind == Counter[int], _counter_from_json)
+_converter.register_unstructure_hook_func(_is_compressed_list, CompressedList.to_json)
+_converter.register_structure_hook_func(_is_compressed_list, lambda e, kind: kind.from_json(e))
+# The sources of the planned units stay compressed until a worker decodes them.
+_converter.register_unstructure_hook_func(lambda kind: kind == Sequence[Source], _sources_to_json)
+_converter.register_structure_hook_func(
+    lambda kind: kind == Sequence[Source], lambda entry, _: SourceList.from_json(entry)
+)
 _converter.register_unstructure_hook(Source, Source.to_json)
 _converter.register_structure_hook(Source, lambda entry, _: Source.from_json(entry))
 _converter.register_unstructure_hook(Schema, Schema.to_json)

@@ -6,6 +6,7 @@ A file is the same as an earlier one if it has the same name and content, wherev
 """
 
 import dataclasses
+import functools
 import posixpath
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -49,6 +50,7 @@ class RerunState:
     Attributes:
         found: The files of today's plan, with a digest wherever that could make a difference.
         seen: The files that the data set has seen.
+        listed: The rows of the data set's published list of files, as they were read.
         archive_matches: Members of archives in the data set that may equal one of today's loose
             files. Each is entered at the path where unpacking would put it.
         late_members: Members that went in before members were listed, and were identified today.
@@ -61,7 +63,8 @@ class RerunState:
     """
 
     found: list[InputFile]
-    seen: list[InputFile] = dataclasses.field(default_factory=list)
+    seen: Iterable[InputFile] = ()
+    listed: Sequence[InputFile] = ()
     archive_matches: list[InputFile] = dataclasses.field(default_factory=list)
     late_members: list[Member] = dataclasses.field(default_factory=list)
     late_digests: list[tuple[str, str]] = dataclasses.field(default_factory=list)
@@ -72,7 +75,7 @@ class RerunState:
 
     def seen_inputs(self) -> "SeenInputs":
         """Returns the seen files and the archive matches, ready for looking today's files up."""
-        return SeenInputs([*self.archive_matches, *self.seen], {file.path for file in self.found})
+        return SeenInputs([*self.archive_matches, *self.seen], self.found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Decision:
     action: Literal["keep", "relist", "write", "append"]
     sources: Sequence[Source]
     schema: Schema
-    inputs: list[InputFile]
+    inputs: Iterable[InputFile]
     notices: Sequence[str] = ()
 
 
@@ -98,21 +101,36 @@ class SeenInputs:
 
     Args:
         files: The earlier inputs.
-        present_paths: The paths of today's input.
+        found: Today's input.
     """
 
-    def __init__(self, files: Iterable[InputFile], present_paths: Collection[str]) -> None:
-        self._by_path: dict[str, InputFile] = {}
-        self._by_content: dict[str, InputFile] = {}
-        self._gone_without_digest: dict[tuple[str, int], list[InputFile]] = {}
-        for file in files:
-            self._by_path[file.path] = file
-            for name in file.file_names:
-                if file.digest:
+    def __init__(self, files: Iterable[InputFile], found: Iterable[InputFile]) -> None:
+        self._files, self._found = list(files), found
+        self._by_path = {file.path: file for file in self._files}
+
+    # Most reruns find each file untouched or new, and need neither of the next two tables.
+
+    @functools.cached_property
+    def _by_content(self) -> dict[str, InputFile]:
+        wanted = {file.digest for file in self._found if not self.untouched(file)}
+        by_content: dict[str, InputFile] = {}
+        for file in self._files:
+            if file.digest and file.digest in wanted:
+                for name in file.file_names:
                     key = content_key(name, file.folder, file.digest, file.records != 0)
-                    self._by_content.setdefault(key, file)
-                elif file.path not in present_paths:
-                    self._gone_without_digest.setdefault((name, file.size), []).append(file)
+                    by_content.setdefault(key, file)
+        return by_content
+
+    @functools.cached_property
+    def _gone_without_digest(self) -> dict[tuple[str, int], list[InputFile]]:
+        gone_paths = {file.path for file in self._files if not file.digest}
+        gone_paths.difference_update(file.path for file in self._found)
+        gone: dict[tuple[str, int], list[InputFile]] = {}
+        for file in self._files:
+            if not file.digest and file.path in gone_paths:
+                for name in file.file_names:
+                    gone.setdefault((name, file.size), []).append(file)
+        return gone
 
     def at(self, path: str) -> InputFile | None:
         """Returns the input that was last seen at this path."""
@@ -126,7 +144,7 @@ class SeenInputs:
         return None
 
     def same_as(self, file: InputFile) -> InputFile | None:
-        """Returns the input that this file is: by its digest, or else by name, size and time."""
+        """Returns the input that one of today's files is: by digest, or by name, size and time."""
         if known := self.untouched(file):
             return known
         if file.digest:
@@ -222,13 +240,21 @@ def _file_changes(state: RerunState, seen: SeenInputs) -> dict[str, list[str]]:
     Returns:
         The paths that find no partner, as `new`, `changed`, `renamed` and `missing`.
     """
+    # The files that are just as they were are paired first, which takes the least memory.
+    as_before, others = set(), []
+    for file in state.found:
+        old = seen.untouched(file)
+        if old and old.role != "copy" and old.name == file.name and old.has_same_folders_as(file):
+            as_before.add(file.path)
+        else:
+            others.append(file)
     unpaired: dict[str, list[InputFile]] = {}
     for old in state.seen:
-        if old.role != "copy":
+        if old.role != "copy" and not (old.path in as_before and seen.at(old.path) is old):
             unpaired.setdefault(f"{old.digest or old.path}/{old.name}", []).append(old)
     changes: dict[str, list[str]] = {"new": [], "changed": [], "renamed": []}
     accounted_for = set(state.young_paths)
-    for file in state.found:
+    for file in others:
         known, partners = seen.same_as(file), []
         if known:
             partners = unpaired.get(f"{known.digest or known.first_path}/{file.name}", [])
@@ -338,6 +364,8 @@ def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
 
 def _check_new_side_files(new: Sequence[InputFile], plan: Plan) -> None:
     """Refuses a new side file, unless it belongs to new sources and to no others."""
+    if not any(file.role == "side" for file in new):
+        return
     new_paths = {file.path for file in new}
     of_new: set[str] = set()
     of_old: set[str] = set()

@@ -1,16 +1,17 @@
 """Reads what a rerun's decision needs to know, and opens no input file that it does not have to."""
 
 import dataclasses
+import operator
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from beam_jobs.launch.reruns import old_inputs
-from beam_jobs.launch.reruns.decision import RerunState, SeenInputs, TableChanges
+from beam_jobs.launch.reruns.decision import Decision, RerunState, SeenInputs, TableChanges
 from beam_jobs.launch.settings import Settings
 from beam_jobs.output import input_lists
 from beam_jobs.output.folder import OutputFolder, describe_wrong_files
-from beam_jobs.output.input_lists import InputFile
+from beam_jobs.output.input_lists import FileList, InputFile, InputFiles
 from schemas.file_tables import FileTables
 from shardmill import storage
 from shardmill.format.manifest import Manifest
@@ -18,7 +19,7 @@ from transforms.decode.decoder import Plan
 from transforms.io import watching
 from transforms.io.packed import archives, known_members
 from transforms.io.packed.known_members import Member
-from transforms.io.sources import Source, unpacked_path
+from transforms.io.sources import Source, SourceList, unpacked_path
 
 _DIGEST_THREADS = 8
 
@@ -37,28 +38,52 @@ def gather_state(
         takes: The job's test of whether a member of an archive is input.
         young_paths: The files that `--min-age` has taken out of the plan.
     """
-    by_role = {"part": plan.parts} if plan.parts else {"data": plan.sources}
-    by_role |= {"side": plan.side_files, "table": plan.tables}
-    sources, found = {}, {}
-    for role, listed in by_role.items():
-        for source in listed:
-            sources[source.path] = source
-            found[source.path] = _input_file(source, role, plan.schema.tables)
+    found = {
+        source.path: _input_file(source, role, plan.schema.tables)
+        for role, source in _with_roles(plan)
+    }
     state = RerunState(list(found.values()), young_paths=young_paths)
 
     if previous and not settings.force:
         _note_damage(previous, folder, state)
         if not state.damage:
-            state.seen = old_inputs.completed(input_lists.read_files(previous), previous, state)
-    seen = SeenInputs(state.seen, sources)
+            state.seen = old_inputs.completed(_read_seen(previous, state, found), previous, state)
+    del found  # a table of a million files is worth freeing before the next one is made
+    seen = SeenInputs(state.seen, state.found)
     touched = [file for file in state.found if not seen.untouched(file)]
+    del seen
     if previous and settings.append and touched and state.seen:
         old_inputs.take_missing_digests(previous, state, touched, takes)
         state.archive_matches = list(_archive_matches(previous, state, touched))
-    _add_digests(state, touched, sources)
+    _add_digests(state, touched, plan)
     if previous and settings.append and plan.schema.tables:
         state.table_changes = _table_changes(previous, state, plan.schema.tables)
     return state
+
+
+def in_little_memory(
+    previous: Manifest | None, plan: Plan, state: RerunState, decision: Decision
+) -> tuple[Plan, RerunState, Decision]:
+    """Returns what a run still needs after its decision, with the long lists compressed.
+
+    The launcher holds these while the pipeline runs, and local workers inherit its memory. The
+    plan's `sources` and the state's `found` are left empty, since the decision replaces them.
+    """
+
+    def compressed(files: Iterable[InputFile]) -> FileList:
+        files, listed = list(files), state.listed
+        starts_as_listed = len(files) >= len(listed) and all(map(operator.is_, files, listed))
+        # Parts are read again by every run, which brings their earlier rows up to date.
+        if previous and listed and starts_as_listed and not plan.parts:
+            return FileList(input_lists.list_path(previous), InputFiles(files[len(listed) :]))
+        return FileList.of(files)
+
+    sources, inputs = SourceList(decision.sources), compressed(decision.inputs)
+    return (
+        dataclasses.replace(plan, sources=()),
+        dataclasses.replace(state, found=[], seen=compressed(state.seen), listed=()),
+        dataclasses.replace(decision, sources=sources, inputs=inputs),
+    )
 
 
 def known_member_keys(previous: Manifest, state: RerunState) -> Iterator[str]:
@@ -70,7 +95,7 @@ def known_member_keys(previous: Manifest, state: RerunState) -> Iterator[str]:
         elif file.role == "data" and file.records != 0:
             name = posixpath.basename(file.path)
             yield known_members.undigested_key(name, file.folder, file.size)
-    first_paths = {file.path: file.first_path for file in state.seen}
+    first_paths = {file.path: file.first_path for file in state.seen if file.is_archive}
     for _, member in _members(previous, state):
         if (member.archive, member.name) in state.table_changes.members_to_retry:
             continue
@@ -81,6 +106,30 @@ def known_member_keys(previous: Manifest, state: RerunState) -> Iterator[str]:
             yield known_members.place_key(archive, member.name)
 
 
+def _with_roles(plan: Plan) -> Iterator[tuple[str, Source]]:
+    by_role = {"part": plan.parts} if plan.parts else {"data": plan.sources}
+    by_role |= {"side": plan.side_files, "table": plan.tables}
+    return ((role, source) for role, sources in by_role.items() for source in sources)
+
+
+def _read_seen(
+    previous: Manifest, state: RerunState, found: dict[str, InputFile]
+) -> list[InputFile]:
+    """Returns the files that the data set has seen, and notes its list's rows in `state.listed`."""
+    path, num_runs = input_lists.list_path(previous), len(previous.runs)
+    if path is None:
+        return input_lists.read_files(previous)
+    listed = []
+    for old in input_lists.read_list(path):
+        file = found.get(old.path)
+        if file and (file.name, file.modified) == (old.name, old.modified):
+            # Holding the equal values only once halves the memory of the old entry.
+            old.path, old.name, old.modified = file.path, file.name, file.modified
+        listed.append(old)
+    state.listed = listed
+    return [old for old in listed if old.run < num_runs]
+
+
 def _input_file(source: Source, role: str, tables: FileTables | None) -> InputFile:
     file = InputFile(
         source.path,
@@ -88,13 +137,13 @@ def _input_file(source: Source, role: str, tables: FileTables | None) -> InputFi
         source.size,
         source.modified,
         role,
-        lineage=source.lineage if role == "data" else (),
+        lineage=input_lists.shared(source.lineage) if role == "data" else (),
         is_archive=source.is_archive,
     )
     if source.known_by and storage.is_link(source.path):
-        file = dataclasses.replace(file, target=posixpath.basename(storage.real_path(source.path)))
+        file.target = posixpath.basename(storage.real_path(source.path))
     if tables and role == "data" and not source.is_archive:
-        file = dataclasses.replace(file, table_values=tables.meaning(source.path, source.name))
+        file.table_values = tables.meaning(source.path, source.name)
     return file
 
 
@@ -106,29 +155,29 @@ def _note_damage(previous: Manifest, folder: OutputFolder, state: RerunState) ->
     state.damage = [*previous.faults(), *describe_wrong_files(others)]
 
 
-def _add_digests(
-    state: RerunState, touched: Sequence[InputFile], sources: dict[str, Source]
-) -> None:
+def _add_digests(state: RerunState, touched: Sequence[InputFile], plan: Plan) -> None:
     """Gives today's files their digests, as far as the decision needs them.
 
     An untouched file keeps its earlier digest. A data file is read only if an earlier input has
     its name and size. Any other data file is new, and gets its digest while it is decoded.
     """
-    earlier = [file for file in (*state.seen, *state.archive_matches) if file.digest]
-    names_and_sizes = {(name, file.size) for file in earlier for name in file.file_names}
-    to_read = [
-        sources[file.path]
+    sizes = {file.size for file in touched}
+    earlier = [f for f in (*state.seen, *state.archive_matches) if f.digest and f.size in sizes]
+    names = {name for file in touched for name in file.file_names} if earlier else set()
+    names_and_sizes = {(name, file.size) for file in earlier for name in file.file_names & names}
+    paths = {
+        file.path
         for file in touched
-        if sources[file.path].known_by == "content"
         if file.role != "data" or any((n, file.size) in names_and_sizes for n in file.file_names)
-    ]
+    }
+    sources = {source.path: source for _, source in _with_roles(plan) if source.path in paths}
+    to_read = [source for source in sources.values() if source.known_by == "content"]
     with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
         digests = dict(zip((s.path for s in to_read), pool.map(watching.digest_of, to_read)))
-    seen = SeenInputs(state.seen, sources)
-    for index, file in enumerate(state.found):
+    seen = SeenInputs(state.seen, state.found)
+    for file in state.found:
         same = seen.untouched(file)
-        digest = same.digest if same else digests.get(file.path)
-        state.found[index] = dataclasses.replace(file, digest=digest)
+        file.digest = same.digest if same else digests.get(file.path)
 
 
 def _members(previous: Manifest, state: RerunState) -> Iterator[tuple[int, Member]]:

@@ -57,14 +57,17 @@ def take_missing_digests(
 
     The results go into `state.seen`, `state.late_members` and `state.late_digests`.
     """
+    undigested = [old for old in state.seen if not old.digest and old.lineage is None]
+    if not undigested:
+        return
     names = {name for file in touched for name in file.file_names}
     sizes = {file.size for file in touched}
     has_archive = any(file.is_archive for file in touched)
-    seen = SeenInputs(state.seen, {file.path for file in state.found})
+    seen = SeenInputs(state.seen, state.found)
     moved_to = {known.path: file for file in state.found if (known := seen.same_as(file))}
     digests = {}
-    for old in state.seen:
-        if old.digest or old.lineage is not None or old.role == "copy":
+    for old in undigested:
+        if old.role == "copy":
             continue
         if not (has_archive or old.is_archive or old.file_names & names or old.size in sizes):
             continue
