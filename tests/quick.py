@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from beam_jobs.launch.execution import Execution
+from beam_jobs.launch.single_stage import StageRunner
 from beam_jobs.ptransforms import WriteDataset
 
 _POPEN = subprocess.Popen.__init__
@@ -37,6 +38,7 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("smoke"):
             patch.setattr(Execution, "__init__", skipping(Execution.__init__))
+            patch.setattr(StageRunner, "run", skipping(StageRunner.run))
             patch.setattr(WriteDataset, "expand", skipping(WriteDataset.expand))
             patch.setattr(subprocess.Popen, "__init__", popen_unless_python)
         return (yield)

@@ -17,6 +17,7 @@ from beam_jobs.output import locking
 from beam_jobs.output.folder import OutputFolder
 from beam_jobs.output.publishing import publish_from_worker
 from beam_jobs.output.reporting import explain_io_error
+from beam_jobs.output.rollback import set_keep_versions
 from beam_jobs.review.quality_checks import RefusedError
 from beam_jobs.runners import beam_options, local, remote
 from beam_jobs.runners.dask.runner import DaskRunner
@@ -69,6 +70,8 @@ def _write_no_records(run: PreparedRun, lease: locking.Lease | None, progress: P
         setup = RunSetup.of(run, Staging(run.folder.staging))
         setup.open_staging(progress)
         setup.publisher(run.intact_previous, lease).publish(None, progress)
+    if run.intact_previous:
+        set_keep_versions(run.folder, run.settings.keep_versions, lease)
     if not run.state.young_paths:  # if files are waiting, an interrupted run's work may be of use
         with run.folder.tidying(progress):
             run.folder.clear_staging(progress)

@@ -154,7 +154,7 @@ def _splits(
     splits = dict(earlier["splits"]) if earlier else {}
     shards = {name: list(split["shards"]) for name, split in splits.items()}
     schema, parts = state.schema.load(), state.parts_by_split()
-    for part, shard in _interleaved(new_shards):
+    for part, shard in interleaved(new_shards):
         for name in schema.splits_of(part):
             shards.setdefault(name, []).append(shard)
     for name, own in added.items():
@@ -175,7 +175,7 @@ def _splits(
     return dict(sorted(splits.items()))
 
 
-def _interleaved(shards: ShardEntries) -> list[tuple[str, dict[str, Any]]]:
+def interleaved(shards: ShardEntries) -> list[tuple[str, dict[str, Any]]]:
     """Spreads each part's shards evenly over one list, so that reading it mixes the parts."""
     placed = [
         ((number + 0.5) / len(entries), entry["path"], part, entry)
