@@ -207,7 +207,7 @@ def _with_first_runs(
 
 def _stage_inputs(manifest: Manifest, count: int, staging: Staging) -> dict[str, Any]:
     """Stages the list of the input files of the first `count` runs, and returns its entry."""
-    data = input_lists.encode_files(f for f in input_lists.read_files(manifest) if f.run < count)
+    data = input_lists.encode_files(f for f in input_lists.iter_files(manifest) if f.run < count)
     listed = input_lists.list_entry("inputs", data)
     storage.write(staging.path(listed["path"]), data)
     return listed

@@ -3,20 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-import gzip
 import hashlib
 import json
 import numbers
 import os
 import posixpath
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardmill import storage
-from shardmill.errors import DataLossError, ManifestError, NewerFormatError, VersionError
-from shardmill.format import versions
+from shardmill.errors import ManifestError, NewerFormatError, VersionError
+from shardmill.format import input_list, versions
 from shardmill.format.features import Feature, features_from_json
 from shardmill.format.index import IndexFile
 from shardmill.format.upgrades import FORMAT_VERSION, checksum_of, upgraded
@@ -25,7 +23,6 @@ MANIFEST_NAME = "manifest.json"
 STAGING_NAME = ".shardmill-staging"
 
 _REQUIRED = ("job", "options", "splits", "statistics", "classes", "rejected", "transform")
-_INPUT_KEYS = ("path", "name", "size", "modified", "role")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,19 +101,8 @@ class Manifest(Mapping[str, Any]):
 
     @functools.cached_property
     def _inputs(self) -> list[dict[str, Any]]:
-        path, num_runs = self.locate(self.json["contents"]["files"]["path"]), len(self.runs)
-        try:
-            with storage.open_read(path) as file, gzip.open(file) as lines:
-                return [
-                    {key: row[key] for key in _INPUT_KEYS}
-                    for row in map(json.loads, lines)
-                    if row["role"] != "copy" and row["run"] < num_runs
-                ]
-        except FileNotFoundError:
-            cause = "missing. If the data set has changed since, read its manifest again"
-            raise DataLossError(path, cause) from None
-        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
-            raise DataLossError(path, f"the list of inputs is damaged: {error}") from None
+        path = self.locate(self.json["contents"]["files"]["path"])
+        return input_list.read_inputs(path, len(self.runs))
 
     @property
     def version(self) -> int:

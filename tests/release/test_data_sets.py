@@ -173,7 +173,7 @@ def test_append_and_its_rollback(case, old_inputs, tmp_path):
     if old_inputs == "moved":
         source = source.rename(root / "elsewhere")
     elif old_inputs == "gone":
-        for entry in before["inputs"]:
+        for entry in shardmill.read_manifest(data)["inputs"]:
             if entry["role"] == "data":
                 Path(entry["path"]).unlink()
     add_second_batch(root, source.name)
@@ -235,7 +235,9 @@ def test_a_fresh_run_writes_the_releases_shards(case, tmp_path):
     assert shard_counts(data) == shard_counts(case.data)
     if case.is_exact or values.plain(examples) == values.plain(released["examples"]):
         assert values.shard_digests(data) == released["shard_digests"]
-    old, new = (surface.json_fields(manifest(folder)) for folder in (case.data, data))
+    old, new = (
+        surface.json_fields(dict(shardmill.read_manifest(folder))) for folder in (case.data, data)
+    )
     assert surface.missing_fields(old, new) == []
 
 

@@ -143,7 +143,7 @@ def tallies(data):
     return {
         **{key: content[key] for key in ("counts", "classes", "class_ids", "num_classes")},
         "splits": {n: {key: split[key] for key in keys} for n, split in content["splits"].items()},
-        "inputs": [entry["name"] for entry in content["inputs"]],
+        "inputs": [entry["name"] for entry in shardmill.read_manifest(data)["inputs"]],
         "rejected": {key: content["rejected"][key] for key in ("count", "reasons")},
         "rejects": [
             [reject["file"].rpartition("/")[2], reject["record"], reject["reason"]]

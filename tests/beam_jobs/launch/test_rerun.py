@@ -35,7 +35,7 @@ def decided(previous, sources, side=(), schema=SCHEMA, code=None, state=None, **
 def data_set():
     options = Har(input="/in", output="/out").recorded_options()
     content = {
-        "format_version": 2,
+        "format_version": 3,
         "job": "har",
         "options": options,
         "classes": None,

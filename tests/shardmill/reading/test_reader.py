@@ -245,7 +245,7 @@ def test_a_shard_cut_between_records_is_never_a_short_epoch(copied):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version 3, and this shardmill reads up to 2. Upgrade"),
+        ({"format_version": 4}, "format version 4, and this shardmill reads up to 3. Upgrade"),
         ({"splits": {"train": {}}}, "lacks the key 'shards'"),
         ({"rejected": {"path": "../secret", "num_bytes": 1}}, "outside the data set"),
     ],
