@@ -17,6 +17,7 @@ from shardmill.format.manifest import Manifest
 from transforms.decode import sampling
 from transforms.decode.decoder import Batch, Plan
 from transforms.decode.regrouping import Regroup
+from transforms.decode.removed import Removed
 from transforms.decode.stage import RejectLimit
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
@@ -46,6 +47,8 @@ class JobDefinition(SharedOptions):
     # Whether folders such as `dev-clean` name splits. Planning sets this to False for a data set
     # that an older release wrote, because such a data set keeps its own rule.
     _suffixed_splits: ClassVar[bool] = True
+    # While `plan` runs, this is what was removed from the data set, and is not dealt into folds.
+    _removed: ClassVar[Removed | None] = None
 
     # Every job supplies these two methods.
 

@@ -159,7 +159,8 @@ class Placing(JobDefinition):
         return schema
 
     def _dealer(self) -> Dealer:
-        return Dealer(self, self._placement, self._options.folds, self._options.stratify)
+        options = self._options
+        return Dealer(self, self._placement, options.folds, options.stratify, self._removed)
 
     def held_out(self, split: str, source: Source) -> str:
         """Returns the split of a file's records after `--holdout`. A job's `decode` calls this.

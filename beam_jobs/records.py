@@ -138,7 +138,7 @@ class Records(Job):
         if not (self.folds or self.stratify):
             return plan
         placement = Placement(None, self.holdout, self.assign, self.stratify)
-        dealer = Dealer(self, placement, self.folds, self.stratify)
+        dealer = Dealer(self, placement, self.folds, self.stratify, self._removed)
         plan = dealer.with_deal(plan, self.previous_schema if self.append else None)
         is_append = bool(self.append and self.previous_schema)
         notices = about_the_deal(plan.schema.deal or Deal(), is_append)

@@ -17,6 +17,7 @@ from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.user_step import UserStep
 from transforms.decode.decoder import Plan
+from transforms.decode.removed import Removed
 from transforms.io import listing, read_failures, tfrecord_input
 from transforms.io.sources import Source
 
@@ -26,12 +27,14 @@ def plan_input(
     settings: Settings,
     previous: Manifest | None = None,
     taken_from: Manifest | None = None,
+    removed: Removed | None = None,
 ) -> Plan:
     """Returns the job's plan, with each file once and with the files that options name tracked.
 
     Args:
         previous: The data set that is in the output folder.
         taken_from: The data set whose statistics the run takes.
+        removed: What was removed from `previous`.
     """
     earlier = None
     if previous and previous["job"] == settings.job_name and not settings.force:
@@ -44,6 +47,8 @@ def plan_input(
     if earlier:
         job = copy.copy(job)
         object.__setattr__(job, "previous_schema", earlier)
+        if settings.append or settings.overwrite:  # any other rerun writes nothing
+            object.__setattr__(job, "_removed", removed)
     with read_failures.checked():
         plan = job.final_plan()
     notices = list(plan.notices)

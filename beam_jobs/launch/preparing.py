@@ -120,7 +120,8 @@ def prepare(
     job = with_defaults_filled_in(job, taken_from)
     settings = Settings.of(job)
 
-    plan = planning.plan_input(job, settings, intact, taken_from)
+    removed = removed_list.read(previous if keeps_removed_out or not settings.force else None)
+    plan = planning.plan_input(job, settings, intact, taken_from, removed)
     for text in plan.notices:
         notice(text)
     if not plan.sources and not plan.parts:
@@ -132,7 +133,6 @@ def prepare(
 
     state = gather_state(settings, plan, folder, previous, job.takes, young)
     decision = decide(previous, plan, settings, state)
-    removed = removed_list.read(previous if keeps_removed_out or not settings.force else None)
     num_removed = 0
     if previous and removed and decision.sources:
         earlier_schema = Schema.from_json(previous["schema"])

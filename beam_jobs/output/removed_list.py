@@ -106,7 +106,7 @@ def _file_keys(
 
 
 def _inputs(manifest: Manifest) -> Iterator[_Input]:
-    for file in input_lists.read_files(manifest):
+    for file in input_lists.iter_files(manifest):
         # An archive may hold the members of several runs. Only format 1 did not list its members.
         if file.role not in ("data", "part") or (file.is_archive and file.lineage is not None):
             continue

@@ -19,6 +19,7 @@ from transforms.decode import fingerprints
 from transforms.decode.decoder import Decoder, Plan
 from transforms.decode.loop import CheckedBatch, DecodeLoop
 from transforms.decode.placement import Placement, card_of
+from transforms.decode.removed import Removed, key
 from transforms.io.ledger import Ledger
 from transforms.io.packed.archives import archive_units
 from transforms.io.sources import Source
@@ -39,6 +40,7 @@ class Dealer:
         placement: What the options say about each file.
         folds: The value of `--folds`.
         stratify: The value of `--stratify`.
+        removed: The ids and groups that were removed from the data set, and are not dealt.
         training_groups: For a job that places each record itself, yields the group of each training
             record in some sources, without decoding any.
     """
@@ -47,6 +49,7 @@ class Dealer:
     placement: Placement
     folds: int | str | None
     stratify: bool
+    removed: Removed | None = None
     training_groups: Callable[[Sequence[Source], Schema], Iterator[str]] | None = None
 
     def with_deal(self, plan: Plan, appended_to: Schema | None) -> Plan:
@@ -86,6 +89,8 @@ class Dealer:
         else:
             for batch in self._training_batches(plan):
                 groups.update(fingerprints.texts(batch.columns[str(name)]))
+        if self.removed:
+            groups = {group for group in groups if not self.removed.has_any(key("group", group))}
         return folds.deal_groups(groups - {""}, self.folds, earlier)
 
     def _given_groups(self, plan: Plan) -> Iterator[str]:
@@ -131,7 +136,7 @@ class Dealer:
     def _training_batches(self, plan: Plan) -> Iterator[CheckedBatch]:
         """Yields the good training records. The workers will report the bad ones."""
         for sources in self._units(plan):
-            loop = DecodeLoop(plan.schema, Ledger(max_kept=0))
+            loop = DecodeLoop(plan.schema, Ledger(max_kept=0), removed=self.removed)
             for batch in loop.run(self.job.final_batches, sources):
                 if is_training(batch.split):
                     yield batch

@@ -66,7 +66,7 @@ def test_ids_and_groups_stay_out_until_force(out, tmp_path):
     assert run().status == "unchanged"
     assert run(overwrite=True, seed=1, dry_run=True).written == 2
     with pytest.raises(UsageError, match=r"by their id \(word\)"):
-        Words(input=tmp_path / "in", output=out, overwrite=True).run()
+        Words(input=tmp_path / "in", output=out, overwrite=True, seed=1).run()
     run(force=True)
     assert words(out) == ["a", "b", "b", "c", "f", "h"]
     assert not list(out.glob("removed-*"))
@@ -97,6 +97,15 @@ def test_an_append_of_only_removed_files_adds_nothing_and_remembers_them(out, tm
     assert (summary.status, summary.notes) == ("unchanged", {FILES_LEFT_OUT: 1})
     assert run(append=True).notes == {}
     assert len(shardmill.read_manifest(out).runs) == 2
+
+
+def test_a_removed_group_gets_no_fold(out, two_nights):
+    list_as_removed(out, groups=["group3"])  # that of b
+    options = {"overwrite": True, "folds": "groups", "dry_run": True}
+    summary = NamedWords(input=two_nights / "first", output=out, **options).run()
+    assert {name: split["num_records"] for name, split in summary.splits.items()} == {
+        f"fold{fold}/{side}": 1 for fold in (0, 1) for side in ("train", "test")
+    }
 
 
 def test_a_damaged_list_stops_a_rebuild(out, two_nights):
