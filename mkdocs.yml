@@ -41,6 +41,7 @@ nav:
       - guides/serving.md
   - In production:
       - guides/nightly.md
+      - guides/versions.md
       - guides/cluster.md
       - guides/beam.md
   - Reference:

@@ -345,7 +345,7 @@ class _Edit:
 
         The lists hold them as plain text. They would also cause false warnings of leaks.
         """
-        lists = []
+        lists: list[dict[str, Any]] = []
         for entry in self._manifest.current["contents"]["fingerprints"]:
             if entry["run"] in self._unwanted.runs:
                 continue

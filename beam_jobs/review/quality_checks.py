@@ -82,8 +82,9 @@ def baseline_of(manifest: Manifest, has_own_step: bool) -> Sample:
             statistics = {}
         measurement = Measurement(_with_values(statistics), entry["records"])
         return Sample(entry["num_records"], entry["label_shares"], measurement)
-    names = manifest["transform"]["analyzed_splits"] or list(manifest.splits)
-    analyzed = [manifest["splits"][name] for name in names]
+    # `remove` may have taken all records of an analyzed split.
+    names = [name for name in manifest["transform"]["analyzed_splits"] if name in manifest.splits]
+    analyzed = [manifest["splits"][name] for name in names or manifest.splits]
     size = _input_records(analyzed, manifest["splits"].values(), manifest["counts"]["written"])
     statistics = {} if has_own_step else _with_values(manifest["statistics"])
     return drift.sample_of(analyzed, size, Measurement(statistics))
