@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from beam_jobs.cli.editing import run_edit
-from beam_jobs.launch.single_stage import stage_runner
+from beam_jobs.cli.stage_flags import add_stage_flags, runner_from_flags
 from beam_jobs.output.compacting import Compaction, compact, preview
 from schemas.errors import counted
 from schemas.options import parse_size
@@ -21,14 +21,7 @@ def compact_command(argv: Sequence[str]) -> int:
     path = storage.absolute(arguments.path)
 
     def edit() -> None:
-        with stage_runner(
-            beam_args,
-            [path],
-            workers=arguments.workers,
-            quiet=arguments.quiet,
-            runner_option=arguments.runner_option,
-            own_flags=list(parser._option_string_actions),
-        ) as runner:
+        with runner_from_flags(parser, arguments, beam_args, path) as runner:
             if arguments.dry_run:
                 result = preview(path, arguments.shard_size)
             else:
@@ -46,7 +39,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     examples = ["out/videos", "out/videos --shard-size 512MiB --dry-run", "s3://bucket/videos"]
     parser = parser_for("compact", description, examples, bare_files=False)
-    parser.allow_abbrev = False  # or Beam's --runner would be taken for --runner-option
     add = parser.add_argument
     add("path", metavar="DIR", help="a data set's folder or URL")
     add(
@@ -57,20 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--dry-run", action="store_true", help="say what would be merged, and change nothing")
     add("--json", action="store_true", help="print the result as JSON")
-    add("--quiet", action="store_true", help="show no progress and no notices")
-    add(
-        "--workers",
-        type=int,
-        metavar="N",
-        help="how many workers to run on this machine (default: all usable cores)",
-    )
-    add(
-        "--runner-option",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="pass on an option that only the runner's job server knows",
-    )
+    add_stage_flags(parser)
     return parser
 
 

@@ -21,7 +21,7 @@ def as_guest() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _libraries_silenced() -> Iterator[None]:
-    """Filters out the log records of Beam and TensorFlow inside the block.
+    """Filters out the log records of Beam, TensorFlow and Dask inside the block.
 
     Beam logs each exception with its traceback before raising it, and we report the error anyway.
     """
@@ -39,6 +39,7 @@ def _libraries_silenced() -> Iterator[None]:
 
 
 def _is_the_programs(record: logging.LogRecord) -> bool:
-    if record.name.partition(".")[0] in _LIBRARIES:
+    # Dask logs through the root logger if that has a handler, where it cannot silence itself.
+    if record.name.partition(".")[0] in (*_LIBRARIES, "distributed"):
         return False
     return not any(f"{os.sep}{name}{os.sep}" in record.pathname for name in _LIBRARIES)

@@ -15,6 +15,7 @@ from shardmill.errors import DataLossError
 from shardmill.format import file_names, index, provenance
 from shardmill.format.features import Feature
 from shardmill.format.hashing import HashedFile
+from shardmill.format.index import IndexFile
 from shardmill.format.records import PROTOBUF_LIMIT, read_records
 from shardmill.reading.slices import Slice, read_slice
 from transforms.staging.control import RunControl
@@ -65,7 +66,7 @@ class PublishedShard:
     def records_between(self, start: int, stop: int) -> Iterator[bytes]:
         """Yields the records from `start` up to `stop`. Only their own checksums are checked."""
         listed = self.entry.get("index")
-        file = listed and index.IndexFile(
+        file = listed and IndexFile(
             storage.join(self.folder, listed["path"]), listed["num_bytes"], listed["sha256"]
         )
         total, size = self.entry["num_records"], self.entry["num_bytes"]
@@ -97,9 +98,9 @@ class CopiedShard:
     num_records: int
     num_bytes: int
     sha256: str
-    index: index.IndexFile
+    index: IndexFile
     run: int | None
-    runs: index.IndexFile | None
+    runs: IndexFile | None
 
     def published_as(self, path: str, staging: Staging) -> tuple[dict[str, Any], dict[str, str]]:
         """Returns the shard's entry in the manifest, and the staged path of each file by its name.
@@ -152,9 +153,9 @@ def copy_records(
         sha256 = shard.finish()
     assert shard.num_records == len(runs) > 0
 
-    def write_beside(ending: str, data: bytes) -> index.IndexFile:
+    def write_beside(ending: str, data: bytes) -> IndexFile:
         storage.write(staging.locate(staged + ending), data)
-        return index.IndexFile.of(staged, data)._replace(path=staged + ending)
+        return IndexFile.of(staged, data)._replace(path=staged + ending)
 
     index_file = write_beside(".index", index.to_bytes(shard.blocks(), labels))
     run = int(runs[0]) if (runs == runs[0]).all() else None
