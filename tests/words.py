@@ -20,6 +20,23 @@ class Words(FileJob):
                 yield {"word": line, "folder": source.folders[-1]}
 
 
+class NamedWords(Words):
+    """Each word is its record's id, and has a group."""
+
+    def schema(self):
+        features = [*super().schema().features("train").values(), Feature("group", "string")]
+        names = {"id_feature": "word", "group_feature": "group"}
+        return Schema.of(features, classes=["cat", "dog"], labels_are_names=True, **names)
+
+    def records(self, source):
+        for record in super().records(source):
+            yield record | {"group": group_of(record["word"])}
+
+
+def group_of(word):
+    return f"group{ord(word[-1]) % 5}"
+
+
 def held(folder):
     """Each record's word, split and class, sorted."""
     manifest = shardmill.read_manifest(folder)

@@ -37,7 +37,7 @@ LANDMARKS = (
 
 
 class Scenario:
-    """`old` is a data set of two files. Each kind of run reads all eight."""
+    """`old` is a data set of two files. Each kind of run reads all eight, as `appended` has."""
 
     def __init__(self, folder):
         self.source, self.old = folder / "in", folder / "old"
@@ -48,7 +48,7 @@ class Scenario:
             normalize="minmax",
             num_shards=4,
         ).run()
-        self.expected = {}
+        self.expected, self.appended = {}, folder / "append"
         for kind in ("first", "append"):
             self.job(kind, self.start(kind, folder / kind)).run()
             self.expected[kind] = manifest(folder / kind)
@@ -156,26 +156,50 @@ def test_kill_9_at_a_random_moment(scenario, tmp_path, kill):
     scenario.check_finished(kind, out)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_crash_after_each_step_of_publishing(scenario, tmp_path, kind):
-    out = scenario.start(kind, tmp_path / "out")
+@contextlib.contextmanager
+def snapshots(out):
+    """Yields a list that gets a copy of `out` after each step, from the commit's journal on."""
     crashes = []
 
     def change_and_take_a_snapshot(do_it, step, paths):
         do_it()
         if (out / ".shardmill-staging" / "journal.json").exists() or crashes:
-            snapshot = tmp_path / f"crash{len(crashes)}"
+            snapshot = out.parent / f"crash{len(crashes)}"
             crashes.append(shutil.copytree(out, snapshot, copy_function=os.link))
 
     with disk_changes.intercepted(change_and_take_a_snapshot, disk_changes.FILE_STEPS):
+        yield crashes
+
+
+def repaired(out):
+    folder = OutputFolder(str(out))
+    folder.repair(folder.manifest())
+    folder.clear_staging()
+    return tree(out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_crash_after_each_step_of_publishing(scenario, tmp_path, kind):
+    out = scenario.start(kind, tmp_path / "out")
+    with snapshots(out) as crashes:
         scenario.job(kind, out).run()
     assert len(crashes) > 12
     for crash in crashes:
         scenario.check_whole(kind, crash)
-        folder = OutputFolder(str(crash))
-        folder.repair(folder.manifest())
-        folder.clear_staging()
-        assert tree(crash) in (tree(out), {} if kind == "first" else tree(scenario.old))
+        assert repaired(crash) in (tree(out), {} if kind == "first" else tree(scenario.old))
+
+
+@pytest.mark.parametrize(
+    "edit", ["remove --id t0-3", "remove --run 2", "compact --shard-size 1GiB", "restore 1"]
+)
+def test_a_crash_after_each_step_of_an_edit(scenario, tmp_path, edit):
+    out, (name, *arguments) = shutil.copytree(scenario.appended, tmp_path / "out"), edit.split()
+    with snapshots(out) as crashes:
+        assert main([name, str(out), *arguments]) == 0
+    ends = {2: tree(scenario.appended), 3: tree(out)}
+    assert {manifest(crash)["dataset_version"] for crash in crashes} == ends.keys()
+    for crash in crashes:
+        assert repaired(crash) == ends[manifest(crash)["dataset_version"]]
 
 
 @pytest.mark.parametrize(

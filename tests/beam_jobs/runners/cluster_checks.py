@@ -9,10 +9,11 @@ import venv
 from pathlib import Path
 
 from beam_jobs import registry
+from beam_jobs.cli import main
 from schemas.options import flag
 from tests.beam_jobs.runners.servers import free_port, server
 from tests.conftest import ROOT
-from tests.outputs import command, manifest, shard_hashes
+from tests.outputs import by_id, command, manifest, shard_hashes
 
 
 def needed_options(name):
@@ -31,6 +32,21 @@ def check_like_direct(name, source, folder, flags):
     assert shard_hashes(folder / "cluster") == shard_hashes(folder / "direct")
     assert manifest(folder / "cluster")["rejected"]["count"] == direct.rejected == (name == "audio")
     assert manifest(folder / "cluster")["counts"] == manifest(folder / "direct")["counts"]
+
+
+def check_edits_like_direct(videos, folder, flags):
+    """Removes a video and compacts with Beam's `flags`, and compares with the direct runner.
+
+    `videos` is a data set of the job `yt8m` that has several small shards. It is changed.
+    """
+    copy, ids = shutil.copytree(videos, folder / "edited"), sorted(by_id(videos, "train/all"))
+    for name, *arguments in (["remove", "--id", ids[0]], ["compact", "--shard-size=1GiB"]):
+        before = shard_hashes(videos)
+        assert main([name, str(videos), *arguments]) == 0
+        assert main([name, str(copy), *arguments, *flags]) == 0
+        assert shard_hashes(copy) == shard_hashes(videos) != before
+    assert sorted(by_id(copy, "train/all")) == ids[1:]
+    assert main(["verify", str(copy)]) == 0
 
 
 def pip(*arguments):

@@ -6,7 +6,7 @@ import pytest
 
 from beam_jobs import UsageError, run
 from beam_jobs.cli import synthetic
-from tests.beam_jobs.runners import dask_cluster
+from tests.beam_jobs.runners import cluster_checks, dask_cluster
 from tests.outputs import shard_hashes
 
 
@@ -20,7 +20,10 @@ def test_both_workers_decode_analyze_and_write_the_default_runners_bytes(tmp_pat
         cluster.workers_by_stage(began)  # starts the recording
         run("yt8m", output=tmp_path / "dask", beam_args=cluster.flags, **options)
         workers = cluster.workers_by_stage(began)
-    assert shard_hashes(tmp_path / "dask") == shard_hashes(tmp_path / "direct")
+        assert shard_hashes(tmp_path / "dask") == shard_hashes(tmp_path / "direct")
+        began = time.time()
+        cluster_checks.check_edits_like_direct(tmp_path / "direct", tmp_path, cluster.flags)
+        assert cluster.workers_by_stage(began)
     assert [len(workers[stage]) for stage in ("Decode", "Analyze", "WriteShards")] == [2, 2, 2]
 
 

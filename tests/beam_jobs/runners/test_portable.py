@@ -43,6 +43,11 @@ def test_each_job_gives_the_direct_runners_bytes(flags, job_inputs, tmp_path, na
     cluster_checks.check_like_direct(name, job_inputs[name], tmp_path, flags)
 
 
+def test_remove_and_compact_give_the_direct_runners_bytes(flags, job_inputs, tmp_path):
+    registry.run("yt8m", input=job_inputs["yt8m"], output=tmp_path / "videos", num_shards=4)
+    cluster_checks.check_edits_like_direct(tmp_path / "videos", tmp_path, flags)
+
+
 def test_bad_data_is_reported_as_plainly_as_here(flags, job_inputs, tmp_path):
     done = command("audio", "--input", job_inputs["audio"], "--output", tmp_path, *flags, status=1)
     assert (

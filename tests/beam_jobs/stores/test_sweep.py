@@ -16,6 +16,9 @@ WAYS = ("once", "for good", "answer lost", "answer lost, then down")
 SEEDED = [
     ("s3", "overwrite", "for good"),
     ("s3", "append", "answer lost, then down"),
+    ("s3", "remove", "answer lost, then down"),
+    ("s3", "compact", "for good"),
+    ("gcs", "restore", "answer lost"),
     ("gcs", "first", "answer lost"),
 ]
 WRITES = ("put", "copy", "delete", "delete batch")
