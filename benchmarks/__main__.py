@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -23,7 +24,8 @@ def main() -> None:
     arguments = _arguments()
     folder = arguments.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    cases = {name: CASES[name] for name in arguments.cases or CASES}
+    names = arguments.cases or [name for name, case in CASES.items() if case.by_default]
+    cases = {name: CASES[name] for name in names}
     release.prepare(release.ROOT)
     release_tree = None
     if "release" in arguments.baselines and any("release" in c.baselines for c in cases.values()):
@@ -109,6 +111,8 @@ class _Contest:
             ratio = size_against_zlib(self.outputs / "shardmill")
             self.report.log("size against zlib", ratio=ratio)
             print(f"  a shard is {ratio:.3f} x zlib level 6")
+        if self.case.appended:
+            self._append(count)
         if epochs:
             self._epochs(self.case.source(self.folder, count))
 
@@ -155,6 +159,29 @@ class _Contest:
             return
         self.report.log("agreement", count=count, program=program)
         print(f"    {program}: the outputs agree", flush=True)
+
+    def _append(self, count: int) -> None:
+        """Measures an append of a few files to the last output, beside only listing the input."""
+        source, output = self.case.source(self.folder, count), self.outputs / "shardmill"
+        new = self.outputs / "new"
+        new.mkdir()
+        for path in itertools.islice(filter(Path.is_file, source.rglob("*")), self.case.appended):
+            shutil.copy(path, new / f"new-{path.name}")
+        job = ["beam_jobs", self.case.job, "--input", source, new, "--output", output]
+        commands = {
+            "shardmill": [*job, *self.case.options, "--append"],
+            "listing": ["benchmarks.listing", source, output],
+        }
+        costs = {
+            program: [measure([sys.executable, "-m", *command], release.ROOT)]
+            for program, command in commands.items()
+        }
+        report = dataclasses.replace(self.report, case=f"{self.report.case}, an append")
+        report.heading(self.case.appended)
+        report.medians(self.case.appended, costs)
+        size = (output / "manifest.json").stat().st_size
+        report.log("manifest", num_bytes=size)
+        print(f"  manifest.json has {size:,} bytes")
 
     def _epochs(self, source: Path) -> None:
         command = ["benchmarks.epochs", self.case.job, source, self.outputs / "shardmill"]

@@ -27,6 +27,8 @@ class Case:
     two_sizes: bool = False  # a tenth of the input too, for the cost of one more record
     epochs: bool = False
     run_factor: int = 1
+    appended: int = 0  # an append of this many more files is measured too
+    by_default: bool = True  # whether it runs when no case is named
 
     def source(self, folder: Path, count: int) -> Path:
         path = folder / "inputs" / f"{self.noun}-{count}{'.tar.gz' if self.job == 'har' else ''}"
@@ -57,6 +59,14 @@ def _sequences(folder: Path, count: int) -> None:
         np.save(folder / f"{number:06}.npy", frames + random.standard_normal(512, np.float32))
 
 
+def _tiny_sequences(folder: Path, count: int) -> None:
+    """Writes `.npy` files of float32 [2, 4], a thousand to a folder. No two are equal."""
+    for number in range(count):
+        path = folder / f"{number // 1000:04}" / f"{number:07}.npy"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, np.arange(number, number + 8, dtype=np.float32).reshape(2, 4))
+
+
 _MAIN = ("release", "tuned", "script", "floor")
 _HHAR = (
     *("--sensor", "acc=*accelerometer.csv:x,y,z", "gyro=*gyroscope.csv:x,y,z"),
@@ -82,4 +92,13 @@ CASES = {
     ),
     "scenes": Case("sentinel2", 16_384, "tiles of scenes", _scenes),
     "files": Case("yt8m", 12_000, "files", _tiny_files, two_sizes=True),
+    "million": Case(
+        "sequences",
+        1_000_000,
+        "tiny sequences",
+        _tiny_sequences,
+        options=("--no-labels",),
+        appended=10,
+        by_default=False,
+    ),
 }

@@ -18,7 +18,9 @@ from isal import isal_zlib
 
 from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill import storage
-from shardmill.format.inflate import StreamError, inflated
+from shardmill.errors import ManifestError
+from shardmill.format.inflate import inflated
+from shardmill.format.input_list import read_rows
 from shardmill.format.manifest import Manifest
 from transforms.decode.tally import Tally
 from transforms.io.compressed_list import CompressedList
@@ -168,12 +170,6 @@ class FileList:
                 yield from inflated(file, "gzip")
 
 
-def manifest_inputs(files: Iterable[InputFile]) -> list[dict[str, Any]]:
-    """Returns the manifest's own, shorter list of the files."""
-    keys = ("path", "name", "size", "modified", "role")
-    return [{key: getattr(file, key) for key in keys} for file in files if file.role != "copy"]
-
-
 def encode_files(files: Iterable[InputFile]) -> bytes:
     """Returns the content of the list of files."""
     return _compressed(map(_line_of, files))
@@ -234,10 +230,7 @@ def read_members(manifest: Manifest) -> Iterator[tuple[int, Member]]:
 
 def _read_rows(path: str) -> Iterator[Any]:
     try:
-        with storage.open_read(path) as file:
-            text = inflated(file, "gzip")
-            while lines := list(itertools.islice(text, _LINES_AT_ONCE)):
-                yield from json.loads(b"[" + b",".join(lines) + b"]")  # faster than one by one
-    except (StreamError, ValueError):
+        yield from read_rows(path)
+    except ManifestError:
         advice = f"Rebuild the data set with --force. {REBUILD_CAUTION}"
         raise JobError(f"{path} is damaged. {advice}") from None

@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import itertools
 import json
 import os
 import posixpath
@@ -13,12 +14,12 @@ from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill import storage
 from shardmill.storage import is_local
-from transforms.io.sources import Source
+from transforms.io.sources import ListedSource, Source
 
 
 def is_hidden(name: str) -> bool:
     """Returns whether any part of a relative path starts with a dot or is `__MACOSX`."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+    return "/." in f"/{name}" or "/__MACOSX/" in f"/{name}/"
 
 
 def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[Source]]:
@@ -37,6 +38,7 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
     """
     named: dict[str, Source] = {}
     found: dict[str, Source] = {}
+    lists_above: dict[tuple[str, ...], list[str]] = {}  # the files of a folder share one list
     real = RealPaths()
     real_output = f"{real.folder(output)}/"
     # The shortest path comes first, so that a file's name does not depend on the flags' order.
@@ -61,7 +63,7 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             matched = True
             source.root_is_one_of_several = given not in files and len(folders) > 1
             if above := _split_folders_above(source, None if given in files else shared_by_folders):
-                source.above = [sys.intern(folder) for folder in above]
+                source.above = lists_above.setdefault(tuple(above), above)
             key = real.in_real_folder(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))
@@ -108,9 +110,12 @@ def _has_training_folder(folder: str) -> bool:
 
 def in_order(sources: Iterable[Source]) -> list[Source]:
     """Returns the sources sorted by name, and by path where the names are equal."""
-    # Two stable sorts take less memory than one sort with a pair as the key of each source.
+    # Two stable sorts take less memory than one sort with a pair as the key of each source. The
+    # second makes a string for each name, and is not needed for the files below a single folder.
     ordered = sorted(sources, key=lambda source: source.path)
-    ordered.sort(key=lambda source: source.name)
+    names = (source.name for source in ordered)
+    if any(first > second for first, second in itertools.pairwise(names)):
+        ordered.sort(key=lambda source: source.name)
     return ordered
 
 
@@ -193,9 +198,8 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
 
 
 def _source(entry: storage.Entry, base: str) -> Source:
-    name = entry.path[len(base) :].lstrip("/")
     root = sys.intern(posixpath.basename(base))  # Millions of sources may share this string.
-    source = Source(name, entry.path, entry.size, entry.modified, root=root)
+    source = ListedSource.below(base, entry, root)
     if entry.size or entry.modified:  # a broken link has neither a size nor a time
         source.known_by = "content"
     return source

@@ -190,6 +190,37 @@ class Source:
         )
 
 
+_NAME_SLOT, _PATH_SLOT = vars(Source)["name"], vars(Source)["path"]
+
+
+class ListedSource(Source):
+    """A source whose name is the end of its path, so that it need not hold that text twice.
+
+    A listing may have millions of sources. In place of the name, each holds where the name starts.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def below(cls, folder: str, entry: storage.Entry, root: str) -> "ListedSource":
+        """Returns the source for a listed file, with its name relative to `folder`."""
+        source = cls("", entry.path, entry.size, entry.modified, root)
+        _NAME_SLOT.__set__(source, len(entry.path) - len(entry.path[len(folder) :].lstrip("/")))
+        return source
+
+    def _get_name(self) -> str:
+        held = _NAME_SLOT.__get__(self)
+        return self.path[held:] if isinstance(held, int) else str(held)
+
+    def _set_path(self, path: str) -> None:
+        if isinstance(_NAME_SLOT.__get__(self), int):  # the name must not change with the path
+            self.name = self.name
+        _PATH_SLOT.__set__(self, path)
+
+    name = property(_get_name, _NAME_SLOT.__set__)
+    path = property(_PATH_SLOT.__get__, _set_path)
+
+
 class SourceList(CompressedList[Source]):
     """Planned sources, in little memory. It keeps the fields that `Source.to_json` keeps."""
 
