@@ -17,6 +17,7 @@ from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
 from schemas.options import flag, split_and_path
+from shardmill.commands.runs import num_records
 from shardmill.format.manifest import Manifest
 from transforms.decode.decoder import Plan
 from transforms.io.packed.known_members import Member, changed_input, content_key, look_alike
@@ -205,7 +206,8 @@ def decide(
             + "Pass --append to add new input files to it, or --overwrite to replace it. "
             + REBUILD_CAUTION
         )
-    return dataclasses.replace(write_everything, notices=list(_dropped_inputs(state, seen)))
+    notices = list(_dropped_inputs(previous, state, seen))
+    return dataclasses.replace(write_everything, notices=notices)
 
 
 def _check_indexes(previous: Manifest, state: RerunState) -> None:
@@ -270,12 +272,15 @@ def _file_changes(state: RerunState, seen: SeenInputs) -> dict[str, list[str]]:
     return changes | {"missing": [path for path in left_over if path not in accounted_for]}
 
 
-def _dropped_inputs(state: RerunState, seen: SeenInputs) -> Iterator[str]:
+def _dropped_inputs(previous: Manifest, state: RerunState, seen: SeenInputs) -> Iterator[str]:
     """Gives a notice if a rebuild leaves out files whose records the data set holds."""
     kept = {file.path for file in state.found}
     kept |= {known.first_path for file in state.found if (known := seen.same_as(file))}
+    emptied = {number for number, run in enumerate(previous.runs) if not num_records(run)}
     with_records = (old for old in state.seen if old.role == "data" and old.records != 0)
-    if gone := [old.path for old in with_records if old.path not in kept]:
+    if gone := [
+        old.path for old in with_records if old.path not in kept and old.run not in emptied
+    ]:
         yield (
             f"the rebuild drops the records of {counted(len(gone), 'file')} that --input no longer "
             f"has: {first_few(gone, limit=3)}"

@@ -8,6 +8,7 @@ import pytest
 
 import shardmill
 from beam_jobs import Audio, Feature, JobError, Schema, Sensors, Sentinel2, UsageError
+from beam_jobs.cli import main
 from beam_jobs.output import removed_list
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing
 from beam_jobs.ptransforms import WriteDataset
@@ -97,6 +98,16 @@ def test_an_append_of_only_removed_files_adds_nothing_and_remembers_them(out, tm
     assert (summary.status, summary.notes) == ("unchanged", {FILES_LEFT_OUT: 1})
     assert run(append=True).notes == {}
     assert len(shardmill.read_manifest(out).runs) == 2
+
+
+def test_a_rebuild_does_not_warn_of_dropping_a_removed_runs_files(out, two_nights):
+    def notices():
+        job = NamedWords(input=two_nights / "first", output=out, overwrite=True, dry_run=True)
+        return " ".join(job.run().notices)
+
+    assert "drops the records of 1 file" in notices()
+    assert main(["remove", str(out), "--run", "2"]) == 0
+    assert "drops" not in notices()
 
 
 def test_a_removed_group_gets_no_fold(out, two_nights):
