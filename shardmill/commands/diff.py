@@ -43,7 +43,8 @@ def _diff(arguments: argparse.Namespace) -> int:
         raise invocation.WrongUsageError("--version may be given once for A and once for B.")
     if arguments.b is None and not arguments.version:
         raise invocation.WrongUsageError("Give a second data set, or --version N.")
-    of_a, of_b, *_ = [*arguments.version, None, None]
+    versions: list[int | None] = [*arguments.version, None, None]
+    of_a, of_b = versions[:2]
     a, b = read_manifest(arguments.a, of_a), read_manifest(arguments.b or arguments.a, of_b)
     found = differences(a, b)
     if arguments.version:

@@ -217,7 +217,7 @@ def json_outputs(root, release):
     for job in JOB_CLASSES:
         data = root / f"{job}-data"
         outputs[f"{job} summary"] = printed_json(job, "--input", root / job, "--output", data)
-        outputs[f"{job} manifest"] = manifest(data)
+        outputs[f"{job} manifest"] = manifest_with_inputs(data)
 
     data, bare = root / "har-data", root / "yt8m" / "train0.tfrecord"
     har = ("har", "--input", root / "har", "--output", data)
@@ -228,7 +228,7 @@ def json_outputs(root, release):
     outputs["usage failure"] = printed_json(*har, status=2)
     outputs["data failure"] = printed_json(*har, "--append", status=1)
     outputs["append summary"] = printed_json(*har, "--append", "--max-bad-records", 1)
-    outputs["append manifest"] = manifest(data)
+    outputs["append manifest"] = manifest_with_inputs(data)
     outputs["rejects"] = rejects(data)
     for name in ("info", "verify", "head"):
         outputs[name] = printed_json(name, data)
@@ -285,6 +285,11 @@ def missing_fields(old, new):
     """What was null may now hold anything."""
     nullable = {f"{field.rpartition(': ')[0]}: null" for field in new}
     return sorted({*old} - {*new} - nullable)
+
+
+def manifest_with_inputs(data):
+    """Format 3 keeps `inputs` out of `manifest.json`, and promises it through `read_manifest`."""
+    return manifest(data) | {"inputs": shardmill.read_manifest(data)["inputs"]}
 
 
 def defaults(content):
