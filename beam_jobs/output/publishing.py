@@ -164,7 +164,10 @@ class _CommitBuilder:
         if written is None or not self._adds_run:
             assert earlier
             action = "relist"
-            content = earlier.json | {"contents": self._contents([])}
+            content = earlier.json | {
+                "contents": self._contents([]),
+                "keep_versions": plan.entries["keep_versions"],
+            }
         else:
             _check_counts(written)
             action = "append" if earlier else "overwrite" if self._previous else "write"

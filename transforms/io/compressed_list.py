@@ -27,12 +27,12 @@ class CompressedList(Sequence[_T]):
         self._close_block()
 
     @staticmethod
-    def to_row(item: _T) -> Any:
+    def to_row(item: _T, /) -> Any:
         """Returns an item as values that JSON can hold."""
         raise NotImplementedError
 
     @staticmethod
-    def from_row(row: Any) -> _T:
+    def from_row(row: Any, /) -> _T:
         """Undoes `to_row`."""
         raise NotImplementedError
 

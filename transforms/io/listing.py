@@ -38,7 +38,6 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
     """
     named: dict[str, Source] = {}
     found: dict[str, Source] = {}
-    lists_above: dict[tuple[str, ...], list[str]] = {}  # the files of a folder share one list
     real = RealPaths()
     real_output = f"{real.folder(output)}/"
     # The shortest path comes first, so that a file's name does not depend on the flags' order.
@@ -56,14 +55,17 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             ]
         else:
             matches = _files_matching(given, output)
-        matched = False
+        matched, last_folder, above = False, None, list[str]()
         for source, is_named in matches:
             if real.file(source.path).startswith(real_output):
                 continue
             matched = True
             source.root_is_one_of_several = given not in files and len(folders) > 1
-            if above := _split_folders_above(source, None if given in files else shared_by_folders):
-                source.above = lists_above.setdefault(tuple(above), above)
+            if (folder := source.path.rpartition("/")[0]) != last_folder:
+                last_folder = folder
+                above = _split_folders_above(source, None if given in files else shared_by_folders)
+                above = [sys.intern(name) for name in above]
+            source.above = above or ()  # the files of a folder share one list
             key = real.in_real_folder(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))

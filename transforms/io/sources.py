@@ -180,14 +180,10 @@ class Source:
         Args:
             entry: The result of `to_json`.
         """
-        *first, above, known_by, root_is_one_of_several, parts = entry
-        return cls(
-            *first,
-            above=above,
-            known_by=known_by,
-            parts=[cls.from_json(part) for part in parts],
-            root_is_one_of_several=root_is_one_of_several,
-        )
+        source = cls(*entry[:-4])
+        source.above, source.known_by, source.root_is_one_of_several, parts = entry[-4:]
+        source.parts = [cls.from_json(part) for part in parts]
+        return source
 
 
 _NAME_SLOT, _PATH_SLOT = vars(Source)["name"], vars(Source)["path"]

@@ -10,7 +10,7 @@ import pytest
 
 from beam_jobs import JobError, UsageError, option
 from beam_jobs.cli import main
-from shardmill import storage
+from shardmill import read_manifest, storage
 from tests.inputs import write_files, write_tar
 from tests.outputs import manifest, tree
 from tests.words import Words, held, words
@@ -60,7 +60,9 @@ def scene(first_runs):
 
 
 def as_format_1(out):
-    content = manifest(out)
+    content = manifest(out) | {"inputs": read_manifest(out)["inputs"]}
+    for key in ("dataset_version", "keep_versions", "history"):
+        del content[key]
     for entry in (
         content["contents"]["files"],
         *content["contents"]["members"],

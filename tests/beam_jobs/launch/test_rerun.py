@@ -39,7 +39,8 @@ def data_set():
         "job": "har",
         "options": options,
         "classes": None,
-        "runs": [{}],
+        "runs": [{"time": None, "splits": {}}],
+        "history": [],
         "transform": {},
         "schema": SCHEMA.to_json(),
     }
