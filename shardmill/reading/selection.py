@@ -63,7 +63,11 @@ class Selection:
     def digest(self) -> str:
         """Identifies the records, their order and their scaling, wherever the data set lies."""
         hashes = {self.manifest.locate(shard.path): shard.sha256 for shard in self.manifest.shards}
-        described = [features_to_json(self.features), self.first_run, self.cycle_length]
+        described: list[object] = [
+            features_to_json(self.features),
+            self.first_run,
+            self.cycle_length,
+        ]
         for part in self.slices:
             only = None if part.only is None else part.only.tolist()
             described.append([hashes[part.path], int(part.start), int(part.stop), only])
