@@ -8,7 +8,7 @@ task counted once. `transforms.pipeline` calls them from Beam, and `run_here` ca
 import abc
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from schemas.errors import JobError
 from transforms.staging.control import RunControl
@@ -59,6 +59,14 @@ class Stage(abc.ABC, Generic[State, NextState]):
     @abc.abstractmethod
     def combine(self, state: State, results: list[Any]) -> NextState:
         """Combines the results, which come in the order in which their tasks were listed."""
+
+
+class RunsStage(Protocol):
+    """A function that runs a whole stage on some runner. `kind` is the class of the result."""
+
+    def __call__(
+        self, stage: Stage[Any, NextState], state: Any, kind: type[NextState]
+    ) -> NextState: ...
 
 
 def begin_stage(stage: Stage[State, Any], state: State) -> list[Task]:

@@ -25,7 +25,7 @@ def compact_command(argv: Sequence[str]) -> int:
             if arguments.dry_run:
                 result = preview(path, arguments.shard_size)
             else:
-                result = compact(path, runner, arguments.shard_size)
+                result = compact(path, runner.run, arguments.shard_size)
         print((_as_json if arguments.json else _as_text)(result, arguments.dry_run))
 
     return run_edit(parser, path, edit)

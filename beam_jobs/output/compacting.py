@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from beam_jobs.launch.single_stage import StageRunner
 from beam_jobs.output.description import interleaved
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing
 from schemas.errors import JobError, UsageError
@@ -23,6 +22,7 @@ from transforms.editing.copying import CopiedShard
 from transforms.io.units import digest
 from transforms.staging.folder import UNITS, Staging
 from transforms.staging.values import stage_value
+from transforms.tasks import RunsStage
 from transforms.write.stage import DEFAULT_SHARD_SIZE
 
 
@@ -58,7 +58,7 @@ def preview(path: str, shard_size: int | None = None) -> Compaction:
     return Compaction.of(manifest, _plan(manifest, shard_size))
 
 
-def compact(path: str, runner: StageRunner, shard_size: int | None = None) -> Compaction:
+def compact(path: str, run_stage: RunsStage, shard_size: int | None = None) -> Compaction:
     """Merges the small shards of the data set at `path`, if that leaves fewer shards.
 
     Args:
@@ -78,7 +78,7 @@ def compact(path: str, runner: StageRunner, shard_size: int | None = None) -> Co
         stage = MergeShards(staging, path, manifest["options"]["compression"])
         try:
             planned = stage_value(staging, "merges", merges, list[Merge])
-            shards = runner.run(stage, planned, Compacted).shards
+            shards = run_stage(stage, planned, Compacted).shards
         except Exception:
             with contextlib.suppress(OSError, JobError):
                 if lease:  # if the lease is lost, the staging folder is another run's

@@ -9,7 +9,7 @@ import datetime
 import hashlib
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -40,9 +40,7 @@ from transforms.shuffle.repeats import encode_list
 from transforms.staging import chunks
 from transforms.staging.folder import Staging
 from transforms.staging.values import stage_value
-
-# Runs a stage, given the stage, its state and the class of its result.
-RunStage = Callable[[RemoveRecords, Any, type[Searched]], Searched]
+from transforms.tasks import RunsStage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +91,7 @@ def preview(path: str, request: Request) -> Removal:
     return edit.result(manifest)
 
 
-def remove(path: str, request: Request, run_stage: RunStage) -> Removal:
+def remove(path: str, request: Request, run_stage: RunsStage) -> Removal:
     """Removes records from the data set at `path`, and commits the rest as a new version."""
     folder = OutputFolder(path)
     with editing(folder) as (manifest, lease):

@@ -26,7 +26,7 @@ def read_inputs(path: str, num_runs: int) -> list[dict[str, Any]]:
 
 
 def read_rows(path: str) -> Iterator[Any]:
-    """Yields the values in a GZIP file of JSON lines, or raises `ManifestError` if it is damaged."""
+    """Yields the values in a GZIP file of JSON lines. A damaged file is a `ManifestError`."""
     try:
         with storage.open_read(path) as file:
             text = inflated(file, "gzip")
