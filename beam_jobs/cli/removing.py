@@ -12,6 +12,7 @@ from schemas.errors import UsageError, counted, first_few
 from shardmill import storage
 from shardmill.commands.display import printable, splits_table
 from shardmill.commands.invocation import parser_for
+from shardmill.commands.runs import num_records, time_text
 
 
 def remove_command(argv: Sequence[str]) -> int:
@@ -99,9 +100,10 @@ def _read_ids(path: str) -> list[str]:
 
 
 def _as_json(result: Removal, is_dry_run: bool) -> str:
+    status = "unchanged" if result.is_empty else "removed"
     return json.dumps(
         {
-            "status": "dry_run" if is_dry_run else "removed",
+            "status": "dry_run" if is_dry_run else status,
             "dataset_version": result.manifest.version,
             "num_removed": result.num_records,
             "removed": result.removed,
@@ -116,6 +118,12 @@ def _as_json(result: Removal, is_dry_run: bool) -> str:
 
 def _as_text(result: Removal, is_dry_run: bool) -> str:
     manifest = result.manifest
+    if result.is_empty:
+        oldest = next(run for run in manifest.runs if num_records(run))
+        return printable(
+            f"Nothing was changed: the oldest records of {manifest.folder} are from "
+            f"{time_text(oldest)}."
+        )
     what = f"{counted(result.num_records, 'record')} from {manifest.folder}"
     lines = [f"Would remove {what}." if is_dry_run else f"Removed {what}."]
     lines += [f"  {split}: {count:,}" for split, count in result.removed.items()]

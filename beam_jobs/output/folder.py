@@ -21,7 +21,7 @@ from beam_jobs.output.manifest_swap import ChangedError, ManifestSwap
 from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
 from shardmill import storage
-from shardmill.errors import ManifestError, NewerFormatError
+from shardmill.errors import ManifestError, NewerFormatError, VersionError
 from shardmill.format import file_names, upgrades, versions
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
 from shardmill.storage import join
@@ -148,7 +148,8 @@ class OutputFolder:
             and not self.wrong_files(previous)
         ):
             data = json.dumps(previous.json, indent=1).encode()
-            replaced = {"version": previous.version, **file_entry(data)}
+            folders = sorted({*previous.splits, *previous.parts})
+            replaced = {"version": previous.version, "folders": folders, **file_entry(data)}
             name = f"version-{previous.version}-{replaced['sha256'][:8]}.json"
             replaced["path"], staged[name] = name, join(self.staging, name)
             storage.write(staged[name], data)
@@ -171,6 +172,8 @@ class OutputFolder:
         manifest = parse_manifest(self.path, data)
         folders = {*manifest.splits, *manifest.parts}
         old = _owned(previous) if previous else self._unlisted(folders)
+        if previous and (lost := _folders_of_unreadable_versions(previous, manifest)):
+            old += self._unlisted(lost)
         journal = append_checksum(json.dumps({"new": list(staged), "old": old}).encode())
         storage.replace(join(self.staging, _JOURNAL), journal, self.staging)
 
@@ -321,6 +324,18 @@ def _content(path: str) -> bytes | None:
 def _owned(manifest: Manifest) -> list[str]:
     """Returns the names of the data set's files, its kept versions' and its transform's copy."""
     return [*manifest.files(), *manifest.kept_files(), *manifest["transform"]["files"]]
+
+
+def _folders_of_unreadable_versions(previous: Manifest, manifest: Manifest) -> set[str]:
+    """Returns the shards' folders of each version that a commit drops but cannot read."""
+    folders, still_kept = set(), versions.kept_manifests(manifest.current)
+    for file in versions.kept_manifests(previous.current):
+        try:
+            if file not in still_kept:
+                previous.kept(file)
+        except VersionError:
+            folders.update(file["folders"])
+    return folders
 
 
 def _is_system(path: str) -> bool:

@@ -17,12 +17,13 @@ import pyarrow as pa
 from beam_jobs.output import removed_list
 from beam_jobs.output.description import in_label_order
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing, file_entry
+from beam_jobs.output.reporting import LOGGED
 from beam_jobs.review.quality_checks import with_warnings
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, first_few
 from schemas.record_names import RecordNames
 from shardmill import storage
-from shardmill.commands.runs import num_records, time_text
+from shardmill.commands.runs import num_records
 from shardmill.format import file_names, provenance, versions
 from shardmill.format.manifest import MANIFEST_NAME, Manifest
 from transforms import columns as cols
@@ -78,6 +79,11 @@ class Removal:
     purged_versions: list[int]
     manifest: Manifest
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether there was nothing to remove or to purge."""
+        return not (self.num_records or self.purged_versions)
+
 
 def preview(path: str, request: Request) -> Removal:
     """Returns what `remove` would do. It searches in this process, and takes no lock."""
@@ -97,6 +103,9 @@ def remove(path: str, request: Request, run_stage: RunsStage) -> Removal:
     with editing(folder) as (manifest, lease):
         folder.repair(manifest)
         search = _search_of(manifest, _unwanted(manifest, request))
+        if search.unwanted == Unwanted():  # no run is older than `before`
+            folder.tidy(manifest, LOGGED)
+            return _Edit(manifest, search, []).result(manifest)
         folder.open_staging()
         staging, staged = Staging(folder.staging), dict[str, str]()
         try:
@@ -152,13 +161,7 @@ def _runs_before(runs: Sequence[Mapping[str, Any]], time: datetime.datetime) -> 
                 "--run 1 if it is to go. Nothing was changed."
             )
         early.insert(0, 0)
-    if early := [number for number in early if num_records(runs[number])]:
-        return early
-    oldest = next(run for run in runs if num_records(run))
-    raise UsageError(
-        f"no records are from before {time.astimezone(datetime.UTC):%Y-%m-%d %H:%M:%S} UTC. The "
-        f"oldest are from {time_text(oldest)}. Nothing was changed."
-    )
+    return [number for number in early if num_records(runs[number])]
 
 
 def _search_of(manifest: Manifest, unwanted: Unwanted) -> Search:

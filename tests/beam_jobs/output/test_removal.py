@@ -179,6 +179,26 @@ def test_an_id_that_only_a_kept_version_has_is_purged(tmp_path):
     assert len(manifest(data)["history"]) == 1
 
 
+def test_a_purge_deletes_the_shards_of_a_kept_version_whose_manifest_is_damaged(tmp_path):
+    case = SECOND.cases["nightly"]
+    root = case.copy(tmp_path / "case")
+    data = root / "data"
+    case.run(root, append=True, keep_versions=5)
+    remove(data, runs=[2])
+    next(data.glob("version-*.json")).write_text("{}")
+    remove(data, ids=[name_of(records(data)["train"][0], "id")])
+    listed = [path for split in manifest(data)["splits"] for path in shards(data, split)]
+    assert sorted(map(str, data.rglob("*.tfrecord.gz"))) == sorted(map(str, listed))
+
+
+def test_a_date_before_every_run_is_no_error(tmp_path):
+    data = SECOND.cases["nightly"].copy(tmp_path / "case") / "data"
+    before = tree(data)
+    assert printed_json("remove", data, "--before", "2001-01-01")["status"] == "unchanged"
+    assert "the oldest records" in printed("remove", data, "--before", "2001-01-01", "--dry-run")
+    assert tree(data) == before
+
+
 def test_a_series_goes_from_its_run(tmp_path):
     logs, data = tmp_path / "logs", tmp_path / "data"
     logs.mkdir()
@@ -216,7 +236,6 @@ def test_ids_come_from_a_file_and_a_second_try_says_that_they_are_gone(tmp_path,
         (["--run", "0"], "there is no run 0"),
         (["--run", "3"], "there is no run 3"),
         (["--run", "1", "2"], "every record"),
-        (["--before", "2001-01-01"], "no records are from before 2001-01-01"),
         (["--ids-from", "absent.txt"], "no such file"),
     ],
     ids=str,
