@@ -27,7 +27,7 @@ from beam_jobs.runners.dask.runner import shared_files_of
 from beam_jobs.sequences import Sequences
 from beam_jobs.yt8m import Yt8m
 from schemas import float16
-from schemas.dataset import Schema
+from schemas.dataset import PIPELINE_JOB, Schema
 from schemas.errors import JobError, UsageError, first_few
 from schemas.options import option
 from schemas.shared_options import SharedOptions
@@ -174,7 +174,7 @@ def _without_view(element: Any) -> Any:
 class _PipelineJob(JobDefinition):
     """Stands in for a job where the records come from a user's pipeline."""
 
-    name = registry.PIPELINE_JOB
+    name = PIPELINE_JOB
 
     schema: Any = option(None, convert=lambda schema: schema, effect="none")
 

@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from beam_jobs.definition import JobDefinition
     from beam_jobs.summary import Summary
 
-PIPELINE_JOB = "beam"  # the job's name in the manifest of a data set from `WriteDataset`
-
 
 class Demo(NamedTuple):
     """How `shardmill demo` shows a job.

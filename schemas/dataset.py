@@ -9,6 +9,8 @@ from schemas.file_tables import FileTables
 from schemas.folds import Deal
 from shardmill.format.features import Feature, features_from_json, features_to_json, label_among
 
+PIPELINE_JOB = "beam"  # the job's name in the manifest of a data set from `WriteDataset`
+
 
 @dataclasses.dataclass(frozen=True)
 class Schema:

@@ -10,8 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from beam_jobs.output import input_lists
-from beam_jobs.registry import PIPELINE_JOB
-from schemas.dataset import Schema
+from schemas.dataset import PIPELINE_JOB, Schema
 from schemas.errors import JobError
 from shardmill import storage
 from shardmill.format.manifest import Manifest

@@ -7,7 +7,7 @@ from typing import NoReturn
 from beam_jobs import registry
 from beam_jobs.job import Job
 from beam_jobs.output.folder import OutputFolder
-from schemas.dataset import Schema
+from schemas.dataset import PIPELINE_JOB, Schema
 from schemas.options import declaration_of
 from shardmill import storage
 from shardmill.format.manifest import Manifest
@@ -17,7 +17,7 @@ from shardmill.storage import PathLike
 class _Written(Job):
     """Takes the place of the job for a data set that `WriteDataset` wrote. It decodes nothing."""
 
-    name = registry.PIPELINE_JOB
+    name = PIPELINE_JOB
 
     def source_of(self, raw: bytes) -> NoReturn:
         raise ValueError(
