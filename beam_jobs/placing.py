@@ -133,7 +133,7 @@ class Placing(JobDefinition):
             plan = self._dealer().with_deal(plan, self.previous_schema if options.append else None)
             is_append = bool(options.append and self.previous_schema)
             notices = about_the_deal(plan.schema.deal or Deal(), is_append)
-            plan = dataclasses.replace(plan, notices=[*plan.notices, *notices])
+            plan = dataclasses.replace(plan, deal_notices=list(notices))
         return plan
 
     def final_batches(

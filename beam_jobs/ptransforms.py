@@ -100,7 +100,8 @@ class ReadRecords(Rejecting):
         job = self._job
         with s3_options.configured(begin.pipeline.options.get_all_options(drop_default=True)):
             plan = plan_input(job, Settings.of(job))
-        for notice in (*plan.notices, *(warning.message for warning in plan.warnings)):
+        warnings = (warning.message for warning in plan.warnings)
+        for notice in (*plan.notices, *plan.deal_notices, *warnings):
             _log.warning(notice)
         if not plan.sources:
             raise JobError(f"{first_few(job.input)}: there is no input that this job can use.")

@@ -142,7 +142,7 @@ class Records(Job):
         plan = dealer.with_deal(plan, self.previous_schema if self.append else None)
         is_append = bool(self.append and self.previous_schema)
         notices = about_the_deal(plan.schema.deal or Deal(), is_append)
-        return dataclasses.replace(plan, notices=[*plan.notices, *notices])
+        return dataclasses.replace(plan, deal_notices=list(notices))
 
     def decode(self, sources: Sequence[Source], schema: Schema, ledger: Ledger) -> Iterator[Batch]:
         """Yields the records of `sources`, in batches of one split each."""

@@ -5,8 +5,9 @@ records with a removed id or group, before anything is staged or analyzed.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from beam_jobs.launch.reruns.decision import Decision
 from beam_jobs.output.input_lists import InputFile
@@ -38,6 +39,30 @@ def check_records_are_named(removed: Removed, earlier: Schema, schema: Schema) -
                     f"ones would come back. Give the options that name the {kind}. Or "
                     + _START_AFRESH
                 )
+
+
+def check_names_keep_their_source(
+    removed: Removed, earlier: Mapping[str, Any], options: Mapping[str, Any]
+) -> None:
+    """Raises `UsageError` if the ids or groups that have to stay out come from elsewhere now."""
+    for kind in ("id", "group"):
+        before = _option_that_gives(kind, earlier)
+        if removed.has_any(key(kind)) and _option_that_gives(kind, options) != before:
+            remedy = f"Keep {before}" if before else f"Leave out the option that names the {kind}"
+            raise UsageError(
+                f"records were removed from this data set by their {kind}. This run takes the "
+                f"{kind} from elsewhere, so the removed ones would come back. {remedy}. Or "
+                + _START_AFRESH
+            )
+
+
+def _option_that_gives(kind: str, options: Mapping[str, Any]) -> str | None:
+    """Returns the flag that says where the `id` or the `group` comes from, with its value."""
+    for pair in options.get("columns") or ():
+        if str(pair).startswith(f"{kind}="):
+            return f"--columns {pair}"
+    pattern = str(options.get("name_pattern"))
+    return f"--name-pattern {pattern!r}" if "{" + kind in pattern else None
 
 
 def without_removed_files(decision: Decision, plan: Plan, removed: Removed) -> tuple[Decision, int]:

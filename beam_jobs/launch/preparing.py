@@ -137,8 +137,10 @@ def prepare(
     if previous and removed and decision.sources:
         earlier_schema = Schema.from_json(previous["schema"])
         leaving_out.check_records_are_named(removed, earlier_schema, decision.schema)
+        options = settings.recorded_options
+        leaving_out.check_names_keep_their_source(removed, previous["options"], options)
         decision, num_removed = leaving_out.without_removed_files(decision, plan, removed)
-    for text in decision.notices:
+    for text in (*(plan.deal_notices if decision.sources else ()), *decision.notices):
         notice(text)
     if intact and decision.action == "write" and not taken_from and _scales_values(intact):
         notice(

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import datetime
 import hashlib
+import itertools
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -201,9 +202,15 @@ class _Edit:
     def check(self) -> None:
         """Raises `UsageError` if a named id or group is not there, or if nothing would be left."""
         missing = self._not_in_kept_versions(_not_found(self._unwanted, self._shards))
-        for kind, names in (("id", missing.ids), ("group", missing.groups)):
+        asked, earlier = self._unwanted, removed_list.read(self._manifest)
+        has_work = (missing.ids, missing.groups) != (asked.ids, asked.groups) or asked.runs
+        for kind, found in (("id", missing.ids), ("group", missing.groups)):
+            names = sorted(found)
+            if has_work:  # a list of requests may grow, and still name those that are done
+                is_done = earlier.has_each(removed.key(kind, name) for name in names)
+                names = list(itertools.compress(names, ~is_done))
             if names:
-                raise UsageError(self._describe_missing(kind, sorted(names)))
+                raise UsageError(self._describe_missing(kind, names))
         if not any(map(num_records, self._runs)):
             raise UsageError(
                 f"that would remove every record of {self._manifest.folder}, and a data set is "

@@ -131,7 +131,10 @@ def _take_out_last_run(
     folder: OutputFolder, manifest: Manifest, lease: Lease | None, unfinished: str
 ) -> Manifest:
     if cause := _why_no_rollback(manifest):
-        raise UsageError(f"{folder.path} has no append to take out: {cause}.")
+        raise UsageError(
+            f"{folder.path} has no append to take out: {cause}. To undo another change, see "
+            "`shardmill versions` and `shardmill restore`."
+        )
     folder.repair(manifest)
     folder.open_staging()
     last = len(manifest.runs) - 1

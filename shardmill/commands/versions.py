@@ -40,5 +40,5 @@ def _versions(arguments: argparse.Namespace) -> int:
     print(printable(heading))
     print(table([">version", "time", "action", ">runs", ">records"], rows))
     if gone := manifest.version - len(entries):
-        print(f"Earlier versions that are gone: {gone:,}.")
+        print(f"{gone:,} earlier {'version is' if gone == 1 else 'versions are'} gone.")
     return 0

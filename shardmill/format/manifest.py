@@ -133,6 +133,11 @@ class Manifest(Mapping[str, Any]):
             if entry["version"] == version:
                 return entry
         kept = f"The versions that can be read are: {versions.numbers_text(self.history)}."
+        if copies := [e["version"] for e in self.history if e.get("restored") == version]:
+            raise VersionError(
+                f"version {version} of {self.folder} is gone, but it was restored as version "
+                f"{copies[-1]}, which has the same records. Use version={copies[-1]}."
+            )
         if version in range(1, self.version):
             raise VersionError(
                 f"version {version} of {self.folder} is gone. {kept} To keep more versions from "

@@ -111,7 +111,7 @@ def iter_examples(
     if not (shuffle or options.is_random):
         seed = None
     else:
-        seed = secrets.randbits(63) if seed is None else int(seed)
+        seed = secrets.randbits(53) if seed is None else int(seed)  # JSON tools round larger ones
     stream = Stream(selection.slices, selection.cycle_length)
     if shuffle:
         window = selection.buffer_size(shuffle_buffer)

@@ -343,7 +343,10 @@ def _drop_number(_: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
 @_without_autograph
 def _fail_for_short_shard(path: tf.Tensor) -> tf.Tensor:
     """Raises an error that names the shard, as soon as this element is computed."""
-    cause = "is damaged, cut short or not readable. Run `shardmill verify` to see where and why."
+    cause = (
+        "is damaged, cut short or not readable. It may also have been deleted, if the data set "
+        "has changed since it was opened. Run `shardmill verify` to see where and why."
+    )
     with tf.control_dependencies([tf.debugging.Assert(path == "", [path, cause])]):
         return tf.identity(path)
 

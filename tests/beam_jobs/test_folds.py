@@ -56,7 +56,7 @@ def test_groups_are_dealt_in_their_natural_order(tmp_path, packed):
         "fold1/train": even,
         "test": {"s4"},
     }
-    assert "fold0: s1, s3, s11; fold1: s2, s10" in found.plan.notices[-1]
+    assert "fold0: s1, s3, s11; fold1: s2, s10" in found.plan.deal_notices[-1]
     each, _ = groups(folds="groups", assign="dev=s2")
     assert [each[f"fold{k}/test"] for k in range(4)] == [{"s1"}, {"s3"}, {"s10"}, {"s11"}]
     assert each["fold3/train"] == {"s1", "s3", "s10"} and "fold4/test" not in each
@@ -88,7 +88,7 @@ def test_a_large_input_is_placed_by_a_hash_and_cannot_be_stratified(tmp_path, mo
     monkeypatch.setattr(dealing, "MAX_DEALT_RECORDS", 50)
     source = write_files(tmp_path, words({"cat": 300}))
     found = decoded(Words, source, folds=3)
-    assert "follow from chance" in found.plan.notices[-1]
+    assert "follow from chance" in found.plan.deal_notices[-1]
     assert sum(found.counts.values()) == 300 and all(70 < n < 130 for n in found.counts.values())
     with pytest.raises(UsageError, match="--stratify is for up to 50 records"):
         decoded(Words, source, folds=3, stratify=True)

@@ -36,6 +36,7 @@ class Plan:
             are cut from rasters. On `--append`, such a job plans only the sources that are new.
             A source lists the paths of its parts as `details["cut_from"]`, so that a rebuild can
             leave it out if one of them came with a run that was removed.
+        deal_notices: Remarks about the folds, which are printed only if the run writes records.
     """
 
     sources: Sequence[Source]
@@ -47,6 +48,7 @@ class Plan:
     warnings: Sequence[DataWarning] = ()
     tables: Sequence[Source] = ()
     parts: Sequence[Source] = ()
+    deal_notices: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -223,6 +223,19 @@ def test_ids_come_from_a_file_and_a_second_try_says_that_they_are_gone(tmp_path,
     assert records(data) == without(before, name, "id")
     printed("remove", data, f"--id={name}", "--dry-run", status=2)
     assert f"{name!r} (removed before)" in capsys.readouterr().err
+    left = records(data)
+    other = name_of(left["train/all"][0], "id")
+    remove(data, ids=[name, other])
+    assert records(data) == without(left, other, "id")
+
+
+def test_a_rebuild_may_not_take_the_ids_from_another_column(tmp_path):
+    (tmp_path / "rows.csv").write_text("user,note,x\nana,a,1.5\nben,b,2.5\neva,c,3.5\n")
+    paths = {"input": tmp_path / "rows.csv", "output": tmp_path / "data", "quiet": True}
+    beam_jobs.run("records", columns="id=user", **paths)
+    remove(tmp_path / "data", ids=["ana"])
+    with pytest.raises(beam_jobs.UsageError, match=r"would come back\. Keep --columns id=user"):
+        beam_jobs.run("records", columns="id=note", overwrite=True, **paths)
 
 
 @pytest.mark.parametrize(

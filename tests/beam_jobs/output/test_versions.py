@@ -117,6 +117,9 @@ def test_a_bad_overwrite_is_undone_and_the_undoing_too(nights, out):
     assert printed_json("restore", out, 2)["status"] == "unchanged"  # as after an interruption
     assert_no_file_is_left_over(out)
 
+    with pytest.raises(VersionError, match="restored as version 5"):
+        shardmill.read_manifest(out, version=2)
+
     printed("restore", out, 4)
     assert words(out) == ["wrong"]
     assert_no_file_is_left_over(out)
