@@ -1,0 +1,1 @@
+"""The stage of `shardmill convert`, and the formats of other tools that it writes."""
