@@ -20,6 +20,10 @@ COMMANDS = {
         "beam_jobs.cli.editing:index_command",
         "give older shards an index, for random access",
     ),
+    "convert": (
+        "beam_jobs.cli.converting:convert_command",
+        "write a copy as Parquet, for TFDS or as ArrayRecord",
+    ),
 }
 
 

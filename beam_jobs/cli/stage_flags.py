@@ -1,4 +1,4 @@
-"""The flags with which `remove` and `compact` choose where their pipelines run."""
+"""The flags with which `remove`, `compact` and `convert` choose where their pipelines run."""
 
 import argparse
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ def runner_from_flags(
     parser: argparse.ArgumentParser,
     arguments: argparse.Namespace,
     beam_args: Sequence[str],
-    path: str,
+    *paths: str,
 ) -> AbstractContextManager[StageRunner]:
-    """Returns the `stage_runner` that the flags ask for, for the data set at `path`."""
+    """Returns the `stage_runner` that the flags ask for, whose workers must see `paths`."""
     return stage_runner(
         beam_args,
-        [path],
+        paths,
         workers=arguments.workers,
         quiet=arguments.quiet,
         runner_option=arguments.runner_option,

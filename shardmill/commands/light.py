@@ -21,6 +21,7 @@ FULL_ONLY = (
     "remove",
     "compact",
     "index",
+    "convert",
 )
 
 

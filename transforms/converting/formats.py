@@ -64,7 +64,7 @@ class Conversion:
 
 
 class Format(abc.ABC):
-    """A file format of other tools. An instance has no state, and is pickled for the workers.
+    """A file format of other tools. An instance is pickled for the workers.
 
     Attributes:
         name: The value of `--format`.
@@ -78,6 +78,13 @@ class Format(abc.ABC):
     def check(self, features: Mapping[str, Feature]) -> None:  # noqa: B027
         """Raises `UsageError` if a library is missing, or the format cannot hold these features."""
 
+    def with_binary(self, names: frozenset[str]) -> "Format":
+        """Returns the format that writes these string features as bytes, and not as text.
+
+        If it differs from this one, the shards are converted again with it.
+        """
+        return self
+
     @abc.abstractmethod
     def file_name(self, split: str, index: int, count: int) -> str:
         """Returns the relative path of file number `index`, of the `count` files of a split."""
@@ -86,7 +93,7 @@ class Format(abc.ABC):
     def write(
         self, file: IO[bytes], features: Mapping[str, Feature], batches: Iterable[Batch]
     ) -> None:
-        """Writes one shard's records. The same batches must give the same bytes.
+        """Writes one shard's records, at least one. The same batches must give the same bytes.
 
         Args:
             file: An open file, which cannot seek. The caller closes it.
