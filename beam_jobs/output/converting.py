@@ -15,6 +15,7 @@ from transforms.converting.formats import Conversion, ConvertedFile, ConvertedSp
 from transforms.converting.parquet import ParquetFormat
 from transforms.converting.stage import Converted, ConvertShards, Plan, PlannedShard
 from transforms.converting.tfds import TfdsFormat
+from transforms.staging.control import RunControl
 from transforms.staging.folder import Staging
 from transforms.staging.values import stage_value
 from transforms.tasks import RunsStage
@@ -54,6 +55,7 @@ def convert(
 
         def run(chosen: Format) -> Converted:
             staging = Staging(folder.staging)
+            RunControl(staging).claim()
             planned = stage_value(staging, "plan", plan, Plan)
             return run_stage(ConvertShards(staging, path, chosen), planned, Converted)
 
