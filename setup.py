@@ -55,6 +55,7 @@ setup(
             "shapely>=2.1,<3",
             "pystac>=1.16,<2",
         ],
+        "arrayrecord": ["array-record>=0.10"],
         "dask": ["dask[distributed]>=2024.4,<2026.12"],
         "gcs": [],  # gs:// needs no extra; the name stays valid
         "s3": ["s3fs>=2026.9,<2026.10"],
