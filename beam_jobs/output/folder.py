@@ -22,7 +22,7 @@ from beam_jobs.output.reporting import LOGGED, Reporter
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, first_few
 from shardmill import storage
 from shardmill.errors import ManifestError, NewerFormatError, VersionError
-from shardmill.format import file_names, upgrades, versions
+from shardmill.format import example_schema, file_names, upgrades, versions
 from shardmill.format.manifest import MANIFEST_NAME, STAGING_NAME, Manifest, parse_manifest
 from shardmill.storage import join
 from transforms.io.listing import is_hidden
@@ -223,7 +223,7 @@ class OutputFolder:
         That finishes the commit if the manifest was replaced, and undoes the commit otherwise.
         """
         if manifest:
-            self._copy_transform(manifest["transform"])
+            self._copy_transform(manifest)
         journal = self._journal()
         stale = {*journal["new"]}
         if manifest and (stale or journal["old"]):
@@ -236,12 +236,19 @@ class OutputFolder:
     def clear_staging(self, reporter: Reporter = LOGGED) -> None:
         storage.delete_tree(self.staging, reporter.deleted)
 
-    def _copy_transform(self, transform: Mapping[str, Any]) -> None:
-        """Keeps a copy of the transform beside the manifest, where tf.Transform looks for it."""
+    def _copy_transform(self, manifest: Manifest) -> None:
+        """Keeps a copy of the transform beside the manifest, where tf.Transform looks for it.
+
+        The copy's schema describes the records in the shards, so that other tools can parse them.
+        """
+        transform, schemas = manifest["transform"], example_schema.schema_files(manifest)
         for name, entry in transform["files"].items():
             copy = join(self.path, name)
             found = _content(copy)
-            if found is None or file_entry(found) != entry:
+            if name in schemas:
+                if found != schemas[name]:
+                    storage.replace(copy, schemas[name], self.staging)
+            elif found is None or file_entry(found) != entry:
                 original = _content(join(self.path, transform["path"], name))
                 if original is not None:
                     storage.replace(copy, original, self.staging)

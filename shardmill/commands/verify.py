@@ -1,6 +1,7 @@
 """`shardmill verify` reads every byte of a data set or of bare files, and lists each fault."""
 
 import argparse
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.index_check import IndexCheck, indexed_labels
 from shardmill.errors import DataLossError, VersionError
+from shardmill.format.example_schema import schema_files
 from shardmill.format.features import Feature
 from shardmill.format.file_names import TRANSFORM_FILE
 from shardmill.format.hashing import HashedFile
@@ -152,11 +154,13 @@ def _check_kept_versions(manifest: Manifest) -> Iterator[str]:
 def _check_other_files(manifest: Manifest) -> Iterator[str]:
     """Yields the faults of the manifest, the transform and the lists, and names stray shards."""
     yield from manifest.faults()
-    transform = manifest["transform"]
+    transform, schemas = manifest["transform"], schema_files(manifest)
     for name, entry in transform["files"].items():
-        path = manifest.locate(f"{transform['path']}/{name}")
-        yield from _check_file(path, entry["num_bytes"], entry["sha256"])
-        for fault in _check_file(manifest.locate(name), entry["num_bytes"], entry["sha256"]):
+        num_bytes, sha256 = entry["num_bytes"], entry["sha256"]
+        yield from _check_file(manifest.locate(f"{transform['path']}/{name}"), num_bytes, sha256)
+        if name in schemas:
+            num_bytes, sha256 = len(schemas[name]), hashlib.sha256(schemas[name]).hexdigest()
+        for fault in _check_file(manifest.locate(name), num_bytes, sha256):
             yield f"{fault} (it is a copy, which any rerun of the job repairs)"
     for entry in manifest.lists():
         yield from _check_file(

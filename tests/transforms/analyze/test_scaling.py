@@ -84,7 +84,7 @@ def test_scaling_goes_by_the_training_split(build, tmp_path, normalize, per_chan
         )
     if normalize == "minmax":
         assert (read(tmp_path, "train").min(), read(tmp_path, "train").max()) == (2, 6)
-    assert set(saved.transformed_feature_spec()) == {"mean_rgb", "mean_audio"}
+    assert set(saved.transformed_feature_spec()) == {"id", "labels", "mean_rgb", "mean_audio"}
     statistics = manifest(tmp_path)["statistics"]["mean_rgb"]
     for key in ("min", "max", "mean", "std"):
         assert statistics[key] == pytest.approx(getattr(exact, key)(), rel=1e-9)
