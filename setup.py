@@ -44,6 +44,7 @@ setup(
         "pillow>=10",
         "xxhash>=3",
         "rich>=13",
+        "pyyaml>=6",
         "av>=16.1,<20",
         "soundfile>=0.13,<0.15",
         "soxr>=0.5",
