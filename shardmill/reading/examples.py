@@ -12,7 +12,13 @@ from typing import Any
 from shardmill import storage
 from shardmill.errors import VersionError
 from shardmill.format.manifest import Manifest, Shard, Split, read_manifest
-from shardmill.reading.arrays import ArrayOptions, decode_batch, decode_examples
+from shardmill.reading.arrays import (
+    ArrayOptions,
+    LocatedRecord,
+    Seeds,
+    decode_batch,
+    decode_examples,
+)
 from shardmill.reading.options import one_or_several
 from shardmill.reading.order import Stream
 from shardmill.reading.selection import Selection, require_count, select
@@ -289,19 +295,32 @@ def _was_indexed_after(folder: str, version: int) -> bool:
     return any(entry["action"] == "index" and entry["version"] > version for entry in history)
 
 
+def records_of(start: Examples) -> Iterator[LocatedRecord]:
+    """Yields an iterator's serialized records from its position on, without advancing it."""
+    stop = None if start._repeat is None else start._epoch + start._repeat
+    return start._stream.records(start._epoch, stop, start.position)
+
+
+def seeds_of(reader: Examples, position: int, count: int) -> Seeds:
+    """Returns the seeds of the random draws for `count` examples from `position` on."""
+    # An example's random draws follow from its number among all epochs, so they survive resuming.
+    first = reader._epoch * reader._options.selection.num_records + position
+    numbers = range(first, first + count) if reader._options.is_random else ()
+    return [((reader.seed or 0) % 2**64, reader._worker, number) for number in numbers]
+
+
+def parse_size(selection: Selection) -> int:
+    """Returns how many records to parse at once when the caller asks for single examples."""
+    return min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
+
+
 def _elements(start: Examples) -> Iterator[tuple[int, Any]]:
     """Yields `(number of records, example or batch)` from `start.position` on."""
-    options, selection = start._options, start._options.selection
-    stop = None if start._repeat is None else start._epoch + start._repeat
-    records = start._stream.records(start._epoch, stop, start.position)
-    parse_size = min(int(_PARSE_BYTES / selection.record_bytes) + 1, _PARSE_RECORDS)
-    size = start._batch_size or parse_size
-    # An example's random draws follow from its number among all epochs, so they survive resuming.
-    first = start._epoch * selection.num_records + start.position
+    options, records, position = start._options, records_of(start), start.position
+    size = start._batch_size or parse_size(options.selection)
     while batch := list(itertools.islice(records, size)):
-        numbers = range(first, first + len(batch)) if options.is_random else ()
-        seeds = [((start.seed or 0) % 2**64, start._worker, number) for number in numbers]
-        first += len(batch)
+        seeds = seeds_of(start, position, len(batch))
+        position += len(batch)
         if not start._batch_size:
             yield from ((1, example) for example in decode_examples(options, batch, seeds))
         elif len(batch) == size or not start._drop_remainder:
