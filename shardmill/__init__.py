@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardmill.reading.follower import Follower
     from shardmill.reading.inverse import original_class_ids, unscale
     from shardmill.reading.maps import write_geotiff
+    from shardmill.reading.mixing import mix
     from shardmill.reading.random_access import source
     from shardmill.reading.tf_data import load
     from shardmill.reading.weights import class_weights
@@ -33,6 +34,7 @@ __all__ = [
     "iter_examples",
     "iter_records",
     "load",
+    "mix",
     "original_class_ids",
     "read_manifest",
     "source",
@@ -48,6 +50,7 @@ _MODULES = {
     "iter_examples": "reading.examples",
     "iter_records": "format.records",
     "load": "reading.tf_data",
+    "mix": "reading.mixing",
     "original_class_ids": "reading.inverse",
     "read_manifest": "format.manifest",
     "source": "reading.random_access",
