@@ -37,6 +37,7 @@ nav:
       - guides/inspecting.md
       - guides/tensorflow.md
       - guides/pytorch-jax.md
+      - guides/other-tools.md
       - guides/preprocessing.md
       - guides/serving.md
   - In production:
