@@ -16,6 +16,7 @@ from transforms.converting.formats import Batch, Conversion, Format
 
 # A writer holds one row group in memory, and so does a reader that streams.
 _ROW_GROUP_BYTES = 32 << 20
+_ZSTD_LEVEL = 3  # at Arrow's level of 1, real video frames are larger than in our own shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +44,9 @@ class ParquetFormat(Format):
     ) -> None:
         tables = (self._table(features, batch) for batch in batches)
         first = next(tables)
-        with pq.ParquetWriter(
-            file, first.schema, compression="zstd", **_encodings(features.values())
-        ) as writer:
+        options = {"compression": "zstd", "compression_level": _ZSTD_LEVEL}
+        options |= _encodings(features.values())
+        with pq.ParquetWriter(file, first.schema, **options) as writer:
             for group in _row_groups(itertools.chain([first], tables)):
                 writer.write_table(group, row_group_size=len(group))
 
@@ -88,8 +89,11 @@ def _encodings(features: Iterable[Feature]) -> dict[str, list[str]]:
 
 
 def _is_quantized(feature: Feature) -> bool:
-    """Tells whether a feature's floats come from integers so small that their values repeat."""
-    return feature.encoding == "raw" and np.dtype(feature.staged_dtype).itemsize == 1
+    """Tells whether a feature's floats come from integers so small that their values repeat.
+
+    With a dictionary, such a column is half to a third of its size as byte streams.
+    """
+    return feature.encoding == "raw" and np.dtype(feature.staged_dtype).itemsize <= 2
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

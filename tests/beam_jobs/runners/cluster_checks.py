@@ -13,7 +13,7 @@ from beam_jobs.cli import main
 from schemas.options import flag
 from tests.beam_jobs.runners.servers import free_port, server
 from tests.conftest import ROOT
-from tests.outputs import by_id, command, manifest, shard_hashes
+from tests.outputs import by_id, command, manifest, shard_hashes, tree
 
 
 def needed_options(name):
@@ -35,7 +35,7 @@ def check_like_direct(name, source, folder, flags):
 
 
 def check_edits_like_direct(videos, folder, flags):
-    """Removes a video and compacts with Beam's `flags`, and compares with the direct runner.
+    """Removes, compacts and converts with Beam's `flags`, and compares with the direct runner.
 
     `videos` is a data set of the job `yt8m` that has several small shards. It is changed.
     """
@@ -47,6 +47,10 @@ def check_edits_like_direct(videos, folder, flags):
         assert shard_hashes(copy) == shard_hashes(videos) != before
     assert sorted(by_id(copy, "train/all")) == ids[1:]
     assert main(["verify", str(copy)]) == 0
+    convert = ["convert", f"--input={videos}", "--format=parquet"]
+    assert main([*convert, f"--output={folder / 'parquet'}"]) == 0
+    assert main([*convert, f"--output={folder / 'parquet-cluster'}", *flags]) == 0
+    assert tree(folder / "parquet-cluster") == tree(folder / "parquet")
 
 
 def pip(*arguments):
