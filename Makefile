@@ -29,7 +29,7 @@ NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on D
 	name one with PYTHON=/path/to/python
 
 .PHONY: check demo docs prism test test-cluster test-docs test-faults test-flink test-full-install test-install \
-	test-loaders test-prism lint bench requirements
+	test-interop test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -90,6 +90,16 @@ test-loaders: $(VENV)/.installed .loaders/.installed
 	$(@D)/bin/python -m pip install -q -r tests/loaders/requirements.txt -e ./reader
 	touch $@
 
+# The other tools must open a conversion without shardmill and without a network.
+test-interop: $(VENV)/.dev-installed .interop/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest tests/interop'
+
+.interop/.installed: tests/interop/requirements.txt | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/uv venv -q --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
 # Prism listens on every interface, so it gets a network that has only loopback.
 test-prism: $(VENV)/.dev-installed $(PRISM)
 	unshare --map-root-user --net sh -c 'ip link set lo up && \
@@ -113,10 +123,11 @@ bench: $(VENV)/.dev-installed
 
 # After a change to setup.py. Versions that are pinned already stay as they are. With --universal,
 # a pin gets a marker where the supported Pythons need different versions.
-PIN := $(BIN)/uv pip compile -q --no-header --no-annotate --universal --python-version 3.11 setup.py
+PIN := $(BIN)/uv pip compile -q --no-header --no-annotate --universal --python-version 3.11
 requirements: $(VENV)/.dev-installed
-	$(PIN) --all-extras -o requirements-dev.txt
-	$(PIN) --extra geotiff --extra gcs --extra s3 -c requirements-dev.txt -o requirements.txt
+	$(PIN) setup.py --all-extras -o requirements-dev.txt
+	$(PIN) setup.py --extra geotiff --extra gcs --extra s3 -c requirements-dev.txt -o requirements.txt
+	$(PIN) tests/interop/requirements.in -o tests/interop/requirements.txt
 
 $(BIN)/pip:
 	$(or $(FOUND_PYTHON),$(error $(NO_PYTHON))) -m venv $(VENV)

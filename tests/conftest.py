@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 OFFLINE = ROOT / "tests" / "offline"
 
 # Each of these folders has a make target of its own, and runs only when it is named.
-collect_ignore = ["docs", "install", "loaders"]
+collect_ignore = ["docs", "install", "interop", "loaders"]
 
 # No cloud client may look for credentials, so none probes a metadata address.
 os.environ.update(

@@ -47,9 +47,9 @@ def feature_notes(feature: Feature, converted: Mapping[str, Feature]) -> str:
         notes.append("Holds class indices, in which -1 means no label.")
     if not feature.varies and (feature.mask or feature.length):
         if feature.mask in converted:
-            notes.append(f"Padded with zeros where {feature.mask} is 0.")
+            notes.append(f"A step is padding where {feature.mask} is 0.")
         elif feature.length in converted and not feature.mask:
-            notes.append(f"Padded with zeros after {feature.length} steps.")
+            notes.append(f"The steps after the first {feature.length} are padding.")
         else:
             notes.append("Steps that are padding hold zeros.")
     if feature.nodata is not None:
