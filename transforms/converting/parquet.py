@@ -16,7 +16,8 @@ from transforms.converting.formats import Batch, Conversion, Format
 
 # A writer holds one row group in memory, and so does a reader that streams.
 _ROW_GROUP_BYTES = 32 << 20
-_ZSTD_LEVEL = 3  # at Arrow's level of 1, real video frames are larger than in our own shards
+# At Arrow's own level of 1, real video frames would be larger than they are in our shards.
+_DICTIONARY_ZSTD_LEVEL = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +45,7 @@ class ParquetFormat(Format):
     ) -> None:
         tables = (self._table(features, batch) for batch in batches)
         first = next(tables)
-        options = {"compression": "zstd", "compression_level": _ZSTD_LEVEL}
-        options |= _encodings(features.values())
+        options = _writer_options(features.values(), first)
         with pq.ParquetWriter(file, first.schema, **options) as writer:
             for group in _row_groups(itertools.chain([first], tables)):
                 writer.write_table(group, row_group_size=len(group))
@@ -76,24 +76,47 @@ class ParquetFormat(Format):
         return column
 
 
-def _encodings(features: Iterable[Feature]) -> dict[str, list[str]]:
-    """Returns the writer's arguments that choose each column's encoding."""
+def _writer_options(features: Iterable[Feature], sample: pa.Table) -> dict[str, Any]:
+    """Returns the writer's arguments, which choose an encoding for each column."""
     split, dictionary = [], []
     for feature in features:
-        path = feature.name + ".list.element" * len(feature.shape)
-        if feature.dtype.startswith("float") and not _is_quantized(feature):
-            split.append(path)
+        if feature.dtype == "int64" or _suits_a_dictionary(feature, sample):
+            dictionary.append(feature)
         elif feature.dtype != "string":
-            dictionary.append(path)
-    return {"use_byte_stream_split": split, "use_dictionary": dictionary}
+            split.append(feature)
+    return _options(split, dictionary)
 
 
-def _is_quantized(feature: Feature) -> bool:
-    """Tells whether a feature's floats come from integers so small that their values repeat.
+def _suits_a_dictionary(feature: Feature, sample: pa.Table) -> bool:
+    """Tells whether floats that were stored as integers are smaller with a dictionary.
 
-    With a dictionary, such a column is half to a third of its size as byte streams.
+    Video frames and reflectances have few distinct values, and take half to a third of the space.
+    A waveform takes more. So both encodings are tried on a sample of the records.
     """
-    return feature.encoding == "raw" and np.dtype(feature.staged_dtype).itemsize <= 2
+    if feature.encoding != "raw":
+        return False
+
+    def size(options: dict[str, Any]) -> int:
+        sink = pa.MockOutputStream()  # it only counts the bytes
+        pq.write_table(sample.select([feature.name]), sink, **options)
+        return int(sink.size())
+
+    return size(_options([], [feature])) < size(_options([feature], []))
+
+
+def _options(split: Iterable[Feature], dictionary: Iterable[Feature]) -> dict[str, Any]:
+    """Returns the arguments that write some features as byte streams, and some by dictionary."""
+    paths = [_column_path(feature) for feature in dictionary]
+    return {
+        "compression": "zstd",
+        "compression_level": dict.fromkeys(paths, _DICTIONARY_ZSTD_LEVEL),
+        "use_byte_stream_split": [_column_path(feature) for feature in split],
+        "use_dictionary": paths,
+    }
+
+
+def _column_path(feature: Feature) -> str:
+    return feature.name + ".list.element" * len(feature.shape)
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """`shardmill convert` writes the readers' values, and never leaves an output that looks whole."""
 
+import io
 import json
 import shutil
 
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import shardmill
 from beam_jobs import Feature, FileJob, Schema
 from beam_jobs.cli import main, synthetic
 from beam_jobs.output import converting, locking
@@ -79,17 +79,21 @@ def test_the_command_gives_the_same_bytes_as_any_other_run(tmp_path, capsys):
     assert "Pass --overwrite" in capsys.readouterr().err
 
 
-def test_floats_are_split_into_byte_streams_unless_they_were_quantized(tmp_path):
-    convert(VIDEOS, tmp_path)
+def test_floats_are_split_into_byte_streams_and_float16_is_widened(tmp_path):
+    [split] = convert(VIDEOS, tmp_path, splits=["train/all"], features=["top2_rgb"]).splits
+    path = tmp_path / split.files[0].path
+    column = pq.read_metadata(path).row_group(0).column(0)
+    assert "BYTE_STREAM_SPLIT" in column.encodings
+    assert (column.physical_type, column.compression) == ("FLOAT", "ZSTD")
+    assert pq.read_schema(path).field(0).type == pa.list_(pa.list_(pa.float32(), 8), 2)
 
-    def column(split, name):
-        group = pq.read_metadata(min((tmp_path / split).iterdir())).row_group(0).to_dict()
-        return next(c for c in group["columns"] if c["path_in_schema"].startswith(f"{name}."))
 
-    assert "BYTE_STREAM_SPLIT" in column("train_all", "top2_rgb")["encodings"]
-    assert column("train_all", "top2_rgb")["physical_type"] == "FLOAT"
-    assert column("train_all", "top2_rgb")["compression"] == "ZSTD"
-    assert "RLE_DICTIONARY" in column("train_frames", "rgb")["encodings"]
+def test_quantized_frames_take_about_a_byte_for_each_value():
+    feature = Feature("rgb", shape=(None, 1024), encoding="raw", stored_dtype="uint8")
+    frames = np.random.default_rng(0).integers(256, size=(200, 1024)).astype(np.float32) / 63.75
+    file = io.BytesIO()
+    parquet.ParquetFormat().write(file, {"rgb": feature}, [{"rgb": [frames]}])
+    assert file.tell() < 1.03 * frames.size
 
 
 @pytest.mark.parametrize("job", ["yt8m", "audio"])
