@@ -17,6 +17,7 @@ import yaml
 from shardmill.commands.display import number_text, shape_text, size_text, table
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
+from transforms.converting.class_names import distinct_names
 from transforms.converting.formats import Conversion, ConvertedSplit
 
 _CLASSES_SHOWN = 100
@@ -84,7 +85,7 @@ def _configs(conversion: Conversion) -> Configs:
 
 
 def _header(conversion: Conversion, configs: Configs) -> dict[str, Any]:
-    classes = conversion.manifest["classes"] or ()
+    classes = distinct_names(conversion.manifest["classes"] or ())
     entries: list[dict[str, Any]] = []
     infos = []
     for name, splits in configs.items():
@@ -103,7 +104,7 @@ def _columns(split: ConvertedSplit, classes: Sequence[str]) -> list[dict[str, An
     for name, feature in split.features.items():
         column: dict[str, Any] = {"dtype": _dtype(feature, split)}
         if feature.label and classes:
-            names = {str(index): str(text) for index, text in enumerate(classes)}
+            names = {str(index): text for index, text in enumerate(classes)}
             column = {"dtype": {"class_label": {"names": names}}}
         for size in reversed(feature.shape):
             column = {"list": column} if size is None else {"list": column, "length": size}

@@ -6,11 +6,12 @@ written here so that a conversion does not need TFDS. `make test-interop` opens 
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, ClassVar
 
 from shardmill.format.features import Feature, label_among
 from shardmill.format.records import framed
+from transforms.converting.class_names import distinct_names
 from transforms.converting.formats import Batch, Conversion, Format
 from transforms.write.example_encoder import encode_examples
 
@@ -46,7 +47,7 @@ class TfdsFormat(Format):
         files = {}
         label = label_among(features)
         if label and manifest["classes"] and _is_class_label(label, manifest["num_classes"]):
-            lines = "".join(f"{name}\n" for name in _label_lines(manifest["classes"]))
+            lines = "".join(f"{name}\n" for name in distinct_names(manifest["classes"]))
             files[f"{label.name.replace('/', '.')}.labels.txt"] = lines.encode()
         files["metadata.json"] = _as_json(_metadata(conversion))
         files["features.json"] = _as_json(_features_entry(features, manifest["num_classes"]))
@@ -136,21 +137,6 @@ def _feature_entry(feature: Feature, num_classes: int | None) -> dict[str, Any]:
 def _connector(class_name: str, **content: Any) -> dict[str, Any]:
     """Returns the entry for one of TFDS's feature classes, which it calls connectors."""
     return {"pythonClassName": f"{_FEATURES_PACKAGE}.{class_name}", **content}
-
-
-def _label_lines(classes: Sequence[str]) -> list[str]:
-    """Returns a name for each class that TFDS reads back unchanged from a line of its own.
-
-    TFDS strips the lines, skips the empty ones, and drops all names if two are equal. So a line
-    break becomes a space, and a name that is empty or taken gets its label added, as in `Rock (7)`.
-    """
-    lines: dict[str, None] = {}
-    for label, name in enumerate(classes):
-        line = " ".join(name.splitlines()).strip().encode(errors="backslashreplace").decode()
-        while not line or line in lines:
-            line = f"{line} ({label})".strip()
-        lines[line] = None
-    return list(lines)
 
 
 def _metadata(conversion: Conversion) -> dict[str, Any]:

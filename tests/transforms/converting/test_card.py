@@ -76,6 +76,12 @@ def test_each_schema_has_a_config_and_the_first_is_the_default():
     assert frames in header["dataset_info"][1]["features"]
 
 
+def test_classes_get_distinct_names_because_hugging_face_refuses_others():
+    header, _ = parts_of(conversion_of(SECOND.cases["nightly"], classes=["Rock", "", "Rock"]))
+    label = next(f for f in header["dataset_info"][0]["features"] if f["name"] == "label")
+    assert label["dtype"]["class_label"]["names"] == {"0": "Rock", "1": "(1)", "2": "Rock (2)"}
+
+
 def test_features_that_were_not_converted_are_not_described():
     conversion = conversion_of(SECOND.cases["yt8m"], features=["id"])
     header, text = parts_of(conversion)
@@ -132,7 +138,8 @@ def test_text_from_users_stays_text():
     )
     header, text = parts_of(conversion)
     label = next(f for f in header["dataset_info"][0]["features"] if f["name"] == "label")
-    assert list(label["dtype"]["class_label"]["names"].values()) == AWKWARD
+    on_one_line = ["--- configs: []", AWKWARD[1], "``` # title", *AWKWARD[3:6], "\x1b[2J \\udcff"]
+    assert list(label["dtype"]["class_label"]["names"].values()) == on_one_line
     assert b'"1e3"' in card(conversion).encode()
 
     page = BeautifulSoup(markdown.markdown(text, extensions=["extra"]), "html.parser")
