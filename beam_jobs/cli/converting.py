@@ -43,7 +43,6 @@ def _parser() -> argparse.ArgumentParser:
         "empty splits are left out. Beam's own options, such as --runner, are passed on to Beam."
     )
     examples = [
-        "--input out/videos --output out/videos-parquet --format parquet",
         "--input out/videos --output out/videos-tfds --format tfds --split '*/all'",
         "--input out/videos --output out/labels --format parquet --features id labels",
     ]
