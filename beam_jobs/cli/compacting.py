@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         "less than half of the shard size. No input is needed, and no value changes. Beam's own "
         "options, such as --runner, are passed on to Beam."
     )
-    examples = ["out/videos", "out/videos --shard-size 512MiB --dry-run", "s3://bucket/videos"]
+    examples = ["out/videos", "s3://bucket/videos --shard-size 512MiB --dry-run"]
     parser = parser_for("compact", description, examples, bare_files=False)
     add = parser.add_argument
     add("path", metavar="DIR", help="a data set's folder or URL")

@@ -37,11 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         "Naming ids or groups also deletes all earlier versions. Beam's own options, such as "
         "--runner, are passed on to Beam."
     )
-    examples = [
-        "out/clips --id dog/17.wav --dry-run",
-        "out/clips --group theo",
-        "s3://bucket/videos --before 2026-01-01",
-    ]
+    examples = ["out/clips --id dog/17.wav --dry-run", "s3://bucket/videos --before 2026-01-01"]
     parser = parser_for("remove", description, examples, bare_files=False)
     add = parser.add_argument
     add("path", metavar="DIR", help="a data set's folder or URL")

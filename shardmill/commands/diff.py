@@ -19,8 +19,7 @@ _Changes = dict[str, dict[str, Any]]
 
 def main(argv: Sequence[str]) -> int:
     description = "Compare the options, features, classes, counts and statistics of two data sets."
-    examples = ["out/june out/july", "out/videos gs://bucket/videos --json"]
-    examples += ["out/videos --version 3", "out/videos --version 3 --version 5"]
+    examples = ["out/june gs://bucket/july --json", "out/videos --version 3 --version 5"]
     parser = invocation.parser_for("diff", description, examples, bare_files=False)
     parser.add_argument("a", metavar="A", help="a data set's folder or URL")
     parser.add_argument(

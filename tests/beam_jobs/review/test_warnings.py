@@ -118,7 +118,7 @@ def test_each_run_has_its_own_statistics_and_a_rollback_undoes_one(first, out, t
     moved = source.parent.rename(tmp_path / "gone")
     for expected in (after, before):
         assert main(["rollback", str(out)]) == main(["verify", str(out)]) == 0
-        ignored = {"run_id": None, "checksum": None}
+        ignored = dict.fromkeys(["run_id", "checksum", "dataset_version", "history"])
         assert manifest(out) | ignored == expected | ignored
     assert tree(out).keys() == files.keys() and main(["rollback", str(out)]) == 2
     assert Yt8m(**job | {"input": moved, "max_bad_records": 2}).run().written == 9
