@@ -109,8 +109,9 @@ def _check_kinds(readers: Any) -> None:
     if {type(reader) for reader in readers} not in ({Examples}, {Source}):
         raise TypeError(
             "The readers must all come from shardmill.iter_examples, or all from shardmill.source, "
-            f"and their types are {', '.join(type(reader).__name__ for reader in readers)}. To mix "
-            "results of shardmill.load, use tf.data.Dataset.sample_from_datasets."
+            f"and their types are {', '.join(type(reader).__name__ for reader in readers)}. "
+            "A mix cannot be mixed again, so give all readers in one list. To mix results of "
+            "shardmill.load, use tf.data.Dataset.sample_from_datasets."
         )
 
 
@@ -167,6 +168,11 @@ class MixedExamples(Iterator[Any]):
         self._running: tuple[int, Iterator[tuple[list[int], Any]]] | None = None
 
     @property
+    def epoch(self) -> int:
+        """The first reader's `epoch`. For another epoch, mix readers that were opened with it."""
+        return self._readers[0]._epoch
+
+    @property
     def position(self) -> int:
         """The number of examples that all readers together have given."""
         return sum(self._positions)
@@ -177,8 +183,9 @@ class MixedExamples(Iterator[Any]):
         return [reader.version for reader in self._readers]
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the seed and each reader's state, as a small dict of plain JSON values."""
-        return {"seed": self.seed, "readers": [reader.state_dict() for reader in self._current()]}
+        """Returns the seed, the epoch and each reader's state, as a dict of plain JSON values."""
+        readers = [reader.state_dict() for reader in self._current()]
+        return {"seed": self.seed, "epoch": int(self.epoch), "readers": readers}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from a state that `state_dict` has returned, also in another process.
@@ -205,7 +212,10 @@ class MixedExamples(Iterator[Any]):
             try:
                 reader.load_state_dict(saved)
             except ValueError as error:
-                error.add_note(f"This concerns reader {number} of the mix.")
+                error.add_note(
+                    f"This concerns reader {number} of the mix. First check that the readers are "
+                    "in the same order as when the state was saved."
+                )
                 raise
         self._start_at(readers, state["seed"])
 

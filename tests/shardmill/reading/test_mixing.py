@@ -252,3 +252,10 @@ def test_other_scaling_of_a_returned_feature_gives_a_warning(folders, tmp_path):
         shardmill.mix(readers(pair))
     assert caught[0].filename == __file__
     assert len(shardmill.mix(readers(pair, features=["n"]), stop="all")) == 360
+
+
+def test_the_epoch_of_a_mix_of_iterators_is_its_readers(folders):
+    mixed = shardmill.mix(readers(folders, epoch=2))
+    assert mixed.epoch == mixed.state_dict()["epoch"] == 2
+    with pytest.raises(AttributeError):
+        mixed.epoch = 3
