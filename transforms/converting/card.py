@@ -5,6 +5,7 @@ the header is for people. Names and messages come from users' files, so the text
 code blocks, where Markdown and HTML mean nothing.
 """
 
+import hashlib
 import json
 import posixpath
 import re
@@ -90,8 +91,14 @@ def _header(conversion: Conversion, configs: Configs) -> dict[str, Any]:
     infos = []
     for name, splits in configs.items():
         files = [{"split": split.name, "path": file_pattern(split)} for split in splits]
-        entries.append({"config_name": name, "data_files": files})
-        sizes = [{"name": split.name, "num_examples": split.num_records} for split in splits]
+        # Hugging Face keys its cache on this header, so the header must change with the values.
+        hashes = "".join(file.sha256 for split in splits for file in split.files)
+        description = f"Content {hashlib.sha256(hashes.encode()).hexdigest()[:16]}"
+        entries.append({"config_name": name, "description": description, "data_files": files})
+        sizes = [
+            {"name": s.name, "num_examples": s.num_records, "num_bytes": s.num_bytes}
+            for s in splits
+        ]
         features = _columns(splits[0], classes)
         infos.append({"config_name": name, "features": features, "splits": sizes})
     entries[0]["default"] = True
@@ -126,7 +133,7 @@ def _paragraphs(conversion: Conversion, configs: Configs) -> Iterator[str]:
     yield from _features(configs)
     yield from _classes(conversion)
     yield from _scaling(conversion)
-    yield from _warnings(manifest)
+    yield from _warnings(conversion)
     yield "## Options"
     yield f"The job ran with these options. `{_HIDDEN_FOLDER}` stands for the folder of a file."
     rows = [
@@ -218,19 +225,34 @@ def _scaling(conversion: Conversion) -> Iterator[str]:
         yield _block(["feature", *(f">{key}" for key in _STATISTICS)], statistics)
 
 
-def _warnings(manifest: Manifest) -> Iterator[str]:
+def _warnings(conversion: Conversion) -> Iterator[str]:
     yield "## Warnings"
+    manifest = conversion.manifest
     warnings = manifest.current["warnings"]
     if warnings is None:
         yield "The release that wrote the data set did not record warnings."
     elif not warnings:
         yield "The job gave no warnings."
+    elif _leaves_something_out(conversion):
+        yield (
+            "The job gave these warnings. Their messages are not shown, because they may quote "
+            "records or features that this copy does not have."
+        )
+        yield _block(["code"], [(code,) for code in dict.fromkeys(w["code"] for w in warnings)])
     else:
         folders = _folders_with_spaces(manifest)
         rows = [(w["code"], _text_without_folders(w["message"], folders)) for w in warnings]
         yield _block(["code", "message"], rows)
     if count := manifest["rejected"]["count"]:
         yield f"The job rejected {count:,} of the input's records."
+
+
+def _leaves_something_out(conversion: Conversion) -> bool:
+    """Tells whether records were removed, or some splits or features were not converted."""
+    manifest = conversion.manifest
+    converted = {split.source: split.features.keys() for split in conversion.splits}
+    whole = {name: s.features.keys() for name, s in manifest.splits.items() if s.num_records}
+    return converted != whole or any(run.get("removed") for run in manifest.runs)
 
 
 def _option_without_folders(value: Any) -> Any:

@@ -11,9 +11,10 @@ def distinct_names(classes: Sequence[str]) -> list[str]:
     that is empty or taken gets its label added, as in `Rock (7)`.
     """
     lines: dict[str, None] = {}
+    originals = set(classes)  # an altered name must not take that of another class
     for label, name in enumerate(classes):
         line = " ".join(name.splitlines()).strip().encode(errors="backslashreplace").decode()
-        while not line or line in lines:
+        while not line or line in lines or (line != name and line in originals):
             line = f"{line} ({label})".strip()
         lines[line] = None
     return list(lines)

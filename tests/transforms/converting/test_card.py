@@ -1,6 +1,7 @@
 """The card and croissant.json, made from changed manifests. tests/interop has the real tools."""
 
 import copy
+import dataclasses
 import json
 
 import markdown
@@ -12,6 +13,7 @@ import shardmill
 from shardmill.format.manifest import Manifest
 from tests.release.cases import ALL_CASES, SECOND
 from transforms.converting.card import card
+from transforms.converting.class_names import distinct_names
 from transforms.converting.croissant import croissant
 from transforms.converting.formats import Conversion, ConvertedFile, ConvertedSplit
 
@@ -80,6 +82,24 @@ def test_classes_get_distinct_names_because_hugging_face_refuses_others():
     header, _ = parts_of(conversion_of(SECOND.cases["nightly"], classes=["Rock", "", "Rock"]))
     label = next(f for f in header["dataset_info"][0]["features"] if f["name"] == "label")
     assert label["dtype"]["class_label"]["names"] == {"0": "Rock", "1": "(1)", "2": "Rock (2)"}
+
+
+def test_a_name_that_is_put_on_one_line_does_not_take_another_class_s_name():
+    assert distinct_names(["a\nb", "a b"]) == ["a b (0)", "a b"]
+
+
+def test_the_header_changes_with_the_values_because_hugging_face_caches_by_it():
+    conversion = conversion_of(SECOND.cases["nightly"])
+    first, *others = conversion.splits
+    first = dataclasses.replace(first, files=(dataclasses.replace(first.files[0], sha256="1"),))
+    changed = dataclasses.replace(conversion, splits=(first, *others))
+    assert parts_of(changed)[0]["configs"] != parts_of(conversion)[0]["configs"]
+
+
+def test_a_partial_copy_has_only_the_codes_of_the_warnings():
+    warnings = [{"code": "leak", "message": "ana is in two splits", "count": 1}]
+    _, text = parts_of(conversion_of(SECOND.cases["nightly"], ["label"], warnings=warnings))
+    assert ["leak"] in rows_of(text) and "ana is" not in text
 
 
 def test_features_that_were_not_converted_are_not_described():
