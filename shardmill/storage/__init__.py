@@ -12,7 +12,7 @@ import os
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
@@ -22,6 +22,11 @@ from shardmill.storage.http import signatures_hidden as signatures_hidden
 from shardmill.storage.http import without_signatures as without_signatures
 from shardmill.storage.local import LocalStore
 from shardmill.storage.objects import ObjectStore
+from shardmill.storage.options import StorageOptions as StorageOptions
+from shardmill.storage.options import attach
+from shardmill.storage.options import options_for_input as options_for_input
+from shardmill.storage.options import options_of as options_of
+from shardmill.storage.options import with_options_of as with_options_of
 from shardmill.storage.s3 import S3Store
 from shardmill.storage.store import DeletionProgress, Store
 from shardmill.storage.store import Entry as Entry
@@ -45,16 +50,17 @@ def store_of(path: str) -> Store:
     if is_local(path):
         return _LOCAL
     scheme = path.partition("://")[0]
+    options = options_of(path)
     try:
         if scheme == "s3":
-            return S3Store(**_s3_options())
+            return S3Store(options or _s3_options())
         if scheme in ("gs", "gcs"):
-            return GcsStore()
+            return GcsStore(options)
         if scheme in ("http", "https"):
-            return HttpStore()
+            return HttpStore(options)
         import fsspec
 
-        filesystem, _ = fsspec.core.url_to_fs(path)
+        filesystem, _ = fsspec.core.url_to_fs(path, **options)
     except ImportError as error:
         remedy = "install s3fs, which the extra s3 brings" if scheme == "s3" else error
         raise OSError(f"{path}: {remedy}") from None
@@ -62,6 +68,26 @@ def store_of(path: str) -> Store:
         raise OSError(f"{path}: {error}") from None
     filesystem.invalidate_cache()  # a job may have published since the last call
     return ObjectStore(filesystem)
+
+
+def with_options(path: PathLike, storage_options: StorageOptions | None) -> str:
+    """Returns a path that reaches its store with its own options, such as `{"anon": True}`.
+
+    The options stay with the path through `join`, `absolute`, `walk` and `pickle`. They never show
+    when the path is printed. Without options, the path keeps those that it has.
+
+    Raises:
+        ValueError: The path is local, or the options are not a dictionary.
+    """
+    text = plain_path(path)
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        kind = type(storage_options).__name__
+        raise ValueError(f"storage_options must be a dictionary, not of type {kind}")
+    if not storage_options:
+        return text
+    if is_local(text):
+        raise ValueError(f"{text} is a local path, and storage_options are only for URLs")
+    return attach(text, storage_options)
 
 
 def take_s3_options_from(provider: Callable[[], dict[str, Any]]) -> None:
@@ -82,10 +108,10 @@ def is_local(path: str) -> bool:
 def is_for_tensorflow(path: str) -> bool:
     """Tells whether TensorFlow's own file system reaches the path.
 
-    It has no support for S3, and its client for GCS ignores an emulator.
+    It has no support for S3, and its client for GCS ignores an emulator and storage options.
     """
     if path.startswith("gs://"):
-        return not os.environ.get("STORAGE_EMULATOR_HOST")
+        return not os.environ.get("STORAGE_EMULATOR_HOST") and not options_of(path)
     return is_local(path)
 
 
@@ -110,7 +136,9 @@ def plain_path(path: PathLike) -> str:
 def absolute(path: PathLike) -> str:
     """Returns an absolute local path, or a URL without a slash at its end."""
     path = plain_path(path)
-    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
+    if is_local(path):
+        return os.path.abspath(os.path.expanduser(path))
+    return with_options_of(path, path.rstrip("/"))
 
 
 def relative_to(folder: str, path: str) -> str:
@@ -171,7 +199,7 @@ def files_under(folder: str) -> list[str]:
 
 def matching(pattern: str) -> list[str]:
     """Returns the sorted paths of the files that a glob pattern matches."""
-    return store_of(pattern).matching(pattern)
+    return [with_options_of(pattern, path) for path in store_of(pattern).matching(pattern)]
 
 
 # Reading

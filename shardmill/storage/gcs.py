@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from shardmill.storage.objects import BucketStore, ObjectInfo
+from shardmill.storage.options import StorageOptions, merged
 
 _GONE = (b"200", b"204", b"404")
 
@@ -22,18 +23,18 @@ class GcsStore(BucketStore):
 
     delete_batch_size = 100
 
-    def __init__(self) -> None:
+    def __init__(self, options: StorageOptions) -> None:
         # The class that fsspec picks first asks Google for the bucket's kind, even of an emulator.
         try:
             from gcsfs.core import GCSFileSystem
         except ModuleNotFoundError as error:
             raise ImportError(f"gs:// needs gcsfs: pip install gcsfs ({error})") from error
 
-        options: dict[str, Any] = {"use_listings_cache": False}
-        options["session_kwargs"] = {"auto_decompress": False}  # whatever the content encoding
+        defaults: dict[str, Any] = {"use_listings_cache": False}
+        defaults["session_kwargs"] = {"auto_decompress": False}  # whatever the content encoding
         if os.environ.get("STORAGE_EMULATOR_HOST"):
-            options["token"] = "anon"  # an emulator needs no credentials, so look for none
-        super().__init__(GCSFileSystem(**options))
+            defaults["token"] = "anon"  # an emulator needs no credentials, so look for none
+        super().__init__(GCSFileSystem(**merged(defaults, options)))
 
     def request_info(self, name: str) -> ObjectInfo:
         bucket, _, key = name.partition("/")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from shardmill.storage.objects import ObjectInfo, ObjectStore
+from shardmill.storage.options import StorageOptions, merged
 
 
 def without_signatures(text: str) -> str:
@@ -29,11 +30,12 @@ def signatures_hidden(url: str) -> Iterator[None]:
 class HttpStore(ObjectStore):
     """The store behind `http://` and `https://`."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: StorageOptions) -> None:
         import fsspec
 
         # A signature is valid only for the address exactly as it was written.
-        super().__init__(fsspec.filesystem("http", encoded=True, client_kwargs={"trust_env": True}))
+        defaults = {"encoded": True, "client_kwargs": {"trust_env": True}}
+        super().__init__(fsspec.filesystem("http", **merged(defaults, options)))
 
     def name_of(self, url: str) -> str:
         return url.replace(" ", "%20")

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmill.storage.objects import BucketStore, ObjectInfo
+from shardmill.storage.options import StorageOptions, merged
 
 _ONE_COPY_BYTES = 150 << 20  # above it, s3fs copies in parts
+# Several tasks in one process may each make `parallel_requests` at once. botocore's default is 10.
+_CONNECTIONS = 8 * BucketStore.parallel_requests
 
 
 class S3Store(BucketStore):
@@ -17,13 +20,16 @@ class S3Store(BucketStore):
 
     delete_batch_size = 1000
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, options: StorageOptions) -> None:
         import fsspec
 
-        # With more concurrency, s3fs asks for the size before each read.
-        super().__init__(
-            fsspec.filesystem("s3", use_listings_cache=False, max_concurrency=1, **options)
-        )
+        defaults = {
+            "use_listings_cache": False,
+            "max_concurrency": 1,  # with more, s3fs asks for the size before each read
+            "fixed_upload_size": True,  # Cloudflare R2 refuses parts of different sizes
+            "config_kwargs": {"max_pool_connections": _CONNECTIONS},
+        }
+        super().__init__(fsspec.filesystem("s3", **merged(defaults, options)))
 
     def request_info(self, name: str) -> ObjectInfo:
         found = self._call("head_object", **_address(name))

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
+from shardmill.storage.options import with_options_of
+
 # It is called with the number of files that are deleted so far, and the number to delete in all.
 DeletionProgress = Callable[[int, int], None]
 
@@ -102,4 +104,4 @@ class Store(abc.ABC):
 
 def join(folder: str, *names: str) -> str:
     """Joins a folder or a URL and the names below it, as in `join("s3://b/out", "train")`."""
-    return "/".join([folder.rstrip("/"), *names])
+    return with_options_of(folder, "/".join([folder.rstrip("/"), *names]))
