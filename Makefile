@@ -18,6 +18,8 @@ CLUSTER_TESTS := $(addprefix tests/beam_jobs/runners/,test_dask_faults.py test_p
 BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
 PRISM := .prism/$(BEAM)/prism
 CONDA ?= micromamba
+SEAWEEDFS := 4.18
+WEED := .seaweedfs/$(SEAWEEDFS)/bin/weed
 
 # Each candidate is run, because being on the PATH is not enough: pyenv has a command for every
 # version, which fails unless that version is active, and Debian packages ensurepip separately.
@@ -28,8 +30,8 @@ NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on D
 	the package python3-venv). These commands were tried: $(PYTHON). Install such a Python, or \
 	name one with PYTHON=/path/to/python
 
-.PHONY: check demo docs prism test test-cluster test-docs test-faults test-flink test-full-install test-install \
-	test-interop test-loaders test-prism lint bench requirements
+.PHONY: check demo docs prism test test-cluster test-docs test-faults test-flink test-full-install test-hosts \
+	test-install test-interop test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -60,6 +62,13 @@ test-faults: $(VENV)/.dev-installed
 test-flink: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.beam_jobs.runners.flink_cluster
 	$(BIN)/pytest tests/beam_jobs/runners/test_flink.py --flink
+
+# The tests make the namespaces of their hosts themselves.
+test-hosts: $(VENV)/.dev-installed $(WEED)
+	$(BIN)/pytest tests/hosts --weed=$(WEED)
+
+$(WEED):
+	$(CONDA) create -q -y -p $(abspath .seaweedfs/$(SEAWEEDFS)) -c conda-forge seaweedfs=$(SEAWEEDFS)
 
 test-install: $(VENV)/.dev-installed .wheels/.downloaded
 	$(BIN)/pytest tests/install --ignore tests/install/test_full_install.py

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 OFFLINE = ROOT / "tests" / "offline"
 
 # Each of these folders has a make target of its own, and runs only when it is named.
-collect_ignore = ["docs", "install", "interop", "loaders"]
+collect_ignore = ["docs", "hosts", "install", "interop", "loaders"]
 
 # No cloud client may look for credentials, so none probes a metadata address.
 os.environ.update(
@@ -36,6 +36,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--flink", action="store_true", help="run the tests that need Flink")
     parser.addoption("--prism", help="the program, for the tests that need it")
+    parser.addoption("--weed", help="the program of SeaweedFS, for the tests of several hosts")
     parser.addoption("--full-python", help="that of the full install, for the loaders' tests")
 
 
