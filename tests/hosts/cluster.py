@@ -1,6 +1,5 @@
 """A launcher, a Dask scheduler, two workers and SeaweedFS, each on a host of its own."""
 
-import json
 import shutil
 import sys
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 from tests.conftest import ROOT
 from tests.hosts.network import Network, Program
 
-_KEY, _SECRET = "hosts", "only-for-this-test"
 _BUCKET_TOOL = ("python", "-m", "tests.hosts.bucket")
 _PATIENCE_SECONDS = 180
 
@@ -19,14 +17,17 @@ def new_network(folder: Path, weed: Path) -> Network:
     """Returns a network whose hosts can run this checkout and the program `weed`."""
     environment = {
         "PYTHONPATH": str(ROOT),
-        "AWS_ACCESS_KEY_ID": _KEY,
-        "AWS_SECRET_ACCESS_KEY": _SECRET,
+        # SeaweedFS reads these keys too, and makes them the keys of its administrator.
+        "AWS_ACCESS_KEY_ID": "hosts",
+        "AWS_SECRET_ACCESS_KEY": "only-for-this-test",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_ENDPOINT_URL": "http://10.0.0.1:8333",  # the store is the first host
         "AWS_EC2_METADATA_DISABLED": "true",
         "NO_GCE_CHECK": "true",
         "GOOGLE_AUTH_DISABLE_GCE_CHECK": "true",
         "TF_CPP_MIN_LOG_LEVEL": "3",
+        # Before it adds a second volume, a new SeaweedFS waits 15 s for more servers to join.
+        "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1",
     }
     return Network(folder, [ROOT, sys.prefix, sys.base_prefix, weed.parents[1]], environment)
 
@@ -51,22 +52,16 @@ class Cluster:
         self.workers = [network.add_host(name) for name in ("worker1", "worker2")]
         self._weed = weed
         self._scheduler_address = f"tcp://{self.scheduler.address}:8786"
-        self._set_up_store()
+        (self.store.files / "volumes").mkdir()
         self.start_store()
         self._start_dask()
-
-    def _set_up_store(self) -> None:
-        credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
-        identity = {"name": _KEY, "credentials": credentials, "actions": ["Admin"]}
-        (self.store.files / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        (self.store.files / "volumes").mkdir()
 
     def start_store(self) -> None:
         """Starts SeaweedFS, which finds the objects that it had before it was killed."""
         self._store_server = self.store.start(
             *(self._weed, "server", f"-ip={self.store.address}", "-dir=/volumes"),
             *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=256"),
-            *("-volume.max=32", "-s3", "-s3.config=/s3.json"),
+            *("-volume.max=32", "-s3"),
         )
 
     def kill_store(self) -> None:
