@@ -25,6 +25,7 @@ def export(
     features: Sequence[str] | None = None,
     channel_axis: bool = False,
     max_frames: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a SavedModel that takes a batch of raw input and returns the model's predictions.
 
@@ -46,6 +47,8 @@ def export(
             `shardmill.load` gives with `as_supervised`.
         channel_axis: The value that `shardmill.load` was given in training.
         max_frames: The value that `shardmill.load` was given in training.
+        storage_options: The arguments of the client of the data set's store, as in
+            `shardmill.load`.
 
     Raises:
         ValueError: The model is not built, or takes features that serving does not give.
@@ -56,7 +59,7 @@ def export(
         raise ValueError("The model is not built. Train it or call it before you export it.")
     if max_frames is not None:
         require_count("max_frames", max_frames)
-    module = serving_module(data_set, job, view=view)
+    module = serving_module(data_set, job, view=view, storage_options=storage_options)
     names = _input_names(model, module.features, features)
     demanded = set(module.optional) & set(tf.nest.flatten(names))
 

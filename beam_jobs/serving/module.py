@@ -15,14 +15,18 @@ from schemas.dataset import Schema
 from schemas.step_outputs import needs_of
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
-from shardmill.storage import PathLike
+from shardmill.storage import PathLike, with_options
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import dequantized, loaded, scratch_folder
 from transforms.front_end import all_in_row, required
 
 
 def serving_module(
-    path: PathLike, job: type[Job] | None = None, *, view: str | None = None
+    path: PathLike,
+    job: type[Job] | None = None,
+    *,
+    view: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> "ServingModule":
     """Returns a `tf.Module` that turns a batch of raw input into the features of training.
 
@@ -38,8 +42,9 @@ def serving_module(
         job: The class of the job that wrote the data set, if that job is your own.
         view: The view of a `yt8m` or `sequences` data set, such as `first_half`. The default is
             `all` if the data set has that view, and otherwise its first view.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
     """
-    return ServingModule(*open_data_set(path, job), view)
+    return ServingModule(*open_data_set(with_options(path, storage_options), job), view)
 
 
 class ServingModule(tf.Module):

@@ -15,7 +15,7 @@ from schemas.errors import BadRecord, JobError
 from schemas.step_outputs import StepOutput, finished
 from shardmill.format import scaling
 from shardmill.format.features import Feature
-from shardmill.storage import PathLike
+from shardmill.storage import PathLike, with_options
 from transforms import columns as cols
 from transforms.analyze.analysis import Statistics
 from transforms.analyze.saved_transform import SavedTransform
@@ -25,7 +25,12 @@ from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 
 
-def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
+def load_transform(
+    path: PathLike,
+    job: type[Job] | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Transform":
     """Returns a function that turns raw input into the features of training, as NumPy arrays.
 
     Loading is slow, so load the transform once and call it many times.
@@ -37,8 +42,9 @@ def load_transform(path: PathLike, job: type[Job] | None = None) -> "Transform":
     Args:
         path: The data set's folder or URL.
         job: The class of the job that wrote the data set, if that job is your own.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
     """
-    manifest, serving_job, schema = open_data_set(path, job)
+    manifest, serving_job, schema = open_data_set(with_options(path, storage_options), job)
     made, rounded = Statistics.of(manifest).step_outputs(), float16.names_in(manifest.features)
     return Transform(serving_job, schema, transform_files(manifest), made, rounded)
 

@@ -256,12 +256,18 @@ class Manifest(Mapping[str, Any]):
             yield f"{self.locate(MANIFEST_NAME)} does not match its checksum: it has been changed"
 
 
-def read_manifest(path: storage.PathLike, version: int | None = None) -> Manifest:
+def read_manifest(
+    path: storage.PathLike,
+    version: int | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Manifest:
     """Returns a data set's manifest, as a read-only mapping of its JSON.
 
     Args:
         path: The data set's folder or URL, or the path of its `manifest.json`.
         version: The number of a version that `shardmill versions` lists. None is the current one.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
 
     Raises:
         FileNotFoundError: The folder has no manifest.
@@ -272,9 +278,9 @@ def read_manifest(path: storage.PathLike, version: int | None = None) -> Manifes
         manifest = shardmill.read_manifest("out/har")
         print(manifest["classes"], manifest.splits["train"].num_records)
     """
-    folder = os.fspath(path)
+    folder = storage.with_options(path, storage_options)
     if os.path.basename(folder) == MANIFEST_NAME:
-        folder = os.path.dirname(folder) or "."
+        folder = storage.with_options_of(folder, os.path.dirname(folder) or ".")
     try:
         manifest = parse_manifest(folder, storage.read(storage.join(folder, MANIFEST_NAME)))
     except (FileNotFoundError, NotADirectoryError):

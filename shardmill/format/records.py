@@ -5,10 +5,9 @@ checksum (4 bytes).
 """
 
 import io
-import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
 
@@ -48,7 +47,11 @@ class Record(NamedTuple):
 
 
 def iter_records(
-    path: storage.PathLike, offset: int = 0, *, max_record_size: int = MAX_RECORD_SIZE
+    path: storage.PathLike,
+    offset: int = 0,
+    *,
+    max_record_size: int = MAX_RECORD_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Record]:
     """Returns an iterator over the records of a plain, GZIP or ZLIB TFRecord file.
 
@@ -56,6 +59,7 @@ def iter_records(
         path: The file's path or URL. The compression is recognized from the content.
         offset: Where to start, in uncompressed bytes. Pass 0, or an offset from a `Record`.
         max_record_size: The size of the largest record to accept, in bytes.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
 
     Raises:
         FileNotFoundError: The file is missing. The call itself raises this.
@@ -67,7 +71,7 @@ def iter_records(
     """
     if offset < 0:
         raise ValueError(f"offset must be 0 or more, not {offset}")
-    name = os.fspath(path)
+    name = storage.with_options(path, storage_options)
     return _read_and_close(storage.open_read(name), name, offset, max_record_size)
 
 

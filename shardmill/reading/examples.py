@@ -59,6 +59,9 @@ def iter_examples(
     temporal_crop: int | None = None,
     augment: bool = False,
     shuffle_buffer: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: storage.PathLike | None = None,
+    cache_size: float | None = None,
 ) -> "Examples":
     """Returns an iterator over the examples or batches of a split, as NumPy values.
 
@@ -81,8 +84,8 @@ def iter_examples(
             it has given. A new call with that `position` continues there only if it has the same
             arguments and reads the same `version`, so prefer the iterator's `state_dict`.
         drop_remainder, features, classes, shard, equal_parts, as_supervised, one_hot, num_classes,
-            channel_axis, max_frames, temporal_samples, temporal_crop, augment, shuffle_buffer:
-            These mean the same as in `shardmill.load`.
+            channel_axis, max_frames, temporal_samples, temporal_crop, augment, shuffle_buffer,
+            storage_options, cache_dir, cache_size: These mean the same as in `shardmill.load`.
 
     Example:
         for batch in shardmill.iter_examples("out/har", "train", batch_size=32, shuffle=True):
@@ -99,7 +102,10 @@ def iter_examples(
             "A shuffled iterator can resume at a position only with its seed. Pass the first "
             "iterator's seed as seed=."
         )
-    selection = select(path, split, features, shard, equal_parts, classes, version)
+    path = storage.with_options(path, storage_options)
+    selection = select(
+        path, split, features, shard, equal_parts, classes, version, cache_dir, cache_size
+    )
     options = ArrayOptions(
         selection,
         features_given=features is not None,

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from shardmill import storage
 from shardmill.errors import TruncatedError
@@ -37,13 +38,16 @@ class Follower:
         self._max_record_size = max_record_size
         self._lock = threading.Lock()
 
-    def read(self, path: storage.PathLike) -> Iterator[Record]:
+    def read(
+        self, path: storage.PathLike, *, storage_options: Mapping[str, Any] | None = None
+    ) -> Iterator[Record]:
         """Yields the complete records of a file that this follower has not yielded yet.
 
         A record that is only half written is left for a later call.
 
         Args:
             path: The path or URL of a plain, GZIP or ZLIB TFRecord file.
+            storage_options: The arguments of the store's client, as in `shardmill.load`.
 
         Raises:
             DataLossError: The file is damaged, or has shrunk since the last call.
@@ -51,8 +55,8 @@ class Follower:
         Example:
             new_records = [record.data for record in follower.read("logs/events.tfrecord")]
         """
-        name = os.fspath(path)
-        key = os.path.abspath(name) if storage.is_local(name) else name
+        name = storage.with_options(path, storage_options)
+        key = os.path.abspath(name) if storage.is_local(name) else str(name)
         with self._lock:
             offset, number = self._places.get(key, (0, 0))
         with storage.open_read(name) as file:

@@ -14,7 +14,11 @@ from shardmill.format.manifest import read_manifest
 
 
 def unscale(
-    path: storage.PathLike, values: Mapping[str, Any], *, version: int | None = None
+    path: storage.PathLike,
+    values: Mapping[str, Any],
+    *,
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Undoes a data set's `--normalize`, and returns the values in the units of its statistics.
 
@@ -27,12 +31,13 @@ def unscale(
         values: An example or a batch, as a dict of arrays or tensors. Normalized features come back
             as float32, and all others come back unchanged.
         version: The number of the data set's version. By default it is the newest.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
 
     Example:
         example = next(shardmill.iter_examples("out/har", "train"))
         acceleration = shardmill.unscale("out/har", example)["acc"]
     """
-    manifest = read_manifest(path, version=version)
+    manifest = read_manifest(path, version, storage_options=storage_options)
     normalization = manifest["transform"]["normalization"]
     features = manifest.features
     result = dict(values)
@@ -71,7 +76,11 @@ def _unscaled(feature: Feature, batch: Mapping[str, Any], scale: Any, offset: An
 
 
 def original_class_ids(
-    path: storage.PathLike, labels: Any, *, version: int | None = None
+    path: storage.PathLike,
+    labels: Any,
+    *,
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> np.ndarray:
     """Returns the ids that labels have in the source's class list, as an int64 array.
 
@@ -80,6 +89,7 @@ def original_class_ids(
         labels: Labels or predicted class indices, as whole numbers in any shape. The label -1 stays
             -1.
         version: The number of the data set's version. By default it is the newest.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
 
     Raises:
         ValueError: The data set has no class ids of its own, or a label is out of range.
@@ -88,7 +98,7 @@ def original_class_ids(
         example = next(shardmill.iter_examples("out/tiles", "eval"))
         ids = shardmill.original_class_ids("out/tiles", example["labels"])
     """
-    class_ids = read_manifest(path, version=version).json.get("class_ids")
+    class_ids = read_manifest(path, version, storage_options=storage_options).json.get("class_ids")
     if class_ids is None:
         raise ValueError(
             f"{path} has no class ids of its own. Its labels already are the ids of the source."

@@ -294,6 +294,7 @@ def write_geotiff(
     path: storage.PathLike,
     *,
     version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes tiles of labels or of probabilities as one GeoTIFF.
 
@@ -311,6 +312,8 @@ def write_geotiff(
         path: The local file to write. An existing file is replaced only once the new one is
             complete. Meanwhile the tiles are kept in a temporary folder beside it.
         version: The number of the data set's version. By default it is the newest.
+        storage_options: The arguments of the client of the data set's store, as in
+            `shardmill.load`.
 
     Raises:
         ValueError: The tiles have several reference systems, are not on one grid, or span more than
@@ -331,7 +334,7 @@ def write_geotiff(
         raise FileNotFoundError(
             f"{target} cannot be written, because {target.parent} is not a folder."
         )
-    manifest = read_manifest(data_set, version=version)
+    manifest = read_manifest(data_set, version, storage_options=storage_options)
     options, scenes = manifest.json.get("options", {}), None
     if options.get("pad_edges"):
         stride = options.get("tile_stride") or options["tile_size"]

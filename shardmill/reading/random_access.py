@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -36,6 +36,9 @@ def source(
     augment: bool = False,
     seed: int | None = None,
     epoch: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: storage.PathLike | None = None,
+    cache_size: float | None = None,
 ) -> "Source":
     """Returns a split as a sequence of NumPy examples, in the order in which they are stored.
 
@@ -46,7 +49,8 @@ def source(
         version: The number of the data set's version to read, as `shardmill versions` lists them.
             By default the newest version is read.
         features, classes, as_supervised, one_hot, num_classes, channel_axis, max_frames,
-            temporal_samples, temporal_crop, augment: These mean the same as in `shardmill.load`.
+            temporal_samples, temporal_crop, augment, storage_options, cache_dir, cache_size: These
+            mean the same as in `shardmill.load`.
         seed: Without a seed, the chosen steps and the flips differ each time an example is read.
             With a seed, they depend only on the seed, the epoch and the example's position.
         epoch: The number of the epoch. Set the source's attribute `epoch` to get new draws.
@@ -55,7 +59,16 @@ def source(
         examples = shardmill.source("out/har", "train")
         print(len(examples), examples[0]["label"])
     """
-    selection = select(path, split, features, classes=classes, version=version)
+    path = storage.with_options(path, storage_options)
+    selection = select(
+        path,
+        split,
+        features,
+        classes=classes,
+        version=version,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+    )
     selection.warn_if_unindexed()
     options = ArrayOptions(
         selection,
@@ -75,8 +88,8 @@ def source(
 class Source:
     """The sequence of examples that `source` returns.
 
-    A source keeps no file open, and reading does not change it, so threads and forked processes may
-    share one.
+    A source keeps no file open, and reading does not change what it gives, so threads and forked
+    processes may share one.
     """
 
     def __init__(self, options: ArrayOptions, split: str, seed: int | None, epoch: int) -> None:

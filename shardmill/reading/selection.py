@@ -18,6 +18,7 @@ from shardmill.format.features import Feature, features_to_json, label_among
 from shardmill.format.index import lists_labels
 from shardmill.format.manifest import Manifest, read_manifest
 from shardmill.reading import order, subsets
+from shardmill.reading.cache import Cache
 from shardmill.reading.slices import Slice, check_size
 from shardmill.reading.subsets import SplitSlices, keep_classes, renumbering_table, resolve_splits
 
@@ -134,6 +135,8 @@ def select(
     equal_parts: bool = False,
     classes: Sequence[int | str] | None = None,
     version: int | None = None,
+    cache_dir: storage.PathLike | None = None,
+    cache_size: float | None = None,
 ) -> Selection:
     """Reads the manifest, finds the records to read, and checks the sizes of their shards.
 
@@ -153,6 +156,11 @@ def select(
             )
     index, count = subsets.index_and_count(shard or (0, 1))
     groups = [taken.slices for taken in chosen]
+    if cache_dir is not None:
+        cache = Cache(cache_dir, cache_size, _hashes_of_splits(manifest, chosen))
+        groups = [[dataclasses.replace(part, cache=cache) for part in group] for group in groups]
+    elif cache_size is not None:
+        raise ValueError("cache_size limits the folder cache_dir, so pass cache_dir too.")
     label = label_among(available)
     table = None
     with ThreadPoolExecutor(16) as pool:
@@ -181,6 +189,12 @@ def require_count(name: str, value: int, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return value
+
+
+def _hashes_of_splits(manifest: Manifest, chosen: list[SplitSlices]) -> list[str]:
+    """Returns the hashes of all shards and indexes of the chosen splits."""
+    shards = [shard for taken in chosen for shard in manifest.splits[taken.split].shards]
+    return [file.sha256 for shard in shards for file in (shard, shard.index) if file]
 
 
 def _common_features(

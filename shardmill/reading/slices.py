@@ -17,9 +17,10 @@ from isal import igzip_lib
 
 from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
-from shardmill.format.index import Blocks, IndexFile, read_index
+from shardmill.format.index import Blocks, IndexFile, Labels, read_index
 from shardmill.format.manifest import Manifest, Shard
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
+from shardmill.reading.cache import Cache
 
 CHUNK_BYTES = 4 << 20  # About this many uncompressed bytes are fetched at a time.
 
@@ -36,6 +37,8 @@ class Slice:
         num_bytes: The size of the whole shard on disk.
         index: The shard's index file, if it has one.
         only: The ascending numbers of the wanted records, or None if the whole range is wanted.
+        sha256: The hash of the whole shard, which is needed only with a cache.
+        cache: The cache through which the shard and its index are read, if there is one.
     """
 
     path: str
@@ -45,12 +48,15 @@ class Slice:
     num_bytes: int
     index: IndexFile | None
     only: np.ndarray | None = None
+    sha256: str = ""
+    cache: Cache | None = None
 
     @classmethod
     def whole(cls, manifest: Manifest, shard: Shard) -> "Slice":
         """Returns the slice that holds all records of `shard`."""
         total, index = shard.num_records, manifest.index_of(shard)
-        return cls(manifest.locate(shard.path), 0, total, total, shard.num_bytes, index)
+        path = manifest.locate(shard.path)
+        return cls(path, 0, total, total, shard.num_bytes, index, sha256=shard.sha256)
 
     def __len__(self) -> int:
         return self.stop - self.start if self.only is None else len(self.only)
@@ -86,6 +92,8 @@ def cut_slices(slices: Iterable[Slice], start: int, stop: int) -> Iterator[Slice
 
 def check_size(part: Slice) -> None:
     """Raises `DataLossError` if the shard is missing or its size is not the manifest's."""
+    if part.cache and part.cache.has(part):
+        return
     try:
         size = storage.size(part.path)
     except FileNotFoundError:
@@ -118,8 +126,8 @@ def read_slice(
         chunk_bytes: The approximate size of a chunk, in uncompressed bytes.
     """
     if not part.index:
-        return _read_from_start(part)
-    chunks = _chunks(part, _cached_blocks(part.index), chunk_bytes)
+        return _read_without_index(part)
+    chunks = _chunks(part, _blocks_of(part), chunk_bytes)
     if pool:
         return itertools.chain.from_iterable(_fetch_ahead(part, chunks, pool))
     return itertools.chain.from_iterable(fetch_records(part, numbers) for numbers in chunks)
@@ -130,8 +138,40 @@ def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
 
     Blocks that lie next to each other are fetched in one read.
     """
+    blocks = _blocks_of(part)
+    if not part.cache:
+        return _fetch_records(part, blocks, numbers)
+    return part.cache.read(part, lambda path: _fetch_records(_at(path, part), blocks, numbers))
+
+
+def index_of(part: Slice) -> tuple[Blocks, Labels | None]:
+    """Returns what `read_index` does, for a slice whose shard has an index."""
     assert part.index
-    blocks = _cached_blocks(part.index)
+    return _read_index(part.index, part.cache)
+
+
+def _read_index(file: IndexFile, cache: Cache | None) -> tuple[Blocks, Labels | None]:
+    if not cache:
+        return read_index(file)
+    return cache.read(file, lambda path: read_index(file._replace(path=path)))
+
+
+def _blocks_of(part: Slice) -> Blocks:
+    assert part.index
+    return _remembered_blocks(part.index, part.cache)
+
+
+@functools.lru_cache(2048)  # An entry takes at most 200 kB for a shard of the default size.
+def _remembered_blocks(file: IndexFile, cache: Cache | None) -> Blocks:
+    return _read_index(file, cache)[0]
+
+
+def _at(path: str, part: Slice) -> Slice:
+    """Returns the same records in the file `path`, which is the shard or a copy of the shard."""
+    return dataclasses.replace(part, path=path, cache=None)
+
+
+def _fetch_records(part: Slice, blocks: Blocks, numbers: Sequence[int]) -> list[bytes]:
     found: list[bytes] = []
     while (done := len(found)) < len(numbers):
         # The blocks from `first` to `stop` are read at once, and hold `numbers[done:end]`.
@@ -146,11 +186,6 @@ def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
                 stop, end = stop + 1, bisect.bisect_left(numbers, blocks.records[stop + 1])
         found += _read_blocks(part, blocks, first, stop, numbers[done:end])
     return found
-
-
-@functools.lru_cache(2048)  # An entry takes at most 200 kB for a shard of the default size.
-def _cached_blocks(file: IndexFile) -> Blocks:
-    return read_index(file)[0]
 
 
 def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
@@ -197,6 +232,21 @@ def _read_blocks(
     raise DataLossError(
         part.path, "the shard does not fit its index, so the shard has been replaced"
     )
+
+
+def _read_without_index(part: Slice) -> Iterator[bytes]:
+    """Yields a slice's records from its copy. If the copy fails, the shard gives the rest."""
+    if part.cache and (path := part.cache.path_of(part)) != part.path:
+        done = 0
+        try:
+            for data in _read_from_start(_at(path, part)):
+                yield data
+                done += 1
+            return
+        except (DataLossError, OSError):
+            part.cache.discard(part)
+            part = part.cut(done, len(part))
+    yield from _read_from_start(part)
 
 
 def _read_from_start(part: Slice) -> Iterator[bytes]:

@@ -16,9 +16,9 @@ import numpy as np
 
 from shardmill.format import protos, split_patterns
 from shardmill.format.features import Feature
-from shardmill.format.index import Labels, read_index
+from shardmill.format.index import Labels
 from shardmill.format.manifest import Manifest, Shard
-from shardmill.reading.slices import Slice, cut_slices, read_slice
+from shardmill.reading.slices import Slice, cut_slices, index_of, read_slice
 
 # The readers' option `shard`: a pair `(index, count)`, or a list of pairs for a part of a part.
 WorkerPart = tuple[int, int] | Sequence[tuple[int, int]]
@@ -172,7 +172,7 @@ def _record_numbers(labels: Labels) -> np.ndarray:
 
 def _labels_of(part: Slice, label: Feature) -> Labels:
     """Returns the labels of the shard's records, from its first record to at least `part.stop`."""
-    indexed = read_index(part.index)[1] if part.index else None
+    indexed = index_of(part)[1] if part.index else None
     return indexed or _read_labels(part, label)
 
 

@@ -1,7 +1,7 @@
 """`load`, which reads a data set as a `tf.data.Dataset`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,9 @@ def load(
     num_parallel_calls: int | None = None,
     prefetch: int | None = None,
     pure_graph: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: storage.PathLike | None = None,
+    cache_size: float | None = None,
 ) -> tf.data.Dataset:
     """Returns a split as a `tf.data.Dataset` whose elements are dicts of tensors.
 
@@ -108,6 +111,12 @@ def load(
         pure_graph: Whether to read with TensorFlow's operations alone, which an input pipeline
             needs if it runs in another process. The records that `shard` or a slice skips are then
             read and dropped, where Python would use the index to jump over them.
+        storage_options: The arguments of the store's fsspec client, as in pandas and Dask. For
+            example, `{"anon": True}` reads a public bucket on S3.
+        cache_dir: A local folder that keeps a copy of each shard, so that the shard is downloaded
+            only once. Processes and data sets may share the folder.
+        cache_size: The most bytes to keep in `cache_dir`. Shards that do not fit are read from the
+            store. By default only the disk's free space limits the cache.
 
     Raises:
         DataLossError: A shard is missing or has the wrong size. Damage that shows only while
@@ -122,10 +131,18 @@ def load(
         if count is not None:
             require_count(name, count)
     require_count("epoch", epoch, 0)
+    if pure_graph and (storage_options or cache_dir is not None):
+        raise ValueError(
+            "pure_graph cannot be combined with storage_options or cache_dir, which need Python "
+            "to read the records."
+        )
     if epoch and seed is not None:
         # Each later epoch gets a seed of its own, which has 31 bits.
         seed = int(np.random.PCG64([int(seed) % 2**64, epoch]).random_raw() >> 33)
-    selection = select(path, split, features, shard, equal_parts, classes, version)
+    path = storage.with_options(path, storage_options)
+    selection = select(
+        path, split, features, shard, equal_parts, classes, version, cache_dir, cache_size
+    )
     options = ExampleOptions(
         selection,
         features_given=features is not None,
@@ -283,8 +300,17 @@ def _tensorflow_reader(selection: Selection) -> _Read:
     # 0.1.0 wrote them, therefore keep that release's pipeline, which lacks the next step.
     names_damage = any(part.index for part in slices)
 
+    def path_in_cache(index: int) -> bytes:
+        part = slices[index]
+        assert part.cache
+        return os.fsencode(part.cache.rehashed_path_of(part))
+
     def read(index: tf.Tensor) -> tf.data.Dataset:
-        records = tf.data.TFRecordDataset(paths[index], compression, buffer_size=1 << 18)
+        path = paths[index]
+        if slices[0].cache:
+            # Only the file's name changes, so a saved iterator fits with and without a cache.
+            path = tf.ensure_shape(tf.numpy_function(path_in_cache, [index], tf.string, False), [])
+        records = tf.data.TFRecordDataset(path, compression, buffer_size=1 << 18)
         if names_damage:
             # TensorFlow's error names no file. So the error is ignored, the shard ends early, and
             # the check below names it. A file that cannot be opened would be tried for ever, and
@@ -353,6 +379,8 @@ def _fail_for_short_shard(path: tf.Tensor) -> tf.Tensor:
 
 def _tensorflow_opens(path: str) -> bool:
     """Returns whether TensorFlow's own file systems may be used to read `path`."""
+    if storage.options_of(path):
+        return False
     scheme = path.partition("://")[0]
     has_plugin = scheme != "gs" and scheme in tf.io.gfile.get_registered_schemes()
     return has_plugin or storage.is_for_tensorflow(path)

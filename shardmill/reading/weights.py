@@ -1,7 +1,8 @@
 """`class_weights`, which computes the weights that balance the classes of a split."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ def class_weights(
     *,
     classes: Sequence[int | str] | None = None,
     version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[int, float]:
     """Returns a weight for every label, in the form that Keras's `class_weight` takes.
 
@@ -33,6 +35,7 @@ def class_weights(
         classes: The labels or names of the classes to keep. They are renumbered in this order, as
             in `shardmill.load`.
         version: The number of the data set's version. By default it is the newest.
+        storage_options: The arguments of the store's client, as in `shardmill.load`.
 
     Warns:
         UserWarning: Some records have several labels. Keras gives each record one weight, so
@@ -42,6 +45,7 @@ def class_weights(
         dataset = shardmill.load("out/har", "train", batch_size=32, as_supervised=True)
         model.fit(dataset, class_weight=shardmill.class_weights("out/har", "train"))
     """
+    path = storage.with_options(path, storage_options)
     selection = select(path, split, None, classes=classes, version=version)
     label, count = selection.label, selection.num_classes
     if not label or not count:

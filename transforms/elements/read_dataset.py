@@ -2,7 +2,6 @@
 
 import dataclasses
 import glob
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +34,8 @@ class ReadDataset(beam.PTransform):
         features: The names of the features to read. By default all features are read.
         version: The number of the data set's version to read, as `shardmill versions` lists them.
             By default the newest version is read.
+        storage_options: The arguments of the store's client, as in `shardmill.load`. They travel to
+            the workers in the pipeline's graph, which a runner may store.
     """
 
     def __init__(
@@ -44,9 +45,10 @@ class ReadDataset(beam.PTransform):
         *,
         features: Sequence[str] | None = None,
         version: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._path = storage.absolute(os.fspath(path))
+        self._path = storage.absolute(storage.with_options(path, storage_options))
         self._split = split
         self._features = features
         self._version = version
