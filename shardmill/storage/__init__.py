@@ -13,20 +13,20 @@ import posixpath
 import re
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from shardmill.storage.gcs import GcsStore
 from shardmill.storage.http import HttpStore
 from shardmill.storage.http import signatures_hidden as signatures_hidden
-from shardmill.storage.http import without_signatures as without_signatures
 from shardmill.storage.local import LocalStore
 from shardmill.storage.objects import ObjectStore
+from shardmill.storage.options import InheritingThreadPool as InheritingThreadPool
 from shardmill.storage.options import StorageOptions as StorageOptions
-from shardmill.storage.options import attach
+from shardmill.storage.options import attach, without_secrets
 from shardmill.storage.options import options_for_input as options_for_input
 from shardmill.storage.options import options_of as options_of
 from shardmill.storage.options import with_options_of as with_options_of
+from shardmill.storage.options import without_signatures as without_signatures
 from shardmill.storage.s3 import S3Store
 from shardmill.storage.store import DeletionProgress, Store
 from shardmill.storage.store import Entry as Entry
@@ -64,8 +64,10 @@ def store_of(path: str) -> Store:
     except ImportError as error:
         remedy = "install s3fs, which the extra s3 brings" if scheme == "s3" else error
         raise OSError(f"{path}: {remedy}") from None
-    except ValueError as error:  # fsspec does not know the scheme
-        raise OSError(f"{path}: {error}") from None
+    except Exception as error:  # the scheme is unknown, or the client refuses its options
+        if not options and not isinstance(error, ValueError):
+            raise
+        raise OSError(f"{path}: {without_secrets(str(error), path)}") from None
     filesystem.invalidate_cache()  # a job may have published since the last call
     return ObjectStore(filesystem)
 
@@ -218,6 +220,14 @@ def read_range(path: str, start: int, size: int) -> bytes:
     return data
 
 
+def read_if_unchanged(earlier: Entry) -> bytes | None:
+    """Returns a small file's bytes, or None if its size or time is not the one that was listed.
+
+    On S3 and GCS this takes one request, where `read` and `is_unchanged` would take two.
+    """
+    return store_of(earlier.path).read_if_unchanged(earlier)
+
+
 def open_read(path: str, size: int | None = None) -> IO[bytes]:
     """Opens a file's stored bytes. They are never inflated, whatever the file's name says.
 
@@ -321,7 +331,7 @@ def map_in_parallel(
     threads = store_of(folder).parallel_requests
     if threads == 1:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
+    with InheritingThreadPool(threads) as pool:
         return list(pool.map(function, items))
 
 

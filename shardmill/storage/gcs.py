@@ -5,6 +5,7 @@ names for patterns when they delete several.
 """
 
 import datetime
+import email.utils
 import os
 import re
 import uuid
@@ -34,11 +35,21 @@ class GcsStore(BucketStore):
         defaults["session_kwargs"] = {"auto_decompress": False}  # whatever the content encoding
         if os.environ.get("STORAGE_EMULATOR_HOST"):
             defaults["token"] = "anon"  # an emulator needs no credentials, so look for none
+        options = dict(options)
+        if options.pop("anon", False):  # this is S3's spelling, which gcsfs would ignore
+            options["token"] = "anon"
         super().__init__(GCSFileSystem(**merged(defaults, options)))
 
     def request_info(self, name: str) -> ObjectInfo:
         bucket, _, key = name.partition("/")
         return _described(bucket, self._json("b/{}/o/{}", bucket, key))
+
+    def request_start(self, name: str, count: int) -> tuple[bytes, float | None]:
+        headers, data = self.filesystem.call(
+            "GET", self.filesystem.url(name), headers={"Range": f"bytes=0-{count - 1}"}
+        )
+        stated = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+        return data, email.utils.mktime_tz(stated) if stated else None
 
     def request_list(self, folder: str) -> Iterator[ObjectInfo]:
         bucket, _, prefix = f"{folder}/".partition("/")

@@ -1,14 +1,18 @@
 """Any object store that fsspec knows, as a `Store`, and its objects as open files."""
 
+import abc
 import contextlib
 import datetime
 import errno
 import functools
 import io
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, cast
 
+from shardmill.storage import retries
+from shardmill.storage.options import without_secrets, without_signatures
 from shardmill.storage.store import DeletionProgress, Entry, Store, join
 
 BLOCK_BYTES = 16 << 20  # an object is streamed in requests of this size
@@ -33,16 +37,26 @@ class ObjectInfo(NamedTuple):
 @contextlib.contextmanager
 def errors_naming(url: str) -> Iterator[None]:
     """Turns whatever a store's client raises in the block into an `OSError` that names the URL."""
+    shown = without_signatures(url)
     try:
         yield
     except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from error
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", shown) from (
+            _unless_secret(error, url)
+        )
     except Exception as error:
-        if getattr(error, "filename", None) == url:
+        if getattr(error, "filename", None) == shown:
             raise
         code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise OSError(code, cause, url) from error
+        kind = retries.UnavailableError if retries.is_temporary(error) else OSError
+        raise kind(code, without_secrets(str(cause), url), shown) from _unless_secret(error, url)
+
+
+def _unless_secret(error: Exception, url: str) -> Exception | None:
+    """Returns the client's error as a cause, unless its traceback would show a credential."""
+    text = "".join(traceback.format_exception(error, limit=0))
+    return error if without_secrets(text, url) == text else None
 
 
 class ObjectStore(Store):
@@ -75,17 +89,17 @@ class ObjectStore(Store):
 
     def walk(self, folder: str, skip: Callable[[str], bool]) -> Iterator[Entry]:
         prefix = self.name_of(folder).rstrip("/")
-        with errors_naming(folder):
-            objects = sorted(self.request_list(prefix))
-        for found in objects:
+        for found in self._list(folder, prefix):
             if not found.name.endswith("/"):  # such a name is a web console's empty folder
                 yield Entry(join(folder, found.name[len(prefix) + 1 :]), found.size, found.modified)
 
+    @retries.retried
     def matching(self, pattern: str) -> list[str]:
         with errors_naming(pattern):
             names = self.filesystem.glob(self.name_of(pattern))
             return sorted(map(self.filesystem.unstrip_protocol, names))
 
+    @retries.retried
     def read(self, path: str, start: int | None, stop: int | None) -> bytes:
         if stop is not None and stop == (start or 0):
             return b""
@@ -104,6 +118,7 @@ class ObjectStore(Store):
     def create(self, path: str) -> IO[bytes]:
         return cast(IO[bytes], _Upload(self, path))
 
+    @retries.retried
     def write(self, path: str, data: bytes) -> None:
         with errors_naming(path):
             self.filesystem.pipe_file(self.name_of(path), data)
@@ -118,12 +133,14 @@ class ObjectStore(Store):
     def replace(self, path: str, data: bytes, scratch_folder: str) -> None:
         self.write(path, data)
 
+    @retries.retried
     def replace_if(
         self, path: str, data: bytes, scratch_folder: str, expected_version: str | None
     ) -> None:
         with errors_naming(path):
             self.request_write_if(self.name_of(path), data, expected_version)
 
+    @retries.retried
     def put_in_place(self, staged: str, target: str, size: int | None) -> None:
         # The staged object stays. It is cheaper to delete it later, in a batch with the others.
         with errors_naming(target):
@@ -132,6 +149,7 @@ class ObjectStore(Store):
     def flush(self, path: str) -> None:
         """An object is durable as soon as it appears, so there is nothing to wait for."""
 
+    @retries.retried
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), errors_naming(path):
             self.filesystem.rm_file(self.name_of(path))
@@ -186,6 +204,12 @@ class ObjectStore(Store):
         """Deletes objects of one bucket, and returns the names of those that may still be there."""
         return names
 
+    @retries.retried
+    def _list(self, folder: str, prefix: str) -> list[ObjectInfo]:
+        with errors_naming(folder):
+            return sorted(self.request_list(prefix))
+
+    @retries.retried
     def _info(self, url: str) -> ObjectInfo | None:
         name = self.name_of(url)
         if "/" not in name or name.endswith("/"):  # a bucket or a folder
@@ -194,6 +218,7 @@ class ObjectStore(Store):
             return self.request_info(name)
         return None
 
+    @retries.retried
     def _size(self, url: str) -> int:
         with errors_naming(url):
             return self.request_info(self.name_of(url)).size
@@ -213,6 +238,23 @@ class BucketStore(ObjectStore):
 
     def name_of(self, url: str) -> str:
         return url.partition("://")[2]
+
+    @retries.retried
+    def read_if_unchanged(self, earlier: Entry) -> bytes | None:
+        if not earlier.size:  # an empty object has no range to ask for
+            return super().read_if_unchanged(earlier)
+        # One byte more shows that the object has grown, without fetching all that it has become.
+        with errors_naming(earlier.path):
+            data, modified = self.request_start(self.name_of(earlier.path), earlier.size + 1)
+        if len(data) != earlier.size:
+            return None
+        # If the times differ, ask again, because a download may state another time than a listing.
+        has_listed_time = modified is not None and int(modified) == int(earlier.modified)
+        return data if has_listed_time or self.is_unchanged(earlier) else None
+
+    @abc.abstractmethod
+    def request_start(self, name: str, count: int) -> tuple[bytes, float | None]:
+        """Returns up to `count` bytes from an object's start, and its time if the answer has it."""
 
     def open_read(self, path: str, size: int | None) -> IO[bytes]:
         return io.BufferedReader(_Download(self, path, self._size(path) if size is None else size))

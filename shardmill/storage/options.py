@@ -7,10 +7,17 @@ them to a block of code, which is right for a job, because its input may name fi
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 StorageOptions = Mapping[str, Any]
+
+_SECRET_NAME = re.compile(
+    "key|secret|token|passw|credential|auth|cookie|headers|connection_s", re.I
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/]+)@")
 
 
 class UrlWithOptions(str):
@@ -68,6 +75,19 @@ def options_for_input(
         _input_options.reset(token)
 
 
+class InheritingThreadPool(ThreadPoolExecutor):
+    """A pool whose calls have the input's options of the thread that submits them."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        inherited = _input_options.get()
+
+        def call() -> Any:
+            _input_options.set(inherited)
+            return function(*args, **kwargs)
+
+        return super().submit(call)
+
+
 def options_of(url: str) -> StorageOptions:
     """Returns the options that apply to a URL here. Most URLs have none."""
     if isinstance(url, UrlWithOptions):
@@ -78,6 +98,39 @@ def options_of(url: str) -> StorageOptions:
     if any(f"{url}/".startswith(f"{folder}/") for folder in current.except_folders):
         return {}
     return current.options
+
+
+def is_secret(name: str) -> bool:
+    """Tells whether an option of this name may hold a credential."""
+    return _SECRET_NAME.search(name) is not None
+
+
+def without_signatures(text: str) -> str:
+    """Removes the query, which may be a secret signature, from each web address in a text."""
+    return re.sub(r"(https?://[^?]*)\?[^\s']*", r"\1", text)
+
+
+def without_secrets(text: str, url: str) -> str:
+    """Returns the text without the URL's signature, and with `***` for its options' credentials."""
+    if without_signatures(url) != url:
+        text = without_signatures(text)
+    for secret in sorted(_secrets(options_of(url), ""), key=len, reverse=True):
+        for spelling in (secret, repr(secret)[1:-1]):
+            text = text.replace(spelling, "***")
+    return text
+
+
+def _secrets(value: Any, name: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets(item, f"{name}.{key}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, name)
+    elif isinstance(value, str):
+        yield from _PASSWORD_IN_URL.findall(value)
+        if is_secret(name) and value.strip() not in ("", "anon"):
+            yield value.strip()
 
 
 def merged(defaults: StorageOptions, options: StorageOptions) -> dict[str, Any]:

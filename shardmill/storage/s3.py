@@ -4,6 +4,7 @@ s3fs's own methods also look for a folder of each name, ask for an object's size
 or copy it, take names for patterns when they delete several, and drop the errors of single keys.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,20 @@ class S3Store(BucketStore):
         modified = found["LastModified"].timestamp()
         return ObjectInfo(name, found["ContentLength"], modified, found.get("ETag", ""))
 
+    def request_start(self, name: str, count: int) -> tuple[bytes, float | None]:
+        from fsspec.asyn import sync
+
+        async def download(body: Any) -> bytes:
+            with contextlib.closing(body):
+                return bytes(await body.read())
+
+        found = self._call("get_object", Range=f"bytes=0-{count - 1}", **_address(name))
+        try:
+            data = sync(self.filesystem.loop, download, found["Body"])
+        except Exception:  # the connection broke, and s3fs's own read retries after that
+            return self.filesystem.cat_file(name, start=0, end=count), None
+        return data, found["LastModified"].timestamp() if "LastModified" in found else None
+
     def request_list(self, folder: str) -> Iterator[ObjectInfo]:
         bucket, _, prefix = f"{folder}/".partition("/")
         more: dict[str, str] = {}
@@ -49,18 +64,28 @@ class S3Store(BucketStore):
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
     def request_write_if(self, name: str, data: bytes, expected_version: str | None) -> None:
+        if expected_version is None:
+            self._put(name, data, IfNoneMatch="*")
+            return
+        try:
+            self._put(name, data, IfMatch=expected_version)
+        except OSError as error:
+            # Ceph and DigitalOcean Spaces match an ETag only without its quotes. The second try is
+            # conditional too, and is made only if the object still has the expected version.
+            is_refused = _error_code(error) in ("PreconditionFailed", "412")
+            if not is_refused or self.version(f"s3://{name}") != expected_version:
+                raise
+            self._put(name, data, IfMatch=expected_version.strip('"'))
+
+    def _put(self, name: str, data: bytes, **condition: str) -> None:
         from botocore.exceptions import ParamValidationError
 
-        condition = (
-            {"IfNoneMatch": "*"} if expected_version is None else {"IfMatch": expected_version}
-        )
         try:
             self._call("put_object", Body=data, **_address(name), **condition)
         except ParamValidationError:  # a botocore from before S3 had conditional writes
             self.filesystem.pipe_file(name, data)
         except OSError as error:
-            answer = getattr(error.__cause__, "response", {})
-            if answer.get("Error", {}).get("Code") not in ("NotImplemented", "501"):
+            if _error_code(error) not in ("NotImplemented", "501"):
                 raise
             self.filesystem.pipe_file(name, data)  # another maker's store
 
@@ -80,6 +105,12 @@ class S3Store(BucketStore):
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return self.filesystem.call_s3(method, **self.filesystem.req_kw, **arguments)
+
+
+def _error_code(error: OSError) -> str:
+    """Returns the code in the store's answer, such as `NoSuchKey`, or "" if it did not answer."""
+    answer = getattr(error.__cause__, "response", None) or {}
+    return str(answer.get("Error", {}).get("Code", ""))
 
 
 def _address(name: str) -> dict[str, str]:

@@ -51,6 +51,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def read(self, path: str, start: int | None, stop: int | None) -> bytes: ...
 
+    def read_if_unchanged(self, earlier: Entry) -> bytes | None:
+        data = self.read(earlier.path, 0, earlier.size)
+        return data if len(data) == earlier.size and self.is_unchanged(earlier) else None
+
     @abc.abstractmethod
     def open_read(self, path: str, size: int | None) -> IO[bytes]: ...
 
