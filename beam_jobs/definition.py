@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from schemas import options
 from schemas.dataset import Schema
 from schemas.errors import UsageError, first_few
+from schemas.input_access import InputAccess
 from schemas.options import Effect
 from schemas.shared_options import SharedOptions, check_together
 from schemas.warnings import DataWarning
@@ -178,6 +179,7 @@ class JobDefinition(SharedOptions):
             value = options.checked_value(type(self), field, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
         check_together(self._options)
+        InputAccess.of(self)  # raises if it is not clear which store the options are for
         if self._options.preprocess and self.__overrides_preprocessing_fn:
             raise UsageError("--preprocess does not go with this job's own preprocessing_fn")
         try:

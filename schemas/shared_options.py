@@ -6,7 +6,7 @@ acts. The launcher and every stage are given that frozen object.
 
 import codecs
 
-from schemas import options
+from schemas import input_access, options
 from schemas.errors import UsageError
 from schemas.options import DeclaresOptions, added_option, option
 
@@ -31,6 +31,14 @@ class SharedOptions(DeclaresOptions):
     )
     output: str = option(
         help="the folder to write the data set to", metavar="DIR", path=True, effect="none"
+    )
+    input_storage_option: tuple[str, ...] = added_option(
+        (),
+        input_access.HELP,
+        metavar="KEY=VALUE",
+        convert=input_access.checked_settings,
+        effect="none",
+        serving=False,
     )
     normalize: str | None = option(
         None,

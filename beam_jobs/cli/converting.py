@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from beam_jobs.cli.editing import run_edit
 from beam_jobs.cli.stage_flags import add_stage_flags, runner_from_flags
 from beam_jobs.output.converting import FORMATS, convert
+from schemas import input_access
+from schemas.errors import UsageError
 from shardmill import storage
 from shardmill.commands.display import printable, splits_table
 from shardmill.commands.invocation import parser_for
@@ -20,9 +22,10 @@ def convert_command(argv: Sequence[str]) -> int:
     path, output = storage.absolute(arguments.input), storage.absolute(arguments.output)
 
     def run() -> None:
+        source = _with_options(path, arguments.input_storage_option)
         with runner_from_flags(parser, arguments, beam_args, path, output) as runner:
             conversion = convert(
-                path,
+                source,
                 output,
                 arguments.format,
                 runner.run,
@@ -34,6 +37,15 @@ def convert_command(argv: Sequence[str]) -> int:
         print((_as_json if arguments.json else _as_text)(conversion, arguments.format, output))
 
     return run_edit(parser, output, run)
+
+
+def _with_options(path: str, settings: Sequence[str]) -> str:
+    """Returns the data set's path with the values of `--input-storage-option`."""
+    try:
+        access = input_access.InputAccess.for_paths(settings, [path])
+        return storage.with_options(path, access.options)
+    except ValueError as error:
+        raise UsageError(f"{input_access.FLAG}: {error}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +61,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = parser_for("convert", description, examples, bare_files=False)
     add = parser.add_argument
     add("--input", required=True, metavar="DIR", help="a data set's folder or URL")
+    add(
+        input_access.FLAG,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help=input_access.HELP,
+    )
     add("--output", required=True, metavar="OUT", help="a folder or URL outside the data set")
     add(
         "--format",

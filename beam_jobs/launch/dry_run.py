@@ -15,6 +15,7 @@ from beam_jobs.runners import process_settings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted
+from schemas.input_access import InputAccess
 from shardmill.commands.display import size_text
 from transforms.analyze.analysis import Analyzed, NewTransform, StagedTransform, Statistics
 from transforms.analyze.user_step import UserStep
@@ -50,7 +51,7 @@ def dry_run(run: PreparedRun, notice: Callable[[str], None]) -> Summary:
     """
     if not run.decision.sources:
         return summary_of_unchanged(run)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, InputAccess.of(run.job).applied():
         setup = RunSetup.of(run, Staging(scratch))
         setup.files.write()
         RunControl(setup.staging).claim()

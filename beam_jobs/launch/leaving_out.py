@@ -6,7 +6,6 @@ records with a removed id or group, before anything is staged or analyzed.
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from beam_jobs.launch.reruns.decision import Decision
@@ -14,6 +13,7 @@ from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
 from schemas.record_names import RecordNames
+from shardmill import storage
 from transforms.decode.decoder import Plan
 from transforms.decode.removed import Removed, content_keys, key, undigested_keys
 from transforms.io import watching
@@ -110,7 +110,7 @@ def _removed_among(
     suspects = {file.path: file for file, fits in zip(files, has_size) if fits}
     digests = {file.path: file.digest for file in inputs if file.path in suspects}
     unread = [s for s in suspects.values() if not s.is_archive and not digests.get(s.path)]
-    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
+    with storage.InheritingThreadPool(_DIGEST_THREADS) as pool:
         digests |= zip((file.path for file in unread), pool.map(watching.digest_of, unread))
     found = {}
     for path, file in suspects.items():

@@ -25,6 +25,7 @@ from beam_jobs.review.quality_checks import Policy, baseline_of
 from beam_jobs.runners.versions import library_versions
 from schemas.dataset import Schema
 from schemas.errors import JobError, counted, first_few
+from schemas.input_access import InputAccess
 from shardmill.format.manifest import Manifest
 from shardmill.format.upgrades import FORMAT_VERSION, checksum_of
 from transforms import kernels
@@ -113,6 +114,13 @@ def prepare(
     Raises:
         JobError: The run is refused, or there is no input.
     """
+    with InputAccess.of(job).applied():
+        return _prepare(job, notice, keeps_removed_out)
+
+
+def _prepare(
+    job: JobDefinition, notice: Callable[[str], None], keeps_removed_out: bool
+) -> PreparedRun:
     folder = OutputFolder(job.output)
     previous = folder.previous(job.force)
     intact = _if_intact(previous)
@@ -182,6 +190,7 @@ class RunSetup:
     files: PendingFiles
     unit_ids: Sequence[str]
     resumes: bool
+    input_access: InputAccess
 
     @classmethod
     def of(cls, run: PreparedRun, staging: Staging) -> "RunSetup":
@@ -213,7 +222,15 @@ class RunSetup:
         publish_plan = files.add_value("publish-plan", plan, PublishPlan)
         unit_ids = [unit.id for unit in units]
         return cls(
-            run.folder, staging, stages, planned, publish_plan, files, unit_ids, not settings.force
+            run.folder,
+            staging,
+            stages,
+            planned,
+            publish_plan,
+            files,
+            unit_ids,
+            not settings.force,
+            InputAccess.of(run.job),
         )
 
     def open_staging(self, reporter: Reporter = LOGGED) -> None:
@@ -226,7 +243,9 @@ class RunSetup:
     def publisher(self, replaces: Manifest | None, lease: Lease | None) -> Publisher:
         """Returns the publisher, which refuses to commit unless the output still is `replaces`."""
         checksum = checksum_of(replaces.json) if replaces else None
-        return Publisher(self.staging, self.folder, self.publish_plan, checksum, lease)
+        return Publisher(
+            self.staging, self.folder, self.publish_plan, checksum, lease, self.input_access
+        )
 
 
 def _if_intact(manifest: Manifest | None) -> Manifest | None:
@@ -305,7 +324,8 @@ def _transform(run: PreparedRun, files: PendingFiles) -> NewTransform | StagedTr
         if reference.transform_fits(run.settings, schema, run.reference):
             return reference.copy_transform(run.reference, files)
         statistics = {name: run.reference["statistics"][name] for name in schema.analyzed}
-    step = planning.user_step(run.job, run.settings) if schema.transform_inputs else None
+    with InputAccess.of(run.job).applied():  # the file of --preprocess may lie with the input
+        step = planning.user_step(run.job, run.settings) if schema.transform_inputs else None
     return NewTransform(step, statistics)
 
 

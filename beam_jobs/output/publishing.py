@@ -15,9 +15,11 @@ from beam_jobs.output.manifest_swap import ChangedError
 from beam_jobs.output.reporting import LOGGED, Reporter
 from beam_jobs.review.quality_checks import last_runs_warnings
 from schemas.errors import JobError
+from schemas.input_access import InputAccess
 from shardmill import storage
 from shardmill.format import file_names, upgrades
 from shardmill.format.manifest import Manifest
+from shardmill.storage import retries
 from transforms.decode.tally import Tally
 from transforms.io import watching
 from transforms.io.packed.known_members import Member
@@ -71,6 +73,7 @@ class Publisher:
     Attributes:
         replaces: The checksum of the manifest that the run was planned against, if there was one.
         lease: The run's lease on the output, if it holds one in place of a file lock.
+        input_access: The input's storage options, with which its side files are checked.
     """
 
     staging: Staging
@@ -78,6 +81,7 @@ class Publisher:
     plan: StagedValue[PublishPlan]
     replaces: str | None
     lease: Lease | None
+    input_access: InputAccess
 
     def publish(self, written: Written | None, reporter: Reporter = LOGGED) -> Manifest:
         """Commits the run, clears up, and returns the new manifest.
@@ -93,7 +97,8 @@ class Publisher:
         if not self.is_published(manifest):
             if (upgrades.checksum_of(manifest.json) if manifest else None) != self.replaces:
                 raise ChangedError(self.folder.path)
-            commit = self._prepare_commit(written, manifest)
+            with self.input_access.applied():
+                commit = self._prepare_commit(written, manifest)
             if self.lease:
                 self.lease.check()
             manifest = self.folder.commit(commit.manifest.encode(), commit.staged, manifest)
@@ -105,6 +110,7 @@ class Publisher:
         """Tells whether this run wrote the manifest."""
         return manifest is not None and manifest.current["run_id"] == self.staging.attempt
 
+    @retries.retried  # a long list is uploaded in parts, which cannot be repeated one by one
     def _prepare_commit(self, written: Written | None, previous: Manifest | None) -> _Commit:
         """Builds the commit once and keeps it, since a second try would miss moved files."""
         path = self.staging.path(f"commit-{digest(written and written.shards.path)[:16]}.json")

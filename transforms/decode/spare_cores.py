@@ -8,8 +8,10 @@ import collections
 import contextlib
 import contextvars
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
+
+from shardmill import storage
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -43,7 +45,7 @@ def mapped(
     # More items are queued than there are cores, so that one slow item leaves no core idle.
     max_pending = min(most, 4 * cores)
     pending: collections.deque[Future[_Out]] = collections.deque()
-    pool = ThreadPoolExecutor(cores)
+    pool = storage.InheritingThreadPool(cores)
     try:
         for item in items:
             pending.append(pool.submit(function, item))

@@ -12,7 +12,7 @@ import itertools
 import math
 import pickle
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from schemas import limits
 from schemas.dataset import Schema
@@ -167,7 +167,7 @@ class Decode:
             yield self.run_unit(work, schema)
             return
         running: collections.deque[tuple[Future[Tally], int]] = collections.deque()
-        with ThreadPoolExecutor(self.archive_threads) as pool:
+        with storage.InheritingThreadPool(self.archive_threads) as pool:
             for part in self._read_archive(work):
                 size = sum(source.size for source in part.sources) if isinstance(part, Unit) else 0
                 running.append((pool.submit(self.run_unit, part, schema), size))

@@ -4,7 +4,6 @@ import dataclasses
 import operator
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from beam_jobs.launch.reruns import old_inputs
 from beam_jobs.launch.reruns.decision import Decision, RerunState, SeenInputs, TableChanges
@@ -172,7 +171,7 @@ def _add_digests(state: RerunState, touched: Sequence[InputFile], plan: Plan) ->
     }
     sources = {source.path: source for _, source in _with_roles(plan) if source.path in paths}
     to_read = [source for source in sources.values() if source.known_by == "content"]
-    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
+    with storage.InheritingThreadPool(_DIGEST_THREADS) as pool:
         digests = dict(zip((s.path for s in to_read), pool.map(watching.digest_of, to_read)))
     seen = SeenInputs(state.seen, state.found)
     for file in state.found:

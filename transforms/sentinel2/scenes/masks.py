@@ -11,7 +11,6 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from schemas import sentinel2
 from schemas.dataset import Schema
 from schemas.errors import BadRecord
 from schemas.warnings import DataWarning
+from shardmill import storage
 from shardmill.format.features import Feature
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
@@ -224,7 +224,7 @@ def _places(
     read: Callable[[Source], _Place | None], files: Sequence[Source]
 ) -> Iterator[_Place | None]:
     """Yields the place of each file. Threads keep an object store from being asked one by one."""
-    with ThreadPoolExecutor(8) as pool:
+    with storage.InheritingThreadPool(8) as pool:
         for start in range(0, len(files), _FILES_AT_ONCE):
             yield from pool.map(read, files[start : start + _FILES_AT_ONCE])
 

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from schemas import limits, sentinel2, splits
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
 from schemas.warnings import DataWarning, Findings
+from shardmill import storage
 from shardmill.format.features import Feature
 from shardmill.format.split_patterns import is_training
 from transforms.decode.decoder import Plan
@@ -157,7 +157,7 @@ def _with_headers(
     def cached(scene: Scene) -> Header | None:
         return cache.get(scene.sources, Header | None, functools.partial(read, scene))
 
-    with ThreadPoolExecutor(8) as pool:
+    with storage.InheritingThreadPool(8) as pool:
         found = [(s, header) for s, header in zip(scenes, pool.map(cached, scenes)) if header]
     # If no raster is a scene, reading the first raster again raises the error that explains why.
     return found or [(scenes[0], read_header(scenes[0], bands, given))]

@@ -10,7 +10,6 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from schemas import limits, sentinel2
@@ -131,7 +130,7 @@ def look_up_assets(items: Sequence[Item]) -> None:
             if entry := storage.entry(asset.address):
                 asset.size, asset.modified = entry.size, entry.modified
 
-    with ThreadPoolExecutor(16) as pool:
+    with storage.InheritingThreadPool(16) as pool:
         list(pool.map(look_up, (asset for item in items for asset in item.files.values())))
 
 
