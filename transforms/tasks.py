@@ -74,8 +74,8 @@ def begin_stage(stage: Stage[State, Any], state: State) -> list[Task]:
     control = RunControl(stage.staging)
     with control.supervising():
         tasks = stage.list_tasks(state)
-    if stage.progress_name:
-        control.mark_stage_begun(stage.progress_name, sum(task.weight for task in tasks))
+        if stage.progress_name:
+            control.mark_stage_begun(stage.progress_name, sum(task.weight for task in tasks))
     return sorted(tasks, key=lambda task: -task.weight)
 
 
@@ -84,8 +84,8 @@ def run_task(stage: Stage[State, Any], state: State, task: Task) -> tuple[str, A
     control = RunControl(stage.staging)
     with control.supervising():
         result = stage.run_task(state, task.work)
-    if stage.progress_name:
-        control.mark_task_done(stage.progress_name, task.id, task.weight)
+        if stage.progress_name:
+            control.mark_task_done(stage.progress_name, task.id, task.weight)
     return task.id, result
 
 
@@ -99,8 +99,8 @@ def end_stage(
         check_each_once(planned, (task_id for task_id, _ in results), stage.task_noun)
         by_id = dict(results)
         next_state = stage.combine(state, [by_id[task_id] for task_id in planned])
-    if stage.progress_name:
-        control.mark_stage_ended(stage.progress_name)
+        if stage.progress_name:
+            control.mark_stage_ended(stage.progress_name)
     return next_state
 
 

@@ -6,6 +6,7 @@ network file systems, so a run holds a lease there: a small file that it renews 
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import os
 import re
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from beam_jobs.output.reporting import LOGGED
 from schemas.errors import JobError
 from shardmill import storage
-from shardmill.storage import is_local, join
+from shardmill.storage import is_local, join, retries
 
 LEASE_SECONDS = 60
 # Nobody renews the lease of a run whose launcher has exited, as a Flex Template's does.
@@ -62,6 +63,17 @@ class Lease:
         self.renew()
         self.check_is_alone()
 
+    def check_before_retry(self) -> None:
+        """Fails a request that has waited for the store, if the lease was lost in that time.
+
+        The error is an `OSError`, so that a commit still finds out whether its first try worked.
+        """
+        try:
+            self.check()
+        except JobError as error:
+            reason = "another run took the output over while the store was unavailable"
+            raise OSError(errno.EBUSY, reason, self.output) from error
+
     def check_is_alone(self) -> None:
         """Removes expired leases, and raises `JobError` unless only this lease is left."""
         leases = _leases_of(self.output)
@@ -95,6 +107,8 @@ def _leases_of(output: str) -> dict[str, storage.Entry]:
 def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
     """Locks the output for the block, and yields the lease, or None if a file lock is enough.
 
+    In the block, requests wait for a store that is unavailable.
+
     Args:
         output: The output folder.
         detached: Take a long lease and keep it after the block, for a run that goes on without us.
@@ -103,6 +117,7 @@ def locked(output: str, detached: bool = False) -> Iterator[Lease | None]:
         JobError: Another run is writing to the output.
     """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(retries.waiting())
         has_lock = is_local(output) and stack.enter_context(_file_lock(output))
         if not has_lock or detached:
             yield stack.enter_context(_leased(output, detached))
@@ -161,7 +176,8 @@ def _leased(output: str, detached: bool) -> Iterator[Lease]:
     keep = False
     try:
         lease.check_is_alone()
-        yield lease
+        with retries.waiting(before_retry=lease.check_before_retry):
+            yield lease
         keep = detached
     finally:
         ended.set()

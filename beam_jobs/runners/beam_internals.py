@@ -7,6 +7,7 @@ and given to an `Executor`. The executor takes it to a worker, where a `Harness`
 
 import collections
 import hashlib
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from apache_beam.runners.worker import bundle_processor, statesampler
 from apache_beam.utils import thread_pool_executor
 
 from beam_jobs.runners.bundles import Bundle, BundleResult, Executor
+from shardmill.storage import retries
+from transforms.staging import control
 
 
 class BundleRunner(fn_runner.FnApiRunner):
@@ -33,11 +36,31 @@ class BundleRunner(fn_runner.FnApiRunner):
         super().__init__()
         self._executor = executor
         self._when_planned = when_planned
+        self._failures: list[Exception] = []
 
     def run_stages(self, stage_context: Any, stages: Any) -> Any:
         self._when_planned()
         self._num_workers = self._executor.bundles_per_stage
-        return super().run_stages(stage_context, stages)
+        try:
+            return super().run_stages(stage_context, stages)
+        except KeyboardInterrupt:
+            retries.give_up()
+            raise
+
+    def _run_on_executor(self, bundle: Bundle) -> BundleResult:
+        """Runs a bundle. The first bundle that fails halts the others, and all raise its error.
+
+        Beam collects a stage's results in order, and so would first wait for all earlier bundles.
+        """
+        if not self._failures:
+            try:
+                return self._executor.run(bundle)
+            except Exception as error:
+                self._failures.append(error)
+                if self._failures[0] is error:
+                    retries.give_up()
+                    self._executor.halt()
+        raise self._failures[0]
 
     def _get_bundle_manager(self, stage: Any) -> Any:
         descriptor = stage.process_bundle_descriptor
@@ -46,7 +69,7 @@ class BundleRunner(fn_runner.FnApiRunner):
             _stage_name(descriptor), b"", descriptor.SerializeToString(), b"", side_inputs
         )
         for handler in stage.worker_handlers:
-            handler.worker = _Dispatcher(handler.data_conn, template, self._executor)
+            handler.worker = _Dispatcher(handler.data_conn, template, self._run_on_executor)
         return super()._get_bundle_manager(stage)
 
 
@@ -77,10 +100,12 @@ class _Dispatcher:
     `template` is a bundle of the stage that still lacks its request and its input elements.
     """
 
-    def __init__(self, channel: Any, template: Bundle, executor: Executor) -> None:
+    def __init__(
+        self, channel: Any, template: Bundle, run: Callable[[Bundle], BundleResult]
+    ) -> None:
         self._channel = channel
         self._template = template
-        self._executor = executor
+        self._run = run
 
     def do_instruction(self, request: Any) -> Any:
         inputs = fn_api.Elements(data=self._channel.inverse()._inputs)
@@ -91,7 +116,7 @@ class _Dispatcher:
         bundle = self._template._replace(
             request=request.SerializeToString(), inputs=inputs.SerializeToString()
         )
-        result = self._executor.run(bundle)
+        result = self._run(bundle)
         self._channel._inputs += fn_api.Elements.FromString(result.outputs).data
         return fn_api.InstructionResponse.FromString(result.response)
 
@@ -100,12 +125,27 @@ class Harness:
     """Runs one bundle at a time on a worker, and keeps each stage's DoFns for its next bundle."""
 
     def __init__(self) -> None:
+        self._halt = threading.Event()
         self._state = worker_handlers.StateServicer()
         self._descriptors: dict[str, Any] = {}
         manager = types.SimpleNamespace(_process_bundle_descriptors=self._descriptors)
         self._handler = worker_handlers.EmbeddedWorkerHandler(None, self._state, None, manager)
 
     def run(self, bundle: Bundle) -> BundleResult:
+        """Runs a bundle, and waits for the store if that is unavailable.
+
+        Most requests are repeated where they fail. A part of an upload cannot be, so the whole
+        bundle then runs again.
+        """
+        with retries.waiting(), control.stopped_by(self._halt):
+            return self._attempt(bundle)
+
+    def halt(self) -> None:
+        """Makes the running bundle leave its remaining tasks undone. Any thread may call this."""
+        self._halt.set()
+
+    @retries.retried
+    def _attempt(self, bundle: Bundle) -> BundleResult:
         request = fn_api.InstructionRequest.FromString(bundle.request)
         # Beam's own ids repeat in each pipeline, so a stage is named by its content.
         name = hashlib.sha256(bundle.descriptor).hexdigest()

@@ -43,5 +43,8 @@ class Executor(Protocol):
     def run(self, bundle: Bundle) -> BundleResult:
         """Runs a bundle and waits for it. Each bundle of a stage calls this from its own thread."""
 
+    def halt(self) -> None:
+        """Ends the running bundles as soon as possible, because another bundle has failed."""
+
     def close(self) -> None:
         """Frees the workers. No bundle can be run afterwards."""

@@ -24,6 +24,7 @@ from beam_jobs.runners.beam_internals import Harness
 from beam_jobs.runners.bundles import Bundle, BundleResult
 from schemas.errors import JobError
 from shardmill import storage
+from shardmill.storage import retries
 from transforms.io import s3_options
 
 _SPAWNED_PROGRAM = (
@@ -48,6 +49,10 @@ class ThreadExecutor:
             return harness.run(bundle)
         finally:
             self._idle.put(harness)
+
+    def halt(self) -> None:
+        for harness in self._harnesses:
+            harness.halt()
 
     def close(self) -> None:
         for harness in self._harnesses:
@@ -84,7 +89,10 @@ class ProcessExecutor:
         worker = self._idle.get()
         try:
             worker.pipe.send(bundle)
-            reply: BundleResult | BaseException = worker.pipe.recv()
+            reply: BundleResult | BaseException | str = worker.pipe.recv()
+            while isinstance(reply, str):
+                retries.tell(reply)
+                reply = worker.pipe.recv()
         except (EOFError, OSError):
             raise JobError(
                 f"the worker process {worker.pid} ended unexpectedly, perhaps for lack of memory. "
@@ -95,6 +103,10 @@ class ProcessExecutor:
         if isinstance(reply, BaseException):
             raise reply
         return reply
+
+    def halt(self) -> None:
+        for worker in self._workers:
+            worker.kill()
 
     def close(self) -> None:
         for worker in self._workers:
@@ -114,6 +126,7 @@ class _WorkerProcess:
     def __init__(self, start: str, lifeline: int, held_end: int) -> None:
         self.pipe, theirs = Pipe()
         self._spawned = None
+        self._is_killed = False
         if start == "spawn":
             ends = (theirs.fileno(), lifeline)
             command = [sys.executable, "-P", "-c", _SPAWNED_PROGRAM, *map(str, ends), *sys.path]
@@ -127,8 +140,13 @@ class _WorkerProcess:
                 serve(theirs.fileno(), lifeline)
         theirs.close()
 
+    def kill(self) -> None:
+        if not self._is_killed:  # after `end`, the id may be another process's
+            self._is_killed = True
+            os.kill(self.pid, signal.SIGKILL)
+
     def end(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
+        self.kill()
         if self._spawned:
             self._spawned.wait()
         else:
@@ -142,7 +160,7 @@ def serve(pipe: int, lifeline: int) -> NoReturn:
     """Runs the bundles that the launcher sends, and exits when the launcher is gone.
 
     Args:
-        pipe: The file descriptor through which bundles arrive and results go back.
+        pipe: The file descriptor through which bundles arrive, and results and notices go back.
         lifeline: A file descriptor that reaches its end when the launcher ends, however it ends.
     """
     try:
@@ -171,14 +189,21 @@ def _end_with_launcher(lifeline: int) -> None:
 
 def _run_bundles(launcher: Connection) -> None:
     harness = beam_internals.Harness()
-    while True:
-        bundle = launcher.recv()
-        try:
-            result = harness.run(bundle)
-        except Exception as error:
-            launcher.send(picklable_error(error))
-        else:
-            launcher.send(result)
+    sending = threading.Lock()  # any thread of a task may have a notice
+
+    def send(reply: BundleResult | BaseException | str) -> None:
+        with sending:
+            launcher.send(reply)
+
+    with retries.waiting(notice=send):
+        while True:
+            bundle = launcher.recv()
+            try:
+                result = harness.run(bundle)
+            except Exception as error:
+                send(picklable_error(error))
+            else:
+                send(result)
 
 
 def picklable_error(error: BaseException) -> BaseException:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from shardmill.storage import retries
+
 _RAISE_AGAIN_SECONDS = 0.01
 
 _interruption_message = "Nothing was committed. The same command continues the work."
@@ -59,6 +61,7 @@ class _Interrupts:
         if _ignores_interrupts:
             return
         self._signal_number = number
+        retries.give_up()  # clearing up must not wait for a store that is down
         sys.unraisablehook = lambda dropped: None
         signal.signal(signal.SIGALRM, self._raise_again)
         signal.setitimer(signal.ITIMER_REAL, _RAISE_AGAIN_SECONDS, _RAISE_AGAIN_SECONDS)

@@ -5,14 +5,17 @@ from a pipeline, and runners wrap, cut or drop the exceptions of tasks.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import json
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from schemas.errors import JobError, UsageError
 from shardmill import storage
+from shardmill.storage import retries
 from transforms.staging.folder import Staging
 from transforms.staging.values import read_value, to_bytes
 
@@ -20,6 +23,17 @@ _T = TypeVar("_T")
 # A progress mark is an empty file named `<task>_<weight>_<rejects>`, so one listing shows them all.
 _PROGRESS_MARK = re.compile(r"([^.].*)_(\d+)_(\d+)")
 _TOTAL_MARK, _END_MARK = "total", "end"
+_halt = contextvars.ContextVar[threading.Event | None]("halt", default=None)
+
+
+@contextlib.contextmanager
+def stopped_by(halt: threading.Event) -> Iterator[None]:
+    """Makes this thread's tasks stop once the event is set, which works without the store."""
+    token = _halt.set(halt)
+    try:
+        yield
+    finally:
+        _halt.reset(token)
 
 
 class StoppedError(JobError):
@@ -45,19 +59,22 @@ class RunControl:
     def supervising(self, even_if_stopped: bool = False) -> Iterator[None]:
         """Wraps a piece of a pipeline's work, and leaves any `JobError` of it for the launcher.
 
+        In the block, requests wait for a store that is unavailable.
+
         Args:
             even_if_stopped: Do the work although the run was stopped. Otherwise the block is not
                 entered, and `StoppedError` is raised.
         """
-        if not even_if_stopped:
-            self.raise_if_stopped()
-        try:
-            yield
-        except JobError as error:
-            if not isinstance(error, StoppedError) and self.has_claim():
-                report = json.dumps([error.exit_status, str(error)])
-                storage.write(self.staging.path("error.json"), report.encode())
-            raise
+        with retries.waiting():
+            if not even_if_stopped:
+                self.raise_if_stopped()
+            try:
+                yield
+            except JobError as error:
+                if not isinstance(error, StoppedError) and self.has_claim():
+                    report = json.dumps([error.exit_status, str(error)])
+                    storage.write(self.staging.path("error.json"), report.encode())
+                raise
 
     # Stopping
 
@@ -79,6 +96,8 @@ class RunControl:
 
     def is_stopped(self) -> bool:
         """Returns whether the run was stopped, or has lost its claim to a later run."""
+        if (halt := _halt.get()) and halt.is_set():
+            return True
         return storage.exists(self.staging.path("stop")) or not self.has_claim()
 
     def raise_if_stopped(self) -> None:

@@ -15,7 +15,8 @@ import distributed
 from beam_jobs.runners.bundles import Bundle, BundleResult
 from beam_jobs.runners.dask import worker, worker_checks
 from beam_jobs.runners.dask.settings import DaskSettings
-from schemas.errors import JobError, UsageError, counted
+from schemas.errors import JobError, UsageError, counted, first_few
+from shardmill.storage import retries
 
 # Beam divides a stage into bundles before it starts. There are many more bundles than threads, so
 # that some are left for workers that join later.
@@ -23,6 +24,9 @@ _BUNDLES_PER_THREAD = 4
 _FEWEST_BUNDLES = 64
 _MOST_BUNDLES = 2048
 _POLL_SECONDS = 1.0
+_PAUSED_SECONDS = 120.0  # the run fails if all workers are paused and idle for this long
+_END_SECONDS = 5.0  # the end of a run waits this long for a worker that does not answer
+_MEMORY_ADVICE = "Give each worker a --memory-limit of 4 GB or more for each thread."
 
 
 class DaskExecutor:
@@ -52,12 +56,16 @@ class DaskExecutor:
         self._run = run
         self._notice = notice
         self._name = settings.scheduler or "this machine"
-        self._running: set[Any] = set()
+        self._running: dict[str, Any] = {}  # the future of each task, by its key
+        self._stranded: set[str] = set()  # the keys of tasks that wait on a paused worker
+        self._told_of_pause: set[str] = set()
+        self._polling = threading.Lock()
         self._is_closed = False
-        self._last_poll = self._last_worker = time.monotonic()
+        self._last_poll = self._last_worker = self._last_active = time.monotonic()
         self._told_of_waiting = False
-        while not (threads := self._threads_by_worker()):
-            time.sleep(_POLL_SECONDS / 4)
+        threads = self._await_workers()
+        from_workers = retries.SparseNotices(notice)
+        client.subscribe_topic(run.topic, lambda event: from_workers(event[1]))
         replies = self._on_every_worker(worker.refusal_reason)
         for address, reply in sorted(replies.items()):
             if isinstance(reply, bytes):  # any other reply is the error of a lost worker
@@ -70,18 +78,15 @@ class DaskExecutor:
 
     def run(self, bundle: Bundle) -> BundleResult:
         call = pickle.dumps(functools.partial(worker.run_bundle, self._run, bundle))
-        key = f"{bundle.stage}-{uuid.uuid4().hex}"
-        try:
-            future = self._client.submit(
-                _task_function(), worker_checks.installed_versions(), call, key=key
-            )
-        except Exception as error:
-            raise self._connection_error() from error
-        self._running.add(future)
-        try:
-            address, reply = pickle.loads(self._result(future))
-        finally:
-            self._running.discard(future)
+        versions, answer = worker_checks.installed_versions(), None
+        while answer is None:
+            future = self._submit(bundle.stage, _task_function(), versions, call)
+            self._running[future.key] = future
+            try:
+                answer = self._result(future)
+            finally:
+                del self._running[future.key]
+        address, reply = pickle.loads(answer)
         if isinstance(reply, str):
             raise _refusal(address, reply)
         if isinstance(reply, BaseException):
@@ -89,15 +94,44 @@ class DaskExecutor:
         result: BundleResult = reply
         return result
 
+    def halt(self) -> None:
+        self.close()
+
     def close(self) -> None:
+        if self._is_closed:
+            return
+        futures = list(self._running.values())
         self._is_closed = True
         if self._client.status == "running":
-            with contextlib.suppress(OSError, JobError):
-                self._client.cancel(list(self._running))
-                self._on_every_worker(worker.end_run)
+            ending = threading.Thread(target=self._end_tasks, args=[futures], daemon=True)
+            ending.start()
+            ending.join(_END_SECONDS)
 
-    def _result(self, future: Any) -> bytes:
-        """Waits for a task, and meanwhile checks that the cluster is still there."""
+    def _end_tasks(self, futures: list[Any]) -> None:
+        with contextlib.suppress(Exception):  # the client may be closed before a worker answers
+            self._client.cancel(futures)
+            self._on_every_worker(worker.end_run)
+
+    def _submit(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self._client.submit(function, *arguments, key=f"{name}-{uuid.uuid4().hex}")
+        except Exception as error:
+            raise self._connection_error() from error
+
+    def _await_workers(self) -> dict[str, int]:
+        """Waits until the cluster has a worker, and returns the number of threads of each."""
+        demand = None
+        while not (threads := self._poll()):
+            if demand is None:  # an adaptive cluster starts workers only while a task waits
+                demand = self._submit("AwaitWorker", int)
+            time.sleep(_POLL_SECONDS / 4)
+        return threads
+
+    def _result(self, future: Any) -> bytes | None:
+        """Waits for a task, and meanwhile checks that the cluster is still there.
+
+        Returns None if the task was taken back from a paused worker, and must be submitted again.
+        """
         # `future.result(timeout)` can fail in Dask's own code when the time runs out.
         has_changed = threading.Event()
         future.add_done_callback(lambda _: has_changed.set())
@@ -107,32 +141,38 @@ class DaskExecutor:
                     return bytes(future.result())
                 has_changed.wait(_POLL_SECONDS)
                 has_changed.clear()
-                if time.monotonic() - self._last_poll > _POLL_SECONDS:
-                    self._threads_by_worker()
+                with self._polling:
+                    if time.monotonic() - self._last_poll > _POLL_SECONDS:
+                        self._poll()
+                if future.key in self._stranded and not future.done():
+                    future.cancel()
+                    return None
             except distributed.KilledWorker as error:
                 raise JobError(
                     f"{error.allowed_failures + 1} Dask workers died on the same task, the last at "
-                    f"{error.last_worker.address}, perhaps for lack of memory. A worker needs 1.5 "
-                    "GB for each thread. The same command continues the work."
+                    f"{error.last_worker.address}, perhaps for lack of memory. {_MEMORY_ADVICE} "
+                    "The same command continues the work."
                 ) from None
             except (concurrent.futures.CancelledError, OSError, RuntimeError) as error:
                 raise self._connection_error() from error
         raise JobError("the run has ended")
 
-    def _threads_by_worker(self) -> dict[str, int]:
-        """Returns the number of threads of each worker, by the worker's address.
+    def _poll(self) -> dict[str, int]:
+        """Checks the cluster, and returns the number of threads of each worker by its address.
 
         Raises:
-            JobError: The scheduler is lost, or has had no worker for `--dask_worker_timeout`.
+            JobError: The scheduler is lost, or has had no worker for `--dask_worker_timeout`, or
+                all its workers stay paused.
         """
         self._last_poll = now = time.monotonic()
         if self._client.status != "running":
             raise self._connection_error()
         try:
-            threads: dict[str, int] = self._client.nthreads()
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
         except Exception as error:
             raise self._connection_error() from error
-        if threads:
+        self._check_paused(workers)
+        if workers:
             self._last_worker, self._told_of_waiting = now, False
         elif now - self._last_worker > self._settings.worker_timeout:
             raise JobError(
@@ -143,7 +183,39 @@ class DaskExecutor:
         elif not self._told_of_waiting:
             self._told_of_waiting = True
             self._notice(f"waiting for a Dask worker to join {self._name}")
-        return threads
+        return {address: about["nthreads"] for address, about in workers.items()}
+
+    def _check_paused(self, workers: dict[str, Any]) -> None:
+        """Reports the workers that Dask has paused for memory, and finds the tasks that they hold.
+
+        A paused worker finishes the task that it has begun, but starts no other. It may never
+        resume, since most of its memory is that of the libraries.
+        """
+        paused = [address for address, about in workers.items() if about.get("status") == "paused"]
+        if new := sorted(set(paused) - self._told_of_pause):
+            self._told_of_pause.update(new)
+            self._notice(
+                f"Dask has paused {counted(len(new), 'worker')} for lack of memory: "
+                f"{first_few(new)}. {_MEMORY_ADVICE}"
+            )
+        held: set[str] = set()
+        begun: set[str] = set()
+        if paused:
+            try:
+                held = set().union(*self._client.processing(paused).values())
+                if held:
+                    begun = set().union(*self._client.call_stack(keys=list(held)).values())
+            except (KeyError, OSError):  # a worker or a task has just gone
+                return
+        self._stranded = held - begun
+        if begun or not paused or len(paused) < len(workers):
+            self._last_active = time.monotonic()
+        elif time.monotonic() - self._last_active > _PAUSED_SECONDS:
+            raise JobError(
+                f"every worker of the Dask cluster at {self._name} has been paused for lack of "
+                f"memory for {_PAUSED_SECONDS:g} s. {_MEMORY_ADVICE} The same command continues "
+                "the work."
+            )
 
     def _on_every_worker(self, function: Callable[[worker.DaskRun], Any]) -> dict[str, Any]:
         """Calls the function on every worker, and returns the pickled replies by address.

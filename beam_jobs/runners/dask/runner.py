@@ -22,6 +22,7 @@ from beam_jobs.runners.dask.settings import DaskSettings
 from beam_jobs.runners.dask.worker import DaskRun
 from beam_jobs.runners.dask.worker_checks import SharedFiles
 from schemas.errors import JobError, UsageError
+from shardmill.storage import retries
 from transforms.io import s3_options
 
 _LOOPBACK = "127.0.0.1"
@@ -80,12 +81,22 @@ class DaskRunner(PipelineRunner):
         given = options.get_all_options(drop_default=True)
         for_stores = {key: value for key, value in given.items() if key.startswith(("s3_", "aws_"))}
         run = DaskRun(uuid.uuid4().hex, for_stores, self.files)
-        with s3_options.configured(given):
-            self.files.write_markers()
-        with self._client(settings) as client:
+        with self._markers(given), self._client(settings) as client:
             executor = DaskExecutor(client, settings, run, self._notice)
             with contextlib.closing(executor):
                 return BundleRunner(executor).run_pipeline(pipeline, options)
+
+    @contextlib.contextmanager
+    def _markers(self, options: dict[str, Any]) -> Iterator[None]:
+        """Leaves the markers that the workers look for, and removes them if the run is refused."""
+        with s3_options.configured(options), retries.waiting():
+            self.files.write_markers()
+        try:
+            yield
+        except JobError:
+            with contextlib.suppress(OSError), s3_options.configured(options):
+                self.files.remove_markers()
+            raise
 
     @contextlib.contextmanager
     def _client(self, settings: DaskSettings) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from beam_jobs import own_packages
 from beam_jobs.runners.versions import library_versions
 from shardmill import storage
+from shardmill.storage import retries
 from transforms.io.sources import Source
 from transforms.staging.folder import Staging
 
@@ -48,7 +49,11 @@ class SharedFiles:
     def add_inputs(self, sources: Iterable[Source]) -> None:
         """Adds a sample of the sources' files to those that each worker checks."""
         files = {
-            file.path: storage.Entry(file.address, file.size, file.modified)
+            file.path: storage.Entry(
+                storage.with_options(file.address, storage.options_of(file.address)),
+                file.size,
+                file.modified,
+            )
             for source in sources
             for file in source.parts or [source]
             if file.known_by
@@ -62,6 +67,13 @@ class SharedFiles:
         """Leaves a file in each staging folder for the workers to look for, when the run starts."""
         for staging in self.stagings:
             storage.touch(staging.path("workers/launcher"))
+
+    def remove_markers(self) -> None:
+        """Deletes the launcher's and the workers' markers, and the folders made only for them."""
+        for staging in self.stagings:
+            output, _, staging_name = staging.root.rpartition("/")
+            storage.delete_tree(staging.path("workers"))
+            storage.remove_empty_folders(output, [f"{staging_name}/{staging.attempt}/workers"])
 
     def refusal_reason(self) -> str | None:
         """Returns why this process cannot use the files, or None if it can. A worker calls it."""
@@ -77,6 +89,8 @@ class SharedFiles:
                 if not storage.exists(staging.path("workers/launcher")):
                     return f"it cannot see the output {staging.root.rpartition('/')[0]}"
                 storage.touch(staging.path(f"workers/{uuid.uuid4().hex}"))
+        except retries.UnavailableError:
+            raise  # this says nothing about the worker
         except Exception as error:
             if cause := storage.io_error_behind(error):
                 return f"it cannot use the input or the output: {cause}"
