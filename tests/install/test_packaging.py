@@ -1,6 +1,7 @@
 """setup.py, the pins and the Makefile agree on the Pythons and the libraries that are supported."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -66,6 +67,13 @@ def test_the_pins_are_within_the_bounds_of_setup(declared, python):
 def test_the_image_has_the_pinned_beam():
     version = pins("requirements.txt", "3.11")["apache-beam"]
     assert f"apache/beam_python3.11_sdk:{version} " in (ROOT / "deploy/Dockerfile").read_text()
+
+
+def test_the_image_names_a_release_of_each_base():
+    text = (ROOT / "deploy/Dockerfile").read_text()
+    bases = re.findall(r"(?:^FROM |--from=)(\S+)", text, re.MULTILINE)
+    stages = re.findall(r" AS (\S+)", text)
+    assert [base for base in bases if not re.search(r":(\d+\.\d+\.\d+|\d{8})", base)] == stages[:1]
 
 
 def planned_by_make(folder, pythons):
