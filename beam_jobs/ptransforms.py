@@ -3,11 +3,9 @@
 Their elements are `(split, record)`, where a record is a dict of NumPy values by feature.
 """
 
-import contextlib
 import dataclasses
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +13,6 @@ import apache_beam as beam
 
 from beam_jobs import registry
 from beam_jobs.definition import JobDefinition
-from beam_jobs.launch.execution import shared_temp_dir
 from beam_jobs.launch.planning import plan_input
 from beam_jobs.launch.preparing import RunSetup, prepare
 from beam_jobs.launch.settings import Settings
@@ -29,6 +26,7 @@ from beam_jobs.yt8m import Yt8m
 from schemas import float16
 from schemas.dataset import PIPELINE_JOB, Schema
 from schemas.errors import JobError, UsageError, first_few
+from schemas.input_access import InputAccess
 from schemas.options import option
 from schemas.shared_options import SharedOptions
 from shardmill import storage
@@ -61,7 +59,17 @@ __all__ = [
 _log = logging.getLogger("shardmill")
 _NO_OUTPUT = "/dev/null"  # a job must have an output, if only to leave it out of its input
 # These options are about input files, or about a run that shardmill launches itself.
-_NOT_FOR_WRITING = {"input", "sample", "min_age", "append", "dry_run", "workers", "runner_option"}
+_NOT_FOR_WRITING = {
+    "input",
+    "sample",
+    "min_age",
+    "append",
+    "dry_run",
+    "workers",
+    "runner_option",
+    "input_storage_option",
+}
+_FOR_READING = {"input", "input_storage_option", "sample", "encoding"}
 _FOR_POOLING = {"views", "stats", "short_videos", "short_video_frames", "parts"}
 
 
@@ -72,16 +80,14 @@ class ReadRecords(Rejecting):
 
     Args:
         job: The name of a built-in job, or a job's class.
-        options: `input`, `sample`, `encoding`, and the job's own options.
+        options: `input`, `input_storage_option`, `sample`, `encoding`, and the job's own options.
     """
 
     def __init__(self, job: str | type[JobDefinition], **options: Any) -> None:
         super().__init__()
         job_class = registry.job_class(job) if isinstance(job, str) else job
         inherited = {*dataclasses.fields(SharedOptions)} & {*dataclasses.fields(job_class)}
-        if wrong := sorted(
-            {f.name for f in inherited} & {*options} - {"input", "sample", "encoding"}
-        ):
+        if wrong := sorted({f.name for f in inherited} & {*options} - _FOR_READING):
             raise UsageError(
                 f"{type(self).__name__} only reads, so it takes no {first_few(wrong)}. Options of "
                 "the output go to WriteDataset, and .with_rejected() gives the bad records."
@@ -97,8 +103,9 @@ class ReadRecords(Rejecting):
         return self.outputs(*self._decode(begin, waits_for_checks=True))
 
     def _decode(self, begin: Any, waits_for_checks: bool) -> Outputs:
-        job = self._job
-        with s3_options.configured(begin.pipeline.options.get_all_options(drop_default=True)):
+        job, access = self._job, InputAccess.of(self._job)
+        given = begin.pipeline.options.get_all_options(drop_default=True)
+        with s3_options.configured(given), access.applied():
             plan = plan_input(job, Settings.of(job))
         warnings = (warning.message for warning in plan.warnings)
         for notice in (*plan.notices, *plan.deal_notices, *warnings):
@@ -106,7 +113,8 @@ class ReadRecords(Rejecting):
         if not plan.sources:
             raise JobError(f"{first_few(job.input)}: there is no input that this job can use.")
         if for_dask_workers := shared_files_of(begin.pipeline):
-            for_dask_workers.add_inputs((*plan.sources, *plan.parts))
+            with access.applied():
+                for_dask_workers.add_inputs((*plan.sources, *plan.parts))
         units = into_units(plan.sources, "")
         decode = DecodeRecords(job, units, plan.schema, self.keeps_rejects, waits_for_checks)
         return Outputs(*(begin | decode))
@@ -217,11 +225,7 @@ class WriteDataset(Rejecting):
         if self.keeps_rejects and not self._has_reject_limit:
             job = dataclasses.replace(job, max_bad_records="100%")
         pipeline, folder = records.pipeline, OutputFolder(job.output)
-        staging = Staging(folder.staging)
-        temp_dir, for_dask_workers = (
-            shared_temp_dir(staging, pipeline.options),
-            shared_files_of(pipeline),
-        )
+        staging, for_dask_workers = Staging(folder.staging), shared_files_of(pipeline)
         with s3_options.configured(pipeline.options.get_all_options(drop_default=True)):
             _data_set_to_replace(folder, self._job.overwrite, self._job.force)  # to fail early
             run = prepare(job, notice=lambda text: None, keeps_removed_out=not self._job.force)
@@ -236,8 +240,7 @@ class WriteDataset(Rejecting):
         decoded = records | StageRecords(
             setup.stages.decode, setup.planned, publisher, spills=bool(for_dask_workers)
         )
-        with _leaving_no_trace(temp_dir):
-            written = decoded | AnalyzeAndWrite(setup.stages, temp_dir)
+        written = decoded | AnalyzeAndWrite(setup.stages)
         published = written | "Publish" >> beam.Map(_publish, publisher)
         if not self.keeps_rejects:
             return published
@@ -251,19 +254,6 @@ def _data_set_to_replace(folder: OutputFolder, overwrite: bool, force: bool) -> 
     if previous and not (overwrite or force):
         raise UsageError(f"{folder.path} holds a data set. Pass overwrite=True to replace it.")
     return None if previous and any(previous.faults()) else previous
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(temp_dir: str) -> Iterator[None]:
-    """Removes the folders that tf.Transform makes while it is applied. It remakes them to run."""
-    existing = temp_dir
-    while storage.is_local(existing) and not os.path.isdir(existing):
-        existing = os.path.dirname(existing) or "."
-    try:
-        yield
-    finally:
-        storage.delete_tree(temp_dir)
-        storage.remove_empty_folders(existing, [os.path.relpath(temp_dir, existing)])
 
 
 def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool, removed: Any) -> Any:

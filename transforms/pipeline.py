@@ -17,6 +17,8 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 
 from schemas.dataset import Schema
+from schemas.input_access import InputAccess
+from shardmill.storage import retries
 from transforms import tasks
 from transforms.analyze.analysis import Analyzed, NewTransform, StagedTransform
 from transforms.analyze.measurement import MeasureRecords
@@ -67,7 +69,7 @@ class DecodeUnits(beam.PTransform):
 
     def expand(self, planned: beam.PCollection) -> beam.PCollection:
         if self.regroup:
-            planned |= "Regroup" >> RunStage(self.regroup)
+            planned |= "Regroup" >> RunStage(self.regroup, InputAccess.of(self.stage.decoder))
         plan = beam.pvalue.AsSingleton(planned)
         work = planned | "Units" >> SpreadTasks(self.stage.list_units)
         if self.stage.has_archives:
@@ -86,12 +88,10 @@ class AnalyzeAndWrite(beam.PTransform):
     """Takes a `Decoded` run and gives a `Written` one, which is ready to be published.
 
     Attributes:
-        temp_dir: The folder for tf.Transform's own files, which every worker must reach.
         num_done: How many of `Stages.before_analysis` the input has already been through.
     """
 
     stages: Stages
-    temp_dir: str
     num_done: int = 0
 
     def expand(self, state: beam.PCollection) -> beam.PCollection:
@@ -120,20 +120,25 @@ class AnalyzeAndWrite(beam.PTransform):
             traced(transform.step, stages.schema) if transform.step else None,
             transform.given_statistics,
         )
-        return Analyze(preprocessing, self.temp_dir)
+        return Analyze(preprocessing)
 
 
 @dataclasses.dataclass(eq=False)
 class RunStage(beam.PTransform):
-    """Runs a `tasks.Stage`: it lists the tasks, spreads them, and combines their results."""
+    """Runs a `tasks.Stage`: it lists the tasks, spreads them, and combines their results.
+
+    Attributes:
+        access: The input's storage options, for a stage whose tasks read the input.
+    """
 
     stage: tasks.Stage[Any, Any]
+    access: InputAccess = InputAccess()
 
     def expand(self, state: beam.PCollection) -> beam.PCollection:
         results = (
             state
             | "Tasks" >> SpreadTasks(_begin_stage, self.stage)
-            | "Run" >> beam.Map(_run_task, self.stage)
+            | "Run" >> beam.Map(_run_task, self.stage, self.access)
         )
         return state | "Combine" >> beam.Map(_end_stage, self.stage, beam.pvalue.AsList(results))
 
@@ -159,16 +164,19 @@ class SumTallies(beam.CombineFn):
 
 
 def _divide_archive(unit: Any, stage: Any) -> Iterator[tuple[str, Any]]:
-    for work in stage.divide_archive(unit):
-        yield id_of(work), work
+    with retries.waiting():
+        for work in InputAccess.of(stage.decoder).applied_to(stage.divide_archive(unit)):
+            yield id_of(work), work
 
 
 def _decode_work(work: Any, stage: Any, planned: Any) -> Iterator[Any]:
-    for tally in stage.run_work(work, planned.schema.load()):
-        _count("records_read", tally.read)
-        _count("records_skipped", tally.skipped.total())
-        _count("records_rejected", tally.rejected.total())
-        yield tally
+    with retries.waiting():
+        tallies = stage.run_work(work, planned.schema.load())
+        for tally in InputAccess.of(stage.decoder).applied_to(tallies):
+            _count("records_read", tally.read)
+            _count("records_skipped", tally.skipped.total())
+            _count("records_rejected", tally.rejected.total())
+            yield tally
 
 
 def _finish_decoding(total: Any, stage: Any, planned: Any) -> Any:
@@ -179,8 +187,9 @@ def _begin_stage(state: Any, stage: Any) -> list[Any]:
     return [(state, task) for task in tasks.begin_stage(stage, state)]
 
 
-def _run_task(state_and_task: Any, stage: Any) -> Any:
-    return tasks.run_task(stage, *state_and_task)
+def _run_task(state_and_task: Any, stage: Any, access: Any) -> Any:
+    with access.applied():
+        return tasks.run_task(stage, *state_and_task)
 
 
 def _end_stage(state: Any, stage: Any, results: Any) -> Any:

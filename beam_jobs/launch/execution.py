@@ -3,30 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-import glob
 import math
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, TypeOptions
+from apache_beam.options.pipeline_options import PipelineOptions, TypeOptions
 
 from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import own_code, process_settings, shipping
 from beam_jobs.runners.local import LocalEngine, RememberingOptions
 from beam_jobs.runners.remote import RemoteJob
-from schemas.errors import JobError, UsageError
-from shardmill import storage
+from schemas.errors import JobError
 from transforms import tasks
 from transforms.analyze.analysis import NewTransform
-from transforms.analyze.saved_transform import scratch_folder
 from transforms.decode.tally import Decoded, Planned
 from transforms.pipeline import METRICS_NAMESPACE, AnalyzeAndWrite, DecodeUnits, Stages
 from transforms.staging.control import RunControl, StoppedError
-from transforms.staging.folder import Staging
 from transforms.write.stage import Written
 
 # A stage that handles fewer bytes than this is done before Beam could have spread its tasks.
@@ -79,15 +74,15 @@ class Execution:
             state, num_done = self._run_light_stages(self._control.collect(Decoded))
             start_import().result()
 
-        with engine.runner() as runner, self._local_temp_dir() as temp_dir:
-            rest = AnalyzeAndWrite(self._stages, temp_dir, num_done)
+        with engine.runner() as runner:
+            rest = AnalyzeAndWrite(self._stages, num_done)
             self._run(runner, state, [rest], self._later_bars)
         return self._control.collect(Written)
 
-    def run_on_cluster(self, temp_dir: str, runner: Any = None) -> Written:
+    def run_on_cluster(self, runner: Any = None) -> Written:
         """Runs the stages on a cluster, and waits for them. `submit` describes the arguments."""
         try:
-            self.submit(temp_dir, runner=runner)
+            self.submit(runner)
         except Exception:
             if runner:  # its workers may be in the middle of a bundle
                 with contextlib.suppress(OSError):
@@ -96,19 +91,18 @@ class Execution:
         return self._control.collect(Written)
 
     def submit(
-        self, temp_dir: str, runner: Any = None, last_step: Callable[[Written], None] | None = None
+        self, runner: Any = None, last_step: Callable[[Written], None] | None = None
     ) -> None:
         """Runs all stages as one pipeline. For a Dataflow template, it is only described.
 
         Args:
-            temp_dir: The folder for tf.Transform's own files, from `shared_temp_dir`.
             runner: A runner that drives the cluster from this process, as ours for Dask does.
                 Without it, Beam's options name the runner.
             last_step: What a worker does with the result. By default it is left for the launcher.
         """
         _import_tensorflow()
         stages = self._stages
-        steps = [DecodeUnits(stages.decode, stages.regroup), AnalyzeAndWrite(stages, temp_dir)]
+        steps = [DecodeUnits(stages.decode, stages.regroup), AnalyzeAndWrite(stages)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(own_code.by_value(type(self._stages.decode.decoder)))
             if runner is None:
@@ -142,16 +136,6 @@ class Execution:
         max_rejects = self._stages.decode.reject_limit.count
         launcher = PipelineLauncher(self._options, self._control, self._progress, Written)
         self.metrics |= launcher.run(runner, start, steps, progress_bars, max_rejects, last_step)
-
-    @contextlib.contextmanager
-    def _local_temp_dir(self) -> Iterator[str]:
-        """Prefers staging, where the next run clears up after one that was killed."""
-        in_staging = self._control.staging.path("tft")
-        if storage.is_local(in_staging) and _suits_tensorflow(in_staging):
-            yield in_staging
-        else:
-            with scratch_folder() as folder:
-                yield folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,35 +204,6 @@ def _check_claim(control: RunControl) -> None:
             f"{control.staging.root} was cleared during this run, so it publishes "
             "nothing. Another run may have taken the output over."
         )
-
-
-def shared_temp_dir(staging: Staging, options: PipelineOptions) -> str:
-    """Returns a folder for tf.Transform's own files, which TensorFlow can open on every worker.
-
-    Raises:
-        UsageError: Neither staging nor `--temp_location` is such a folder.
-    """
-    candidates = [staging.path("tft")]
-    if location := options.view_as(GoogleCloudOptions).temp_location:
-        candidates.append(
-            storage.join(storage.plain_path(location), f"shardmill-{staging.attempt}")
-        )
-    for folder in candidates:
-        if _suits_tensorflow(folder):
-            return folder
-    if any(f.startswith("gs://") and not storage.is_for_tensorflow(f) for f in candidates):
-        return f"{tempfile.gettempdir()}/shardmill-{staging.attempt}"  # an emulator is local
-    raise UsageError(
-        "tf.Transform's workers need a folder that TensorFlow can open, unlike the output: "
-        "TensorFlow has no S3 support, and takes * ? [ for a pattern. Pass --temp_location "
-        "with a gs:// folder, or a path that every worker has mounted."
-    )
-
-
-def _suits_tensorflow(folder: str) -> bool:
-    """TensorFlow takes the path of a SavedModel for a glob pattern, and needs it to be UTF-8."""
-    is_plain = folder.isprintable() and not glob.has_magic(folder) and "\\" not in folder
-    return is_plain and storage.is_for_tensorflow(folder)
 
 
 def _import_tensorflow() -> None:

@@ -1,16 +1,17 @@
 """One run of a job, from its options to its summary. Start reading the launcher here."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_jobs.definition import JobDefinition
 from beam_jobs.launch import host_process, summarizing
 from beam_jobs.launch.dry_run import dry_run
-from beam_jobs.launch.execution import Execution, shared_temp_dir
+from beam_jobs.launch.execution import Execution
 from beam_jobs.launch.preparing import PreparedRun, RunSetup, prepare
 from beam_jobs.launch.progress import Progress
 from beam_jobs.output import locking
@@ -23,9 +24,12 @@ from beam_jobs.runners import beam_options, local, remote
 from beam_jobs.runners.dask.runner import DaskRunner
 from beam_jobs.summary import Summary
 from schemas.errors import JobError
+from schemas.input_access import InputAccess
 from shardmill import storage
+from shardmill.storage import retries
 from transforms.io import s3_options
-from transforms.staging.folder import Staging
+from transforms.staging.control import RunControl
+from transforms.staging.folder import UNITS, Staging
 
 
 def run_job(job: JobDefinition, beam_args: Sequence[str], quiet: bool) -> Summary:
@@ -35,7 +39,10 @@ def run_job(job: JobDefinition, beam_args: Sequence[str], quiet: bool) -> Summar
         options = beam_options.parse(beam_args, job)
         progress = Progress(quiet)
         try:
-            with s3_options.configured(options.get_all_options(drop_default=True)):
+            with (
+                s3_options.configured(options.get_all_options(drop_default=True)),
+                retries.waiting(progress.notice),
+            ):
                 summary = _lock_and_run(job, options, progress)
         except RefusedError as error:
             progress.warn(error.warnings)
@@ -90,7 +97,6 @@ def _write_records(
     settings, staging = run.settings, Staging(run.folder.staging)
     is_template = beam_options.is_template(options)
     is_local = beam_options.is_direct(options) and not is_template
-    temp_dir = "" if is_local else shared_temp_dir(staging, options)
     if not is_local:
         remote.check(options, progress.notice)
     setup = RunSetup.of(run, staging)
@@ -98,23 +104,48 @@ def _write_records(
     publisher = setup.publisher(run.intact_previous, lease)
     execution = Execution(setup.stages, setup.planned, options, progress)
 
-    if is_template:  # Dataflow starts the pipeline after we have exited, so a worker publishes
-        execution.submit(temp_dir, last_step=functools.partial(publish_from_worker, publisher))
-        return Summary("submitted", settings.job_name, settings.output, notes=run.notes)
-    if is_local:
-        size = sum(source.weight for source in run.decision.sources)
-        engine = local.LocalEngine.choose(settings.workers, size, may_fork, options)
-        written = execution.run_here(engine, len(setup.unit_ids))
-    elif beam_options.is_dask(options):
-        runner = DaskRunner(settings.workers, progress.notice)
-        runner.files.add_inputs((*run.decision.sources, *run.plan.parts))
-        runner.files.add_staging(staging)
-        written = execution.run_on_cluster(temp_dir, runner)
-    else:
-        written = execution.run_on_cluster(temp_dir)
+    with _clearing_up_if_refused(run.folder, staging, lease):
+        if is_template:  # Dataflow starts the pipeline after we have exited, so a worker publishes
+            execution.submit(last_step=functools.partial(publish_from_worker, publisher))
+            return Summary("submitted", settings.job_name, settings.output, notes=run.notes)
+        if is_local:
+            size = sum(source.weight for source in run.decision.sources)
+            engine = local.LocalEngine.choose(settings.workers, size, may_fork, options)
+            written = execution.run_here(engine, len(setup.unit_ids))
+        elif beam_options.is_dask(options):
+            runner = DaskRunner(settings.workers, progress.notice)
+            with InputAccess.of(run.job).applied():
+                runner.files.add_inputs((*run.decision.sources, *run.plan.parts))
+            runner.files.add_staging(staging)
+            written = execution.run_on_cluster(runner)
+        else:
+            written = execution.run_on_cluster()
 
     tally, shards = written.tally.load(), written.shards.load()  # publishing clears staging
     manifest = publisher.publish(written, progress)
     for notice in summarizing.closing_notices(run, manifest, tally, written.analyzed_splits):
         progress.notice(notice)
     return summarizing.summary_of(run, manifest, tally, shards, execution.metrics)
+
+
+@contextlib.contextmanager
+def _clearing_up_if_refused(
+    folder: OutputFolder, staging: Staging, lease: locking.Lease | None
+) -> Iterator[None]:
+    """Takes this run's files out of staging if the block fails before any stage has begun.
+
+    The units that an earlier run has decoded stay, so that the next run can still reuse them.
+    """
+    try:
+        yield
+    except JobError:
+        with contextlib.suppress(OSError, JobError):
+            if lease:  # if the lease is lost, the staging folder is another run's
+                lease.check()
+            control = RunControl(staging)
+            if control.has_claim() and not any(storage.walk(staging.path("progress"))):
+                if any(storage.walk(staging.locate(UNITS))):
+                    storage.delete_tree(staging.locate(staging.attempt))
+                else:
+                    folder.clear_staging()
+        raise

@@ -21,6 +21,7 @@ from beam_jobs.launch.progress import Progress
 from beam_jobs.runners import beam_options, local, remote, shipping
 from beam_jobs.runners.dask.runner import DaskRunner
 from schemas.errors import UsageError
+from shardmill.storage import retries
 from transforms import tasks
 from transforms.io import s3_options
 from transforms.pipeline import RunStage
@@ -100,5 +101,9 @@ def stage_runner(
         options = beam_options.parse_for_command(beam_args, runner_option, paths, own_flags)
         if beam_options.is_template(options):
             raise UsageError("--template_location is only for jobs. This command runs at once.")
-        with s3_options.configured(options.get_all_options(drop_default=True)):
-            yield StageRunner(options, Progress(quiet), workers, local.may_fork())
+        progress = Progress(quiet)
+        with (
+            s3_options.configured(options.get_all_options(drop_default=True)),
+            retries.waiting(progress.notice),
+        ):
+            yield StageRunner(options, progress, workers, local.may_fork())

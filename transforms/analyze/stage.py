@@ -22,7 +22,14 @@ from transforms.analyze.analysis import Analyzed, StagedTransform, Statistics, p
 from transforms.analyze.feeding import Feed
 from transforms.analyze.graph import Preprocessing, ScalingTable, tft
 from transforms.analyze.measurement import Measured
+from transforms.analyze.saved_transform import scratch_folder
 from transforms.analyze.step_tracing import example_dtype
+from transforms.analyze.tft_files import (
+    TRACING_STEP,
+    TftFiles,
+    send_through_staging,
+    temp_dir_while_building,
+)
 from transforms.decode import totals
 from transforms.spreading import SpreadTasks
 from transforms.staging.control import RunControl
@@ -32,31 +39,27 @@ from transforms.tasks import Task
 tft_beam = importlib.import_module("tensorflow_transform.beam")  # this must follow `import_tft`
 
 _PROGRESS_NAME = "analyze"
-_TRACING_STEP = "[tf_v2_only]/CreateSavedModel"  # the labels of tracing steps end with this
 _TRACING_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(eq=False)
 class Analyze(beam.PTransform):
-    """Takes a `Measured` run and gives an `Analyzed` one.
-
-    Attributes:
-        temp_dir: The folder for tf.Transform's own files, which every worker must reach.
-    """
+    """Takes a `Measured` run and gives an `Analyzed` one."""
 
     preprocessing: Preprocessing
-    temp_dir: str
 
     def expand(self, measured: beam.PCollection) -> beam.PCollection:
-        feed = Feed(self.preprocessing)
+        feed, staging = Feed(self.preprocessing), self.preprocessing.staging
         batches = (
             measured
             | "Chunks" >> SpreadTasks(_list_tasks, feed)
             | "Read" >> beam.FlatMap(_read_batches, feed).with_output_types(pa.RecordBatch)
         )
-        with tft_beam.Context(temp_dir=self.temp_dir):
+        with temp_dir_while_building(staging) as temp_dir, tft_beam.Context(temp_dir=temp_dir):
             analyze_dataset = tft_beam.AnalyzeDataset(self.preprocessing.__call__)
             saved_model, metadata = (batches, feed.adapter_config()) | analyze_dataset
+        own_label = batches.producer.parent.full_label
+        send_through_staging(measured.pipeline, own_label, TftFiles(staging))
         trace_one_at_a_time(measured.pipeline)
         results = map(beam.pvalue.AsSingleton, (saved_model, metadata.deferred_metadata))
         return measured | "Save" >> beam.Map(_stage_transform, *results, feed)
@@ -84,11 +87,12 @@ def _read_batches(state_and_task: Any, feed: Feed) -> Iterator[pa.RecordBatch]:
     control.mark_task_done(_PROGRESS_NAME, task.id, task.weight)
 
 
-def _stage_transform(state: Any, saved_model: str, metadata: Any, feed: Feed) -> Analyzed:
-    """Copies the transform into staging, which may be on a store that TensorFlow cannot reach."""
+def _stage_transform(state: Any, model: str, metadata: Any, feed: Feed) -> Analyzed:
+    """Reads the results out of the last SavedModel, and stages the files that get published."""
     preprocessing, staging = feed.preprocessing, feed.preprocessing.staging
     control = RunControl(staging)
-    with control.supervising():
+    with control.supervising(), scratch_folder() as saved_model:
+        TftFiles(staging).get_model(model, saved_model)
         results = _read_results(saved_model, state, feed)
         if graph.FOUND_ROW_COUNT in results:
             counted = analyzers.RowCount(*map(int, results[graph.FOUND_ROW_COUNT]))
@@ -186,7 +190,7 @@ def trace_one_at_a_time(pipeline: beam.Pipeline) -> None:
 class _LockTracingSteps(PipelineVisitor):
     def visit_transform(self, node: AppliedPTransform) -> None:
         step = node.transform
-        if node.full_label.endswith(_TRACING_STEP) and not isinstance(step.fn, _LockedDoFn):
+        if node.full_label.endswith(TRACING_STEP) and not isinstance(step.fn, _LockedDoFn):
             step.fn = step.dofn = _LockedDoFn(step.fn)
 
 

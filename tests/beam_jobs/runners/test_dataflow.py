@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from beam_jobs import JobError, Yt8m, registry
+from beam_jobs import Yt8m, registry
 from beam_jobs.cli import main
 from beam_jobs.runners import beam_options
 from shardmill import storage
@@ -118,12 +118,3 @@ def test_a_templates_pipeline_publishes_by_itself(tmp_path, monkeypatch):
         and main(["verify", str(tmp_path / "out")]) == 0
     )
     assert not list((tmp_path / "out").glob(".*"))
-
-
-def test_s3_output_on_a_cluster_needs_a_folder_for_tensorflow(s3, tmp_path):
-    source = upload(inputs.write_videos(tmp_path / "train0.tfrecord", 1), "s3://bucket/cluster")
-    with pytest.raises(JobError, match="TensorFlow has no S3 support.*--temp_location"):
-        Yt8m(input=source, output="s3://bucket/cluster/out").run(
-            ["--runner=FlinkRunner", "--flink_master=localhost:1"]
-        )
-    assert not list(storage.walk("s3://bucket/cluster/out"))

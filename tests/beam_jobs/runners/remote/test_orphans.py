@@ -150,8 +150,8 @@ def test_a_templates_last_step_needs_the_lease(launch_with, out, monkeypatch, ha
     monkeypatch.setattr(beam_options, "is_template", lambda options: True)
     submit, kept = Execution.submit, []
 
-    def without_last_step(execution, temp_dir, last_step):
-        submit(execution, temp_dir)
+    def without_last_step(execution, last_step):
+        submit(execution)
         kept.extend([last_step, execution._control.collect(Written)])
 
     monkeypatch.setattr(Execution, "submit", without_last_step)
