@@ -20,6 +20,7 @@ from transforms.decode.decoder import Decoder, Plan
 from transforms.decode.loop import CheckedBatch, DecodeLoop
 from transforms.decode.placement import Placement, card_of
 from transforms.decode.removed import Removed, key
+from transforms.io.fetching import fetched_ahead
 from transforms.io.ledger import Ledger
 from transforms.io.packed.archives import archive_units
 from transforms.io.sources import Source
@@ -137,9 +138,10 @@ class Dealer:
         """Yields the good training records. The workers will report the bad ones."""
         for sources in self._units(plan):
             loop = DecodeLoop(plan.schema, Ledger(max_kept=0), removed=self.removed)
-            for batch in loop.run(self.job.final_batches, sources):
-                if is_training(batch.split):
-                    yield batch
+            with fetched_ahead(sources) as fetched:
+                for batch in loop.run(self.job.final_batches, fetched):
+                    if is_training(batch.split):
+                        yield batch
 
     def _units(self, plan: Plan) -> Iterator[Sequence[Source]]:
         """Yields copies of the sources, a few at a time, and the members of archives."""

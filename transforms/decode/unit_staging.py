@@ -17,7 +17,7 @@ from transforms.decode.fingerprints import Fingerprint
 from transforms.decode.loop import CheckedBatch, DecodeFunction, DecodeLoop, RecordSet
 from transforms.decode.removed import FILES_LEFT_OUT, Removed, content_keys
 from transforms.decode.tally import MAX_EXAMPLES, Failure, FilePart, SplitTally, Tally, UnitFile
-from transforms.io import watching
+from transforms.io import fetching, watching
 from transforms.io.ledger import Ledger, TooManyBadRecordsError
 from transforms.io.packed.known_members import Member
 from transforms.io.sources import Source
@@ -69,20 +69,19 @@ def stage_unit(
     Raises:
         OSError: Reading the input or writing to staging failed. The unit is then not finished.
     """
-    unit = dataclasses.replace(unit, sources=[watching.watched(s) for s in unit.sources])
-    writer = _UnitWriter(unit, schema, staging, seed, max_rejects, RecordSet(), removed)
-    tally = writer.run(decode)
-    if writer.rejected_late and not tally.stopped:
-        # A part of a bad input record is staged and cannot be taken back, so do the unit again.
-        writer = _UnitWriter(
-            unit, schema, staging, seed, max_rejects, writer.rejected_late, removed
-        )
+    with fetching.fetched_ahead(unit.sources) as sources:
+        unit = dataclasses.replace(unit, sources=[watching.watched(s) for s in sources])
+        writer = _UnitWriter(unit, schema, staging, seed, max_rejects, RecordSet(), removed)
         tally = writer.run(decode)
-        if writer.rejected_late:
-            message = (
-                f"{unit.sources[0]}: the job's decode rejects other records each time it runs."
+        if writer.rejected_late and not tally.stopped:
+            # A part of a bad input record is staged and cannot be taken back, so do the unit again.
+            writer = _UnitWriter(
+                unit, schema, staging, seed, max_rejects, writer.rejected_late, removed
             )
-            return Tally.of_failure(unit.order, JobError(message))
+            tally = writer.run(decode)
+            if writer.rejected_late:
+                message = f"{sources[0]}: the job's decode rejects other records each time it runs."
+                return Tally.of_failure(unit.order, JobError(message))
     if not tally.stopped:
         storage.write(staging.unit_commit(unit.id), to_bytes(tally, Tally))
     return tally

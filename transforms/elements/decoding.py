@@ -15,6 +15,7 @@ import numpy as np
 
 from schemas.dataset import Schema
 from schemas.errors import JobError, first_few
+from schemas.input_access import InputAccess
 from shardmill.format import scaling
 from shardmill.format.features import Feature
 from transforms import columns as cols
@@ -23,6 +24,7 @@ from transforms.decode.loop import CheckedBatch, DecodeLoop, RecordSet
 from transforms.decode.stage import whole_input_warnings
 from transforms.decode.tally import Tally
 from transforms.elements.elements import REJECTED, Element, Outputs, rejected, with_schema
+from transforms.io.fetching import fetched_ahead
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.packed.archives import archive_units
 from transforms.io.packed.pieces import Piece, divided
@@ -132,10 +134,17 @@ def divide_unit(unit: Unit, decoder: Decoder) -> Iterable[Unit | Piece]:
 
 
 def _keyed_parts(unit: Any, context: _Context) -> Iterator[tuple[str, Any]]:
-    return ((part.id, part) for part in divide_unit(unit, context.decoder))
+    access = InputAccess.of(context.decoder)
+    with access.applied():
+        parts = iter(divide_unit(unit, context.decoder))
+    return ((part.id, part) for part in access.applied_to(parts))
 
 
 def _decode_unit(unit: Any, context: _Context) -> Iterator[Any]:
+    return InputAccess.of(context.decoder).applied_to(_outputs_of(unit, context))
+
+
+def _outputs_of(unit: Any, context: _Context) -> Iterator[Any]:
     """Yields a unit's elements, then its rejects, and last its tally."""
     if isinstance(unit, Piece):
         unit = unit.read(context.decoder.takes, None)
@@ -162,14 +171,15 @@ def _decode_unit(unit: Any, context: _Context) -> Iterator[Any]:
     ledger.listeners.append(note_reject)
     held: collections.deque[CheckedBatch] = collections.deque()
     held_bytes, extra_features = 0, set[str]()
-    for batch in loop.run(context.decoder.final_batches, unit.sources):
-        extra_features.update(batch.extra)
-        held.append(batch)
-        held_bytes += cols.size_of(batch.columns)
-        while held_bytes > _HELD_BYTES:
-            held_bytes -= cols.size_of(held[0].columns)
-            yield from elements(held.popleft())
-    loop.finish(unit.sources)
+    with fetched_ahead(unit.sources) as sources:
+        for batch in loop.run(context.decoder.final_batches, sources):
+            extra_features.update(batch.extra)
+            held.append(batch)
+            held_bytes += cols.size_of(batch.columns)
+            while held_bytes > _HELD_BYTES:
+                held_bytes -= cols.size_of(held[0].columns)
+                yield from elements(held.popleft())
+        loop.finish(sources)
     while held:
         yield from elements(held.popleft())
     yield from rejects

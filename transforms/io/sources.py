@@ -5,7 +5,8 @@ import io
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any, Literal
+from concurrent.futures import Future
+from typing import IO, Any, Literal, NamedTuple
 
 from schemas import limits
 from schemas.errors import JobError
@@ -15,6 +16,17 @@ from transforms.io.compressed_list import CompressedList
 from transforms.io.digests import Digester
 
 ARCHIVE_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|zip)$", re.IGNORECASE)
+
+
+class Fetch(NamedTuple):
+    """A request for a whole file. It fails if the file is no longer as it was listed."""
+
+    path: str
+    content: Future[bytes]
+
+    def succeeds(self) -> bool:
+        """Waits for the request, and returns whether it has given the listed file's bytes."""
+        return not self.content.cancelled() and self.content.exception() is None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -50,6 +62,7 @@ class Source:
         given: The `label`, `split`, `group` and other fields that the file's name or a table gives
             to this source.
         root_is_one_of_several: Whether `root` is one of several folders that were given as input.
+        fetch: The request for the file's content, if that is fetched ahead from an object store.
     """
 
     name: str
@@ -68,6 +81,7 @@ class Source:
     digester: Digester | None = None
     given: Mapping[str, str] | None = None
     root_is_one_of_several: bool = False
+    fetch: Fetch | None = None
 
     def __str__(self) -> str:
         is_member = self.data is not None and self.path != self.name
@@ -119,8 +133,8 @@ class Source:
             stop: A promise that nothing will be read from this byte on, so that an object store
                 need not send the rest.
         """
-        if self.data is not None:
-            return io.BytesIO(self.data)
+        if (content := self._in_memory()) is not None:
+            return io.BytesIO(content)
 
         def open_file() -> IO[bytes]:
             file = storage.open_read(self.path, stop)
@@ -136,8 +150,8 @@ class Source:
         Raises:
             JobError: The file is larger than 256 MiB.
         """
-        if self.data is not None:
-            return self.data
+        if (content := self._in_memory()) is not None:
+            return content
         if self.size > limits.MEMBER:
             raise JobError(
                 f"{self}: {limits.over(f'a file of {self.size:,} bytes', limits.MEMBER)}"
@@ -147,6 +161,14 @@ class Source:
         if self.digester:
             self.digester.offer(0, memoryview(data))
         return data
+
+    def _in_memory(self) -> bytes | None:
+        """Returns the content of a member or of a file that is fetched ahead, and else None."""
+        # A job may have copied the source with another path, to read a file beside this one.
+        if self.data is None and self.fetch and self.fetch.path == self.path:
+            with read_failures.reading(self.path):
+                return self.fetch.content.result()
+        return self.data
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yields each line's number, counted from 1, and its text without the line ending.

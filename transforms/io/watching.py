@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from schemas.errors import JobError
 from shardmill import storage
-from transforms.io import digests
+from transforms.io import digests, fetching
 from transforms.io.sources import Source
 
 
@@ -29,22 +29,31 @@ def block_digests(source: Source) -> list[str] | None:
     if source.known_by != "content":
         return None
     if source.digester:
+        if source.fetch:
+            source.digester.offer(0, memoryview(source.read()))
         return source.digester.finish()
     return [part.path.removeprefix(source.path) + str(digest_of(part)) for part in source.parts]
 
 
 def digest_of(source: Source) -> str | None:
     """Reads the whole file and returns its digest, or None if it is not known by its content."""
-    try:
-        blocks = block_digests(watched(dataclasses.replace(source, span=None)))
-    finally:
-        check_unchanged([source])
+    with fetching.fetched_ahead([dataclasses.replace(source, span=None)]) as [whole]:
+        try:
+            blocks = block_digests(watched(whole))
+        finally:
+            check_unchanged([whole])
     return None if blocks is None else digests.joined(blocks)
 
 
 def check_unchanged(sources: Iterable[Source]) -> None:
-    """Raises `JobError` if any of the files is no longer as it was when it was listed."""
+    """Raises `JobError` if any of the files is no longer as it was when it was listed.
+
+    A file that was fetched ahead is not asked for again. Its bytes came in one answer, which showed
+    that they are those of the listed file, so a later change cannot reach the records.
+    """
     for source in sources:
+        if source.fetch and source.fetch.succeeds():
+            continue
         check_unchanged(source.parts)
         is_file = source.known_by and not source.parts
         listed = storage.Entry(source.address, source.size, source.modified)

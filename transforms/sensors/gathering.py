@@ -11,7 +11,7 @@ from schemas.errors import JobError, first_few
 from schemas.sensors import Sensor, Series
 from schemas.splits import is_sampled
 from transforms.decode.tally import FilePart
-from transforms.io import read_failures, watching
+from transforms.io import fetching, read_failures, watching
 from transforms.io.sources import Source
 from transforms.sensors import clocks, logs
 from transforms.sensors.logs import BadRow, Layout, Names, Rows, Wanted
@@ -147,14 +147,15 @@ class Gatherer:
 
     def run(self, pieces: Sequence[Source]) -> Gathered:
         """Reads and stages the pieces. Raises `JobError` if a log cannot be read at all."""
-        for piece in pieces:
-            try:
-                with read_failures.checked():
-                    self._read(watching.watched(piece))
-            finally:  # a file that changed is the real cause of any error
-                watching.check_unchanged([piece])
-            if self._gathered.stopped:
-                return self._gathered
+        with fetching.fetched_ahead(pieces) as fetched:
+            for piece in fetched:
+                try:
+                    with read_failures.checked():
+                        self._read(watching.watched(piece))
+                finally:  # a file that changed is the real cause of any error
+                    watching.check_unchanged([piece])
+                if self._gathered.stopped:
+                    return self._gathered
         self._write_held()
         return self._gathered
 

@@ -6,6 +6,7 @@ rasterio is an optional dependency, so it is imported only when a function needs
 import contextlib
 import dataclasses
 import functools
+import io
 import math
 import re
 import threading
@@ -60,7 +61,7 @@ def import_rasterio() -> Any:
 
 
 @contextlib.contextmanager
-def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
+def open_raster(path: str, size: int | None = None, content: bytes | None = None) -> Iterator[Any]:
     """Opens a local or remote raster, and yields it as a rasterio dataset.
 
     GDAL reads even a local file through a file object of ours. If GDAL read by itself, it would
@@ -70,6 +71,7 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
     Args:
         path: The path or URL of a GeoTIFF or JPEG 2000 file.
         size: The size of the file in bytes, if it is known. It saves asking an object store.
+        content: The bytes of the file, if they have been fetched from an object store already.
 
     Raises:
         RasterError: The raster is damaged.
@@ -77,7 +79,8 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
     """
     rasterio = import_rasterio()
     shown = storage.without_signatures(path)
-    lock = _LOCAL_OPEN_LOCK if is_local(path) else contextlib.nullcontext()
+    needs_no_request = is_local(path) or content is not None
+    lock = _LOCAL_OPEN_LOCK if needs_no_request else contextlib.nullcontext()
     try:
         with (
             storage.signatures_hidden(path),
@@ -85,7 +88,7 @@ def open_raster(path: str, size: int | None = None) -> Iterator[Any]:
             rasterio.Env(**_GDAL_SETTINGS),
         ):
             with lock:
-                raster = _open_dataset(rasterio, path, size)
+                raster = _open_dataset(rasterio, path, size, content)
             try:
                 _check_block_size(raster, shown)
                 yield raster
@@ -127,11 +130,11 @@ def touched_parts(
     return parts
 
 
-def _open_dataset(rasterio: Any, path: str, size: int | None) -> Any:
+def _open_dataset(rasterio: Any, path: str, size: int | None, content: bytes | None) -> Any:
     # Naming the driver keeps GDAL from following what a file of another format points to.
     name = storage.without_signatures(path).rpartition("/")[2]
     driver = "JP2OpenJPEG" if name.lower().endswith(".jp2") else "GTiff"
-    opener = functools.partial(_open_for_gdal, path, size)
+    opener = functools.partial(_open_for_gdal, path, size, content)
     raster = rasterio.open(_FOLDER + name, driver=driver, opener=opener)
     if not is_local(path) or not raster.transform.is_identity or not _has_world_file(path):
         return raster
@@ -155,7 +158,9 @@ def _check_block_size(raster: Any, path: str) -> None:
         raise RasterError(f"{path}: {limits.over(what, limits.MEMBER)}")
 
 
-def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "rb") -> IO[bytes]:
+def _open_for_gdal(
+    raster_path: str, size: int | None, content: bytes | None, name: str, mode: str = "rb"
+) -> IO[bytes]:
     """Opens the raster, or a sidecar file of a local raster, by the `name` that GDAL knows."""
     folder, slash, own_name = storage.without_signatures(raster_path).rpartition("/")
     path = raster_path
@@ -168,6 +173,8 @@ def _open_for_gdal(raster_path: str, size: int | None, name: str, mode: str = "r
             sidecar = storage.entry(path)
         if not sidecar:
             raise FileNotFoundError(name)
+    elif content is not None:
+        return read_failures.opened(path, lambda: io.BytesIO(content), quiet=True)
     return read_failures.opened(path, lambda: storage.open_for_seeking(path, size), quiet=True)
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -193,7 +194,7 @@ def read_raster_tile(
     assert source.details
     if not source.details["labels"]:
         raise BadRecord("missing file", "the tile has neither y.tif nor labels.tif")
-    labels = _read_class_ids(f"{source.path}/{source.details['labels']}", shape.size)
+    labels = _read_class_ids(source, f"{source.path}/{source.details['labels']}", shape.size)
     return RawTile(
         images,
         np.array([date.timetuple().tm_yday for date, _ in dated]) * is_real,
@@ -232,7 +233,7 @@ def _read_observation(
     name = f"{date:%Y%m%d}"
     images, declared = {}, {}
     for key, (_, height, width, count) in shape.images().items():
-        with open_raster(files[key]) as raster:
+        with _open_part(source, files[key]) as raster:
             _check_shape(raster, files[key], [height, width, count])
             declared[key] = calibrations(raster, raster.indexes, files[key])
             bands = list(zip(raster.indexes, declared[key], strict=True))
@@ -247,9 +248,15 @@ def _read_observation(
     return images, reflectances.drop_unneeded_bias(images.values(), offset.value, every_band)
 
 
-def _read_class_ids(path: str, side: int) -> np.ndarray:
+def _open_part(tile: Source, path: str) -> AbstractContextManager[Any]:
+    """Opens one of a tile's rasters, from memory if it was fetched ahead."""
+    fetched = next((part for part in tile.parts if part.path == path and part.fetch), None)
+    return open_raster(path, content=fetched.read() if fetched else None)
+
+
+def _read_class_ids(tile: Source, path: str, side: int) -> np.ndarray:
     """Returns the class ids in a label raster as int64 `[y, x]`, with -1 where it has no data."""
-    with open_raster(path) as raster:
+    with _open_part(tile, path) as raster:
         _check_shape(raster, path, [side, side, 1])
         ids = raster.read(1, masked=True).astype(np.float64).filled(NO_LABEL)
     if not (np.isfinite(ids) & (ids == np.floor(ids))).all():
