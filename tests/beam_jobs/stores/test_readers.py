@@ -103,7 +103,7 @@ def test_the_other_functions_take_the_options(private, url, options):
 def test_serving_and_pipelines_take_the_options(private):
     local = Path(__file__).parents[2] / "release/format1/har/data"
     url = upload(local, "s3://bucket/readers/har")
-    options, line = {"storage_options": private.options}, ",".join(["0.5"] * 2400)
+    options, line = {"storage_options": private.options}, ",".join(["0.5"] * 24 + ["1", "0", "0"])
     expected = beam_jobs.load_transform(local)(line)
     with private.watching() as requests:
         np.testing.assert_equal(beam_jobs.load_transform(url, **options)(line), expected)
