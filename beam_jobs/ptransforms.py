@@ -3,6 +3,7 @@
 Their elements are `(split, record)`, where a record is a dict of NumPy values by feature.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -30,7 +31,7 @@ from schemas.input_access import InputAccess
 from schemas.options import option
 from schemas.shared_options import SharedOptions
 from shardmill import storage
-from shardmill.format.manifest import Manifest
+from shardmill.format.manifest import STAGING_NAME, Manifest
 from shardmill.storage import PathLike
 from transforms.decode.decoder import Plan
 from transforms.decode.stage import RejectLimit
@@ -266,7 +267,7 @@ def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool, removed
         removed: The entry of the list of what was removed, as it was when the pipeline was built.
     """
     folder, control = setup.folder, RunControl(setup.staging)
-    with locking.locked(folder.path):
+    with _clearing_up_if_refused(folder, control), locking.locked(folder.path):
         has_published = setup.publisher(None, None).is_published(folder.previous(force=True))
         if has_published or (control.has_claim() and control.is_stopped()):
             raise UsageError(
@@ -285,6 +286,20 @@ def _open_output(impulse: Any, setup: Any, overwrite: bool, force: bool, removed
             folder.repair(previous)
             setup.open_staging()
     return setup.publisher(previous, None)
+
+
+@contextlib.contextmanager
+def _clearing_up_if_refused(folder: OutputFolder, control: RunControl) -> Iterator[None]:
+    """Deletes what tf.Transform's first tracing has staged, since it waits for no other step."""
+    try:
+        yield
+    except JobError:
+        with contextlib.suppress(OSError):
+            if not control.has_claim():
+                attempt = control.staging.attempt
+                storage.delete_tree(control.staging.locate(attempt))
+                storage.remove_empty_folders(folder.path, [f"{STAGING_NAME}/{attempt}"])
+        raise
 
 
 def _publish(written: Any, publisher: Any) -> str:

@@ -126,14 +126,10 @@ RUN_TWICE = "already been run .* Build the pipeline again"
 
 
 def check_is_refused(refused_pipeline, folder, message):
-    def published():  # tf.Transform may have put files into staging before the refusal
-        found = everything_in(folder)
-        return {path: found[path] for path in found if ".shardmill-staging" not in path.parts}
-
-    before = published()
+    before = outputs.tree(folder)
     with pytest.raises(Exception, match=message):
         refused_pipeline.run()
-    assert published() == before
+    assert outputs.tree(folder) == before
     assert verify.main([str(folder)]) == 0
 
 
