@@ -1,10 +1,12 @@
 """Jobs on hosts that share nothing but a bucket give the local run's bytes, despite faults."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from beam_jobs import run
 from beam_jobs.cli import synthetic
 from tests.conftest import ROOT
 from tests.hosts.cluster import Cluster, new_network, wait_until
@@ -12,14 +14,15 @@ from tests.outputs import command, manifest, shard_hashes, tree
 
 STORE_DOWN_SECONDS = 20
 LINK_DOWN_SECONDS = 10
-FLAGS = ["--shard-size=1MiB"]
+SHARD_SIZE = "2MiB"
+FLAGS = [f"--shard-size={SHARD_SIZE}"]
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     synthetic.write_videos(folder / "yt8m", 8, 12)
-    synthetic.write_clips(folder / "audio", 200)
+    synthetic.write_clips(folder / "audio", 120)
     return folder
 
 
@@ -37,8 +40,20 @@ def cluster(inputs, pytestconfig, tmp_path_factory):
         yield started
 
 
-def run_locally(name, inputs, output):
-    command(name, "--input", inputs / name, "--output", output, *FLAGS)
+@pytest.fixture
+def start_locally(inputs, tmp_path):
+    """Starts a job on this machine, and returns the future of its output folder.
+
+    A test calls it during a fault, when the cluster is idle. The run has a thread of its own, so
+    that a slow machine does not make the fault last longer.
+    """
+
+    def run_locally(name):
+        run(name, input=inputs / name, output=tmp_path / name, shard_size=SHARD_SIZE)
+        return tmp_path / name
+
+    with ThreadPoolExecutor() as pool:
+        yield lambda name: pool.submit(run_locally, name)
 
 
 def check_like_local(cluster, name, job, local):
@@ -72,7 +87,7 @@ def test_the_hosts_share_no_files_and_have_no_way_out(cluster, inputs):
         assert route.startswith("10.0.0.0/24 dev eth0")
 
 
-def test_yt8m_survives_a_restart_of_the_store(cluster, inputs, tmp_path):
+def test_yt8m_survives_a_restart_of_the_store(cluster, start_locally):
     def refused_to_workers():
         return sum(worker.failed_connections() for worker in cluster.workers)
 
@@ -81,15 +96,15 @@ def test_yt8m_survives_a_restart_of_the_store(cluster, inputs, tmp_path):
     cluster.kill_store()
     try:
         back_at = time.monotonic() + STORE_DOWN_SECONDS
-        run_locally("yt8m", inputs, tmp_path / "local")  # while the cluster can only wait
+        local = start_locally("yt8m")
         wait_until(lambda: refused_to_workers() > refused_before, "a worker missed the store", job)
         wait_until(lambda: time.monotonic() > back_at, "the store was started again", job)
     finally:
         cluster.start_store()
-    check_like_local(cluster, "yt8m", job, tmp_path / "local")
+    check_like_local(cluster, "yt8m", job, local.result())
 
 
-def test_audio_survives_a_cut_link(cluster, inputs, tmp_path):
+def test_audio_survives_a_cut_link(cluster, start_locally):
     worker, store = cluster.workers[0], cluster.store
 
     def is_a_request_stuck():
@@ -103,10 +118,10 @@ def test_audio_survives_a_cut_link(cluster, inputs, tmp_path):
             back_at = time.monotonic() + LINK_DOWN_SECONDS
             time.sleep(1)
             if is_a_request_stuck():
-                run_locally("audio", inputs, tmp_path / "local")
+                local = start_locally("audio")
                 time.sleep(max(back_at - time.monotonic(), 0))
                 assert job.is_running(), f"the job did not wait for the worker:\n{job.output()}"
                 break
         assert job.is_running(), f"the job ended before a cut met a request:\n{job.output()}"
         time.sleep(0.5)
-    check_like_local(cluster, "audio", job, tmp_path / "local")
+    check_like_local(cluster, "audio", job, local.result())
