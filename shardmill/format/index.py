@@ -123,7 +123,11 @@ def read_index(file: IndexFile) -> tuple[Blocks, Labels | None]:
     try:
         data = storage.read(file.path)
     except FileNotFoundError:
-        raise DataLossError(file.path, f"this index is missing. {remedy}") from None
+        cause = (
+            "this index is missing. If the data set was changed while it was being read, open it "
+            "again. Otherwise, run `shardmill index` to write the index again."
+        )
+        raise DataLossError(file.path, cause) from None
     if hashlib.sha256(data).hexdigest() != file.sha256 or not data.startswith(_MAGIC):
         raise DataLossError(file.path, f"this index is not the one in the manifest. {remedy}")
     numbers = np.frombuffer(isal_zlib.decompress(data[len(_MAGIC) :]), _NUMBER)

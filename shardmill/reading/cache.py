@@ -75,6 +75,8 @@ class Cache:
     """
 
     def __init__(self, folder: storage.PathLike, size: float | None, needed: Iterable[str]) -> None:
+        if not (folder and isinstance(folder, str | os.PathLike)):
+            raise ValueError(f"cache_dir must be the path of a folder, not {folder!r}")
         if not storage.is_local(given := storage.absolute(folder)):
             raise ValueError(f"cache_dir must be a local folder, and {given} is a URL.")
         is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)

@@ -16,7 +16,7 @@ from shardmill.storage.options import StorageOptions, merged, without_signatures
 
 _NO_RANGES = (
     "the server does not send parts of a file, because it ignores the header Range. Download the "
-    "file first, or give a reader cache_dir="
+    "file first, or give a reader cache_dir= with a cache_size that has room for every shard"
 )
 
 

@@ -241,6 +241,8 @@ def test_a_saved_tensorflow_iterator_resumes_with_a_cache(tmp_path, data, folder
     ("options", "message"),
     [
         ({"cache_dir": "s3://bucket/cache"}, "must be a local folder"),
+        ({"cache_dir": ""}, "must be the path of a folder"),
+        ({"cache_dir": True}, "must be the path of a folder"),
         ({"cache_dir": None, "cache_size": 5}, "pass cache_dir too"),
         ({"cache_size": "5GB"}, "must be a number of bytes"),
         ({"cache_size": -1}, "must be a number of bytes"),
