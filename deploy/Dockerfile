@@ -14,7 +14,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends libexpat1 \
 
 WORKDIR /opt/shardmill
 COPY requirements.txt requirements-dev.txt ./
-# The second file only pins Dask and its dependencies. Nothing else in it is installed.
+# The first file has the clients for S3 and GCS too. The second file only pins Dask and its
+# dependencies, and nothing else in it is installed.
 RUN pip install --no-cache-dir -r requirements.txt -c requirements-dev.txt "dask[distributed]"
 COPY setup.py pyproject.toml README.md ./project/
 COPY beam_jobs project/beam_jobs

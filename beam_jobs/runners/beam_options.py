@@ -96,7 +96,8 @@ def _refuse_unknown(arguments: Sequence[str], ours: Sequence[str]) -> None:
     # Beam has hundreds of options, and any word resembles one of them, so these must match better.
     close += difflib.get_close_matches(given, parser._option_string_actions, n=1, cutoff=0.85)
     hint = f"Did you mean {close[0]}?" if close else "See --help."
-    raise UsageError(f"neither shardmill nor Beam knows {unknown[0]}. {hint}")
+    # The value is left out, because it may be a credential.
+    raise UsageError(f"neither shardmill nor Beam knows {given}. {hint}")
 
 
 def runner_name(options: PipelineOptions) -> str:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, cast
 
 from shardmill.storage import retries
-from shardmill.storage.options import without_secrets, without_signatures
+from shardmill.storage.options import options_of, without_secrets, without_signatures
 from shardmill.storage.store import DeletionProgress, Entry, Store, join
 
 BLOCK_BYTES = 16 << 20  # an object is streamed in requests of this size
@@ -49,6 +49,8 @@ def errors_naming(url: str) -> Iterator[None]:
             raise
         code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if options_of(url) and not retries.is_temporary(error):
+            cause = f"{cause}, with the storage options {', '.join(options_of(url))}"
         kind = retries.UnavailableError if retries.is_temporary(error) else OSError
         raise kind(code, without_secrets(str(cause), url), shown) from _unless_secret(error, url)
 

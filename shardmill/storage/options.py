@@ -116,7 +116,9 @@ def without_secrets(text: str, url: str) -> str:
         text = without_signatures(text)
     for secret in sorted(_secrets(options_of(url), ""), key=len, reverse=True):
         for spelling in (secret, repr(secret)[1:-1]):
-            text = text.replace(spelling, "***")
+            # A credential of a few letters is masked only where it stands alone.
+            edge = r"\b" if len(secret) < 4 and secret.isalnum() else ""
+            text = re.sub(edge + re.escape(spelling) + edge, "***", text)
     return text
 
 

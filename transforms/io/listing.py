@@ -72,9 +72,12 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             elif key not in named:
                 found.setdefault(key, source)
         if not matched:
-            is_output = f"{real.file(given)}/".startswith(real_output)
-            cause = "it lies in the output folder" if is_output else _why_nothing(given)
-            raise JobError(f"{given}: {cause}. Check --input.")
+            if f"{real.file(given)}/".startswith(real_output):
+                raise JobError(
+                    f"{given}: it lies in the output folder. Check --input. The two need "
+                    "different paths, even if they are on different servers."
+                )
+            raise JobError(f"{given}: {_why_nothing(given)}. Check --input.")
     return in_order(named.values()), in_order(found.values())
 
 

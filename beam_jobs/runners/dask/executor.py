@@ -242,7 +242,8 @@ class DaskExecutor:
 def _refusal(address: str, reason: str) -> UsageError:
     return UsageError(
         f"the Dask worker {address} is refused: {reason}. Every worker needs the launcher's "
-        "shardmill and libraries, and the input and the output at the same paths."
+        "shardmill and libraries, the input and the output at the same paths, and its own "
+        "credentials for an object store."
     )
 
 

@@ -82,6 +82,7 @@ def test_flags_override_the_config_file(parsed, tmp_path):
             ["--normalise", "zscore"],
             "neither shardmill nor Beam knows --normalise. Did you mean --normalize?",
         ),
+        (["--workers", "1", "secret=hush"], "nor Beam knows secret. "),
         (["--normalize", "sigmoid"], "'sigmoid' is not one of minmax, zscore, percentile, none"),
         (["--range", "1", "1"], "LO must be below HI"),
         (["--range", "0", "1"], "--range is the target of --normalize minmax"),
