@@ -5,6 +5,7 @@ import sys
 import boto3
 import pytest
 from google.cloud import storage
+from s3fs import S3FileSystem
 from tensorflow.python.lib.io import _pywrap_file_io
 
 from beam_jobs import registry
@@ -50,9 +51,11 @@ def s3(tmp_path_factory):
     arguments = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
     with server(arguments, port, folder / "log"), pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        S3FileSystem.clear_instance_cache()  # a client keeps the endpoint that it was made for
         yield boto3.resource("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).create_bucket(
             Bucket="bucket"
         )
+        S3FileSystem.clear_instance_cache()
 
 
 @pytest.fixture(scope="package")
