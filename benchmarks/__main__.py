@@ -11,10 +11,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import release
-from benchmarks.agreement import check_agreement, check_identity, size_against_zlib
+from benchmarks import reading, release
+from benchmarks.agreement import check_agreement, check_identity, check_peer, size_against_zlib
 from benchmarks.cases import BASELINES, CASES, SLOW, Case
-from benchmarks.measuring import Cost, measure
+from benchmarks.measuring import Cost, measure, output_of
+from benchmarks.peers import DEFAULT_FOLDER, PEERS, NotInstalledError, Peers
 from benchmarks.reporting import Report, Runs
 
 _AT_BOTH_SIZES = ("shardmill", "release", "tuned")
@@ -40,20 +41,32 @@ def main() -> None:
             else:
                 print(f"{name}: the release {arguments.release} lacks this job, and is skipped.")
                 baselines.remove("release")
+        peers = None
+        if set(baselines) & set(PEERS):
+            try:
+                peers = Peers.find(arguments.peers)
+            except NotInstalledError as error:
+                print(f"{name}: the peers are not installed, and are skipped. {error}")
+                baselines = [baseline for baseline in baselines if baseline not in PEERS]
+        case = dataclasses.replace(
+            case,
+            two_sizes=case.two_sizes and not arguments.one_size,
+            epochs=case.epochs and "epochs" in arguments.baselines,
+            reading=case.reading and "reading" in arguments.baselines,
+        )
         runs = {
             program: (program in SLOW and arguments.slow_runs) or arguments.runs * case.run_factor
             for program in ("shardmill", *baselines)
         }
         with tempfile.TemporaryDirectory(prefix="outputs-", dir=folder) as outputs:
-            _Contest(case, runs, folder, Path(outputs), report, release_tree).run(
+            _Contest(case, runs, folder, Path(outputs), report, release_tree, peers).run(
                 case.count if arguments.size == "full" else case.count // 10,
-                epochs=case.epochs and "epochs" in arguments.baselines,
                 check_both=arguments.check_both_sizes,
             )
 
 
 def _arguments() -> argparse.Namespace:
-    choices = (*BASELINES, "epochs")
+    choices = (*BASELINES, "epochs", "reading")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"among {', '.join(CASES)}")
@@ -74,6 +87,14 @@ def _arguments() -> argparse.Namespace:
         metavar="COMMIT",
         help="the commit that the release baseline runs (default: %(default)s)",
     )
+    add(
+        "--peers",
+        type=Path,
+        default=DEFAULT_FOLDER,
+        metavar="FOLDER",
+        help="the peers' programs, installed in $PEERS_HOME (default: ../shared/peers)",
+    )
+    add("--one-size", action="store_true", help="leave out the runs on a tenth of the input")
     add("--no-baselines", dest="baselines", action="store_const", const=())
     add("--check-both-sizes", action="store_true", help="compare outputs on the larger input too")
     arguments = parser.parse_args()
@@ -94,12 +115,14 @@ class _Contest:
     outputs: Path
     report: Report
     release_tree: Path | None  # None if no case runs the release
+    peers: Peers | None  # None if this case runs no peer
 
-    def run(self, count: int, epochs: bool, check_both: bool) -> None:
+    def run(self, count: int, check_both: bool) -> None:
         programs = list(self.runs)
         tenth = count // 10 if self.case.two_sizes else 0
-        # Untimed: it loads the libraries, which the baselines share, and fills any compile cache.
-        self._measure("shardmill", self.case.source(self.folder, count // 10 or count))
+        # Untimed, to load the libraries and to fill any compile cache. Only peers have their own.
+        for program in (p for p in programs if p in ("shardmill", *PEERS)):
+            self._measure(program, self.case.source(self.folder, count // 10 or count))
         both = [program for program in programs if tenth and program in _AT_BOTH_SIZES]
         small = self._by_turns(tenth, both, checked=both) if tenth else {}
         large = self._by_turns(
@@ -113,8 +136,10 @@ class _Contest:
             print(f"  a shard is {ratio:.3f} x zlib level 6")
         if self.case.appended:
             self._append(count)
-        if epochs:
+        if self.case.epochs:
             self._epochs(self.case.source(self.folder, count))
+        if self.case.reading:
+            self._reading(count)
 
     def _by_turns(self, count: int, programs: Sequence[str], checked: Sequence[str]) -> Runs:
         source = self.case.source(self.folder, count)
@@ -126,13 +151,27 @@ class _Contest:
                 self.report.run(count, program, cost)
                 if turn == 0 and program in checked:
                     self._check(program, count)
-                if program != "shardmill":  # at once, so that the disk need not write it
+                is_last = turn == self.runs[program] - 1
+                is_read = program == "shardmill" or (
+                    self.case.reading and program in PEERS and is_last
+                )
+                if not is_read:  # It goes at once, so that the disk need not write it.
                     shutil.rmtree(self.outputs / program, ignore_errors=True)
         self.report.medians(count, costs)
         return costs
 
     def _measure(self, program: str, source: Path) -> Cost:
-        output, job = self.outputs / program, self.case.job
+        output = self.outputs / program
+        tree = self.release_tree if program == "release" else release.ROOT
+        shutil.rmtree(output, ignore_errors=True)
+        _fill_page_cache(source)  # for each run: a virtual machine may drop what lies idle
+        os.sync()  # or this run would wait for the last one's writes
+        return measure(self._command(program, source, output), cwd=tree)
+
+    def _command(self, program: str, source: Path, output: Path) -> list[object]:
+        job = self.case.job
+        if self.peers and program in PEERS:
+            return self.peers.writing(program, job, source, output)
         command: list[object]
         if program in ("shardmill", "release", "default"):
             options = () if program == "default" else self.case.options
@@ -141,11 +180,7 @@ class _Contest:
             command = ["benchmarks.floor", source]
         else:
             command = [f"benchmarks.{program}", job, source, output]
-        tree = self.release_tree if program == "release" else release.ROOT
-        shutil.rmtree(output, ignore_errors=True)
-        _fill_page_cache(source)  # for each run: a virtual machine may drop what lies idle
-        os.sync()  # or this run would wait for the last one's writes
-        return measure([sys.executable, "-m", *command], cwd=tree)
+        return [sys.executable, "-m", *command]
 
     def _check(self, program: str, count: int) -> None:
         ours, theirs = self.outputs / "shardmill", self.outputs / program
@@ -155,6 +190,9 @@ class _Contest:
             check_agreement(ours, theirs, "alike")
         elif program in SLOW:
             check_agreement(ours, theirs, "own" if program == "textbook" else "none")
+        elif self.peers and program in PEERS:  # They scale spectrograms, but not videos.
+            scaled = self.case.job == "audio"
+            check_peer(ours, theirs, self.peers, program, "alike" if scaled else "none")
         else:
             return
         self.report.log("agreement", count=count, program=program)
@@ -191,6 +229,17 @@ class _Contest:
             speed = epochs["hand-tuned tf.data"] / seconds
             print(f"  an epoch of {name}: {seconds:.2f} s, {speed:.2f} x")
         print(f"  source: {rate:,.0f} random records a second")
+
+    def _reading(self, count: int) -> None:
+        source, plain = self.case.source(self.folder, count), self.outputs / "uncompressed"
+        writing = [*self._command("shardmill", source, plain), "--compression", "none"]
+        output_of(writing, release.ROOT)
+        os.sync()
+        readers = reading.our_readers(self.outputs / "shardmill", plain)
+        for program in self.runs:
+            if self.peers and program in PEERS:
+                readers |= reading.peer_readers(self.peers, program, self.outputs / program)
+        reading.compare_readers(readers, count, self.runs["shardmill"], self.report)
 
 
 def _fill_page_cache(source: Path) -> None:

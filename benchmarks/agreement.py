@@ -1,19 +1,48 @@
 """Check that a baseline's output holds the same records as shardmill's."""
 
+import functools
 import hashlib
+import pickle
+import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 import shardmill
+from benchmarks.measuring import output_of
+from benchmarks.peers import Peers
+from benchmarks.release import ROOT
 from shardmill.format import protos
 from shardmill.format.manifest import Manifest
 from shardmill.format.records import framed
 
+_Scaling = Literal["none", "alike", "own"]
+_Sample = tuple[list[bytes], dict[bytes, dict[str, Any]]]  # all ids, and some records by their id
 
-def check_agreement(ours: Path, theirs: Path, scaling: Literal["none", "alike", "own"]) -> None:
+
+def check_agreement(ours: Path, theirs: Path, scaling: _Scaling) -> None:
+    """Compares our data set with a folder of TFRecord files that are named for their splits."""
+    _compare(ours, lambda name, every: _read(sorted(theirs.glob(f"{name}-*")), every), scaling)
+
+
+def check_peer(ours: Path, theirs: Path, peers: Peers, peer: str, scaling: _Scaling) -> None:
+    """Compares our data set with a peer's, as the peer's own library reads it."""
+
+    @functools.cache
+    def samples(every: int) -> dict[str, _Sample]:
+        with tempfile.NamedTemporaryFile() as file:
+            arguments = ["-m", "benchmarks.readers", "sample", peer, theirs, every, file.name]
+            output_of([*peers.python(peer), *arguments], ROOT)
+            views: dict[str, _Sample] = pickle.load(file)
+        return views
+
+    _compare(ours, lambda name, every: samples(every).get(name, ([], {})), scaling)
+
+
+def _compare(ours: Path, read_theirs: Callable[[str, int], _Sample], scaling: _Scaling) -> None:
     """Every record is matched by its id, and compared by value: in a large split, one in twenty.
 
     Their floats have no `scaling`, or one `alike` to ours, or their `own` min/max, in which case
@@ -24,8 +53,8 @@ def check_agreement(ours: Path, theirs: Path, scaling: Literal["none", "alike", 
     for name, split in manifest.splits.items():
         every = 20 if split.num_records > 1000 else 1
         mine, sample = _read([Path(manifest.locate(shard.path)) for shard in split.shards], every)
-        other, other_sample = _read(sorted(theirs.glob(f"{name.rpartition('/')[2]}-*")), every)
-        _require(mine == other, f"{name}: the ids differ")
+        other, other_sample = read_theirs(name.rpartition("/")[2], every)
+        _require(sorted(mine) == sorted(other), f"{name}: the ids differ")
         for key, feature in split.features.items():
             a, b = (
                 np.concatenate([np.ravel(s[i][key]) for i in sorted(s)])
@@ -85,7 +114,7 @@ def size_against_zlib(ours: Path) -> float:
     return shard.num_bytes / (size + len(compressor.flush()))
 
 
-def _read(files: list[Path], every: int) -> tuple[list[bytes], dict[bytes, dict[str, Any]]]:
+def _read(files: list[Path], every: int) -> _Sample:
     ids, sample = [], {}
     for record in (record for file in files for record in shardmill.iter_records(file)):
         features: dict[str, Any] = protos.parse_record(record.data)[0]
@@ -96,7 +125,7 @@ def _read(files: list[Path], every: int) -> tuple[list[bytes], dict[bytes, dict[
             sample[ids[-1]] = {
                 k: np.array(v, object) if isinstance(v, list) else v for k, v in features.items()
             }
-    return sorted(ids), sample
+    return ids, sample
 
 
 def _id_of(features: dict[str, Any]) -> bytes:

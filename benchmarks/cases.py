@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from beam_jobs.cli import synthetic
+from benchmarks.peers import PEERS
 from benchmarks.scenes import write_scenes
 from benchmarks.sensor_logs import write_logs
 
 # `default` is shardmill without the case's options.
-BASELINES = ("release", "tuned", "default", "pandas", "script", "textbook", "floor")
+BASELINES = ("release", "tuned", "default", "pandas", "script", "textbook", "floor", *PEERS)
 SLOW = ("script", "textbook")
 
 
@@ -26,6 +27,7 @@ class Case:
     options: tuple[str, ...] = ()
     two_sizes: bool = False  # a tenth of the input too, for the cost of one more record
     epochs: bool = False
+    reading: bool = False  # the spectrograms are read too, with our readers and the peers'
     run_factor: int = 1
     appended: int = 0  # an append of this many more files is measured too
     by_default: bool = True  # whether it runs when no case is named
@@ -89,6 +91,10 @@ CASES = {
     "audio": Case("audio", 20_000, "clips", synthetic.write_clips, _MAIN, two_sizes=True),
     "sentinel2": Case(
         "sentinel2", 5000, "tiles", synthetic.write_tiles, _MAIN, two_sizes=True, epochs=True
+    ),
+    "yt8m-peers": Case("yt8m", 15_000, "videos", _videos, ("release", *PEERS)),
+    "audio-peers": Case(
+        "audio", 10_000, "clips", synthetic.write_clips, ("release", *PEERS), reading=True
     ),
     "scenes": Case("sentinel2", 16_384, "tiles of scenes", _scenes),
     "files": Case("yt8m", 12_000, "files", _tiny_files, two_sizes=True),

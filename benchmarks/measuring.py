@@ -52,6 +52,15 @@ def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
         return Cost(wall, cpu, sampler.largest, sampler.total, sampler.spent, out.read())
 
 
+def output_of(command: Sequence[object], cwd: Path | None = None) -> str:
+    """Runs a command without measuring it, and returns what it printed."""
+    words = list(map(str, command))
+    done = subprocess.run(words, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
 class _Sampler(threading.Thread):
     """Reads the kernel's counters often, and PSS, which walks page tables, only when it is due."""
 

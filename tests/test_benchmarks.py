@@ -1,5 +1,9 @@
-"""The benchmark counts what it should, and its tuned baseline does the same work as the jobs."""
+"""The benchmark counts what it should, and its baselines do the same work as the jobs."""
 
+import functools
+import json
+import os
+import pickle
 import subprocess
 import sys
 
@@ -8,11 +12,13 @@ import pytest
 
 import shardmill
 from beam_jobs import cli
-from benchmarks import pandas, release
-from benchmarks.agreement import check_agreement
+from benchmarks import pandas, reading, release
+from benchmarks.agreement import check_agreement, check_peer
 from benchmarks.cases import CASES
-from benchmarks.measuring import measure
+from benchmarks.measuring import measure, output_of
+from benchmarks.peers import NotInstalledError, Peers
 from benchmarks.release import ROOT
+from benchmarks.reporting import Report
 from shardmill.format import protos
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
@@ -31,6 +37,12 @@ os.kill(worker, signal.SIGKILL)
 if sys.argv[1] == "wait":
     os.waitpid(worker, 0)
 """
+_STAND_IN_FOR_DATASETS = """
+import pathlib, pickle, types
+def load_from_disk(path):
+    records = pickle.loads(pathlib.Path(path).read_bytes())
+    return types.SimpleNamespace(with_format=lambda _: records)
+"""
 
 
 def test_a_killed_workers_cpu_time_counts():
@@ -42,15 +54,92 @@ def test_cpu_time_that_would_go_uncounted_is_an_error():
         measure([sys.executable, "-c", _KILLS_ITS_WORKER, "leave"])
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Returns a function that gives a job's small input, and the data set that the job wrote."""
+
+    @functools.cache
+    def write(job):
+        folder = tmp_path_factory.mktemp(job)
+        source, output = CASES[job].source(folder, 40), folder / "ours"
+        assert cli.main([job, "--input", str(source), "--output", str(output)]) == 0
+        return source, output
+
+    return write
+
+
 @pytest.mark.parametrize("job", ["yt8m", "sequences", "har", "audio", "sentinel2"])
-def test_the_tuned_script_writes_the_jobs_values(job, tmp_path):
-    source, ours, theirs = CASES[job].source(tmp_path, 40), tmp_path / "ours", tmp_path / "theirs"
-    for command in (
-        ["beam_jobs", job, "--input", source, "--output", ours],
-        ["benchmarks.tuned", job, source, theirs],
-    ):
-        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
+def test_the_tuned_script_writes_the_jobs_values(job, written, tmp_path):
+    (source, ours), theirs = written(job), tmp_path / "theirs"
+    output_of([sys.executable, "-m", "benchmarks.tuned", job, source, theirs], ROOT)
     check_agreement(ours, theirs, "alike")
+
+
+def test_missing_peers_are_named_with_the_way_to_install_them(tmp_path, monkeypatch):
+    monkeypatch.delenv("PEERS_HOME", raising=False)
+    with pytest.raises(NotInstalledError, match="has no script `run`.*--peers"):
+        Peers.find(tmp_path)
+    (tmp_path / "run").touch()
+    with pytest.raises(NotInstalledError, match="PEERS_HOME is not set.*/install"):
+        Peers.find(tmp_path)
+    monkeypatch.setenv("PEERS_HOME", str(tmp_path))
+    with pytest.raises(NotInstalledError, match="env-torch/bin/python does not exist.*/install"):
+        Peers.find(tmp_path)
+
+
+def write_script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def test_no_variable_can_tell_the_peers_script_to_leave_out_its_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("PEERS_ISOLATED", "1")
+    write_script(tmp_path / "run", 'echo "${PEERS_ISOLATED:-unset}" "$@"')
+    command = Peers(tmp_path, tmp_path).writing("hf", "audio", "in", "out")
+    assert output_of(command) == "unset hf audio in out\n"
+
+
+@pytest.fixture
+def peers(tmp_path):
+    """Peers whose `hf` is this Python with a stand-in for the library, which reads a pickle."""
+    if subprocess.run("unshare -n ip link set lo up", shell=True, capture_output=True).returncode:
+        pytest.skip("needs `unshare`, `ip` and the right to make a network namespace")
+    (tmp_path / "datasets.py").write_text(_STAND_IN_FOR_DATASETS)
+    python = f'PYTHONPYCACHEPREFIX= PYTHONPATH="{tmp_path}" exec "{sys.executable}" "$@"'
+    write_script(tmp_path / "venv-hf" / "bin" / "python", python)
+    return Peers(tmp_path, tmp_path)
+
+
+def test_a_peer_reads_in_a_network_of_its_own(peers):
+    code = "import os; print(os.readlink('/proc/self/ns/net'))"
+    assert output_of([*peers.python("hf"), "-c", code]).strip() != os.readlink("/proc/self/ns/net")
+
+
+def test_a_peers_changed_or_missing_record_is_found(peers, written, tmp_path):
+    _, ours = written("audio")
+    records = [r | {"id": r["id"].decode()} for r in shardmill.iter_examples(ours, "train")]
+
+    def check(given):
+        (tmp_path / "theirs").write_bytes(pickle.dumps(given))
+        check_peer(ours, tmp_path / "theirs", peers, "hf", "alike")
+
+    check(records[::-1])
+    with pytest.raises(SystemExit, match="train: the ids differ"):
+        check(records[1:])
+    with pytest.raises(SystemExit, match="train: stft differs"):
+        check([records[0] | {"stft": records[1]["stft"]}, *records[1:]])
+
+
+def test_a_reader_is_timed_only_if_it_gives_every_record(written, tmp_path):
+    _, ours = written("audio")
+    name, report = "iter_examples, GZIP", Report(tmp_path / "results.jsonl", "audio", "clips")
+    readers = {name: reading.our_readers(ours, ours)[name]}
+    reading.compare_readers(readers, 40, 1, report)
+    logged = json.loads(report.path.read_text())
+    assert (logged["reader"], logged["count"]) == (name, 40)
+    with pytest.raises(SystemExit, match="gave 40 of 41 records"):
+        reading.compare_readers(readers, 41, 1, report)
 
 
 def test_the_pandas_script_writes_the_values_of_sensors(tmp_path):
