@@ -1,16 +1,20 @@
 """The write stage: each split is cut into shards, and each shard is written by one task.
 
 A shard holds one stretch of its split's records, in the order of their sort keys. Its task reads
-that stretch from every sorted chunk, applies the transform, and encodes and compresses the records.
+that stretch from every sorted chunk, applies the transform, and encodes the records. Meanwhile a
+few threads compress them, so a split with fewer shards than cores still keeps the cores busy.
 """
 
 import collections
+import contextlib
 import dataclasses
 import math
+import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +41,7 @@ from transforms.write.shard_file import ShardFile
 DEFAULT_SHARD_SIZE = 128 << 20
 _BATCH_BYTES = 2 << 20
 _SECONDS_BETWEEN_STOP_CHECKS = 1
+_MAX_THREADS = 3  # these compress a shard about as fast as its task can make the records
 
 # The threads of one process share a loaded transform, for as long as any of them holds it.
 _transforms: weakref.WeakValueDictionary[str, SavedTransform] = weakref.WeakValueDictionary()
@@ -121,8 +126,8 @@ class WriteShards(Stage[Analyzed, Written]):
         range_counts = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
 
         staged = self.staging.new_name("shards")
-        with storage.create(self.staging.locate(staged)) as file:
-            shard = ShardFile(file, self.settings.compression)
+        with storage.create(self.staging.locate(staged)) as file, self._threads() as threads:
+            shard = ShardFile(file, self.settings.compression, threads)
             for columns in self._read_records(state, work):
                 scaled = self._apply_transform(state, features, columns)
                 if not state.analyzed_splits:
@@ -144,6 +149,11 @@ class WriteShards(Stage[Analyzed, Written]):
     def combine(self, state: Analyzed, results: list[WrittenShard]) -> Written:
         shards = stage_value(self.staging, "shards", results, list[WrittenShard])
         return Written(**vars(state), shards=shards)
+
+    def _threads(self) -> contextlib.AbstractContextManager[Executor | None]:
+        """Returns the pool that compresses one shard. A run that is to use one core has none."""
+        count = min(self.settings.workers or os.cpu_count() or 1, _MAX_THREADS)
+        return storage.InheritingThreadPool(count) if count > 1 else contextlib.nullcontext()
 
     def _estimate_size(self, state: Analyzed, name: str) -> int:
         """Returns about how many bytes a split's shards will take on disk."""

@@ -1,6 +1,11 @@
+import errno
+import gzip
+import hashlib
 import io
+import os
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -8,15 +13,17 @@ import pytest
 import tensorflow as tf
 from isal import isal_zlib
 
+from shardmill.format.records import framed
 from tests.outputs import serialized
+from transforms.write import shard_file
 from transforms.write.shard_file import ShardFile
 
 
 @pytest.mark.parametrize(("compression", "name"), [("gzip", "shard.gz"), ("none", "shard")])
 def test_a_huge_record_is_written_without_a_copy(tmp_path, compression, name):
     records = [b"first", np.random.default_rng(0).bytes(40 << 20), b""]
-    with (tmp_path / name).open("wb") as file:
-        shard = ShardFile(file, compression)
+    with (tmp_path / name).open("wb") as file, ThreadPoolExecutor(2) as threads:
+        shard = ShardFile(file, compression, threads)
         tracemalloc.start()
         shard.write(records)
         peak = tracemalloc.get_traced_memory()[1]
@@ -42,8 +49,8 @@ def records_of(kind):
 
 
 def check_is_an_ordinary_file(path, records):
-    with path.open("wb") as file:
-        shard = ShardFile(file, "gzip")
+    with path.open("wb") as file, ThreadPoolExecutor(2) as threads:
+        shard = ShardFile(file, "gzip", threads)
         shard.write(records)
         shard.finish()
     in_batches = tf.data.TFRecordDataset(str(path), "GZIP").batch(10_000)
@@ -60,7 +67,7 @@ def check_is_an_ordinary_file(path, records):
     packer = isal_zlib.compressobj(1, wbits=31)
     pieces = (plain[start : start + (2 << 20)] for start in range(0, len(plain), 2 << 20))
     unflushed = sum(len(packer.compress(piece)) for piece in pieces) + len(packer.flush())
-    assert len(data) <= 1.01 * unflushed
+    assert len(data) <= max(1.01 * unflushed, unflushed + 16)
 
 
 @pytest.mark.parametrize(
@@ -85,3 +92,71 @@ def test_the_bytes_do_not_depend_on_the_batches():
             shard.write(records[start : start + size])
         hashes.add(shard.finish())
     assert len(hashes) == 1
+
+
+@pytest.fixture(scope="module")
+def uneven_records():
+    """About 40 MB that pack better and better, with one huge record among them."""
+    random = np.random.default_rng(0)
+    records = [random.bytes(random.integers(10_000 - n)) + bytes(n) for n in range(0, 10_000, 2)]
+    records.insert(3000, bytes(9 << 20))
+    return records
+
+
+@pytest.mark.parametrize("compression", ["gzip", "none"])
+def test_the_bytes_do_not_depend_on_the_threads(uneven_records, compression):
+    def written(threads):
+        file = io.BytesIO()
+        shard = ShardFile(file, compression, threads)
+        shard.write(uneven_records)
+        assert shard.finish() == hashlib.sha256(file.getvalue()).hexdigest()
+        assert shard.num_bytes == file.tell() == shard.blocks().offsets[-1]
+        return file.getvalue(), shard.blocks().offsets.tolist(), shard.blocks().records.tolist()
+
+    alone = written(None)
+    plain = gzip.decompress(alone[0]) if compression == "gzip" else alone[0]
+    assert plain == b"".join(piece for record in uneven_records for piece in framed(record))
+    for count in (1, 5):
+        with ThreadPoolExecutor(count) as threads:
+            assert written(threads) == alone
+
+
+@pytest.mark.parametrize("free_bytes", [12 << 20, 44 << 20])
+def test_an_error_in_a_thread_reaches_the_caller(uneven_records, free_bytes):
+    class FailsOnce(io.BytesIO):
+        failed = False
+
+        def write(self, data):
+            if self.tell() > free_bytes and not self.failed:
+                self.failed = True
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    with ThreadPoolExecutor(3) as threads, pytest.raises(OSError, match="No space left"):
+        shard = ShardFile(FailsOnce(), "none", threads)
+        shard.write(uneven_records)
+        shard.finish()
+
+
+def test_the_disk_starts_before_the_shard_is_finished(tmp_path, monkeypatch, uneven_records):
+    sizes = []
+
+    def note_size(descriptor, *_):
+        sizes.append(os.fstat(descriptor).st_size)
+
+    monkeypatch.setattr(os, "posix_fadvise", note_size)
+    with (tmp_path / "shard").open("wb") as file:
+        shard = ShardFile(file, "none")
+        shard.write(uneven_records)
+        shard.finish()
+    assert 0 < sizes[0] < shard.num_bytes / 4
+    assert sizes[-1] == shard.num_bytes
+
+
+def test_a_block_packs_alike_wherever_the_compressor_lies_in_memory():
+    # In one of 8,192 such blocks, the address decides whether ISA-L alone finds the repeat.
+    random = np.random.default_rng(0)
+    starts = [random.bytes(40) for _ in range(12_000)]
+    blocks = [shard_file._Block([s, s[2:], bytes(600)], 0, 0, is_last=False) for s in starts]
+    alive_at_once = [shard_file._pack(blocks, is_gzip=True) for _ in range(3)]
+    assert all(first == second == third for first, second, third in zip(*alive_at_once))
