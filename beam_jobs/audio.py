@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 
 if TYPE_CHECKING:
+    from transforms.audio.mixdown import Mixdown
     from transforms.front_end import FrontEnd
 
 # Under this name, the ledger counts the folders in which the clips of each archive lie.
@@ -41,6 +42,8 @@ _PACKED_FOLDERS = "folders of clips in archives"
 _MAX_SECONDS = 86_400
 # A whole clip leaves this many bytes of a record to the other features, such as a transcript.
 _OTHER_FEATURES_BYTES = 1 << 16
+# Clips are resampled in groups. A group ends when it has this many clips, or this many samples.
+_GROUP_CLIPS, _GROUP_SAMPLES = 8, 1 << 19
 _MEL_OPTIONS = ("mels", "mel_range")
 # These are the options that have no use with each representation.
 _UNUSED_OPTIONS = {
@@ -50,6 +53,15 @@ _UNUSED_OPTIONS = {
 }
 # A row is a record's split, its origin, and its values by feature.
 _Row = tuple[str, Origin, dict[str, Any]]
+
+
+class _DecodedClip(NamedTuple):
+    """A clip's file, its split and class, and its sound, which is not yet cut into windows."""
+
+    source: Source
+    split: str
+    label: str
+    mixdown: "Mixdown"
 
 
 def _parse_shape(value: Any) -> tuple[int, ...]:
@@ -336,18 +348,14 @@ class Audio(FileJob):
         The sound of a window is still float32 [samples], because windows are converted in batches.
         The sound of a whole clip is already in its representation.
         """
-        from transforms.audio.clips import read_clip
+        from transforms.audio.clips import into_windows
 
         is_whole = self._keeps_whole_clips
         name, length = self._options.representation, self._num_samples
         has_num_frames, stft = "num_frames" in schema.features("train"), self._stft
-        for source in sources:
-            if sampling.is_passed_over(source, self._options.sample, ledger):
-                continue
-            ledger.read()
+        for source, split, label, mixdown in self._decoded_clips(sources, schema, ledger):
             try:
-                split, label = self._split_and_class(source, schema)
-                clip = read_clip(source, self.sample_rate, self._window_length, self.windows)
+                clip = into_windows(mixdown, self._window_length)
                 sounds = [self._whole_sound(clip.windows[0])] if is_whole else list(clip.windows)
             except BadRecord as fault:
                 ledger.reject(Origin(source), fault)
@@ -370,6 +378,30 @@ class Audio(FileJob):
                         real if self._is_waveform else stft.real_frames(real, length)
                     )
                 yield self.held_out(split, source), Origin(source, part=index), record
+
+    def _decoded_clips(
+        self, sources: Sequence[Source], schema: Schema, ledger: Ledger
+    ) -> Iterator[_DecodedClip]:
+        """Yields the clips that can be decoded, in their order, and rejects the others."""
+        from transforms.audio.clips import mix_down
+
+        group: list[_DecodedClip] = []
+        for source in sources:
+            if sampling.is_passed_over(source, self._options.sample, ledger):
+                continue
+            ledger.read()
+            try:
+                split, label = self._split_and_class(source, schema)
+                mixdown = mix_down(source, self.sample_rate, self._window_length, self.windows)
+            except BadRecord as fault:
+                ledger.reject(Origin(source), fault)
+                continue
+            group.append(_DecodedClip(source, split, label, mixdown))
+            samples = sum(clip.mixdown.samples_held for clip in group)
+            if len(group) == _GROUP_CLIPS or samples >= _GROUP_SAMPLES:
+                yield from _resampled(group)
+                group = []
+        yield from _resampled(group)
 
     def _split_and_class(self, source: Source, schema: Schema) -> tuple[str, str]:
         """Returns a clip's split and class. A label from a table or a name overrides folders."""
@@ -471,6 +503,14 @@ class Audio(FileJob):
             low, high = self._options.mel_range or (0, self.sample_rate / 2)
             mel = MelBands(self._options.mels, low, high, self.sample_rate)
         return Stft(self.frame_length, self.frame_step, fft_length, self.scale, mel)
+
+
+def _resampled(group: list[_DecodedClip]) -> list[_DecodedClip]:
+    """Resamples the short clips of a group together, which saves time, and returns the group."""
+    from transforms.audio.mixdown import Mixdown
+
+    Mixdown.resample_together(clip.mixdown for clip in group)
+    return group
 
 
 def _stored_shape(sources: Sequence[Source]) -> tuple[int, ...]:

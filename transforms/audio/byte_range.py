@@ -39,7 +39,7 @@ class ByteRange(io.RawIOBase):
         """Fills `buffer` for libsndfile or FFmpeg, and returns the count of bytes read.
 
         An exception cannot pass through those libraries, so a failed read returns 0. The underlying
-        file remembers the failure, and `read_clip` raises it afterwards.
+        file remembers the failure, and `mix_down` raises it afterwards.
         """
         count = max(0, min(len(buffer), self.size - self._position))
         file: Any = self._file

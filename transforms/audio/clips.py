@@ -1,6 +1,6 @@
 """Reads an audio file as windows of a mono waveform at a chosen sample rate.
 
-`read_clip` divides the file into its recordings. Each recording goes to the first decoder that can
+`mix_down` divides the file into its recordings. Each recording goes to the first decoder that can
 read it: NumPy for plain 16-bit WAV, then libsndfile, then FFmpeg. All three hand their samples to
 one `Mixdown`.
 """
@@ -65,6 +65,11 @@ def read_clip(source: Source, rate: int, length: int | None, every_window: bool)
     Raises:
         BadRecord: The file is empty, cut short, damaged, or in no known format.
     """
+    return into_windows(mix_down(source, rate, length, every_window), length)
+
+
+def mix_down(source: Source, rate: int, length: int | None, every_window: bool) -> Mixdown:
+    """Decodes the file. This is the first half of `read_clip`, and has the same arguments."""
     if not source.size:
         raise BadRecord("empty clip", "the file has no bytes")
     mixdown = Mixdown(rate, None if every_window else length)
@@ -77,6 +82,11 @@ def read_clip(source: Source, rate: int, length: int | None, every_window: bool)
                 from transforms.audio import ffmpeg
 
                 ffmpeg.decode(data, demuxer, mixdown)
+    return mixdown
+
+
+def into_windows(mixdown: Mixdown, length: int | None) -> Clip:
+    """Finishes the resampling, and cuts the sound. This is the second half of `read_clip`."""
     waveform = mixdown.waveform()
     length = length or len(waveform)
     windows = np.zeros((math.ceil(len(waveform) / length), length), np.float32)

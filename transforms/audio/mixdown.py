@@ -1,6 +1,8 @@
 """Collects blocks of sound, of any sample rates and channels, into one mono waveform."""
 
+import collections
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from schemas import limits
 from schemas.errors import BadRecord
 
 _BLOCK_VALUES = 1 << 20
+_QUALITY = "HQ"
 
 
 class Mixdown:
@@ -35,6 +38,32 @@ class Mixdown:
         self._input_rate = 0
         self._frames_left = math.inf  # This counts the frames still needed at the input rate.
         self._resampler: Any = None
+        # The first block waits here. If no other follows, `resample_together` can take it.
+        self._waiting: np.ndarray | None = None
+
+    @staticmethod
+    def resample_together(mixdowns: Iterable["Mixdown"]) -> None:
+        """Resamples short clips of equal rates and lengths as the channels of one sound.
+
+        Setting up a resampler takes a quarter of the time of resampling a clip of 2 s, and channels
+        share that work. Each clip gets the same samples, bit for bit, as it would get alone. No
+        block may be added afterwards.
+        """
+        alike = collections.defaultdict(list)
+        for mixdown in mixdowns:
+            if mixdown._waiting is not None:
+                alike[mixdown._input_rate, mixdown._rate, len(mixdown._waiting)].append(mixdown)
+        for (input_rate, rate, _), group in alike.items():
+            channels = np.array([mixdown._waiting for mixdown in group])
+            resampled = soxr.resample(channels.T, input_rate, rate, _QUALITY).T
+            for mixdown, samples in zip(group, resampled, strict=True):
+                mixdown._waiting = None
+                mixdown._keep(samples)
+
+    @property
+    def samples_held(self) -> int:
+        """How many float32 samples this object holds in memory."""
+        return self._size + (0 if self._waiting is None else len(self._waiting))
 
     def frames_wanted(self, rate: int, channels: int) -> int:
         """Returns the most frames that the next block should have, or 0 if no more are needed.
@@ -59,11 +88,16 @@ class Mixdown:
             self.seconds[rate] = self.seconds.get(rate, 0) + seconds
 
     def waveform(self) -> np.ndarray:
-        """Returns the kept sound as float32 [samples], or raises `BadRecord` if none was added."""
+        """Hands over the kept sound as float32 [samples], and holds none of it afterwards.
+
+        Raises:
+            BadRecord: No sound was added.
+        """
+        self._flush()
         if not self._parts:
             raise BadRecord("empty clip", "the file holds no samples")
-        self._flush()
         waveform = np.concatenate(self._parts)[: self._needed]
+        self._parts, self._size = [], 0
         # A clip can be so short that resampling leaves no sample of it.
         return waveform if len(waveform) else np.zeros(1, np.float32)
 
@@ -76,7 +110,23 @@ class Mixdown:
         self.channel_peak = max(self.channel_peak, peak)
         self.mono_peak = max(self.mono_peak, peak if is_mono else _peak(mono))
         self._frames_left -= len(block)
-        self._keep(self._resampler.resample_chunk(mono) if self._resampler else mono)
+        if self._input_rate == self._rate:
+            self._keep(mono)
+        elif not self._parts and self._waiting is None:
+            self._waiting = mono.copy()  # A decoder may reuse the block's memory.
+        else:
+            self._resample_waiting()
+            self._resample(mono)
+
+    def _resample_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            self._resample(waiting)
+
+    def _resample(self, mono: np.ndarray) -> None:
+        if not self._resampler:
+            self._resampler = soxr.ResampleStream(self._input_rate, self._rate, 1, quality=_QUALITY)
+        self._keep(self._resampler.resample_chunk(mono))
 
     def _switch_to_rate(self, rate: int) -> None:
         """Prepares for blocks at `rate`, and works out how many of their frames are needed."""
@@ -84,8 +134,6 @@ class Mixdown:
             return
         self._flush()
         self._input_rate, ratio = rate, self._rate / rate
-        if ratio != 1:
-            self._resampler = soxr.ResampleStream(rate, self._rate, 1, quality="HQ")
         if self._needed:
             # The resampling filter looks ahead. So a margin of extra frames is read, and the
             # waveform is cut to its length only after resampling.
@@ -95,6 +143,7 @@ class Mixdown:
 
     def _flush(self) -> None:
         """Keeps the samples that the resampler still holds, and drops the resampler."""
+        self._resample_waiting()
         if self._resampler:
             self._keep(self._resampler.resample_chunk(np.zeros(0, np.float32), last=True))
         self._resampler = None
