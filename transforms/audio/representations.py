@@ -100,7 +100,8 @@ class Stft:
             if self.mel:
                 values = values @ mel_weights(self.mel, self.bins)
             if self.scale == "db":
-                np.log(np.maximum(values, 10 ** (DB_FLOOR / 20), out=values), out=values)
+                values.clip(10 ** (DB_FLOOR / 20), np.inf, out=values)  # `np.maximum` is slower.
+                np.log(values, out=values)
                 values *= np.float32(20 / np.log(10))  # `np.log10` is not vectorized.
         return values
 
