@@ -21,7 +21,7 @@ from schemas.input_access import InputAccess
 from shardmill.storage import retries
 from transforms import tasks
 from transforms.analyze.analysis import Analyzed, NewTransform, StagedTransform
-from transforms.analyze.measurement import MeasureRecords
+from transforms.analyze.measurement import Measured, MeasureRecords
 from transforms.decode.regrouping import Regroup
 from transforms.decode.stage import Decode, id_of
 from transforms.decode.tally import Tally
@@ -88,15 +88,16 @@ class AnalyzeAndWrite(beam.PTransform):
     """Takes a `Decoded` run and gives a `Written` one, which is ready to be published.
 
     Attributes:
-        num_done: How many of `Stages.before_analysis` the input has already been through.
+        is_measured: Whether the input is a `Measured` run instead.
     """
 
     stages: Stages
-    num_done: int = 0
+    is_measured: bool = False
 
     def expand(self, state: beam.PCollection) -> beam.PCollection:
-        for stage in self.stages.before_analysis[self.num_done :]:
-            state |= type(stage).__name__ >> RunStage(stage)
+        if not self.is_measured:
+            for stage in self.stages.before_analysis:
+                state |= type(stage).__name__ >> RunStage(stage)
         return (
             state
             | "Analyze" >> self._analyze()
@@ -121,6 +122,15 @@ class AnalyzeAndWrite(beam.PTransform):
             transform.given_statistics,
         )
         return Analyze(preprocessing)
+
+
+class WaitUntilMeasured(beam.PTransform):
+    """Takes a `RunControl`, and gives the `Measured` run once another pipeline has delivered it."""
+
+    def expand(self, control: beam.PCollection) -> beam.PCollection:
+        # The local runner first runs all stages that take no input, such as tf.Transform's first
+        # tracing. The grouping puts the waiting into a stage that comes after those.
+        return control | beam.WithKeys(0) | OnePerKey() | beam.Map(_wait_until_measured)
 
 
 @dataclasses.dataclass(eq=False)
@@ -194,6 +204,10 @@ def _run_task(state_and_task: Any, stage: Any, access: Any) -> Any:
 
 def _end_stage(state: Any, stage: Any, results: Any) -> Any:
     return tasks.end_stage(stage, state, results)
+
+
+def _wait_until_measured(control: Any) -> Any:
+    return control.wait_for(Measured)
 
 
 def _with_transform(measured: Any, transform: Any) -> Any:

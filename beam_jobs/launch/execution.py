@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import apache_beam as beam
 from apache_beam.metrics import MetricsFilter
@@ -19,8 +19,17 @@ from beam_jobs.runners.remote import RemoteJob
 from schemas.errors import JobError
 from transforms import tasks
 from transforms.analyze.analysis import NewTransform
+from transforms.analyze.measurement import Measured
+from transforms.decode.stage import Decode
 from transforms.decode.tally import Decoded, Planned
-from transforms.pipeline import METRICS_NAMESPACE, AnalyzeAndWrite, DecodeUnits, Stages
+from transforms.pipeline import (
+    METRICS_NAMESPACE,
+    AnalyzeAndWrite,
+    DecodeUnits,
+    RunStage,
+    Stages,
+    WaitUntilMeasured,
+)
 from transforms.staging.control import RunControl, StoppedError
 from transforms.write.stage import Written
 
@@ -50,10 +59,10 @@ class Execution:
             self._later_bars = ["analyze", "write"]
 
     def run_here(self, engine: LocalEngine, num_units: int) -> Written:
-        """Runs the stages on this machine, as two pipelines.
+        """Runs the stages on this machine, in two halves.
 
-        Decoding needs no TensorFlow, so it is a pipeline of its own that runs while TensorFlow is
-        imported. The workers of the second pipeline are forked with that import done.
+        The first half decodes and measures, and needs no TensorFlow. The second half analyzes and
+        writes, and gets ready while the first runs.
         """
         decode = dataclasses.replace(
             self._stages.decode,
@@ -64,19 +73,10 @@ class Execution:
         self._options = self._options.view_as(RememberingOptions)
         if engine.notice:
             self._progress.notice(engine.notice)
-
-        background = ThreadPoolExecutor(1)
-        # Started any sooner, the import would only take the GIL from the building of the pipeline.
-        start_import = functools.cache(lambda: background.submit(_import_tensorflow))
-        with engine.runner(when_planned=start_import) as runner, background:
-            first = DecodeUnits(decode, self._stages.regroup)
-            self._run(runner, self._planned, [first], self._first_bars)
-            state, num_done = self._run_light_stages(self._control.collect(Decoded))
-            start_import().result()
-
-        with engine.runner() as runner:
-            rest = AnalyzeAndWrite(self._stages, num_done)
-            self._run(runner, state, [rest], self._later_bars)
+        if engine.start == "fork":
+            self._run_halves_at_once(engine, decode)
+        else:
+            self._run_halves_in_turn(engine, decode)
         return self._control.collect(Written)
 
     def run_on_cluster(self, runner: Any = None) -> Written:
@@ -109,26 +109,61 @@ class Execution:
                 stack.enter_context(shipping.shipped(self._options, self._progress.notice))
             self._run(runner, self._planned, steps, self._first_bars + self._later_bars, last_step)
 
-    def _run_light_stages(self, state: Decoded) -> tuple[Decoded, int]:
-        """Runs the stages after decoding in the launcher, up to the first that is worth spreading.
+    def _run_halves_at_once(self, engine: LocalEngine, decode: Decode) -> None:
+        """Runs the second half in a process of its own, from the start.
 
-        Returns:
-            The state after them, and how many they were.
+        That process imports TensorFlow, forks its workers, builds its pipeline and traces the
+        transform. Only then does it wait for the first half's result.
         """
-        for num_done, stage in enumerate(self._stages.before_analysis):
-            if sum(task.weight for task in stage.list_tasks(state)) > _LIGHT_STAGE_BYTES:
-                return state, num_done
+        from beam_jobs.runners.forked_call import ForkedCall  # it needs a tested release of Beam
+
+        def second_half() -> dict[str, int]:
+            _import_tensorflow()
+            steps = [WaitUntilMeasured(), AnalyzeAndWrite(self._stages, is_measured=True)]
+            with engine.runner() as runner:
+                self._run(runner, self._control, steps, progress_bars=[])
+            return self.metrics
+
+        with contextlib.closing(ForkedCall(second_half)) as call:
+            with engine.runner() as runner:
+                self._control.deliver(self._decode_and_measure(runner, decode))
+            with self._progress.watching(self._control, self._later_bars, math.inf):
+                self.metrics |= call.result()
+
+    def _run_halves_in_turn(self, engine: LocalEngine, decode: Decode) -> None:
+        """Runs both halves from this process. Only the import of TensorFlow is done ahead."""
+        background = ThreadPoolExecutor(1)
+        # Started any sooner, the import would only take the GIL from the building of the pipeline.
+        start_import = functools.cache(lambda: background.submit(_import_tensorflow))
+        with engine.runner(when_planned=start_import) as runner, background:
+            measured = self._decode_and_measure(runner, decode)
+            start_import().result()
+        with engine.runner() as runner:
+            rest = AnalyzeAndWrite(self._stages, is_measured=True)
+            self._run(runner, measured, [rest], self._later_bars)
+
+    def _decode_and_measure(self, runner: Any, decode: Decode) -> Measured:
+        """Runs the first half. Light stages after decoding run in the launcher itself."""
+        first = DecodeUnits(decode, self._stages.regroup)
+        self._run(runner, self._planned, [first], self._first_bars)
+        state: Any = self._control.collect(Decoded)
+        stages = self._stages.before_analysis
+        while stages and _is_light(stages[0], state):
             try:
-                state = tasks.run_here(stage, state)
+                state = tasks.run_here(stages.pop(0), state)
             except StoppedError:
                 _check_claim(self._control)
                 raise
-        return state, len(self._stages.before_analysis)
+        if not stages:
+            return cast(Measured, state)
+        steps = [type(stage).__name__ >> RunStage(stage) for stage in stages]
+        self._run(runner, state, steps, progress_bars=[])
+        return self._control.collect(Measured)
 
     def _run(
         self,
         runner: Any,
-        start: Planned | Decoded,
+        start: Any,
         steps: list[beam.PTransform],
         progress_bars: list[str],
         last_step: Callable[[Written], None] | None = None,
@@ -196,6 +231,10 @@ class PipelineLauncher:
             return {}
         _check_claim(control)
         return _counters_of(result)
+
+
+def _is_light(stage: tasks.Stage[Any, Any], state: Any) -> bool:
+    return sum(task.weight for task in stage.list_tasks(state)) <= _LIGHT_STAGE_BYTES
 
 
 def _check_claim(control: RunControl) -> None:

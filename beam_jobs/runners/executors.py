@@ -94,10 +94,7 @@ class ProcessExecutor:
                 retries.tell(reply)
                 reply = worker.pipe.recv()
         except (EOFError, OSError):
-            raise JobError(
-                f"the worker process {worker.pid} ended unexpectedly, perhaps for lack of memory. "
-                "The same command continues the work; try fewer --workers."
-            ) from None
+            raise ended_unexpectedly(worker.pid) from None
         finally:
             self._idle.put(worker)
         if isinstance(reply, BaseException):
@@ -109,11 +106,20 @@ class ProcessExecutor:
             worker.kill()
 
     def close(self) -> None:
+        self.halt()  # freeing a worker's memory takes a while, so they all do it at once
         for worker in self._workers:
             worker.end()
         for end in self._lifeline:
             os.close(end)
         self._temporary.cleanup()
+
+
+def ended_unexpectedly(pid: int) -> JobError:
+    """Returns the error for a process that is gone without an answer."""
+    return JobError(
+        f"the worker process {pid} ended unexpectedly, perhaps for lack of memory. "
+        "The same command continues the work; try fewer --workers."
+    )
 
 
 class _WorkerProcess:

@@ -10,6 +10,7 @@ import dataclasses
 import json
 import re
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +24,7 @@ _T = TypeVar("_T")
 # A progress mark is an empty file named `<task>_<weight>_<rejects>`, so one listing shows them all.
 _PROGRESS_MARK = re.compile(r"([^.].*)_(\d+)_(\d+)")
 _TOTAL_MARK, _END_MARK = "total", "end"
+_POLL_SECONDS = 0.01
 _halt = contextvars.ContextVar[threading.Event | None]("halt", default=None)
 
 
@@ -126,6 +128,13 @@ class RunControl:
     def collect(self, kind: type[_T]) -> _T:
         """Returns the result of this class that a pipeline has delivered."""
         return read_value(self._result_path(kind), kind)
+
+    def wait_for(self, kind: type[_T]) -> _T:
+        """Returns the result of this class once it is delivered. It is meant for local staging."""
+        while not self.has_delivered(kind):
+            self.raise_if_stopped()
+            time.sleep(_POLL_SECONDS)
+        return self.collect(kind)
 
     def _result_path(self, kind: type) -> str:
         return self.staging.path(f"results/{kind.__name__}.json")

@@ -7,6 +7,7 @@ import pytest
 
 from beam_jobs import Har, Yt8m
 from beam_jobs.cli import synthetic
+from beam_jobs.launch import execution
 from beam_jobs.output.publishing import Publisher
 from beam_jobs.runners import beam_internals, local
 from tests.outputs import by_id, command, shard_hashes
@@ -46,6 +47,12 @@ def test_forked_workers_on_a_copy_of_the_input(reference, tmp_path):
 
 def test_spawned_workers(reference, tmp_path, monkeypatch):
     monkeypatch.setitem(local._PROCESSES_FROM, "spawn", 0)
+    Yt8m(input=reference / "in", output=tmp_path, workers=2, **OPTIONS).run()
+    assert shard_hashes(tmp_path) == shard_hashes(reference / "out")
+
+
+def test_heavy_stages_after_decoding_run_on_the_workers(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(execution, "_LIGHT_STAGE_BYTES", -1)
     Yt8m(input=reference / "in", output=tmp_path, workers=2, **OPTIONS).run()
     assert shard_hashes(tmp_path) == shard_hashes(reference / "out")
 

@@ -210,24 +210,23 @@ def test_an_interrupt_leaves_the_old_data_set_and_no_worker(scenario, tmp_path, 
     out = scenario.start("overwrite", tmp_path / "out")
     process = started(scenario.arguments("overwrite", out), out, landmark)
     workers = workers_of(process)
-    assert len(workers) == 2
-    assert not [
-        link
-        for member in (psutil.Process(process.pid), *workers)
-        for link in member.net_connections("inet")
-    ]
+    assert 3 <= len(workers) <= 5  # the second half's process, and the workers of one half or both
+    for member in (psutil.Process(process.pid), *workers):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert not member.net_connections("inet")
     os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)
     errors = process.communicate()[1]
     assert process.returncode == 128 + number
     assert "interrupted" in errors and "Traceback" not in errors
-    assert not any(worker.is_running() for worker in workers)
+    check_gone(workers)
     assert shard_hashes(out) == shard_hashes(scenario.old)
 
 
 def test_a_worker_that_dies_fails_the_run(scenario, tmp_path):
     process = started(scenario.arguments("first", tmp_path), tmp_path, ".shardmill-staging/*/tft")
     for worker in workers_of(process):
-        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # it may have ended with its parent
+            worker.kill()
     assert "ended unexpectedly" in process.communicate()[1]
     assert process.returncode == 1 and not (tmp_path / "manifest.json").exists()
 
