@@ -137,7 +137,7 @@ def test_a_small_file_that_inflates_to_gigabytes_is_refused_in_little_memory(
         decoded(Har, tmp_path / "bomb.tgz")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 16 << 20
+    assert peak < 48 << 20  # a few inflated blocks of 8 MiB
 
 
 def peak_while_refusing(path, message):

@@ -12,21 +12,20 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from schemas import limits, splits
 from schemas.errors import JobError, hidden_rest
-from shardmill.format.inflate import StreamError, inflated
+from shardmill.format.inflate import StreamError
 from transforms.io import digests, read_failures, watching
 from transforms.io.listing import is_hidden
 from transforms.io.packed import tar, zips
 from transforms.io.packed.known_members import KnownMembers
+from transforms.io.packed.read_ahead import InflatedAhead
 from transforms.io.sources import ARCHIVE_ENDING, Source
 from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
 UNIT_MEMBERS = 10_000
-# The reads are large, because after each one the reader waits for the GIL behind decoding threads.
-_READ_BYTES = 2 << 20
 _XZ_READ_BYTES = io.DEFAULT_BUFFER_SIZE
 # An xz stream chooses its dictionary's size: 64 MiB with `xz -9`, and up to 4 GiB.
 _XZ_MEMORY = limits.MEMBER + (1 << 20)
@@ -73,8 +72,8 @@ def archive_units(
         return Unit(*names, weight, members, unused, num_known)
 
     try:
-        with source.open() as file:
-            for member in taken_members(source, _members(file), takes):
+        with source.open() as file, contextlib.closing(_Reader(file)) as reader:
+            for member in taken_members(source, reader.members(), takes):
                 if isinstance(member, str):
                     unused.append(member)
                 elif _is_repeated(member, seen):
@@ -85,7 +84,7 @@ def archive_units(
                     members.append(member)
                     size += member.size
                 if size >= _size_of_unit(number) or len(members) + len(unused) >= UNIT_MEMBERS:
-                    position = file.tell()
+                    position = reader.position()
                     yield unit(position)
                     members, unused, num_known = [], [], 0
                     number, size, reported = number + 1, 0, max(position, reported)
@@ -205,20 +204,38 @@ def _format_by_first_bytes(head: bytes) -> str | None:
     return next((name for start, name in magic.items() if head.startswith(start)), None)
 
 
-def _members(file: IO[bytes]) -> tar.Members:
-    kind = format_of(file)
-    if kind == "zip":
-        yield from zips.members(file, zips.index(file))
-        return
-    with contextlib.ExitStack() as stack:
-        stream = inflated(file, "gzip", read_size=_READ_BYTES) if kind == "gzip" else file
-        if kind == "bzip2":
-            stream = stack.enter_context(bz2.BZ2File(file))
-        elif kind == "xz":
-            stream = io.BufferedReader(_XzReader(file))
-        reader = tar.TarReader(stream)
+class _Reader:
+    """Reads an open archive of any format, from its start.
+
+    Attributes:
+        position: Returns about how many of the file's bytes the members so far have taken.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._open = contextlib.ExitStack()
+        self.position: Callable[[], int] = file.tell
+
+    def members(self) -> tar.Members:
+        kind = format_of(self._file)
+        if kind == "zip":
+            yield from zips.members(self._file, zips.index(self._file))
+            return
+        reader = tar.TarReader(self._uncompressed(kind))
         for member in reader:
             yield member, reader.read
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _uncompressed(self, kind: str | None) -> IO[bytes]:
+        if kind == "gzip":
+            stream = self._open.enter_context(contextlib.closing(InflatedAhead(self._file)))
+            self.position = stream.position_in_file
+            return cast(IO[bytes], stream)  # a tar that is read from its start needs only `read`
+        if kind == "bzip2":
+            return self._open.enter_context(bz2.BZ2File(self._file))
+        return io.BufferedReader(_XzReader(self._file)) if kind == "xz" else self._file
 
 
 class _XzReader(io.RawIOBase):
