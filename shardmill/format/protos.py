@@ -4,6 +4,7 @@ The message `Record` reads both, because an Example is encoded like a SequenceEx
 feature lists.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -47,7 +48,7 @@ _MESSAGES: dict[str, list[tuple[str, Any, bool]]] = {
 }
 _DT_FLOAT = 1
 _KINDS = {"f": "float32", "i": "int64"}
-_LARGE_BYTES = 16 << 10  # From this size on, viewing bytes is faster than having them copied.
+LARGE_BYTES = 16 << 10  # From this size on, viewing bytes is faster than having them copied.
 _CONTINUATION_BYTES = bytes(range(128, 256))  # Every byte of a varint but the last is among these.
 _SIZED_FIELD_TAGS = (0x0A, 0x12, 0x1A)  # The tags of the length-delimited fields 1, 2 and 3.
 _BYTES_LIST_TAG = 0x0A
@@ -81,6 +82,8 @@ _CLASSES = _message_classes()
 
 # A feature's values: a float32 or int64 array, a list of byte strings, or None if no list is set.
 Values = np.ndarray | list[bytes] | None
+# A serialized record. A large one may be a uint8 array that views the bytes read from its shard.
+Serialized = bytes | np.ndarray
 
 
 def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
@@ -102,7 +105,7 @@ def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     lists: dict[str, Any] = {}
     try:
         for number, message in _fields(memoryview(data)):
-            if number == 1 and len(message) < _LARGE_BYTES:
+            if number == 1 and len(message) < LARGE_BYTES:
                 entries = _parse("Features", bytes(message), "").entries
                 features |= {entry.name: _values(entry.feature) for entry in entries}
             elif number == 1:
@@ -115,16 +118,34 @@ def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     return features, lists
 
 
-def encoded_features(records: Sequence[bytes]) -> list[Mapping[str, bytes]]:
+def encoded_features(records: Sequence[Serialized]) -> list[Mapping[str, Any]]:
     """Returns a map from names to still encoded features for each serialized Example.
 
-    Looking up a name that an Example does not have gives empty bytes.
+    Looking up a name that an Example does not have gives empty bytes. If a record is an array, its
+    large features are memoryviews. All other features are bytes.
     """
     parse = _CLASSES["Example"].FromString
     try:
-        return [parse(record).features.encoded for record in records]
+        return [
+            parse(record).features.encoded if isinstance(record, bytes) else _viewed(record)
+            for record in records
+        ]
     except DecodeError:
         raise ValueError("not an Example") from None
+
+
+def _viewed(record: np.ndarray) -> Mapping[str, Any]:
+    """Returns the encoded features of an Example, without copying the large ones."""
+    features: dict[str, Any] = collections.defaultdict(bytes)
+    try:
+        for number, message in _fields(record.data):
+            if number == 1:
+                for name, value in _entries(message):
+                    features[name] = bytes(value) if len(value) < LARGE_BYTES else value
+    except (ValueError, IndexError):
+        # The record is damaged or has a rare encoding, and protobuf can tell which.
+        return encoded_features([record.tobytes()])[0]
+    return features
 
 
 def listed(encoded: bytes, dtype: str) -> Any:
@@ -266,7 +287,7 @@ def _entries(message: memoryview) -> list[tuple[str, memoryview]]:
 
 def _values_in_place(feature: memoryview) -> Any:
     """Returns the values of an encoded feature, with a view for a single large byte string."""
-    if len(feature) < _LARGE_BYTES or feature[0] != _BYTES_LIST_TAG:
+    if len(feature) < LARGE_BYTES or feature[0] != _BYTES_LIST_TAG:
         return _values(_parse("Feature", bytes(feature), ""))
     [(_, strings)] = _fields(feature)
     [(number, value)] = _fields(strings)

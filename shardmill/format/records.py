@@ -7,9 +7,10 @@ checksum (4 bytes).
 import io
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import google_crc32c
+import numpy as np
 
 from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
@@ -24,6 +25,9 @@ _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _EMPTY_ZLIB_END = b"\0\0\0\1"  # An empty ZLIB stream ends with this checksum.
 FRAMING_SIZE = _HEADER.size + _CHECKSUM.size
+
+# A view is a uint8 array, because google-crc32c 1.6 takes an array but not a `memoryview`.
+_BytesOrView = TypeVar("_BytesOrView", bytes, np.ndarray)
 
 
 class Record(NamedTuple):
@@ -147,11 +151,12 @@ def read_records(
         raise kind(name, str(error), number, offset) from None
 
 
-def pick_records(data: bytes, first: int, wanted: Sequence[int]) -> list[bytes]:
+def pick_records(data: _BytesOrView, first: int, wanted: Sequence[int]) -> list[_BytesOrView]:
     """Returns the data of some of the records in an uncompressed part of a file.
 
     Args:
-        data: The bytes of consecutive records.
+        data: The bytes of consecutive records. If this is a uint8 array, the records are returned
+            as views of the array, and are not copied.
         first: The number of the first record in `data`.
         wanted: The ascending numbers of the records to return.
 
@@ -159,14 +164,15 @@ def pick_records(data: bytes, first: int, wanted: Sequence[int]) -> list[bytes]:
         ValueError: A wanted record is damaged, or `data` ends too early.
     """
     among = wanted if isinstance(wanted, range) else set(wanted)
+    buffer: Any = data  # NumPy's stubs declare that an array is a buffer only from Python 3.12 on.
     picked, end = [], 0
     try:
         for number in range(first, wanted[-1] + 1):
             start = end + _HEADER.size
-            stop = start + _HEADER.unpack_from(data, end)[0]
+            stop = start + _HEADER.unpack_from(buffer, end)[0]
             if number in among:
                 picked.append(record := data[start:stop])
-                if _CHECKSUM.unpack_from(data, stop)[0] != _masked_crc(record):
+                if _CHECKSUM.unpack_from(buffer, stop)[0] != _masked_crc(record):
                     raise ValueError("a checksum is wrong")
             end = stop + _CHECKSUM.size
     except (struct.error, OverflowError):
@@ -207,7 +213,7 @@ def framed(data: bytes) -> tuple[bytes, bytes, bytes]:
     return length + _CHECKSUM.pack(_masked_crc(length)), data, _CHECKSUM.pack(_masked_crc(data))
 
 
-def _masked_crc(data: bytes) -> int:
+def _masked_crc(data: bytes | np.ndarray) -> int:
     """Returns the CRC-32C of `data`, rotated and offset as the TFRecord format prescribes."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

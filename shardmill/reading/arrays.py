@@ -23,7 +23,7 @@ from shardmill.reading.options import (
     with_time_axis,
 )
 
-LocatedRecord = tuple[str, bytes]  # The path of a shard, and a serialized record from that shard.
+LocatedRecord = tuple[str, protos.Serialized]  # The path of a shard, and a record from that shard.
 Seeds = Sequence[Sequence[int] | None]  # For each record, the seed of its random draws.
 _FeaturesAndBatch = tuple[dict[str, Feature], dict[str, Any]]
 
@@ -144,7 +144,7 @@ class Decoder:
         }
         self._others = [name for name in features if name not in self._fixed_size]
 
-    def batch(self, records: Sequence[bytes]) -> dict[str, Any]:
+    def batch(self, records: Sequence[protos.Serialized]) -> dict[str, Any]:
         """Returns each feature as an array [records, ...], or as a list if its length varies.
 
         The arrays are writable, because PyTorch warns of read-only arrays.
@@ -164,17 +164,17 @@ class Decoder:
                 rows = batch[name][start : start + step]
                 layout.fill(rows, [example[name] for example in examples])
             for name, items in encoded.items():
-                items += [example[name] for example in examples]
+                items += [bytes(example[name]) for example in examples]
         for name, items in encoded.items():
             batch[name] = _decode_column(self._features[name], items)
         return batch
 
-    def _single(self, records: Sequence[bytes]) -> dict[str, Any]:
+    def _single(self, records: Sequence[protos.Serialized]) -> dict[str, Any]:
         """Decodes a batch of one record, as random access asks for, without joining any bytes."""
         [example] = protos.encoded_features(records)
         batch = {name: layout.single(example[name]) for name, layout in self._fixed_size.items()}
         for name in self._others:
-            batch[name] = _decode_column(self._features[name], [example[name]])
+            batch[name] = _decode_column(self._features[name], [bytes(example[name])])
         return batch
 
 
@@ -205,27 +205,35 @@ class _FixedSizeFeature:
     def empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self.feature.fixed_shape), self.feature.staged_dtype)
 
-    def single(self, encoded: bytes) -> np.ndarray:
-        """Returns the values of one record, with a batch axis of size 1."""
+    def single(self, encoded: bytes | memoryview) -> np.ndarray:
+        """Returns a copy of the values of one record, with a batch axis of size 1."""
+        return self._values(encoded)[None].astype(self.feature.staged_dtype)
+
+    def _values(self, encoded: bytes | memoryview) -> np.ndarray:
+        """Returns the values of one record, as a view of `encoded` if that is possible."""
         feature, start = self.feature, len(self.head)
         size = start + feature.fixed_size * self.stored.itemsize
-        if len(encoded) != size or not encoded.startswith(self.head):
-            return _decode_value(feature, encoded)[None]
-        stored = np.ndarray((1, *feature.fixed_shape), self.stored, encoded, start)
-        return stored.astype(feature.staged_dtype)
+        if len(encoded) != size or encoded[:start] != self.head:
+            # Protobuf allows other encodings of the same values, and those need parsing.
+            return _decode_value(feature, bytes(encoded))
+        return np.ndarray(feature.fixed_shape, self.stored, encoded, start)
 
-    def fill(self, rows: np.ndarray, encoded: list[bytes]) -> None:
+    def fill(self, rows: np.ndarray, encoded: list[Any]) -> None:
         """Writes the values of each encoded feature into its row of `rows`."""
         head, width = self.head, self.feature.fixed_size
         size = len(head) + width * self.stored.itemsize
-        if {*map(len, encoded)} == {size} and all(
-            map(bytes.startswith, encoded, itertools.repeat(head))
+        # Joining costs a copy, and pays only for small features, which are never views.
+        if (
+            size < protos.LARGE_BYTES
+            and {*map(len, encoded)} == {size}
+            and all(map(bytes.startswith, encoded, itertools.repeat(head)))
         ):
             shape, strides = (len(rows), width), (size, self.stored.itemsize)
             joined = b"".join(encoded)
             rows.reshape(shape)[:] = np.ndarray(shape, self.stored, joined, len(head), strides)
-        else:  # Protobuf allows other encodings of the same values, and those need parsing.
-            rows[:] = [_decode_value(self.feature, item) for item in encoded]
+        else:
+            for row, item in enumerate(encoded):
+                rows[row] = self._values(item)
 
 
 def _decode_column(feature: Feature, encoded: list[bytes]) -> Any:

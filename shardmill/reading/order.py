@@ -19,7 +19,8 @@ import numpy as np
 
 from shardmill import storage
 from shardmill.format import file_names
-from shardmill.reading.slices import CHUNK_BYTES, Slice, read_slice
+from shardmill.format.protos import Serialized
+from shardmill.reading.slices import CHUNK_BYTES, Slice, stream_slice
 
 # `load` and `iter_examples` take one record in turn from this many shards. The number is fixed, and
 # does not follow the number of cores, so that the order is the same on every machine.
@@ -158,7 +159,9 @@ class Stream:
     seed: int | None = None
     window: int = 1
 
-    def records(self, epoch: int, stop: int | None, position: int) -> Iterator[tuple[str, bytes]]:
+    def records(
+        self, epoch: int, stop: int | None, position: int
+    ) -> Iterator[tuple[str, Serialized]]:
         """Yields the shard's path and the bytes of each record.
 
         Args:
@@ -180,7 +183,7 @@ class Stream:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _epoch(self, epoch: int, done: int, pool: Executor) -> Iterator[tuple[str, bytes]]:
+    def _epoch(self, epoch: int, done: int, pool: Executor) -> Iterator[tuple[str, Serialized]]:
         """Yields the records of one epoch, except for the first `done`.
 
         The order is computed from the record counts alone, so resuming does not open the shards
@@ -206,6 +209,7 @@ class Stream:
                 return
             yield from [window[i] for i in self._permutation(len(window), epoch, number)[skip:]]
             skip = 0
+            del window  # Otherwise two windows would be in memory while the next one is read.
 
     def _in_turns(
         self,
@@ -213,7 +217,7 @@ class Stream:
         turns: Iterator[int],
         taken: collections.Counter[int],
         pool: Executor,
-    ) -> Iterator[tuple[str, bytes]]:
+    ) -> Iterator[tuple[str, Serialized]]:
         """Yields the next record of each slice that `turns` names.
 
         `taken` says how many records to skip at the start of each slice.
@@ -221,12 +225,12 @@ class Stream:
         at_once = len(self.lanes.members) if self.lanes else self.cycle_length
         chunk_bytes = CHUNK_BYTES * CYCLE_LENGTH // max(at_once, CYCLE_LENGTH)
         left = [len(part) - taken[index] for index, part in enumerate(slices)]
-        readers: dict[int, Iterator[bytes]] = {}
+        readers: dict[int, Iterator[Serialized]] = {}
         for index in turns:
             part = slices[index]
             if index not in readers:
                 rest = part.cut(taken[index], len(part))
-                readers[index] = read_slice(rest, pool, chunk_bytes)
+                readers[index] = stream_slice(rest, pool, chunk_bytes)
             data = next(readers[index])
             left[index] -= 1
             if not left[index]:

@@ -6,11 +6,14 @@ is read from its start.
 
 import bisect
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from typing import Any
 
 import numpy as np
 from isal import igzip_lib
@@ -19,10 +22,12 @@ from shardmill import storage
 from shardmill.errors import DataLossError, TruncatedError
 from shardmill.format.index import Blocks, IndexFile, Labels, read_index
 from shardmill.format.manifest import Manifest, Shard
+from shardmill.format.protos import LARGE_BYTES, Serialized
 from shardmill.format.records import PROTOBUF_LIMIT, iter_records, pick_records
 from shardmill.reading.cache import Cache
 
 CHUNK_BYTES = 4 << 20  # About this many uncompressed bytes are fetched at a time.
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,10 +119,18 @@ def missing_shard_error(part: Slice) -> DataLossError:
     )
 
 
-def read_slice(
-    part: Slice, pool: Executor | None = None, chunk_bytes: int = CHUNK_BYTES
-) -> Iterator[bytes]:
-    """Returns an iterator over the serialized records of a slice.
+def read_slice(part: Slice) -> Iterator[bytes]:
+    """Returns an iterator over the serialized records of a slice."""
+    if not part.index:
+        return _read_without_index(part)
+    chunks = _chunks(part, _blocks_of(part), CHUNK_BYTES)
+    return itertools.chain.from_iterable(fetch_records(part, numbers) for numbers in chunks)
+
+
+def stream_slice(part: Slice, pool: Executor, chunk_bytes: int) -> Iterator[Serialized]:
+    """Reads like `read_slice`, but fetches ahead, and may give large records as views.
+
+    A view keeps its whole chunk in memory, so the caller should not keep single records for long.
 
     Args:
         part: The slice to read.
@@ -128,20 +141,21 @@ def read_slice(
     if not part.index:
         return _read_without_index(part)
     chunks = _chunks(part, _blocks_of(part), chunk_bytes)
-    if pool:
-        return itertools.chain.from_iterable(_fetch_ahead(part, chunks, pool))
-    return itertools.chain.from_iterable(fetch_records(part, numbers) for numbers in chunks)
+    return itertools.chain.from_iterable(_fetch_ahead(part, chunks, pool))
 
 
-def fetch_records(part: Slice, numbers: Sequence[int]) -> list[bytes]:
+def fetch_records(part: Slice, numbers: Sequence[int], views: bool = False) -> list[Any]:
     """Returns the records with these ascending numbers from a shard that has an index.
 
-    Blocks that lie next to each other are fetched in one read.
+    Blocks that lie next to each other are fetched in one read. The records are bytes, except that
+    with `views` large records may be uint8 arrays that share the memory of that read.
     """
     blocks = _blocks_of(part)
     if not part.cache:
-        return _fetch_records(part, blocks, numbers)
-    return part.cache.read(part, lambda path: _fetch_records(_at(path, part), blocks, numbers))
+        return _fetch_records(part, blocks, numbers, views)
+    return part.cache.read(
+        part, lambda path: _fetch_records(_at(path, part), blocks, numbers, views)
+    )
 
 
 def index_of(part: Slice) -> tuple[Blocks, Labels | None]:
@@ -171,8 +185,8 @@ def _at(path: str, part: Slice) -> Slice:
     return dataclasses.replace(part, path=path, cache=None)
 
 
-def _fetch_records(part: Slice, blocks: Blocks, numbers: Sequence[int]) -> list[bytes]:
-    found: list[bytes] = []
+def _fetch_records(part: Slice, blocks: Blocks, numbers: Sequence[int], views: bool) -> list[Any]:
+    found: list[Serialized] = []
     while (done := len(found)) < len(numbers):
         # The blocks from `first` to `stop` are read at once, and hold `numbers[done:end]`.
         first = int(blocks.records.searchsorted(numbers[done], "right")) - 1
@@ -184,7 +198,7 @@ def _fetch_records(part: Slice, blocks: Blocks, numbers: Sequence[int]) -> list[
             # Extend the read for as long as the next block holds a wanted record too.
             while end < len(numbers) and numbers[end] < blocks.records[stop + 1]:
                 stop, end = stop + 1, bisect.bisect_left(numbers, blocks.records[stop + 1])
-        found += _read_blocks(part, blocks, first, stop, numbers[done:end])
+        found += _read_blocks(part, blocks, first, stop, numbers[done:end], views)
     return found
 
 
@@ -201,26 +215,34 @@ def _chunks(part: Slice, blocks: Blocks, size: int) -> Iterator[Sequence[int]]:
 
 def _fetch_ahead(
     part: Slice, chunks: Iterator[Sequence[int]], pool: Executor
-) -> Iterator[list[bytes]]:
+) -> Iterator[list[Serialized]]:
     """Yields the records of each chunk, while `pool` already fetches the next chunk."""
-    pending: collections.deque[Future[list[bytes]]] = collections.deque()
+    pending: collections.deque[Future[list[Serialized]]] = collections.deque()
     for numbers in chunks:
-        pending.append(pool.submit(fetch_records, part, numbers))
+        pending.append(pool.submit(fetch_records, part, numbers, views=True))
         if len(pending) > 1:
             yield pending.popleft().result()
     yield from (future.result() for future in pending)
 
 
 def _read_blocks(
-    part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int]
-) -> list[bytes]:
+    part: Slice, blocks: Blocks, first: int, stop: int, numbers: Sequence[int], views: bool
+) -> list[Any]:
     """Reads the blocks from `first` to `stop`, and returns the records `numbers` from them."""
     size = blocks.plain_offsets.item(stop) - blocks.plain_offsets.item(first)
+    start, end = blocks.offsets.item(first), blocks.offsets.item(stop)
+    number = blocks.records.item(first)
+    is_gzip = blocks.offsets[0] > 0  # Only a GZIP shard has a header before its first block.
+    # If the blocks hold other records too, views would keep those in memory.
+    wants_all = len(numbers) == blocks.records.item(stop) - number
+    is_large = size >= max(_HUGE_PAGE_BYTES, LARGE_BYTES * len(numbers))
     try:
-        data = storage.read(part.path, blocks.offsets.item(first), blocks.offsets.item(stop))
-        if blocks.offsets[0]:  # Only a GZIP shard has a header before its first block.
+        if views and wants_all and is_large and not is_gzip and _can_read_array(part.path):
+            return pick_records(_read_array(part.path, start, end), number, numbers)
+        data = storage.read(part.path, start, end)
+        if is_gzip:
             data = igzip_lib.IgzipDecompressor().decompress(data, size)
-        return pick_records(data, blocks.records.item(first), numbers)
+        return pick_records(data, number, numbers)
     except FileNotFoundError:
         raise missing_shard_error(part) from None
     except (ValueError, igzip_lib.IsalError):
@@ -232,6 +254,29 @@ def _read_blocks(
     raise DataLossError(
         part.path, "the shard does not fit its index, so the shard has been replaced"
     )
+
+
+def _can_read_array(path: str) -> bool:
+    return hasattr(mmap, "MADV_HUGEPAGE") and storage.has_fast_seeks(path)
+
+
+def _read_array(path: str, start: int, stop: int) -> np.ndarray:
+    """Returns a file's bytes from `start` up to `stop` or the file's end, as a uint8 array.
+
+    The array lies in Linux's huge pages, because setting up ordinary pages takes longer than the
+    read itself. Its memory is mapped directly, because `malloc` would keep hundreds of megabytes
+    of freed chunks for each thread.
+    """
+    size = stop - start
+    in_huge_pages = size - size % _HUGE_PAGE_BYTES
+    # Linux aligns a mapping whose length is a whole number of huge pages.
+    memory = mmap.mmap(-1, in_huge_pages + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, in_huge_pages)
+    array = np.frombuffer(memory, np.uint8, size)
+    with storage.open_for_seeking(path) as file:
+        file.seek(start)
+        return array[: file.readinto(array)]  # type: ignore[attr-defined]
 
 
 def _read_without_index(part: Slice) -> Iterator[bytes]:
