@@ -7,11 +7,11 @@ member.
 
 import dataclasses
 import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from isal import isal_zlib
 
 from shardmill import storage
 from shardmill.errors import DataLossError
@@ -107,7 +107,7 @@ def to_bytes(blocks: Blocks, labels: Sequence[Labels]) -> bytes:
     values = [batch.values for batch in labels]
     head = [len(blocks.records), sum(map(len, counts))]
     numbers = np.concatenate([head, *steps, *counts, *values]).astype(_NUMBER)
-    return _MAGIC + bytes(isal_zlib.compress(numbers.tobytes(), 1))
+    return _MAGIC + zlib.compress(numbers.tobytes(), 1)  # ISA-L's bytes can vary
 
 
 def read_index(file: IndexFile) -> tuple[Blocks, Labels | None]:
@@ -130,7 +130,7 @@ def read_index(file: IndexFile) -> tuple[Blocks, Labels | None]:
         raise DataLossError(file.path, cause) from None
     if hashlib.sha256(data).hexdigest() != file.sha256 or not data.startswith(_MAGIC):
         raise DataLossError(file.path, f"this index is not the one in the manifest. {remedy}")
-    numbers = np.frombuffer(isal_zlib.decompress(data[len(_MAGIC) :]), _NUMBER)
+    numbers = np.frombuffer(zlib.decompress(data[len(_MAGIC) :]), _NUMBER)
     points, labelled = numbers[:2]
     steps, counts, values = np.split(numbers[2:], [3 * points, 3 * points + labelled])
     blocks = Blocks(*np.cumsum(steps.reshape(3, points), axis=1))

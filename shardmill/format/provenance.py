@@ -12,12 +12,12 @@ entry of the third kind.
 """
 
 import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from isal import isal_zlib
 
 from shardmill import storage
 from shardmill.errors import DataLossError, ManifestError
@@ -70,12 +70,12 @@ def record_runs(folder: str, entry: Mapping[str, Any]) -> np.ndarray:
         raise DataLossError(path, "the manifest lists this file, and it is missing") from None
     if hashlib.sha256(data).hexdigest() != entry["runs"]["sha256"] or not data.startswith(_MAGIC):
         raise DataLossError(path, "this list of run numbers is not the one in the manifest")
-    return np.frombuffer(isal_zlib.decompress(data[len(_MAGIC) :]), _NUMBER)
+    return np.frombuffer(zlib.decompress(data[len(_MAGIC) :]), _NUMBER)
 
 
 def to_bytes(runs: np.ndarray) -> bytes:
     """Returns the content of the file that lists the run of each record of a mixed shard."""
-    return _MAGIC + bytes(isal_zlib.compress(runs.astype(_NUMBER).tobytes(), 1))
+    return _MAGIC + zlib.compress(runs.astype(_NUMBER).tobytes(), 1)  # ISA-L's bytes can vary
 
 
 def runs_file_of(shard: str) -> str:
