@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -22,6 +23,9 @@ os.environ.update(
     PYTHONPATH=str(OFFLINE),
 )
 runpy.run_path(str(OFFLINE / "sitecustomize.py"))
+
+# By default, Python would search the million objects of TensorFlow and Beam for garbage many times.
+gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -28,7 +28,10 @@ def check_like_direct(name, source, folder, flags):
     arguments = ["--output", folder / "cluster"]
     for option, value in options.items():
         arguments += [flag(option), *(value if isinstance(value, list) else [value])]
-    command(name, *arguments, *flags)
+    if "--runner=PortableRunner" in flags:  # Its servers run already, so a new Python adds nothing.
+        assert main([name, *map(str, arguments), *flags]) == 0
+    else:
+        command(name, *arguments, *flags)
     assert shard_hashes(folder / "cluster") == shard_hashes(folder / "direct")
     assert manifest(folder / "cluster")["rejected"]["count"] == direct.rejected == (name == "audio")
     assert manifest(folder / "cluster")["counts"] == manifest(folder / "direct")["counts"]
