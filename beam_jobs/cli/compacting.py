@@ -28,7 +28,7 @@ def compact_command(argv: Sequence[str]) -> int:
                 result = compact(path, runner.run, arguments.shard_size)
         print((_as_json if arguments.json else _as_text)(result, arguments.dry_run))
 
-    return run_edit(parser, path, edit)
+    return run_edit(parser, path, arguments.json, edit)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -36,7 +36,7 @@ def convert_command(argv: Sequence[str]) -> int:
             )
         print((_as_json if arguments.json else _as_text)(conversion, arguments.format, output))
 
-    return run_edit(parser, output, run)
+    return run_edit(parser, output, arguments.json, run)
 
 
 def _with_options(path: str, settings: Sequence[str]) -> str:

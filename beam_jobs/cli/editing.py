@@ -88,7 +88,9 @@ def restore_command(argv: Sequence[str]) -> int:
     parser.add_argument("version", type=int, metavar="N", help="a number from `shardmill versions`")
     arguments = parser.parse_args(argv)
     path = storage.absolute(arguments.path)
-    return run_edit(parser, path, lambda: _restore(path, arguments.version, arguments.json))
+    return run_edit(
+        parser, path, arguments.json, lambda: _restore(path, arguments.version, arguments.json)
+    )
 
 
 def _restore(path: str, version: int, as_json: bool) -> None:
@@ -119,10 +121,12 @@ def _run(
     parser = _parser(name, description, ["out/videos", "s3://bucket/videos --json"])
     arguments = parser.parse_args(argv)
     path = storage.absolute(arguments.path)
-    return run_edit(parser, path, lambda: edit(path, arguments.json))
+    return run_edit(parser, path, arguments.json, lambda: edit(path, arguments.json))
 
 
-def run_edit(parser: argparse.ArgumentParser, path: str, edit: Callable[[], None]) -> int:
+def run_edit(
+    parser: argparse.ArgumentParser, path: str, as_json: bool, edit: Callable[[], None]
+) -> int:
     """Calls `edit`, which changes the data set at `path`, and returns the exit status.
 
     Expected errors, and failures of the storage, are printed without a traceback.
@@ -141,4 +145,6 @@ def run_edit(parser: argparse.ArgumentParser, path: str, edit: Callable[[], None
     else:
         return 0
     print(f"{parser.prog}: error: {printable(message)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"status": "failed", "error": message, "exit_status": status}))
     return status

@@ -28,7 +28,7 @@ def remove_command(argv: Sequence[str]) -> int:
             result = preview(path, request) if is_dry_run else remove(path, request, runner.run)
         print((_as_json if arguments.json else _as_text)(result, is_dry_run))
 
-    return run_edit(parser, path, edit)
+    return run_edit(parser, path, arguments.json, edit)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """`shardmill remove` takes out exactly what was named, and leaves every count true."""
 
 import datetime
+import json
 import shutil
 from collections import Counter
 
@@ -256,8 +257,9 @@ def test_a_rebuild_may_not_take_the_ids_from_another_column(tmp_path):
 def test_a_wrong_request_changes_nothing(flags, message, tmp_path, capsys):
     data = SECOND.cases["nightly"].copy(tmp_path / "case") / "data"
     before = tree(data)
-    printed("remove", data, *flags, status=2)
+    failure = json.loads(printed("remove", data, *flags, "--json", status=2))
     assert message in capsys.readouterr().err
+    assert failure["status"] == "failed" and message in failure["error"]
     assert tree(data) == before
 
 
