@@ -172,7 +172,8 @@ def pick_records(data: _BytesOrView, first: int, wanted: Sequence[int]) -> list[
             stop = start + _HEADER.unpack_from(buffer, end)[0]
             if number in among:
                 picked.append(record := data[start:stop])
-                if _CHECKSUM.unpack_from(buffer, stop)[0] != _masked_crc(record):
+                is_sound = _CHECKSUM.unpack_from(buffer, stop)[0] == _masked_crc(record)
+                if not (is_sound and _is_header(bytes(data[end:start]))):
                     raise ValueError("a checksum is wrong")
             end = stop + _CHECKSUM.size
     except (struct.error, OverflowError):

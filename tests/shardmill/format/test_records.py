@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import shardmill
-from shardmill.format.records import _masked_crc, framed
+from shardmill.format.records import _masked_crc, framed, pick_records
 from tests.inputs import write_records
 from transforms.write.shard_file import ShardFile
 
@@ -160,3 +160,13 @@ def test_missing_empty_and_remote_files(tmp_path):
     with fsspec.open("memory://folder/file", "wb") as file:
         file.write(write_records(tmp_path / "file", [b"a", b"b"], "GZIP").read_bytes())
     assert list(shardmill.iter_records("memory://folder/file", 17)) == [(b"b", 17, 34)]
+
+
+def test_a_picked_record_is_checked_in_every_byte():
+    sound = b"".join(framed(b"abc"))
+    assert pick_records(sound, 0, [0]) == [b"abc"]
+    for place in range(len(sound)):
+        damaged = bytearray(sound)
+        damaged[place] ^= 1
+        with pytest.raises(ValueError, match="is wrong"):
+            pick_records(bytes(damaged), 0, [0])
