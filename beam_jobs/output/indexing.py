@@ -173,7 +173,10 @@ def _new_name(path: str) -> str:
 
 def _with_indexes(manifest: Manifest, indexed: Mapping[str, _Indexed]) -> dict[str, Any]:
     def entry(shard: dict[str, Any]) -> dict[str, Any]:
-        return shard | indexed[shard["path"]].entry if shard["path"] in indexed else shard
+        new = shard | indexed[shard["path"]].entry if shard["path"] in indexed else shard
+        if new["sha256"] != shard["sha256"]:  # a reader's saved state knows the shard by its hash
+            new.setdefault("first_sha256", shard["sha256"])
+        return new
 
     splits = {
         name: split | {"shards": list(map(entry, split["shards"]))}

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardmill import storage
 from shardmill.errors import VersionError
-from shardmill.format.manifest import Manifest, Shard, Split, read_manifest
+from shardmill.format.manifest import Manifest, Shard, Split
 from shardmill.reading.arrays import (
     ArrayOptions,
     LocatedRecord,
@@ -241,7 +241,7 @@ class Examples(Iterator[Any]):
         except VersionError as error:
             raise VersionError(f"The state cannot be resumed: {error} {remedy}") from None
         folder, digest = selection.manifest.folder, resumed._options.selection.digest
-        if digest != state["records"] and not _was_indexed_after(folder, version):
+        if digest != state["records"]:
             raise VersionError(
                 f"Version {version} of {folder} does not have the records on "
                 "which the state was saved. The state belongs to another data set, or this one "
@@ -293,12 +293,6 @@ def _check_state(state: Any, arguments: Mapping[str, Any]) -> None:
                 f"{name}={value!r}, so records would be repeated or lost. Resume with the same "
                 "arguments, and give each rank and worker the state that it saved."
             )
-
-
-def _was_indexed_after(folder: str, version: int) -> bool:
-    """Tells whether `shardmill index` may have changed a version's shards, but not its records."""
-    history = read_manifest(folder).history
-    return any(entry["action"] == "index" and entry["version"] > version for entry in history)
 
 
 def records_of(start: Examples) -> Iterator[LocatedRecord]:

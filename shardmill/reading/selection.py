@@ -63,7 +63,11 @@ class Selection:
     @functools.cached_property
     def digest(self) -> str:
         """Identifies the records, their order and their scaling, wherever the data set lies."""
-        hashes = {self.manifest.locate(shard.path): shard.sha256 for shard in self.manifest.shards}
+        hashes = {
+            self.manifest.locate(shard["path"]): shard.get("first_sha256", shard["sha256"])
+            for split in self.manifest["splits"].values()
+            for shard in split["shards"]
+        }
         described: list[object] = [
             features_to_json(self.features),
             self.first_run,

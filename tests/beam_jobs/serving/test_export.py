@@ -150,7 +150,7 @@ def test_every_option_that_export_shares_with_load_is_compared():
         inspect.signature(f).parameters for f in (beam_jobs.export, shardmill.load)
     )
     compared = {name for _, _, options in SHARED_OPTIONS for name in options}
-    assert of_export.keys() & of_load.keys() == compared | {"path"}
+    assert of_export.keys() & of_load.keys() == compared | {"path", "storage_options"}
 
 
 @pytest.mark.parametrize(("name", "view", "options"), SHARED_OPTIONS)
