@@ -255,8 +255,7 @@ class Examples(Iterator[Any]):
         if self._repeat is None and size:
             raise TypeError("The iterator has no length, because repeat=None makes it endless.")
         remaining = max(size * (self._repeat or 0) - self._start, 0)
-        full_batches, remainder = divmod(remaining, self._batch_size or 1)
-        return full_batches + 1 if remainder and not self._drop_remainder else full_batches
+        return count_elements(remaining, self._batch_size, self._drop_remainder)
 
     def __bool__(self) -> bool:
         return True
@@ -293,6 +292,12 @@ def _check_state(state: Any, arguments: Mapping[str, Any]) -> None:
                 f"{name}={value!r}, so records would be repeated or lost. Resume with the same "
                 "arguments, and give each rank and worker the state that it saved."
             )
+
+
+def count_elements(num_records: int, batch_size: int | None, drop_remainder: bool) -> int:
+    """Returns how many batches the records make, or how many examples without a `batch_size`."""
+    full_batches, remainder = divmod(num_records, batch_size or 1)
+    return full_batches + 1 if remainder and not drop_remainder else full_batches
 
 
 def records_of(start: Examples) -> Iterator[LocatedRecord]:

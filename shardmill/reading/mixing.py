@@ -17,7 +17,7 @@ from typing import Any, Literal, SupportsIndex, overload
 import numpy as np
 
 from shardmill.reading.arrays import decode_batch, decode_examples
-from shardmill.reading.examples import Examples, parse_size, records_of, seeds_of
+from shardmill.reading.examples import Examples, count_elements, parse_size, records_of, seeds_of
 from shardmill.reading.mix_checks import check_alike
 from shardmill.reading.random_access import Source
 from shardmill.reading.selection import require_count
@@ -225,8 +225,7 @@ class MixedExamples(Iterator[Any]):
         if (min(left) if self._stop == "first" else max(left)) == math.inf:
             raise TypeError("The mix has no length, because repeat=None makes it endless.")
         count = sum(1 for _ in self._turns(self._start)) if self._stop == "first" else sum(left)
-        full_batches, remainder = divmod(int(count), self._batch_size or 1)
-        return full_batches + 1 if remainder and not self._drop_remainder else full_batches
+        return count_elements(int(count), self._batch_size, self._drop_remainder)
 
     def __bool__(self) -> bool:
         return True
