@@ -49,9 +49,10 @@ def errors_naming(url: str) -> Iterator[None]:
             raise
         code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        if options_of(url) and not retries.is_temporary(error):
-            cause = f"{cause}, with the storage options {', '.join(options_of(url))}"
-        kind = retries.UnavailableError if retries.is_temporary(error) else OSError
+        is_temporary = retries.is_temporary(error)
+        if not is_temporary and (options := options_of(url)):
+            cause = f"{cause}, with the storage options {', '.join(options)}"
+        kind = retries.UnavailableError if is_temporary else OSError
         raise kind(code, without_secrets(str(cause), url), shown) from _unless_secret(error, url)
 
 
