@@ -115,7 +115,8 @@ class Execution:
         That process imports TensorFlow, forks its workers, builds its pipeline and traces the
         transform. Only then does it wait for the first half's result.
         """
-        from beam_jobs.runners.forked_call import ForkedCall  # it needs a tested release of Beam
+        # This module uses Beam's internals, so importing it could fail on an untested release.
+        from beam_jobs.runners.forked_call import ForkedCall
 
         def second_half() -> dict[str, int]:
             _import_tensorflow()
