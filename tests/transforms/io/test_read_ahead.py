@@ -53,6 +53,22 @@ def test_the_thread_stays_only_a_few_blocks_ahead():
     assert 0 < stream.position_in_file() <= file.tell() <= 1500
 
 
+def test_the_file_is_not_read_again_after_its_end():
+    class File(io.BytesIO):
+        empty_reads = 0
+
+        def read(self, size):
+            data = super().read(size)
+            self.empty_reads += not data
+            return data
+
+    file = File(PACKED)
+    with contextlib.closing(InflatedAhead(file)) as stream:
+        assert stream.read(len(CONTENT) + 1) == CONTENT
+        assert stream.read(1) == stream.read(1) == b""
+    assert file.empty_reads == 1
+
+
 @pytest.mark.parametrize("ending", ["finished", "abandoned", "cut"])
 def test_no_thread_outlives_the_reading_of_a_tarball(tmp_path, monkeypatch, ending):
     monkeypatch.setattr(archives, "UNIT_MEMBERS", 1)

@@ -30,6 +30,7 @@ class InflatedAhead:
         self._stream = cast(io.BufferedReader, inflated(file, "gzip", read_size=_READ_BYTES))
         self._block = io.BytesIO()
         self._position = 0
+        self._has_ended = False
         self._thread = ThreadPoolExecutor(1, "inflate")
         self._coming = collections.deque(self._request_block() for _ in range(_BLOCKS_AHEAD))
 
@@ -64,5 +65,9 @@ class InflatedAhead:
         return self._thread.submit(contextvars.copy_context().run, self._inflate_block)
 
     def _inflate_block(self) -> tuple[bytes, int]:
+        # Blocks are requested past the end too. Nobody waits for those, so a read that failed in
+        # one of them would be reported only if it happened soon enough.
         # Unlike `read`, `read1` never drops good bytes because damage follows them.
-        return self._stream.read1(_BLOCK_BYTES), self._file.tell()
+        block = b"" if self._has_ended else self._stream.read1(_BLOCK_BYTES)
+        self._has_ended = not block
+        return block, self._file.tell()
