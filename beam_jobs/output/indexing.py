@@ -6,7 +6,6 @@ The data set changes only when its manifest is replaced, as in a job's commit.
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from beam_jobs.output.reporting import LOGGED
 from schemas.errors import REBUILD_CAUTION, JobError
 from shardmill import storage
 from shardmill.commands.index_check import indexed_labels, labels_of
+from shardmill.cores import usable_cores
 from shardmill.errors import DataLossError
 from shardmill.format import file_names, index, upgrades
 from shardmill.format.features import Feature
@@ -99,7 +99,7 @@ def _has_sound_index(manifest: Manifest, shard: Shard) -> bool:
 
 def _all_indexed(manifest: Manifest, shards: list[Shard], staging: Staging) -> dict[str, _Indexed]:
     labels = indexed_labels(manifest)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
         done = pool.map(lambda s: _indexed(manifest, s, labels[s.path], staging), shards)
         return {shard.path: one for shard, one in zip(shards, done, strict=True)}
 

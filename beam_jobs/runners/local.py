@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +11,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 
 from beam_jobs.runners.bundles import Executor
+from shardmill.cores import usable_cores
 
 # The releases whose internals beam_internals.py is known to fit. setup.py allows only these.
 TESTED_BEAM = ("2.78", "2.79")
@@ -126,14 +125,3 @@ def may_fork() -> bool:
     context = eager.context_safe() if eager else None
     tensorflow_runs = context is not None and context._initialized
     return sys.platform == "linux" and threading.active_count() == 1 and not tensorflow_runs
-
-
-def usable_cores() -> int:
-    """Returns how many cores this process may use, within a container's CPU quota."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores

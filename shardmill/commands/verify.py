@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
@@ -12,6 +11,7 @@ from shardmill import storage
 from shardmill.commands import invocation
 from shardmill.commands.display import printable
 from shardmill.commands.index_check import IndexCheck, indexed_labels
+from shardmill.cores import usable_cores
 from shardmill.errors import DataLossError, VersionError
 from shardmill.format.example_schema import schema_files
 from shardmill.format.features import Feature
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _verify(arguments: argparse.Namespace) -> int:
     found = invocation.resolve(arguments.paths)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
         if isinstance(found, Manifest):
             labels = indexed_labels(found)
             results = list(pool.map(lambda s: _check_shard(found, s, labels[s.path]), found.shards))

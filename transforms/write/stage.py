@@ -9,7 +9,6 @@ import collections
 import contextlib
 import dataclasses
 import math
-import os
 import threading
 import time
 import weakref
@@ -23,6 +22,7 @@ from schemas import float16, step_outputs
 from schemas.errors import JobError
 from schemas.shared_options import SharedOptions
 from shardmill import storage
+from shardmill.cores import usable_cores
 from shardmill.format import index
 from shardmill.format.features import Feature, label_among
 from transforms import columns as cols
@@ -152,7 +152,7 @@ class WriteShards(Stage[Analyzed, Written]):
 
     def _threads(self) -> contextlib.AbstractContextManager[Executor | None]:
         """Returns the pool that compresses one shard. A run that is to use one core has none."""
-        count = min(self.settings.workers or os.cpu_count() or 1, _MAX_THREADS)
+        count = min(self.settings.workers or usable_cores(), _MAX_THREADS)
         return storage.InheritingThreadPool(count) if count > 1 else contextlib.nullcontext()
 
     def _estimate_size(self, state: Analyzed, name: str) -> int:

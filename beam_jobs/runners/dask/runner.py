@@ -22,6 +22,7 @@ from beam_jobs.runners.dask.settings import DaskSettings
 from beam_jobs.runners.dask.worker import DaskRun
 from beam_jobs.runners.dask.worker_checks import SharedFiles
 from schemas.errors import JobError, UsageError
+from shardmill.cores import usable_cores
 from shardmill.storage import retries
 from transforms.io import s3_options
 
@@ -120,7 +121,7 @@ class DaskRunner(PipelineRunner):
         import distributed
 
         return distributed.LocalCluster(
-            n_workers=self._workers or local.usable_cores(),
+            n_workers=self._workers or usable_cores(),
             threads_per_worker=1,
             memory_limit=0,
             host=_LOOPBACK,
