@@ -114,7 +114,9 @@ def _check_shard(manifest: Manifest, shard: Shard, label: Feature | None) -> _Re
             faults = list(hashed.faults(path, shard.num_bytes, shard.sha256))
     except FileNotFoundError:
         return 0, [f"{path}: missing", *index_faults]
-    if count != shard.num_records:
+    if damage and count < shard.num_records:
+        damage.append(f"{path}: only {count:,} of its {shard.num_records:,} records can be found")
+    elif count != shard.num_records:
         damage.append(f"{path}: {count:,} records, and the manifest says {shard.num_records:,}")
     if index and not faults and not damage:  # A damaged shard says nothing about its index.
         index_faults += index.faults()

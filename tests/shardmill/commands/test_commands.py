@@ -78,6 +78,7 @@ def test_verify_names_every_fault(copied, run):
         "the GZIP stream is cut short" in faults
         and f"{cut}: {cut.stat().st_size:,} bytes" in faults
     )
+    assert f"{cut}: only 8 of its 9 records can be found" in faults
     assert f"{flipped}: its SHA-256" in faults
     assert f"{swapped}: 1 records, and the manifest says 9" in faults
     assert "old-00000-of-00001.tfrecord.gz: a stray shard" in faults
