@@ -35,6 +35,7 @@ setup(
         "openpyxl>=3.1",
         "protobuf>=6",
         "isal>=1.7",
+        "deflate>=0.9",
         "google-crc32c>=1.6",
         "fsspec>=2024.2",
         "gcsfs>=2026.12,<2027",

@@ -10,7 +10,7 @@ _LIBRARIES = (
     *("tf-keras", "numpy", "pyarrow", "protobuf", "isal", "google-crc32c", "fsspec", "rich"),
     *("soundfile", "soxr", "av", "rasterio", "pyogrio", "shapely", "pillow", "ml-dtypes"),
     *("numba", "cattrs", "xxhash", "beautifulsoup4", "charset-normalizer", "openpyxl", "h5py"),
-    *("pystac", "pyyaml", "array-record"),
+    *("pystac", "pyyaml", "array-record", "deflate"),
     *("gcsfs", "s3fs", "aiobotocore", "botocore"),  # each aiobotocore needs a certain botocore
 )
 

@@ -96,7 +96,7 @@ def parse_record(data: bytes) -> tuple[dict[str, Values], dict[str, bytes]]:
     return features, {entry.name: entry.encoded for entry in record.lists.entries}
 
 
-def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+def parse_in_place(data: bytes | memoryview) -> tuple[dict[str, Any], dict[str, Any]]:
     """Parses like `parse_record`, but returns feature lists and large byte strings as views.
 
     Protobuf would copy these bytes twice, which takes longer than all the later work on a video.
@@ -114,7 +114,7 @@ def parse_in_place(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
                 lists |= _entries(message)
     except (ValueError, IndexError):
         # The record is damaged or has a rare encoding, and protobuf can tell which.
-        return parse_record(data)
+        return parse_record(bytes(data))
     return features, lists
 
 

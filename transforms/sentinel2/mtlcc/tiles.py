@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from schemas import limits
 from schemas.errors import BadRecord
 from schemas.sentinel2 import NO_LABEL, PIXEL_FACTORS, TileShape
-from shardmill.errors import DataLossError
-from shardmill.format import protos, records
+from shardmill.format import protos
 from transforms.io.ledger import Ledger
 from transforms.io.sources import Source
 from transforms.sentinel2 import reflectances, value_checks
 from transforms.sentinel2.classes import labels_from_ids
+from transforms.sentinel2.mtlcc.tile_files import serialized_tile
 from transforms.sentinel2.rasters import open_raster, srid_of
 from transforms.sentinel2.reflectances import calibrations, read_stored
 
@@ -52,17 +51,7 @@ def read_tile(source: Source, shape: TileShape) -> RawTile:
             damage costs exactly one record.
     """
     try:
-        with source.open() as file:
-            reader = records.read_records(file, source.path, max_record_size=limits.RECORD)
-            first, second = next(reader, None), next(reader, None)
-        if second or not first:
-            raise BadRecord(
-                "not one tile", f"the file has {'several records' if second else 'none'}"
-            )
-        features, _ = protos.parse_in_place(first.data)
-    except DataLossError as error:
-        place = f"record {error.record} at offset {error.offset}"
-        raise BadRecord("damaged tile", error.cause, place) from None
+        features, _ = protos.parse_in_place(serialized_tile(source))
     except ValueError as error:
         raise BadRecord("not a tile", str(error)) from None
 
