@@ -10,6 +10,7 @@ from typing import Any
 
 from shardmill.storage.objects import BucketStore, ObjectInfo
 from shardmill.storage.options import StorageOptions, merged
+from shardmill.storage.s3_shortcut import shortcut_of
 
 _ONE_COPY_BYTES = 150 << 20  # above it, s3fs copies in parts
 # Several tasks in one process may each make `parallel_requests` at once. botocore's default is 10.
@@ -31,6 +32,8 @@ class S3Store(BucketStore):
             "config_kwargs": {"max_pool_connections": _CONNECTIONS},
         }
         super().__init__(fsspec.filesystem("s3", **merged(defaults, options)))
+        # A user's own session may have event handlers, which have to see every request.
+        self._may_take_shortcut = options.get("session") is None
 
     def request_info(self, name: str) -> ObjectInfo:
         found = self._call("head_object", **_address(name))
@@ -40,15 +43,26 @@ class S3Store(BucketStore):
     def request_start(self, name: str, count: int) -> tuple[bytes, float | None]:
         from fsspec.asyn import sync
 
-        async def download(body: Any) -> bytes:
-            with contextlib.closing(body):
-                return bytes(await body.read())
+        data, modified = sync(self.filesystem.loop, self._download_start, name, count)
+        return data, modified
 
-        found = self._call("get_object", Range=f"bytes=0-{count - 1}", **_address(name))
+    async def _download_start(self, name: str, count: int) -> tuple[bytes, float | None]:
+        # In fsspec, the coroutine behind a method has the method's name after an underscore.
+        bucket, _, key = name.partition("/")
+        byte_range = f"bytes=0-{count - 1}"
+        await self.filesystem.set_session()
+        shortcut = shortcut_of(await self.filesystem.get_s3(bucket), bucket)
+        if self._may_take_shortcut and (downloaded := await shortcut.download(key, byte_range)):
+            return downloaded
+        with shortcut.learning(key):
+            found = await self.filesystem._call_s3(
+                "get_object", Bucket=bucket, Key=key, Range=byte_range, **self.filesystem.req_kw
+            )
         try:
-            data = sync(self.filesystem.loop, download, found["Body"])
+            with contextlib.closing(found["Body"]) as body:
+                data = bytes(await body.read())
         except Exception:  # the connection broke, and s3fs's own read retries after that
-            return self.filesystem.cat_file(name, start=0, end=count), None
+            return await self.filesystem._cat_file(name, start=0, end=count), None
         return data, found["LastModified"].timestamp() if "LastModified" in found else None
 
     def request_list(self, folder: str) -> Iterator[ObjectInfo]:
