@@ -3,9 +3,9 @@
 import io
 from typing import IO, Any
 
-from isal import isal_zlib
+from isal import igzip_lib
 
-_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_WRAPPERS = {"gzip": igzip_lib.DECOMP_GZIP, "zlib": igzip_lib.DECOMP_ZLIB}
 _READ_SIZE = 1 << 18
 
 
@@ -26,10 +26,13 @@ def compression_of(head: bytes) -> str | None:
     return "zlib" if is_deflate and (head[0] << 8 | head[1]) % 31 == 0 else None
 
 
-def inflated(
-    source: IO[bytes], compression: str, head: bytes = b"", read_size: int = _READ_SIZE
-) -> IO[bytes]:
-    """Returns a file that gives the uncompressed bytes of `source`.
+def inflated(source: IO[bytes], compression: str, head: bytes = b"") -> IO[bytes]:
+    """Returns a file that gives the uncompressed bytes of `source`. See `Inflater`."""
+    return io.BufferedReader(Inflater(source, compression, head), 4 * _READ_SIZE)
+
+
+class Inflater(io.RawIOBase):
+    """The uncompressed bytes of a file, without a buffer.
 
     Args:
         source: The compressed file. It may hold several streams, one after another.
@@ -37,36 +40,44 @@ def inflated(
         head: The first bytes of the stream, if the caller has already read them from `source`.
         read_size: The number of compressed bytes to read from `source` at a time.
     """
-    return io.BufferedReader(_Inflater(source, compression, head, read_size), 4 * read_size)
 
-
-class _Inflater(io.RawIOBase):
-    def __init__(self, source: IO[bytes], compression: str, head: bytes, read_size: int) -> None:
+    def __init__(
+        self, source: IO[bytes], compression: str, head: bytes = b"", read_size: int = _READ_SIZE
+    ) -> None:
         self._source = source
         self._read_size = read_size
         self._compression = compression
         self._pending = head
-        self._member = isal_zlib.decompressobj(_WINDOW_BITS[compression])
+        # Unlike `decompressobj`, this does not grow its output in steps, each of which would copy
+        # the output and wait for the GIL.
+        self._member = igzip_lib.IgzipDecompressor(_WRAPPERS[compression])
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        block = self.next_block(len(buffer))
+        buffer[: len(block)] = block
+        return len(block)
+
+    def next_block(self, max_size: int) -> bytes:
+        """Returns from 1 to `max_size` of the next bytes, or no bytes at the end of the file."""
         name = self._compression.upper()
         while not self._member.eof or self._start_next_member():
-            given = self._pending or self._source.read(self._read_size)
+            given, is_file_exhausted = self._pending, False
+            if not given and self._member.needs_input:
+                given = self._source.read(self._read_size)
+                is_file_exhausted = not given
             try:
-                data = self._member.decompress(given, len(buffer))
-            except isal_zlib.error as error:
+                block = self._member.decompress(given, max_size)
+            except igzip_lib.IsalError as error:
                 raise StreamError(f"the {name} stream is damaged ({error})") from None
-            ended = self._member.eof
-            self._pending = self._member.unused_data if ended else self._member.unconsumed_tail
-            if data:
-                buffer[: len(data)] = data
-                return len(data)
-            if not given and not ended:
+            self._pending = self._member.unused_data  # This is empty until the stream has ended.
+            if block:
+                return block
+            if is_file_exhausted and not self._member.eof:
                 raise StreamCutError(f"the {name} stream is cut short")
-        return 0
+        return b""
 
     def _start_next_member(self) -> bool:
         """Prepares to inflate the next stream in the file. Returns False if there is none."""
@@ -77,5 +88,5 @@ class _Inflater(io.RawIOBase):
             if not more:
                 return False
             self._pending = more.lstrip(b"\0")
-        self._member = isal_zlib.decompressobj(_WINDOW_BITS[self._compression])
+        self._member = igzip_lib.IgzipDecompressor(_WRAPPERS[self._compression])
         return True

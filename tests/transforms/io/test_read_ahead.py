@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from schemas.errors import JobError
-from shardmill.format.inflate import StreamCutError, StreamError
+from shardmill.format.inflate import Inflater, StreamCutError, StreamError
 from tests import inputs
 from transforms.io.packed import archives, read_ahead
 from transforms.io.packed.read_ahead import InflatedAhead
@@ -89,3 +89,16 @@ def test_no_thread_outlives_the_reading_of_a_tarball(tmp_path, monkeypatch, endi
     else:
         assert [member.name for unit in units for member in unit.sources] == ["b"]
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("repeats", [1, 1000], ids=["plain", "many blocks from one read"])
+def test_a_stream_that_is_cut_anywhere_gives_only_its_own_bytes_and_then_an_error(repeats):
+    content = CONTENT[:40] * repeats
+    packed = gzip.compress(content)
+    for length in range(1, len(packed)):
+        inflater, found = Inflater(io.BytesIO(packed[:length]), "gzip", read_size=50), b""
+        with pytest.raises(StreamCutError):
+            while block := inflater.next_block(999):
+                found += block
+        assert content.startswith(found)
+    assert found == content

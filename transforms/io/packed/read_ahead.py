@@ -8,9 +8,9 @@ import collections
 import contextvars
 import io
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, cast
+from typing import IO
 
-from shardmill.format.inflate import inflated
+from shardmill.format.inflate import Inflater
 
 # The reads are large, because after each one the thread waits for the GIL behind decoding threads.
 _READ_BYTES = 2 << 20
@@ -27,7 +27,7 @@ class InflatedAhead:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._stream = cast(io.BufferedReader, inflated(file, "gzip", read_size=_READ_BYTES))
+        self._inflater = Inflater(file, "gzip", read_size=_READ_BYTES)
         self._block = io.BytesIO()
         self._position = 0
         self._has_ended = False
@@ -67,7 +67,6 @@ class InflatedAhead:
     def _inflate_block(self) -> tuple[bytes, int]:
         # Blocks are requested past the end too. Nobody waits for those, so a read that failed in
         # one of them would be reported only if it happened soon enough.
-        # Unlike `read`, `read1` never drops good bytes because damage follows them.
-        block = b"" if self._has_ended else self._stream.read1(_BLOCK_BYTES)
+        block = b"" if self._has_ended else self._inflater.next_block(_BLOCK_BYTES)
         self._has_ended = not block
         return block, self._file.tell()
