@@ -95,6 +95,14 @@ def test_a_line_that_is_not_clean_leaves_its_neighbours_alone(line):
     assert out[::2].tolist() == [[5, 6], [7, 8]]
 
 
+def test_a_clean_line_may_have_one_line_ending():
+    endings = [b"", b"\n", b"\r\n", b"\r", b"\n\n", b"\n\r\n"]
+    out = np.empty((6, 2), np.float32)
+    is_sure = parse_clean([b"5,6" + ending for ending in endings], out)
+    assert is_sure.tolist() == [True, True, True, False, False, False]
+    assert out[:3].tolist() == 3 * [[5, 6]]
+
+
 def test_damaged_lines_fare_alike():
     random, line = np.random.default_rng(0), b"-1.250000000000000000e+01,12,0.5,3.0000000000E-2\r\n"
     for _ in range(3000):

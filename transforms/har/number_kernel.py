@@ -22,7 +22,7 @@ _ENOUGH_DIGITS = 10**17
 _ERROR_MARGIN = 1e-14
 
 
-def parse_clean(lines: Sequence[bytes | memoryview], out: np.ndarray) -> np.ndarray:
+def parse_clean(lines: Sequence[bytes], out: np.ndarray) -> np.ndarray:
     """Parses each line into its row of `out`, and returns bool [lines]: which rows are right.
 
     A row that is right has the bits that parsing to float64 and rounding to float32 would give. The
@@ -31,24 +31,34 @@ def parse_clean(lines: Sequence[bytes | memoryview], out: np.ndarray) -> np.ndar
     that all of its digits are needed to round it.
 
     Args:
-        lines: The lines, without their line endings.
+        lines: The lines, with or without their line endings.
         out: The float32 [lines, numbers in a line] array to fill.
     """
     # Every loop stops at the zero byte after a line, so no loop has to check for the line's end.
+    # The endings stay, because `join` releases the GIL only if it is given whole `bytes` objects.
     text = b"\0".join([*lines, bytes(8)])
     starts = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.uint64)
+    stops = starts[:-1] + np.fromiter(map(length_without_ending, lines), np.uint64)
     words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
-    return _parse(np.frombuffer(text, np.uint8), words, starts, out)
+    return _parse(np.frombuffer(text, np.uint8), words, starts, stops, out)
+
+
+def length_without_ending(line: bytes) -> int:
+    """Returns the length of a line without the LF or CRLF that it may end with."""
+    return len(line) - line.endswith(b"\n") - line.endswith(b"\r\n")
 
 
 @kernel()
-def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndarray) -> np.ndarray:
+def _parse(
+    text: np.ndarray, words: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
+) -> np.ndarray:
     """Does the work of `parse_clean`. Each cell is read as a whole `number` times 10 ** `power`.
 
     Args:
         text: The lines as uint8, with a zero byte after each line.
         words: For each position in `text`, the eight bytes from there on as one uint64.
-        starts: The position at which each line begins, and the position after the last line.
+        starts: The position at which each line begins.
+        stops: The position after each line's last number, if the line is clean.
     """
     rows, width = out.shape
     one = np.uint64(1)  # Adding a plain 1 would change the type of an unsigned position.
@@ -96,7 +106,7 @@ def _parse(text: np.ndarray, words: np.ndarray, starts: np.ndarray, out: np.ndar
             if rounded != np.float32(value * (1 + _ERROR_MARGIN)):
                 break
             if text[at] != _COMMA:
-                is_sure[row] = cell == width - 1 and at + one == starts[row + 1]
+                is_sure[row] = cell == width - 1 and at == stops[row]
                 break
             at += one
     return is_sure

@@ -19,7 +19,7 @@ from schemas.errors import BadRecord
 from shardmill.format.file_kinds import SENSOR_LOGS
 from transforms import kernels
 from transforms.decode.decoder import BATCH_BYTES
-from transforms.har.number_kernel import parse_clean
+from transforms.har.number_kernel import length_without_ending, parse_clean
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.tables import is_remark
@@ -80,29 +80,26 @@ def has_line_of(source: Source, width: int) -> bool:
 
 def parse_lines(lines: Sequence[bytes], width: int) -> np.ndarray | None:
     """Returns float32 [lines, width], or None unless each line is `width` clean numbers."""
-    bare = [
-        memoryview(line)[: len(line) - line.endswith(b"\n") - line.endswith(b"\r\n")]
-        for line in lines
-    ]
     values = np.empty((len(lines), width), np.float32)
     unparsed = list(range(len(lines)))
     if kernels.in_use():
-        unparsed = np.flatnonzero(~parse_clean(bare, values)).tolist()
+        unparsed = np.flatnonzero(~parse_clean(lines, values)).tolist()
     if unparsed:
-        if (exact := _parse_with_arrow([bare[row] for row in unparsed], width)) is None:
+        if (exact := _parse_with_arrow([lines[row] for row in unparsed], width)) is None:
             return None
         with np.errstate(over="ignore"):
             values[unparsed] = exact
     return values
 
 
-def _parse_with_arrow(bare: Sequence[memoryview], width: int) -> np.ndarray | None:
-    """Returns float64 [lines, width] for clean lines without endings, or None if one is not clean.
+def _parse_with_arrow(lines: Sequence[bytes], width: int) -> np.ndarray | None:
+    """Returns float64 [lines, width] for clean lines, or None if one is not clean.
 
     The lines become one Arrow array of byte strings, in which cells and commas alternate and the
     commas are marked as nulls. Arrow then parses the cells where they lie. That is over twice as
     fast as splitting the lines first, and it runs outside the interpreter's lock.
     """
+    bare = [memoryview(line)[: length_without_ending(line)] for line in lines]
     data = b",".join([*bare, b""])
     commas = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(","))
     line_ends = np.cumsum([len(line) + 1 for line in bare]) - 1
