@@ -167,7 +167,7 @@ class Placing(JobDefinition):
 
         If groups, names or tables are in use, `final_batches` places the records instead.
         """
-        if source.given is not None:
+        if source.given is not None or not self.holdout:
             return split
         return splits.held_out(split, file_key(source), self.holdout)
 

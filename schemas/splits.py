@@ -52,8 +52,10 @@ def from_the_split_down(folders: Sequence[str]) -> list[str]:
 
     `["data", "train", "dog"]` gives `["train", "dog"]`. Without such a folder, the list is empty.
     """
-    named = [depth for depth, name in enumerate(folders) if from_folder(name)]
-    return list(folders[named[-1] :]) if named else []
+    for depth in reversed(range(len(folders))):
+        if from_folder(folders[depth]):
+            return list(folders[depth:])
+    return []
 
 
 def split_and_class(

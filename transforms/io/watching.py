@@ -54,13 +54,15 @@ def check_unchanged(sources: Iterable[Source]) -> None:
     for source in sources:
         if source.fetch and source.fetch.succeeds():
             continue
-        check_unchanged(source.parts)
-        is_file = source.known_by and not source.parts
-        listed = storage.Entry(source.address, source.size, source.modified)
-        with storage.signatures_hidden(source.address):
-            has_changed = is_file and not storage.is_unchanged(listed)
-        if has_changed:
+        if source.parts:
+            check_unchanged(source.parts)
+        elif source.known_by and _has_changed(source):
             raise JobError(
                 f"{source.path} was changed or removed while the job ran, so nothing is published. "
                 "Run the job again when nothing is writing to the file."
             )
+
+
+def _has_changed(file: Source) -> bool:
+    with storage.signatures_hidden(file.address):
+        return not storage.is_unchanged(storage.Entry(file.address, file.size, file.modified))

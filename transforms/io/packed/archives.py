@@ -147,7 +147,7 @@ def _taken_members(
 
 def plain_name(name: str) -> str:
     """Returns a member's name without empty parts and `.` parts, so `./a//b` becomes `a/b`."""
-    return "/".join(part for part in name.split("/") if part not in ("", "."))
+    return "/".join([part for part in name.split("/") if part not in ("", ".")])
 
 
 @functools.lru_cache(64)  # it is called for each member

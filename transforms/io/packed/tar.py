@@ -78,8 +78,9 @@ def is_header(block: bytes) -> bool:
     # The checksum is the sum of all bytes, with its own field counted as spaces. zlib adds faster
     # than Python: the low half of an Adler checksum is one more than the sum of the bytes, as long
     # as that stays below 65,521. That is why the block is added up in three parts.
-    total = sum((zlib.adler32(part) & 0xFFFF) - 1 for part in (block[:148], block[156:334]))
-    total += (zlib.adler32(block[334:_BLOCK]) & 0xFFFF) - 1 + 8 * ord(" ")
+    total = 8 * ord(" ")
+    for part in (block[:148], block[156:334], block[334:_BLOCK]):
+        total += (zlib.adler32(part) & 0xFFFF) - 1
     return _number(block[148:156]) == total
 
 
@@ -277,7 +278,7 @@ def _sparse_file_from_pax(records: Mapping[bytes, bytes]) -> SparseFile | None:
     Raises:
         ValueError: The records are damaged, or their format is none of 0.0, 0.1 and 1.0.
     """
-    if not any(key.startswith(b"GNU.sparse.") for key in records):
+    if not records or not any(key.startswith(b"GNU.sparse.") for key in records):
         return None
     size = _decimal(records.get(b"GNU.sparse.realsize") or records.get(b"GNU.sparse.size", b""))
     version = records.get(b"GNU.sparse.major", b"0"), records.get(b"GNU.sparse.minor", b"0")
