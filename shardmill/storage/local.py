@@ -26,17 +26,20 @@ class LocalStore(Store):
 
     def entry(self, path: str) -> Entry | None:
         try:
-            status = os.stat(path)
+            status, is_link = _status_of(path)
         except OSError as error:
             if error.errno in _NO_SUCH_FILE:
                 return None
             raise
         if not stat.S_ISREG(status.st_mode):
             return None
-        return Entry(path, status.st_size, status.st_mtime)
+        return Entry(path, status.st_size, status.st_mtime, is_link)
 
     def is_unchanged(self, earlier: Entry) -> bool:
-        return self.entry(earlier.path) == earlier
+        found = self.entry(earlier.path)
+        if found is None:
+            return False
+        return (found.size, found.modified) == (earlier.size, earlier.modified)
 
     def walk(self, folder: str, skip: Callable[[str], bool]) -> Iterator[Entry]:
         return _walk(folder, skip, frozenset())
@@ -120,6 +123,12 @@ class LocalStore(Store):
         os.replace(source, target)
 
 
+def _status_of(path: str) -> tuple[os.stat_result, bool]:
+    """Returns the status of what a path leads to, and whether the path is a symbolic link."""
+    status = os.lstat(path)
+    return (os.stat(path), True) if stat.S_ISLNK(status.st_mode) else (status, False)
+
+
 def _walk(
     folder: str, skip: Callable[[str], bool], folders_above: frozenset[tuple[int, int]]
 ) -> Iterator[Entry]:
@@ -131,15 +140,16 @@ def _walk(
     identity = (status.st_dev, status.st_ino)
     if identity in folders_above:  # a link has led back to a folder that is being walked
         return
+    prefix = join(folder, "")
     for name in names:
-        path = join(folder, name)
+        path = prefix + name
         try:
-            status = os.stat(path)
+            status, is_link = _status_of(path)
         except FileNotFoundError:
             if os.path.islink(path):  # a broken link is listed, so that opening it fails by name
-                yield Entry(path, 0, 0.0)
+                yield Entry(path, 0, 0.0, is_link=True)
             continue
         if stat.S_ISREG(status.st_mode):
-            yield Entry(path, status.st_size, status.st_mtime)
+            yield Entry(path, status.st_size, status.st_mtime, is_link)
         elif stat.S_ISDIR(status.st_mode) and not skip(path):
             yield from _walk(path, skip, folders_above | {identity})

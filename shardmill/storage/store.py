@@ -11,11 +11,15 @@ DeletionProgress = Callable[[int, int], None]
 
 
 class Entry(NamedTuple):
-    """A file or an object, with its size in bytes and its time in seconds since 1970."""
+    """A file or an object, with its size in bytes and its time in seconds since 1970.
+
+    If the path is a symbolic link, these are the size and the time of the file that it leads to.
+    """
 
     path: str
     size: int
     modified: float
+    is_link: bool = False
 
 
 class Store(abc.ABC):

@@ -1,9 +1,11 @@
 """Turns the files, folders and glob patterns of `--input` into a sorted list of sources."""
 
 import fnmatch
+import functools
 import glob
 import itertools
 import json
+import operator
 import os
 import posixpath
 import sys
@@ -14,7 +16,7 @@ from schemas.errors import JobError
 from schemas.warnings import DataWarning
 from shardmill import storage
 from shardmill.storage import is_local
-from transforms.io.sources import ListedSource, Source
+from transforms.io.sources import ListedSource, Source, is_link
 
 
 def is_hidden(name: str) -> bool:
@@ -57,7 +59,8 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             matches = _files_matching(given, output)
         matched, last_folder, above = False, None, list[str]()
         for source, is_named in matches:
-            if real.file(source.path).startswith(real_output):
+            key = real.in_real_folder(source.path)
+            if (real.file(source.path) if is_link(source) else key).startswith(real_output):
                 continue
             matched = True
             source.root_is_one_of_several = given not in files and len(folders) > 1
@@ -66,7 +69,6 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
                 above = _split_folders_above(source, None if given in files else shared_by_folders)
                 above = [sys.intern(name) for name in above]
             source.above = above or ()  # the files of a folder share one list
-            key = real.in_real_folder(source.path)
             if is_named:
                 named.setdefault(key, found.pop(key, source))
             elif key not in named:
@@ -117,10 +119,10 @@ def in_order(sources: Iterable[Source]) -> list[Source]:
     """Returns the sources sorted by name, and by path where the names are equal."""
     # Two stable sorts take less memory than one sort with a pair as the key of each source. The
     # second makes a string for each name, and is not needed for the files below a single folder.
-    ordered = sorted(sources, key=lambda source: source.path)
-    names = (source.name for source in ordered)
-    if any(first > second for first, second in itertools.pairwise(names)):
-        ordered.sort(key=lambda source: source.name)
+    ordered = sorted(sources, key=operator.attrgetter("path"))
+    name_of = operator.attrgetter("name")
+    if any(first > second for first, second in itertools.pairwise(map(name_of, ordered))):
+        ordered.sort(key=name_of)
     return ordered
 
 
@@ -202,9 +204,13 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
+@functools.lru_cache(maxsize=1)
+def _root_of(base: str) -> str:
+    return sys.intern(posixpath.basename(base))  # Millions of sources may share this string.
+
+
 def _source(entry: storage.Entry, base: str) -> Source:
-    root = sys.intern(posixpath.basename(base))  # Millions of sources may share this string.
-    source = ListedSource.below(base, entry, root)
+    source = ListedSource.below(base, entry, _root_of(base))
     if entry.size or entry.modified:  # a broken link has neither a size nor a time
         source.known_by = "content"
     return source
@@ -253,9 +259,10 @@ class RealPaths:
 
     def in_real_folder(self, path: str) -> str:
         """Returns the file's path with its folder resolved, even if the file itself is a link."""
-        folder, name = posixpath.split(path)
-        resolved = f"{self.folder(folder)}/{name}"
-        return path if resolved == path else resolved  # A caller then keeps no second copy.
+        folder, slash, name = path.rpartition("/")
+        resolved = self.folder(folder or slash)
+        # Where the folder is no link, a caller keeps no second copy of the path.
+        return path if resolved == folder else f"{resolved}/{name}"
 
     def file(self, path: str) -> str:
         """Returns the file's path with all links resolved."""
@@ -271,14 +278,15 @@ def without_second_paths(sources: Sequence[Source]) -> tuple[list[Source], list[
     Returns:
         The remaining sources, and the sorted paths of the links that were left out.
     """
-    links = {source for source in sources if source.known_by and storage.is_link(source.path)}
+    links = {source for source in sources if source.known_by and is_link(source)}
     if not links:
         return list(sources), []
     real = RealPaths()
     first: dict[tuple[str, str], str] = {}
     left_out = set()
     for source in sorted(sources, key=lambda source: source in links):
-        key = real.file(source.path), json.dumps(source.details)
+        path = real.file(source.path) if is_link(source) else real.in_real_folder(source.path)
+        key = path, json.dumps(source.details)
         if first.setdefault(key, source.path) != source.path and source in links:
             left_out.add(source.path)
     return [source for source in sources if source.path not in left_out], sorted(left_out)

@@ -208,35 +208,42 @@ class Source:
         return source
 
 
-_NAME_SLOT, _PATH_SLOT = vars(Source)["name"], vars(Source)["path"]
-
-
 class ListedSource(Source):
     """A source whose name is the end of its path, so that it need not hold that text twice.
 
     A listing may have millions of sources. In place of the name, each holds where the name starts.
+
+    Attributes:
+        plain_path: The path, if the listing has found that it is no symbolic link. A copy that
+            `dataclasses.replace` has made lacks this attribute.
     """
 
-    __slots__ = ()
+    __slots__ = ("plain_path",)
+    plain_path: str | None
+    # These are the slots of `Source` that the properties below stand in front of.
+    _held_name: Any = vars(Source)["name"]
+    _held_path: Any = vars(Source)["path"]
 
     @classmethod
     def below(cls, folder: str, entry: storage.Entry, root: str) -> "ListedSource":
         """Returns the source for a listed file, with its name relative to `folder`."""
         source = cls("", entry.path, entry.size, entry.modified, root)
-        _NAME_SLOT.__set__(source, len(entry.path) - len(entry.path[len(folder) :].lstrip("/")))
+        source._held_name = len(entry.path) - len(entry.path[len(folder) :].lstrip("/"))
+        source.plain_path = None if entry.is_link else entry.path
         return source
 
     def _get_name(self) -> str:
-        held = _NAME_SLOT.__get__(self)
-        return self.path[held:] if isinstance(held, int) else str(held)
+        held = self._held_name
+        name: str = self._held_path[held:] if isinstance(held, int) else held
+        return name
 
     def _set_path(self, path: str) -> None:
-        if isinstance(_NAME_SLOT.__get__(self), int):  # the name must not change with the path
+        if isinstance(self._held_name, int):  # the name must not change with the path
             self.name = self.name
-        _PATH_SLOT.__set__(self, path)
+        self._held_path = path
 
-    name = property(_get_name, _NAME_SLOT.__set__)
-    path = property(_PATH_SLOT.__get__, _set_path)
+    name = property(_get_name, _held_name.__set__)
+    path = property(operator.attrgetter("_held_path"), _set_path)
 
 
 class SourceList(CompressedList[Source]):
@@ -244,6 +251,11 @@ class SourceList(CompressedList[Source]):
 
     to_row = staticmethod(Source.to_json)
     from_row = staticmethod(Source.from_json)
+
+
+def is_link(source: Source) -> bool:
+    """Tells whether a source's path is a symbolic link, without asking what the listing knows."""
+    return getattr(source, "plain_path", None) != source.path and storage.is_link(source.path)
 
 
 def unpacked_path(archive: str, member: str) -> str:

@@ -109,11 +109,16 @@ class SeenInputs:
         self._files, self._found = list(files), found
         self._by_path = {file.path: file for file in self._files}
 
+    @functools.cached_property
+    def touched(self) -> list[InputFile]:
+        """Those of today's files that are new, or that have another size or time than before."""
+        return [file for file in self._found if not self.untouched(file)]
+
     # Most reruns find each file untouched or new, and need neither of the next two tables.
 
     @functools.cached_property
     def _by_content(self) -> dict[str, InputFile]:
-        wanted = {file.digest for file in self._found if not self.untouched(file)}
+        wanted = {file.digest for file in self.touched}
         by_content: dict[str, InputFile] = {}
         for file in self._files:
             if file.digest and file.digest in wanted:
@@ -139,8 +144,8 @@ class SeenInputs:
 
     def untouched(self, file: InputFile) -> InputFile | None:
         """Returns the input with this file's path, size and time. That saves reading the file."""
-        known = self.at(file.path)
-        if known and (known.size, known.modified) == (file.size, file.modified):
+        known = self._by_path.get(file.path)
+        if known and known.size == file.size and known.modified == file.modified:
             return known
         return None
 
@@ -343,7 +348,7 @@ def _side_files_gone_from_folders(
 def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
     """Returns the files to read. Raises `JobError` if one contradicts the written records."""
     new, changed = [], []
-    for file in state.found:
+    for file in state.found if state.table_changes.files_to_retry else seen.touched:
         known, earlier_here = seen.same_as(file), seen.at(file.path)
         if known:
             if known.first_path in state.table_changes.files_to_retry:
@@ -389,9 +394,8 @@ def _keep_and_add(
 ) -> Decision:
     """The data set stays. It gains the `new` files, and notes where known files have moved to."""
     new_paths, copies = {file.path for file in new}, []
-    for file in state.found:
-        has_moved = file.path not in new_paths and not seen.untouched(file)
-        if has_moved and (known := seen.same_as(file)):
+    for file in seen.touched:
+        if file.path not in new_paths and (known := seen.same_as(file)):
             copies.append(
                 dataclasses.replace(
                     file,

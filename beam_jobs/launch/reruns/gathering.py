@@ -18,7 +18,7 @@ from transforms.decode.decoder import Plan
 from transforms.io import watching
 from transforms.io.packed import archives, known_members
 from transforms.io.packed.known_members import Member
-from transforms.io.sources import Source, SourceList, unpacked_path
+from transforms.io.sources import Source, SourceList, is_link, unpacked_path
 
 _DIGEST_THREADS = 8
 
@@ -48,9 +48,7 @@ def gather_state(
         if not state.damage:
             state.seen = old_inputs.completed(_read_seen(previous, state, found), previous, state)
     del found  # a table of a million files is worth freeing before the next one is made
-    seen = SeenInputs(state.seen, state.found)
-    touched = [file for file in state.found if not seen.untouched(file)]
-    del seen
+    touched = _carry_digests_over(state)
     if previous and settings.append and touched and state.seen:
         old_inputs.take_missing_digests(previous, state, touched, takes)
         state.archive_matches = list(_archive_matches(previous, state, touched))
@@ -139,7 +137,7 @@ def _input_file(source: Source, role: str, tables: FileTables | None) -> InputFi
         lineage=input_lists.shared(source.lineage) if role == "data" else (),
         is_archive=source.is_archive,
     )
-    if source.known_by and storage.is_link(source.path):
+    if source.known_by and is_link(source):
         file.target = posixpath.basename(storage.real_path(source.path))
     if tables and role == "data" and not source.is_archive:
         file.table_values = tables.meaning(source.path, source.name)
@@ -154,11 +152,22 @@ def _note_damage(previous: Manifest, folder: OutputFolder, state: RerunState) ->
     state.damage = [*previous.faults(), *describe_wrong_files(others)]
 
 
-def _add_digests(state: RerunState, touched: Sequence[InputFile], plan: Plan) -> None:
-    """Gives today's files their digests, as far as the decision needs them.
+def _carry_digests_over(state: RerunState) -> list[InputFile]:
+    """Gives each of today's untouched files its earlier digest, and returns the other files."""
+    seen, touched = SeenInputs(state.seen, state.found), []
+    for file in state.found:
+        if known := seen.untouched(file):
+            file.digest = known.digest
+        else:
+            touched.append(file)
+    return touched
 
-    An untouched file keeps its earlier digest. A data file is read only if an earlier input has
-    its name and size. Any other data file is new, and gets its digest while it is decoded.
+
+def _add_digests(state: RerunState, touched: Sequence[InputFile], plan: Plan) -> None:
+    """Gives the new, changed and moved files their digests, as far as the decision needs them.
+
+    A data file is read only if an earlier input has its name and size. Any other data file is new,
+    and gets its digest while it is decoded.
     """
     sizes = {file.size for file in touched}
     earlier = [f for f in (*state.seen, *state.archive_matches) if f.digest and f.size in sizes]
@@ -169,14 +178,14 @@ def _add_digests(state: RerunState, touched: Sequence[InputFile], plan: Plan) ->
         for file in touched
         if file.role != "data" or any((n, file.size) in names_and_sizes for n in file.file_names)
     }
+    if not paths:
+        return
     sources = {source.path: source for _, source in _with_roles(plan) if source.path in paths}
     to_read = [source for source in sources.values() if source.known_by == "content"]
     with storage.InheritingThreadPool(_DIGEST_THREADS) as pool:
         digests = dict(zip((s.path for s in to_read), pool.map(watching.digest_of, to_read)))
-    seen = SeenInputs(state.seen, state.found)
-    for file in state.found:
-        same = seen.untouched(file)
-        file.digest = same.digest if same else digests.get(file.path)
+    for file in touched:
+        file.digest = digests.get(file.path)
 
 
 def _members(previous: Manifest, state: RerunState) -> Iterator[tuple[int, Member]]:

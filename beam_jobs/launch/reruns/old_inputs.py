@@ -55,7 +55,7 @@ def take_missing_digests(
 ) -> None:
     """Reads the old inputs that have no digest, are still there, and may be among `touched`.
 
-    The results go into `state.seen`, `state.late_members` and `state.late_digests`.
+    The results go into `state.seen`, `state.found`, `state.late_members` and `state.late_digests`.
     """
     undigested = [old for old in state.seen if not old.digest and old.lineage is None]
     if not undigested:
@@ -87,6 +87,9 @@ def take_missing_digests(
     for member in state.late_members:
         if member.records != 0:
             state.late_digests.append((member.digest, f"{member.archive}: {member.name}"))
+    for file in state.found:
+        if known := seen.untouched(file):
+            file.digest = known.digest or digests.get(known.first_path)
     state.seen = [
         dataclasses.replace(file, digest=file.digest or digests.get(file.first_path))
         for file in state.seen

@@ -1,8 +1,13 @@
+import dataclasses
+import os
+
 import pytest
 
 from beam_jobs import JobError
+from shardmill import storage
 from tests.inputs import write_files
-from transforms.io.listing import list_inputs
+from transforms.io.listing import list_inputs, without_second_paths
+from transforms.io.sources import is_link
 
 
 @pytest.fixture
@@ -31,6 +36,31 @@ def test_linked_folders_are_followed_once(root):
     (root / "a" / "c").symlink_to(root / "c")
     _, found = list_inputs([f"{root}/a", f"{root}/c"], "/nowhere")
     assert [source.name for source in found] == ["b/y.rec", "c/z.txt", "x.rec"]
+
+
+@pytest.mark.parametrize("given", ["/a", "/a/*.rec"])
+def test_a_link_is_known_from_the_listing_and_a_plain_file_is_not_asked_about_again(
+    root, given, monkeypatch
+):
+    (root / "a" / "again.rec").symlink_to(root / "a" / "x.rec")
+    (root / "a" / "output.rec").symlink_to(root / "out" / "shard.rec")
+    asked, islink = set(), os.path.islink
+    monkeypatch.setattr(os.path, "islink", lambda path: asked.add(path) or islink(path))
+    named, found = list_inputs([f"{root}{given}"], f"{root}/out")
+    sources, left_out = without_second_paths([*named, *found])
+    assert left_out == [f"{root}/a/again.rec"]
+    assert {source.name for source in sources} - {"b/y.rec"} == {"x.rec"}
+    assert f"{root}/a/b/y.rec" not in asked
+
+
+def test_a_source_that_is_given_the_path_of_a_link_is_a_link(root):
+    link = root / "link.rec"
+    link.symlink_to(root / "a" / "x.rec")
+    [source], _ = list_inputs([f"{root}/a/x.rec"], "/nowhere")
+    assert not is_link(source) and is_link(dataclasses.replace(source, path=str(link)))
+    source.path = str(link)
+    assert is_link(source)
+    assert storage.is_unchanged(storage.Entry(source.path, source.size, source.modified))
 
 
 def test_an_input_that_gives_nothing_is_an_error_beside_one_that_does(root):
