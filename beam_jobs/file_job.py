@@ -105,7 +105,8 @@ class FileJob(Placing, Job):
             packed += [source for source in found if archives.has_archive_name(source.name)]
         for source in packed:
             source.is_archive = True
-        used = {*packed, *loose, *filter(self.takes, named)}
+        # Unlike a set, a dict keeps the order of the listing, which leaves little to sort below.
+        used = dict.fromkeys([*packed, *loose, *filter(self.takes, named)])
         unused = [source for source in (*named, *found) if source not in used]
         if not used:
             raise JobError(

@@ -104,7 +104,7 @@ class Sequences(PoolingJob, FileJob):
         """Lists the input, and learns the features from its first sequences."""
         files, unused = self.list_sources()
         files = [source for source in files if source.path != self.vocabulary]
-        if saved := [s.path for s in files if s.file_name.lower().endswith((".pt", ".pth"))]:
+        if saved := [s.path for s in files if s.name.lower().endswith((".pt", ".pth"))]:
             # PyTorch's files are ZIP files, so they have been listed as archives.
             raise JobError(f"{first_few(saved)}: this job cannot read it.{advice_for(saved)}")
         layout, notices = self._layout(files)

@@ -68,7 +68,7 @@ def plan_input(
     # A file that an option names is a side file, and is not decoded even if it lies in --input.
     named = {path for paths in settings.path_options.values() for path in paths}
     sources = [source for source in sources if source.path not in named or source.span]
-    decoded_paths = {source.path for source in (*sources, *plan.parts)}
+    decoded_paths = {source.path for source in (*sources, *plan.parts)} if named else set()
     side_files = {source.path: source for source in plan.side_files}
     for path in sorted(named):
         for source in _files_at(path, settings.output):
@@ -113,7 +113,9 @@ def without_young_files(
         seen: The files that the data set has seen.
     """
     young_paths = {s.path for s in (*plan.sources, *plan.parts) if is_too_young(s)}
-    seen = [file for file in seen if file.path in young_paths] if young_paths else []
+    if not young_paths:
+        return plan, []
+    seen = [file for file in seen if file.path in young_paths]
     unchanged = {(file.path, file.size, file.modified) for file in seen}
 
     def must_wait(source: Source) -> bool:

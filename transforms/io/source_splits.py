@@ -46,7 +46,10 @@ def doubtful_splits(sources: Iterable[Source], schema: Schema) -> Iterator[DataW
     """Warns of folders such as `test_tone` that became splits beside folders such as `dog`."""
     suffixed: dict[tuple[str, ...], list[str]] = {}
     with_other_folders = set()
-    for folders, source in {s.folders: s for s in sources if len(s.folders) > 1}.items():
+    one_for_each_folder = {(s.root, s.name.rpartition("/")[0]): s for s in sources}
+    for source in one_for_each_folder.values():
+        if len(folders := source.folders) == 1:
+            continue
         if len(suffixed_in(source, schema)) == 1:
             suffixed.setdefault(folders[:-1], []).append(folders[-1])
         elif not splits.from_folder(folders[-1]):

@@ -57,7 +57,8 @@ def note_data_set_splits(sources: Iterable[Source]) -> None:
         return splits_by_shard(parent) if parent and not parent.endswith("/") else None
 
     for source in sources:
-        if not file_names.SHARD.fullmatch(source.path):
+        # The first test is there because it is many times as fast as the pattern.
+        if ".tfrecord" not in source.path or not file_names.SHARD.fullmatch(source.path):
             continue
         listed = splits_by_shard(source.path.rpartition("/")[0])
         if listed is None:

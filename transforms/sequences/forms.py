@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import re
 import tokenize
 import zipfile
 import zlib
@@ -28,7 +27,7 @@ from transforms.io.tables import as_text
 UNNAMED = ""  # the name of an array that its file does not name, as in a `.npy` file
 _ID_KEYS = ("id", "video_id")
 _FIELDS = ("label", "labels", "split", "group")
-_FORMS = {"numpy": r"\.np[yz]$", "hdf5": r"\.(h5|hdf5)$", "parquet": r"\.parquet$"}
+_FORMS = {"npy": "numpy", "npz": "numpy", "h5": "hdf5", "hdf5": "hdf5", "parquet": "parquet"}
 _PARQUET_BATCH_VALUES = 1 << 21
 _PARQUET_BATCH_ROWS = 64
 _NUMPY_ERRORS = (
@@ -63,9 +62,9 @@ class Entry:
 
 def form_of(source: Source) -> str | None:
     """Returns `numpy`, `hdf5`, `parquet` or `tfrecord` by the file's name, or None."""
-    for form, ending in _FORMS.items():
-        if re.search(ending, source.file_name, re.IGNORECASE):
-            return form
+    _, dot, ending = source.name.rpartition(".")
+    if dot and (form := _FORMS.get(ending.lower())):
+        return form
     return "tfrecord" if tfrecord_input.has_tfrecord_name(source) else None
 
 
@@ -81,9 +80,12 @@ def divided(sources: Sequence[Source]) -> Iterator[Source]:
     as it has of the file's bytes. The spans cover every byte, so together they give its digest.
     """
     span = max(tfrecord_input.SPAN_BYTES, sum(source.size for source in sources) // 32)
-    records = [s for s in sources if form_of(s) == "tfrecord" and not s.is_archive]
+    records, others = list[Source](), list[Source]()
+    for source in sources:
+        is_records = form_of(source) == "tfrecord" and not source.is_archive
+        (records if is_records else others).append(source)
     yield from tfrecord_input.divided(records)
-    for source in (s for s in sources if form_of(s) != "tfrecord" or s.is_archive):
+    for source in others:
         count = source.size // span
         if count < 2 or not holds_many(source):
             yield source
