@@ -179,6 +179,7 @@ class RunSetup:
     Attributes:
         planned: The state that the first stage takes.
         unit_ids: The ids of the planned units.
+        input_bytes: The size of the input that those units stand for.
         resumes: Whether units that an earlier run has finished may be reused.
     """
 
@@ -189,6 +190,7 @@ class RunSetup:
     publish_plan: StagedValue[PublishPlan]
     files: PendingFiles
     unit_ids: Sequence[str]
+    input_bytes: int
     resumes: bool
     input_access: InputAccess
 
@@ -204,7 +206,8 @@ class RunSetup:
             [*plan.old_fingerprints, *_published_fingerprints(run.appended_to)],
             list[FingerprintList],
         )
-        decode = _decode_stage(run, settings, files)
+        input_bytes = sum(unit.weight for unit in units)
+        decode = _decode_stage(run, settings, files, input_bytes)
         regroup = run.job._regroup_stage(files, decode.reject_limit, run.appended_to)
         stages = Stages(
             schema,
@@ -229,6 +232,7 @@ class RunSetup:
             publish_plan,
             files,
             unit_ids,
+            input_bytes,
             not settings.force,
             InputAccess.of(run.job),
         )
@@ -296,7 +300,9 @@ def _units(run: PreparedRun) -> list[Unit]:
     return into_units(run.decision.sources, everything_else)
 
 
-def _decode_stage(run: PreparedRun, settings: Settings, files: PendingFiles) -> Decode:
+def _decode_stage(
+    run: PreparedRun, settings: Settings, files: PendingFiles, input_bytes: int
+) -> Decode:
     decoder, sources = copy.copy(run.job), run.decision.sources
     object.__setattr__(decoder, "input", ())
     has_archives, known = any(source.is_archive for source in sources), None
@@ -314,7 +320,7 @@ def _decode_stage(run: PreparedRun, settings: Settings, files: PendingFiles) -> 
         known_members=known,
         removed_path=files.add("removed", run.removed.data) if run.removed else None,
         has_archives=has_archives,
-        is_large=sum(source.weight for source in sources) >= kernels.FROM_INPUT_BYTES,
+        is_large=input_bytes >= kernels.FROM_INPUT_BYTES,
     )
 
 

@@ -109,8 +109,9 @@ def _write_records(
             execution.submit(last_step=functools.partial(publish_from_worker, publisher))
             return Summary("submitted", settings.job_name, settings.output, notes=run.notes)
         if is_local:
-            size = sum(source.weight for source in run.decision.sources)
-            engine = local.LocalEngine.choose(settings.workers, size, may_fork, options)
+            engine = local.LocalEngine.choose(
+                settings.workers, setup.input_bytes, may_fork, options
+            )
             written = execution.run_here(engine, len(setup.unit_ids))
         elif beam_options.is_dask(options):
             runner = DaskRunner(settings.workers, progress.notice)
