@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.launch.reruns.decision import Decision
+from beam_jobs.launch.settings import Settings
 from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
 from schemas.record_names import RecordNames
 from shardmill import storage
+from shardmill.format.manifest import Manifest
 from transforms.decode.decoder import Plan
 from transforms.decode.removed import Removed, content_keys, key, undigested_keys
 from transforms.io import watching
@@ -23,7 +25,22 @@ _DIGEST_THREADS = 8
 _START_AFRESH = "take what was removed out of the input, and rebuild the data set with --force."
 
 
-def check_records_are_named(removed: Removed, earlier: Schema, schema: Schema) -> None:
+def keep_out(
+    removed: Removed, previous: Manifest | None, plan: Plan, settings: Settings, decision: Decision
+) -> tuple[Decision, int]:
+    """Returns the decision without the sources that were removed, and the number of their files.
+
+    Raises:
+        JobError: This run would bring removed records back, or would have no input without them.
+    """
+    if not (previous and removed and decision.sources):
+        return decision, 0
+    _check_records_are_named(removed, Schema.from_json(previous["schema"]), decision.schema)
+    _check_names_keep_their_source(removed, previous["options"], settings.recorded_options)
+    return _without_removed_files(decision, plan, removed)
+
+
+def _check_records_are_named(removed: Removed, earlier: Schema, schema: Schema) -> None:
     """Raises `UsageError` if the new records lack the ids or groups that have to stay out."""
     old = RecordNames.of(earlier, next(iter(earlier.groups)))
     for pattern in schema.groups:
@@ -41,7 +58,7 @@ def check_records_are_named(removed: Removed, earlier: Schema, schema: Schema) -
                 )
 
 
-def check_names_keep_their_source(
+def _check_names_keep_their_source(
     removed: Removed, earlier: Mapping[str, Any], options: Mapping[str, Any]
 ) -> None:
     """Raises `UsageError` if the ids or groups that have to stay out come from elsewhere now."""
@@ -65,8 +82,10 @@ def _option_that_gives(kind: str, options: Mapping[str, Any]) -> str | None:
     return f"--name-pattern {pattern!r}" if "{" + kind in pattern else None
 
 
-def without_removed_files(decision: Decision, plan: Plan, removed: Removed) -> tuple[Decision, int]:
-    """Returns the decision without the sources that were removed, and the number of their files.
+def _without_removed_files(
+    decision: Decision, plan: Plan, removed: Removed
+) -> tuple[Decision, int]:
+    """Takes the removed files out of the decision's sources, and counts them.
 
     Those files stay among the inputs, as files that gave no record, so that a rerun knows them.
 

@@ -141,13 +141,7 @@ def _prepare(
 
     state = gather_state(settings, plan, folder, previous, job.takes, young)
     decision = decide(previous, plan, settings, state)
-    num_removed = 0
-    if previous and removed and decision.sources:
-        earlier_schema = Schema.from_json(previous["schema"])
-        leaving_out.check_records_are_named(removed, earlier_schema, decision.schema)
-        options = settings.recorded_options
-        leaving_out.check_names_keep_their_source(removed, previous["options"], options)
-        decision, num_removed = leaving_out.without_removed_files(decision, plan, removed)
+    decision, num_removed = leaving_out.keep_out(removed, previous, plan, settings, decision)
     for text in (*(plan.deal_notices if decision.sources else ()), *decision.notices):
         notice(text)
     if intact and decision.action == "write" and not taken_from and _scales_values(intact):
