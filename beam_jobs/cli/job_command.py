@@ -99,6 +99,15 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
+class _Switch(argparse.BooleanOptionalAction):
+    """A flag with its negation. argparse's own would take `--no-labels` itself for a negation."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, option_string == self.option_strings[0])
+
+
 def job_parser(job_class: type[JobDefinition], prog: str | None = None) -> argparse.ArgumentParser:
     """Returns a parser with one flag for each option of the job.
 
@@ -158,7 +167,7 @@ def _argparse_keywords(
         text += f" (default: {shown})"
     argument: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
-        return argument | {"action": argparse.BooleanOptionalAction}
+        return argument | {"action": _Switch}
     argument["metavar"] = declaration.metavar or (
         "|".join(declaration.choices) if declaration.choices else None
     )

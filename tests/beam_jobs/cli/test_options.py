@@ -5,6 +5,7 @@ import pytest
 
 from beam_jobs import Yt8m, registry
 from beam_jobs.cli import main
+from beam_jobs.cli.job_command import job_parser
 from beam_jobs.runners import beam_options
 from beam_jobs.summary import Summary
 from schemas import options
@@ -34,6 +35,17 @@ def test_no_option_of_ours_is_one_of_beams(name):
     theirs = set(beam_options.beam_parser()._option_string_actions)
     assert {"--labels", "--region"} < theirs
     assert not (ours | {"--json", "--config"}) & theirs
+
+
+@pytest.mark.parametrize("name", registry.JOBS)
+def test_a_switch_sets_its_option_and_its_negation_clears_it(name):
+    job_class = registry.job_class(name)
+    parser = job_parser(job_class)
+    for field in dataclasses.fields(job_class):
+        if options.type_and_count(job_class, field.name)[0] is bool:
+            flag = options.flag(field.name)
+            assert vars(parser.parse_args([flag])) == {field.name: True}
+            assert vars(parser.parse_args([f"--no-{flag[2:]}"])) == {field.name: False}
 
 
 def test_flags(parsed):
