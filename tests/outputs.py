@@ -27,6 +27,12 @@ from transforms.tasks import run_here
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
 
 
+def run_stage_here(stage, state, kind):
+    """Runs the stage of `remove` or `compact` without starting Beam."""
+    RunControl(stage.staging).claim()
+    return run_here(stage, state)
+
+
 def command(*arguments, program=(SHARDMILL,), status=0, **options):
     """Runs a real process, and checks its exit status and that it printed no traceback."""
     done = subprocess.run(

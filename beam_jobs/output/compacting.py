@@ -12,6 +12,7 @@ from typing import Any
 
 from beam_jobs.output.description import interleaved
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing
+from beam_jobs.review.quality_checks import with_warnings_after_edit
 from schemas.errors import JobError, UsageError
 from shardmill import storage
 from shardmill.commands.index_check import indexed_labels
@@ -143,4 +144,4 @@ def _with_new_shards(
         after = [entry for entry in old[len(before) :] if entry["path"] not in folder_of]
         split["shards"] = before + new + after
     runs = provenance.with_shard_counts(manifest.runs, splits)
-    return manifest.current | {"splits": splits, "runs": runs}
+    return with_warnings_after_edit(manifest.current | {"splits": splits, "runs": runs})

@@ -19,7 +19,7 @@ from beam_jobs.output import removed_list
 from beam_jobs.output.description import in_label_order
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing, file_entry
 from beam_jobs.output.reporting import LOGGED
-from beam_jobs.review.quality_checks import with_warnings
+from beam_jobs.review.quality_checks import with_warnings_after_edit
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, counted, first_few
 from schemas.record_names import RecordNames
@@ -326,7 +326,8 @@ class _Edit:
         listed, files = removed_list.stage(keys, staging)
         staged |= {name: path for name, path in files.items() if name not in taken}
         contents = current["contents"] | {"fingerprints": lists, "removed": listed}
-        return with_warnings(current | {"splits": splits, "runs": runs, "contents": contents})
+        changed = {"splits": splits, "runs": runs, "contents": contents}
+        return with_warnings_after_edit(current | changed)
 
     def _splits(self, staging: Staging, staged: dict[str, str], taken: set[str]) -> dict[str, Any]:
         """Returns the splits that still have records. A copy takes the place of its shard."""

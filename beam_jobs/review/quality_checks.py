@@ -12,9 +12,11 @@ from beam_jobs.review.drift import Sample
 from schemas import splits
 from schemas.errors import JobError, first_few
 from schemas.warnings import DataWarning
+from shardmill.commands.runs import num_records
+from shardmill.format import provenance
 from shardmill.format.manifest import Manifest
 from shardmill.format.split_patterns import TRAINING, is_training, matching
-from shardmill.format.versions import all_warnings
+from shardmill.format.versions import all_warnings, without_rollback_advice
 from transforms.analyze.measurement import Measurement, Measurements
 
 # A run's entry keeps statistics for at most so many channels, or they would fill the manifest.
@@ -152,6 +154,21 @@ def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
     """Sets the entry `warnings` to those of the whole data set and those of each of its runs."""
     warnings = [vars(warning) for warning in warnings_of(content)]
     return content | {"warnings": all_warnings(warnings, content["runs"])}
+
+
+def with_warnings_after_edit(content: dict[str, Any]) -> dict[str, Any]:
+    """Does what `with_warnings` does, for the content that `remove` or `compact` has made.
+
+    A run that `rollback` can no longer take out loses the advice to use that command.
+    """
+    runs, has_earlier_records = list(content["runs"]), False
+    for number, run in enumerate(content["runs"]):
+        has_records = num_records(run) > 0
+        is_mixed = provenance.is_mixed_in(content["splits"], runs, number)
+        if is_mixed or not (has_records and has_earlier_records):
+            runs[number] = run | {"warnings": without_rollback_advice(run["warnings"])}
+        has_earlier_records |= has_records
+    return with_warnings(content | {"runs": runs})
 
 
 def last_runs_warnings(content: Mapping[str, Any]) -> list[dict[str, Any]]:

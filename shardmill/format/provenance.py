@@ -104,8 +104,12 @@ def with_shard_counts(
 
 def is_mixed(manifest: "Manifest", run: int) -> bool:
     """Returns whether some of a run's records share a shard with the records of other runs."""
-    splits = splits_with_runs(manifest)
-    for name, added in manifest.runs[run]["splits"].items():
+    return is_mixed_in(splits_with_runs(manifest), manifest.runs, run)
+
+
+def is_mixed_in(splits: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], run: int) -> bool:
+    """Does what `is_mixed` does for a new manifest, in which every shard has `run` or `runs`."""
+    for name, added in runs[run]["splits"].items():
         shards = splits[name]["shards"] if name in splits else []
         if sum(s["num_records"] for s in shards if s.get("run") == run) != added["num_records"]:
             return True

@@ -6,6 +6,7 @@ manifest's runs it has. The functions here work on the content of manifests, and
 """
 
 import datetime
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,10 @@ _Content = Mapping[str, Any]
 
 # These commits leave the records of the runs that remain as they are, and in the same order.
 _KEEP_RECORDS = ("append", "relist", "index", "keep", "rollback")
+# The last sentence of a warning about drift, in today's words and in those of release 0.2.0.
+_ROLLBACK_ADVICE = re.compile(
+    r" (If this run was an append, )?`shardmill rollback` undoes (it|an append)\.$"
+)
 
 
 def is_worked_out_after(entry: _Content, action: str, num_runs: int) -> bool:
@@ -134,5 +139,12 @@ def all_warnings(of_whole: Sequence[_Content], runs: Sequence[_Content]) -> list
     warnings = list(of_whole)
     for number, run in enumerate(runs, start=1):
         prefix = f"run {number}: " if runs[1:] else ""
-        warnings += [found | {"message": prefix + found["message"]} for found in run["warnings"]]
+        # A rollback takes out the last run, so it is no remedy for an earlier one.
+        own = run["warnings"] if number == len(runs) else without_rollback_advice(run["warnings"])
+        warnings += [{**found, "message": prefix + found["message"]} for found in own]
     return warnings
+
+
+def without_rollback_advice(warnings: Sequence[_Content]) -> list[_Content]:
+    """Returns a run's warnings without the sentence that says how to undo the run."""
+    return [{**found, "message": _ROLLBACK_ADVICE.sub("", found["message"])} for found in warnings]

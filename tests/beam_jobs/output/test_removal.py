@@ -14,10 +14,8 @@ import beam_jobs
 import shardmill
 from beam_jobs.output import removal
 from beam_jobs.output.removal import Request
-from tests.outputs import manifest, serialized, shards, tree, values_of
+from tests.outputs import manifest, run_stage_here, serialized, shards, tree, values_of
 from tests.release.cases import FIRST, SECOND, add_second_batch, printed, printed_json
-from transforms import tasks
-from transforms.staging.control import RunControl
 
 
 def records(data):
@@ -38,12 +36,7 @@ def without(splits, name, *features):
 
 def remove(data, **request):
     """Removes without starting Beam."""
-
-    def run_here(stage, state, kind):
-        RunControl(stage.staging).claim()
-        return tasks.run_here(stage, state)
-
-    return removal.remove(str(data), Request(**request), run_here)
+    return removal.remove(str(data), Request(**request), run_stage_here)
 
 
 def assert_sound(data):

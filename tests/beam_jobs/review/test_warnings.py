@@ -9,9 +9,11 @@ import pytest
 
 from beam_jobs import DataWarning, JobError, Schema, Yt8m, option
 from beam_jobs.cli import main
+from beam_jobs.output import compacting, removal
+from shardmill.format.versions import without_rollback_advice
 from tests import inputs
 from tests.inputs import example, write_files, write_records, write_tar
-from tests.outputs import manifest, tree
+from tests.outputs import manifest, run_stage_here, tree
 from tests.words import Words, words
 from transforms.shuffle import repeats
 
@@ -122,6 +124,42 @@ def test_each_run_has_its_own_statistics_and_a_rollback_undoes_one(first, out, t
         assert manifest(out) | ignored == expected | ignored
     assert tree(out).keys() == files.keys() and main(["rollback", str(out)]) == 2
     assert Yt8m(**job | {"input": moved, "max_bad_records": 2}).run().written == 9
+
+
+def test_drift_advises_a_rollback_only_while_that_would_undo_the_run(out, tmp_path):
+    def advises_rollback(folder):
+        [found] = (found for found in manifest(folder)["warnings"] if found["code"] == "drift")
+        assert "--force rebuilds the data set with new statistics." in found["message"]
+        return "rollback" in found["message"]
+
+    shifted = write_night(tmp_path / "train1.tfrecord", 3 + night(2))
+    Yt8m(input=shifted, output=out, append=True).run()
+    assert advises_rollback(out)
+
+    edits = {
+        "compacted": (False, None),
+        "run removed": (False, removal.Request(runs=[2])),
+        "earlier run removed": (False, removal.Request(runs=[1])),
+        "one record removed": (True, removal.Request(ids=["train1-0"])),
+    }
+    for name, (is_possible, request) in edits.items():
+        edited = shutil.copytree(out, tmp_path / name)
+        if request:
+            removal.remove(str(edited), request, run_stage_here)
+        else:
+            compacting.compact(str(edited), run_stage_here)
+        assert advises_rollback(edited) == is_possible, name
+        assert ("`shardmill rollback`" in json.dumps(manifest(edited))) == is_possible, name
+        assert (main(["rollback", str(edited)]) == 0) == is_possible, name
+
+    Yt8m(input=write_night(tmp_path / "train2.tfrecord", night(3)), output=out, append=True).run()
+    assert not advises_rollback(out)
+    assert main(["rollback", str(out)]) == 0 and advises_rollback(out)
+
+
+def test_the_advice_is_also_found_in_the_words_of_the_last_release():
+    found = {"message": "Check what made them. `shardmill rollback` undoes an append."}
+    assert without_rollback_advice([found]) == [{"message": "Check what made them."}]
 
 
 def test_transform_from_measures_its_own_records(first, tmp_path):
