@@ -69,7 +69,7 @@ class Inflater(io.RawIOBase):
                 given = self._source.read(self._read_size)
                 is_file_exhausted = not given
             try:
-                block = self._member.decompress(given, max_size)
+                block: bytes = self._member.decompress(given, max_size)
             except igzip_lib.IsalError as error:
                 raise StreamError(f"the {name} stream is damaged ({error})") from None
             self._pending = self._member.unused_data  # This is empty until the stream has ended.
