@@ -105,7 +105,7 @@ class FileJob(Placing, Job):
             packed += [source for source in found if archives.has_archive_name(source.name)]
         for source in packed:
             source.is_archive = True
-        # Unlike a set, a dict keeps the order of the listing, which leaves little to sort below.
+        # Unlike a set, a dict keeps the order of the listing, which leaves little to sort.
         used = dict.fromkeys([*packed, *loose, *filter(self.takes, named)])
         unused = [source for source in (*named, *found) if source not in used]
         if not used:
@@ -115,7 +115,8 @@ class FileJob(Placing, Job):
                 + advice_for(source.path for source in unused)
             )
         tfrecord_input.note_data_set_splits(used)
-        return listing.in_order(used), unused
+        has_only_loose_files = len(used) == len(loose)  # those are in order already
+        return loose if has_only_loose_files else listing.in_order(used), unused
 
     def final_batches(
         self, sources: Sequence[Source], schema: Schema, ledger: Ledger

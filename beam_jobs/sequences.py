@@ -132,7 +132,7 @@ class Sequences(PoolingJob, FileJob):
             group_feature="group" if given else None,
         )
         warnings += listing.split_out_of_reach(self.input, files)
-        sources = listing.in_order(forms.divided(files))
+        sources = list(forms.divided(files))
         return Plan(sources, schema, side_files, unused, notices, warnings=warnings)
 
     def final_plan(self) -> Plan:

@@ -9,7 +9,7 @@ from shardmill.errors import ManifestError
 from shardmill.format.inflate import StreamError, inflated
 
 _KEYS_OF_INPUTS = ("path", "name", "size", "modified", "role")
-_BATCH_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 16  # the rows of a larger batch do not fit the processor's cache
 
 
 def read_inputs(path: str, num_runs: int) -> list[dict[str, Any]]:

@@ -74,18 +74,20 @@ def holds_many(source: Source) -> bool:
 
 
 def divided(sources: Sequence[Source]) -> Iterator[Source]:
-    """Yields the sources, with each large file of many sequences cut into several spans.
+    """Yields the sources in their order, with each large file of many sequences cut into spans.
 
     A span of an HDF5 or Parquet file stands for the same share of the file's names or row groups
     as it has of the file's bytes. The spans cover every byte, so together they give its digest.
     """
     span = max(tfrecord_input.SPAN_BYTES, sum(source.size for source in sources) // 32)
-    records, others = list[Source](), list[Source]()
+    records = [s for s in sources if form_of(s) == "tfrecord" and not s.is_archive]
+    parts_of_records: dict[str, list[Source]] = {}
+    for part in tfrecord_input.divided(records):
+        parts_of_records.setdefault(part.path, []).append(part)
     for source in sources:
-        is_records = form_of(source) == "tfrecord" and not source.is_archive
-        (records if is_records else others).append(source)
-    yield from tfrecord_input.divided(records)
-    for source in others:
+        if source.path in parts_of_records:
+            yield from parts_of_records[source.path]
+            continue
         count = source.size // span
         if count < 2 or not holds_many(source):
             yield source
