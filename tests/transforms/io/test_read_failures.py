@@ -313,4 +313,5 @@ def test_a_file_that_cannot_be_examined_is_not_taken_for_absent(tmp_path):
     assert not exists()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="Input/output"):
         patch.setattr(os, "stat", failing_stat)
+        patch.setattr(os, "lstat", failing_stat)
         exists()
