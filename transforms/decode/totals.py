@@ -288,8 +288,7 @@ def _find_extremes(
                 for i in range(columns):
                     stored = np.float64(of_piece[i])
                     value = np.nan if stored == nodata else stored + added
-                    low[i] = value if value < low[i] else low[i]
-                    high[i] = value if value > high[i] else high[i]
+                    low[i], high[i] = np.fmin(low[i], value), np.fmax(high[i], value)
     return np.stack((low, high))
 
 
