@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from beam_jobs.definition import JobDefinition
+from beam_jobs.runners import process_settings
 from beam_jobs.summary import Summary
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError
@@ -35,7 +36,8 @@ class Job(JobDefinition):
             beam_args: Beam's own options, as on the command line.
             quiet: Print no progress and no notices.
         """
-        from beam_jobs.launch.run import run_job
+        with process_settings.objects_kept():
+            from beam_jobs.launch.run import run_job
 
         return run_job(self, beam_args, quiet)
 
