@@ -209,7 +209,9 @@ def test_a_crash_after_each_step_of_an_edit(scenario, tmp_path, edit):
 def test_an_interrupt_leaves_the_old_data_set_and_no_worker(scenario, tmp_path, number, landmark):
     out = scenario.start("overwrite", tmp_path / "out")
     process = started(scenario.arguments("overwrite", out), out, landmark)
-    workers = workers_of(process)
+    # Between the two halves, there may be no workers for a while.
+    while len(workers := workers_of(process)) < 3 and process.poll() is None:
+        time.sleep(0.001)
     assert 3 <= len(workers) <= 5  # the second half's process, and the workers of one half or both
     for member in (psutil.Process(process.pid), *workers):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -45,7 +45,7 @@ def cluster(monkeypatch):
 
 def grow(cluster, workers):
     cluster.scale(workers)
-    until(lambda: len(cluster.scheduler.workers) == workers)
+    until(lambda: len(cluster.scheduler.workers) == len(cluster.workers) == workers)
 
 
 def pause(cluster):
@@ -100,9 +100,13 @@ def test_tasks_that_wait_on_a_paused_worker_go_to_another(cluster, tmp_path):
         until(lambda: list(tmp_path.iterdir()) and first.state.ready)
         pause(cluster)
         grow(cluster, 2)
+        until(lambda: list(tmp_path.glob("*-on-1")))
+        # Later, a task that has just finished on the paused worker may be given out once more.
+        begun = sorted(path.name[-1] for path in tmp_path.glob("*-on-*"))
         (tmp_path / "go").touch()
         running.result(60)
-    assert sorted(path.name[-1] for path in tmp_path.glob("*-on-*")) == ["0", "1"]
+    assert begun == ["0", "1"]
+    assert len(list(tmp_path.glob("*-on-0"))) == 1
 
 
 @pytest.fixture(params=["threads", "spawn", "dask"])
