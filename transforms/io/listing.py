@@ -25,7 +25,7 @@ def is_hidden(name: str) -> bool:
 
 
 def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[Source]]:
-    """Lists the input files. A file that several inputs lead to is listed only once.
+    """Lists the input files, each only once, under its path with the fewest linked folders.
 
     Args:
         inputs: The absolute paths of files and folders, and glob patterns.
@@ -69,10 +69,11 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
                 above = _split_folders_above(source, None if given in files else shared_by_folders)
                 above = [sys.intern(name) for name in above]
             source.above = above or ()  # the files of a folder share one list
-            if is_named:
-                named.setdefault(key, found.pop(key, source))
-            elif key not in named:
-                found.setdefault(key, source)
+            earlier = named.get(key) or found.pop(key, None)
+            # Folders give splits and classes, so a link such as `latest` must not replace one.
+            if earlier and real.links_above(earlier.path) <= real.links_above(source.path):
+                source = earlier
+            (named if is_named or key in named else found)[key] = source
         if not matched:
             if f"{real.file(given)}/".startswith(real_output):
                 raise JobError(
@@ -250,6 +251,7 @@ class RealPaths:
 
     def __init__(self) -> None:
         self._folders: dict[str, str] = {}
+        self._num_links: dict[str, int] = {}
 
     def folder(self, path: str) -> str:
         """Returns the folder's path with all links resolved."""
@@ -263,6 +265,13 @@ class RealPaths:
         resolved = self.folder(folder or slash)
         # Where the folder is no link, a caller keeps no second copy of the path.
         return path if resolved == folder else f"{resolved}/{name}"
+
+    def links_above(self, path: str) -> int:
+        """Returns how many of the folders in a path are links."""
+        folder = path.rpartition("/")[0]
+        if folder and folder not in self._num_links:
+            self._num_links[folder] = storage.is_link(folder) + self.links_above(folder)
+        return self._num_links.get(folder, 0)
 
     def file(self, path: str) -> str:
         """Returns the file's path with all links resolved."""

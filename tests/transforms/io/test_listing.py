@@ -38,6 +38,17 @@ def test_linked_folders_are_followed_once(root):
     assert [source.name for source in found] == ["b/y.rec", "c/z.txt", "x.rec"]
 
 
+@pytest.mark.parametrize("given", [[""], ["/*/*.npy"], ["/new", "/test"], ["/*"]])
+@pytest.mark.parametrize("top", ["in", "link to in"])
+def test_a_linked_folder_gives_way_to_the_folder_itself(tmp_path, top, given):
+    write_files(tmp_path / "in", {"test/a.npy": ""})
+    (tmp_path / "in" / "new").symlink_to("test")
+    (tmp_path / "in" / "yesterday").symlink_to("test")
+    (tmp_path / "link to in").symlink_to("in")
+    named, found = list_inputs([f"{tmp_path}/{top}{rest}" for rest in given], "/nowhere")
+    assert [source.path for source in (*named, *found)] == [f"{tmp_path}/{top}/test/a.npy"]
+
+
 @pytest.mark.parametrize("given", ["/a", "/a/*.rec"])
 def test_a_link_is_known_from_the_listing_and_a_plain_file_is_not_asked_about_again(
     root, given, monkeypatch
