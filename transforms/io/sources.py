@@ -228,7 +228,11 @@ class ListedSource(Source):
     def below(cls, folder: str, entry: storage.Entry, root: str) -> "ListedSource":
         """Returns the source for a listed file, with its name relative to `folder`."""
         source = cls("", entry.path, entry.size, entry.modified, root)
-        source._held_name = len(entry.path) - len(entry.path[len(folder) :].lstrip("/"))
+        name = entry.path[len(folder) :].lstrip("/")
+        if "//" in name:  # An object's key may have this, and the folder between is no class.
+            source.name = re.sub("/+", "/", name)
+        else:
+            source._held_name = len(entry.path) - len(name)
         source.plain_path = None if entry.is_link else entry.path
         return source
 

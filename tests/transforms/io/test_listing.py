@@ -74,6 +74,19 @@ def test_a_source_that_is_given_the_path_of_a_link_is_a_link(root):
     assert storage.is_unchanged(storage.Entry(source.path, source.size, source.modified))
 
 
+@pytest.mark.parametrize("given", ["s3://b/in", "s3://b/in/*/*/*.wav"])
+def test_doubled_slashes_in_a_key_make_no_folder(monkeypatch, given):
+    paths = ["s3://b/in//train/cat/a.wav", "s3://b/in/train//dog///b.wav"]
+    entries = [storage.Entry(path, 1, 1.0) for path in paths]
+    monkeypatch.setattr(storage, "entry", lambda path: None)
+    monkeypatch.setattr(storage, "walk", lambda folder, *_: iter(entries * (folder == "s3://b/in")))
+    named, found = list_inputs([given], "/nowhere")
+    assert [(source.path, source.lineage) for source in (*named, *found)] == [
+        (paths[0], ("in", "train", "cat")),
+        (paths[1], ("in", "train", "dog")),
+    ]
+
+
 def test_an_input_that_gives_nothing_is_an_error_beside_one_that_does(root):
     with pytest.raises(JobError, match=r"\*\.nope: the pattern matches nothing"):
         list_inputs([f"{root}/a", f"{root}/*.nope"], "/nowhere")
