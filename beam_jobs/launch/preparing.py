@@ -144,6 +144,11 @@ def _prepare(
     decision, num_removed = leaving_out.keep_out(removed, previous, plan, settings, decision)
     for text in (*(plan.deal_notices if decision.sources else ()), *decision.notices):
         notice(text)
+    if removed_list.entry_of(intact) and not removed:
+        notice(
+            "--force forgets what was removed from this data set, so those records come back if "
+            "they are still in the input. To keep them out, stop now and use --overwrite."
+        )
     if intact and decision.action == "write" and not taken_from and _scales_values(intact):
         notice(
             "the scaling is computed anew, so a model that was trained on the old data set may not "

@@ -62,13 +62,14 @@ def test_ids_and_groups_stay_out_until_force(out, tmp_path):
     summary = run(append=True)
     assert (summary.read, summary.written, summary.notes[SKIPPED]) == (3, 1, 2)
     write_files(tmp_path / "in", FIRST)
-    assert run(overwrite=True).notes[SKIPPED] == 4
+    summary = run(overwrite=True)
+    assert summary.notes[SKIPPED] == 4 and "come back" not in str(summary.notices)
     assert words(out) == ["a", "f"]
     assert run().status == "unchanged"
     assert run(overwrite=True, seed=1, dry_run=True).written == 2
     with pytest.raises(UsageError, match=r"by their id \(word\)"):
         Words(input=tmp_path / "in", output=out, overwrite=True, seed=1).run()
-    run(force=True)
+    assert "those records come back" in str(run(force=True).notices)
     assert words(out) == ["a", "b", "b", "c", "f", "h"]
     assert not list(out.glob("removed-*"))
 
