@@ -88,5 +88,8 @@ class Inflater(io.RawIOBase):
             if not more:
                 return False
             self._pending = more.lstrip(b"\0")
+        if len(self._pending) > 1 and compression_of(self._pending) != self._compression:
+            name = self._compression.upper()
+            raise StreamError(f"the {name} stream is damaged (other data follows its end)")
         self._member = igzip_lib.IgzipDecompressor(_WRAPPERS[self._compression])
         return True

@@ -46,6 +46,11 @@ def test_every_byte_before_a_fault_is_read_before_the_fault_is_raised(packed, er
             stream.read(1)
 
 
+def test_a_few_bytes_after_the_stream_are_not_taken_for_a_cut():
+    with pytest.raises(StreamError, match="other data follows its end"):
+        Inflater(io.BytesIO(PACKED + b"junk"), "gzip").readall()
+
+
 def test_the_thread_stays_only_a_few_blocks_ahead():
     file = io.BytesIO(PACKED)
     with contextlib.closing(InflatedAhead(file)) as stream:
