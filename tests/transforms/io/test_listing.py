@@ -34,8 +34,10 @@ def test_files_folders_and_globs_give_each_file_once(root, given, named, found):
 def test_linked_folders_are_followed_once(root):
     (root / "a" / "loop").symlink_to(root / "a")
     (root / "a" / "c").symlink_to(root / "c")
-    _, found = list_inputs([f"{root}/a", f"{root}/c"], "/nowhere")
+    _, found = list_inputs([f"{root}/a"], "/nowhere")
     assert [source.name for source in found] == ["b/y.rec", "c/z.txt", "x.rec"]
+    _, found = list_inputs([f"{root}/a", f"{root}/c"], "/nowhere")
+    assert [source.name for source in found] == ["b/y.rec", "x.rec", "z.txt"]
 
 
 @pytest.mark.parametrize("given", [[""], ["/*/*.npy"], ["/new", "/test"], ["/*"]])
