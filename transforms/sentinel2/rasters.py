@@ -85,7 +85,8 @@ def open_raster(path: str, size: int | None = None, content: bytes | None = None
         with (
             storage.signatures_hidden(path),
             read_failures.checked(),
-            rasterio.Env(**_GDAL_SETTINGS),
+            # GDAL needs no keys. Given some, rasterio would set up a session for AWS for each file.
+            rasterio.Env(session=rasterio.session.DummySession(), **_GDAL_SETTINGS),
         ):
             with lock:
                 raster = _open_dataset(rasterio, path, size, content)

@@ -315,3 +315,11 @@ def test_a_file_that_cannot_be_examined_is_not_taken_for_absent(tmp_path):
         patch.setattr(os, "stat", failing_stat)
         patch.setattr(os, "lstat", failing_stat)
         exists()
+
+
+def test_a_raster_is_opened_without_a_session_for_aws(tmp_path, monkeypatch):
+    path = write_band(tmp_path / "a.tif")
+    monkeypatch.setattr("boto3.Session", None)  # rasterio makes one if the environment has keys
+    assert "AWS_ACCESS_KEY_ID" in os.environ
+    with open_raster(str(path)) as raster:
+        assert raster.shape == (96, 96)
