@@ -128,7 +128,8 @@ def _prepare(
     job = with_defaults_filled_in(job, taken_from)
     settings = Settings.of(job)
 
-    removed = removed_list.read(previous if keeps_removed_out or not settings.force else None)
+    forgets_removed = settings.force and not keeps_removed_out
+    removed = removed_list.read(None if forgets_removed else previous)
     plan = planning.plan_input(job, settings, intact, taken_from, removed)
     for text in plan.notices:
         notice(text)
@@ -144,7 +145,7 @@ def _prepare(
     decision, num_removed = leaving_out.keep_out(removed, previous, plan, settings, decision)
     for text in (*(plan.deal_notices if decision.sources else ()), *decision.notices):
         notice(text)
-    if removed_list.entry_of(intact) and not removed:
+    if forgets_removed and removed_list.entry_of(intact):
         notice(
             "--force forgets what was removed from this data set, so those records come back if "
             "they are still in the input. To keep them out, stop now and use --overwrite."

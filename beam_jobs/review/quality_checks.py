@@ -157,9 +157,10 @@ def with_warnings(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_warnings_after_edit(content: dict[str, Any]) -> dict[str, Any]:
-    """Does what `with_warnings` does, for the content that `remove` or `compact` has made.
+    """Returns the manifest's content that `remove` or `compact` has made, with its warnings.
 
-    A run that `rollback` can no longer take out loses the advice to use that command.
+    A run's warnings stop advising `rollback` if that command can no longer take the run out. That
+    is so if the run shares shards with others, has no records left, or is the first with any.
     """
     runs, has_earlier_records = list(content["runs"]), False
     for number, run in enumerate(content["runs"]):

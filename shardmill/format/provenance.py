@@ -108,7 +108,11 @@ def is_mixed(manifest: "Manifest", run: int) -> bool:
 
 
 def is_mixed_in(splits: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], run: int) -> bool:
-    """Does what `is_mixed` does for a new manifest, in which every shard has `run` or `runs`."""
+    """Returns whether a run's records share a shard with others, in a manifest that is being built.
+
+    Args:
+        splits: The manifest's splits. Every shard in them must have the key `run` or `runs`.
+    """
     for name, added in runs[run]["splits"].items():
         shards = splits[name]["shards"] if name in splits else []
         if sum(s["num_records"] for s in shards if s.get("run") == run) != added["num_records"]:

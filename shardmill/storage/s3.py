@@ -47,13 +47,13 @@ class S3Store(BucketStore):
         return data, modified
 
     async def _download_start(self, name: str, count: int) -> tuple[bytes, float | None]:
-        # In fsspec, the coroutine behind a method has the method's name after an underscore.
         bucket, _, key = name.partition("/")
         byte_range = f"bytes=0-{count - 1}"
         await self.filesystem.set_session()
         shortcut = shortcut_of(await self.filesystem.get_s3(bucket), bucket)
         if self._may_take_shortcut and (downloaded := await shortcut.download(key, byte_range)):
             return downloaded
+        # fsspec's coroutines, such as `_call_s3` and `_cat_file`, have a leading underscore.
         with shortcut.learning(key):
             found = await self.filesystem._call_s3(
                 "get_object", Bucket=bucket, Key=key, Range=byte_range, **self.filesystem.req_kw

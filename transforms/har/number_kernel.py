@@ -37,8 +37,8 @@ def parse_clean(lines: Sequence[bytes], out: np.ndarray) -> np.ndarray:
     # Every loop stops at the zero byte after a line, so no loop has to check for the line's end.
     # The endings stay, because `join` releases the GIL only if it is given whole `bytes` objects.
     text = b"\0".join([*lines, bytes(8)])
-    starts = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.uint64)
-    stops = starts[:-1] + np.fromiter(map(length_without_ending, lines), np.uint64)
+    starts = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.uint64)[:-1]
+    stops = starts + np.fromiter(map(length_without_ending, lines), np.uint64)
     words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
     return _parse(np.frombuffer(text, np.uint8), words, starts, stops, out)
 

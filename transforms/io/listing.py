@@ -73,7 +73,10 @@ def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[
             # Folders give splits and classes, so a link such as `latest` must not replace one.
             if earlier and real.links_above(earlier.path) <= real.links_above(source.path):
                 source = earlier
-            (named if is_named or key in named else found)[key] = source
+            if is_named or key in named:
+                named[key] = source
+            else:
+                found[key] = source
         if not matched:
             if f"{real.file(given)}/".startswith(real_output):
                 raise JobError(

@@ -229,7 +229,8 @@ class ListedSource(Source):
         """Returns the source for a listed file, with its name relative to `folder`."""
         source = cls("", entry.path, entry.size, entry.modified, root)
         name = entry.path[len(folder) :].lstrip("/")
-        if "//" in name:  # An object's key may have this, and the folder between is no class.
+        # An object's key may have doubled slashes. The empty name between them is no folder.
+        if "//" in name:
             source.name = re.sub("/+", "/", name)
         else:
             source._held_name = len(entry.path) - len(name)
@@ -258,7 +259,10 @@ class SourceList(CompressedList[Source]):
 
 
 def is_link(source: Source) -> bool:
-    """Tells whether a source's path is a symbolic link, without asking what the listing knows."""
+    """Tells whether a source's path is a symbolic link.
+
+    The disk is not asked if the listing has already found a plain file at that path.
+    """
     return getattr(source, "plain_path", None) != source.path and storage.is_link(source.path)
 
 

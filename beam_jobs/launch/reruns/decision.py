@@ -348,7 +348,9 @@ def _side_files_gone_from_folders(
 def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
     """Returns the files to read. Raises `JobError` if one contradicts the written records."""
     new, changed = [], []
-    for file in state.found if state.table_changes.files_to_retry else seen.touched:
+    # An untouched file is read again only if a change to the tables gives it another try.
+    candidates = state.found if state.table_changes.files_to_retry else seen.touched
+    for file in candidates:
         known, earlier_here = seen.same_as(file), seen.at(file.path)
         if known:
             if known.first_path in state.table_changes.files_to_retry:

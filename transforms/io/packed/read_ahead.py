@@ -21,8 +21,8 @@ _BLOCKS_AHEAD = 2
 class InflatedAhead:
     """The uncompressed content of a GZIP file. Nothing else may use the file until `close`.
 
-    If the file is damaged, the error is raised by the `read` that reaches the damaged place, and
-    no sooner. So everything before that place can still be read.
+    If the file is damaged, the error is raised by the `read` that reaches the block in which the
+    damage was noticed, and no sooner. So all earlier blocks can still be read.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
