@@ -266,6 +266,11 @@ def is_link(source: Source) -> bool:
     return getattr(source, "plain_path", None) != source.path and storage.is_link(source.path)
 
 
+def plain_name(name: str) -> str:
+    """Returns a relative path without empty parts and `.` parts, so `./a//b` becomes `a/b`."""
+    return "/".join([part for part in name.split("/") if part not in ("", ".")])
+
+
 def unpacked_path(archive: str, member: str) -> str:
     """Returns a member's path as if its archive were a folder, without the archive's ending."""
     return f"{ARCHIVE_ENDING.sub('', archive)}/{member}"

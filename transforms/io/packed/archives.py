@@ -22,7 +22,7 @@ from transforms.io.listing import is_hidden
 from transforms.io.packed import tar, zips
 from transforms.io.packed.known_members import KnownMembers
 from transforms.io.packed.read_ahead import InflatedAhead
-from transforms.io.sources import ARCHIVE_ENDING, Source
+from transforms.io.sources import ARCHIVE_ENDING, Source, plain_name
 from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id
 
 UNIT_MEMBERS = 10_000
@@ -143,11 +143,6 @@ def _taken_members(
             raise
         cause = "the archive is cut" if isinstance(error, EOFError) else error
         raise hidden_rest(f"{archive}: {place}: {cause}") from None
-
-
-def plain_name(name: str) -> str:
-    """Returns a member's name without empty parts and `.` parts, so `./a//b` becomes `a/b`."""
-    return "/".join([part for part in name.split("/") if part not in ("", ".")])
 
 
 @functools.lru_cache(64)  # it is called for each member

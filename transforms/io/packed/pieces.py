@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from transforms.io import read_failures, watching
 from transforms.io.packed import archives, tar, zips
 from transforms.io.packed.known_members import KnownMembers
-from transforms.io.sources import Source
+from transforms.io.sources import Source, plain_name
 from transforms.io.units import UNIT_BYTES, ArchiveRead, Unit, part_id, unit_size
 
 
@@ -111,7 +111,7 @@ def divided(archive: Unit) -> list[Piece] | None:
     try:
         with read_failures.checked(), source.open() as file:
             for entry in _entries(file):
-                name = hash(archives.plain_name(entry.member.name))
+                name = hash(plain_name(entry.member.name))
                 if name in names or not 0 <= entry.start < source.size:
                     return None
                 names.add(name)
