@@ -400,9 +400,8 @@ def label_names(cell: Any, separator: str) -> list[str]:
         bracketed = re.fullmatch(r"\[([^][]*)\]", text)
         is_broken = re.match(r"""[\[({]\s*["'\[]|\[[^]]*$""", text) or has_open_quote(text)
         if not is_broken:
-            items = [
-                _without_quotes(i) for i in (bracketed[1] if bracketed else text).split(separator)
-            ]
+            listed = bracketed[1] if bracketed else text
+            items = [unquoted(name) for name in listed.split(separator)]
     if items is None or any(isinstance(item, list | dict) for item in items):
         raise ValueError(f"the labels {text[:60]!r} are not a plain, whole list of names.")
     names = [_checked_name(as_text(item), "label") for item in items]
@@ -417,11 +416,6 @@ def check_is_not_multi_hot(names: Sequence[str]) -> None:
             f"the labels [{first_few(names, limit=12)}] look like a multi-hot vector. List the "
             "names or the numbers of the record's classes instead."
         )
-
-
-def _without_quotes(name: str) -> str:
-    quoted = re.fullmatch(r'\s*"([^"]*)"\s*', name)
-    return quoted[1] if quoted else name
 
 
 def _printed_list(text: str) -> list[Any] | None:
