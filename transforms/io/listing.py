@@ -24,6 +24,11 @@ def is_hidden(name: str) -> bool:
     return "/." in f"/{name}" or "/__MACOSX/" in f"/{name}/"
 
 
+def is_hidden_input(name: str) -> bool:
+    """Returns whether an input file is hidden. A key or a member may have `.` and `..` as parts."""
+    return is_hidden(name) and any(is_hidden(part) for part in {*name.split("/")} - {".", ".."})
+
+
 def list_inputs(inputs: Sequence[str], output: str) -> tuple[list[Source], list[Source]]:
     """Lists the input files, each only once, under its path with the fewest linked folders.
 
@@ -151,7 +156,7 @@ def files_in(folder: str, output: str, base: str | None = None) -> Iterator[Sour
 
     for entry in storage.walk(folder, skip):
         in_output = entry.path.startswith(f"{output}/")
-        if not in_output and not is_hidden(entry.path[len(folder) :].lstrip("/")):
+        if not in_output and not is_hidden_input(entry.path[len(folder) :].lstrip("/")):
             yield _source(entry, base or folder)
 
 

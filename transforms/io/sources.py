@@ -229,9 +229,9 @@ class ListedSource(Source):
         """Returns the source for a listed file, with its name relative to `folder`."""
         source = cls("", entry.path, entry.size, entry.modified, root)
         name = entry.path[len(folder) :].lstrip("/")
-        # An object's key may have doubled slashes. The empty name between them is no folder.
-        if "//" in name:
-            source.name = re.sub("/+", "/", name)
+        # An object's key may have doubled slashes or a `.` between slashes. Neither is a folder.
+        if "//" in name or "./" in name:
+            source.name = plain_name(name)
         else:
             source._held_name = len(entry.path) - len(name)
         source.plain_path = None if entry.is_link else entry.path

@@ -126,6 +126,14 @@ def test_one_request_a_file_stages_what_the_disk_gives(
     assert chunks(tmp_path / "store", tally) == chunks(tmp_path / "disk", expected)
 
 
+def test_keys_with_a_dot_as_a_folder_are_read(proxy, url):
+    # A script that joins a prefix with the paths from `os.walk(".")` makes such keys.
+    for name in ("./train/cat/a.wav", "train/./dog/b.wav"):
+        storage.write(f"{url}/{name}", inputs.clip(inputs.tone(300 + len(name), 0.2)))
+    records = decoded(Audio, url).splits["train"]
+    assert sorted(record["id"] for record in records) == [b"train/cat/a.wav", b"train/dog/b.wav"]
+
+
 def test_a_small_log_is_fetched_once(proxy, url):
     rows = "".join(f"{step / 10},{step},walk\n" for step in range(30))
     for name in "abc":

@@ -77,9 +77,11 @@ def test_a_source_that_is_given_the_path_of_a_link_is_a_link(root):
 
 
 @pytest.mark.parametrize("given", ["s3://b/in", "s3://b/in/*/*/*.wav"])
-def test_doubled_slashes_in_a_key_make_no_folder(monkeypatch, given):
-    paths = ["s3://b/in//train/cat/a.wav", "s3://b/in/train//dog///b.wav"]
-    entries = [storage.Entry(path, 1, 1.0) for path in paths]
+@pytest.mark.parametrize("slash", ["//", "///", "/./", "/.//./"])
+def test_doubled_slashes_and_dots_in_a_key_make_no_folder(monkeypatch, given, slash):
+    paths = [f"s3://b/in{slash}train/cat/a.wav", f"s3://b/in/train{slash}dog{slash}b.wav"]
+    hidden = f"s3://b/in{slash}train/.trash/c.wav"
+    entries = [storage.Entry(path, 1, 1.0) for path in [*paths, hidden]]
     monkeypatch.setattr(storage, "entry", lambda path: None)
     monkeypatch.setattr(storage, "walk", lambda folder, *_: iter(entries * (folder == "s3://b/in")))
     named, found = list_inputs([given], "/nowhere")

@@ -18,7 +18,7 @@ from schemas import limits, splits
 from schemas.errors import JobError, hidden_rest
 from shardmill.format.inflate import StreamError
 from transforms.io import digests, read_failures, watching
-from transforms.io.listing import is_hidden
+from transforms.io.listing import is_hidden_input
 from transforms.io.packed import tar, zips
 from transforms.io.packed.known_members import KnownMembers
 from transforms.io.packed.read_ahead import InflatedAhead
@@ -125,7 +125,7 @@ def _taken_members(
         for entry, read in members:
             name = plain_name(entry.name)
             place = f"in or after the member {name}"
-            if is_hidden(name.replace("../", "")):
+            if is_hidden_input(name):
                 continue
             member = _member(archive, name, entry.size)
             if not entry.is_file or not takes(member):
