@@ -50,6 +50,9 @@ class JobDefinition(SharedOptions):
     _suffixed_splits: ClassVar[bool] = True
     # While `plan` runs, this is what was removed from the data set, and is not dealt into folds.
     _removed: ClassVar[Removed | None] = None
+    # While `plan` runs, these are the classes of the data set whose statistics the run takes, by
+    # their ids. There are none unless that data set has `class_ids`.
+    _reference_classes: ClassVar[Mapping[int, str]] = {}
 
     # Every job supplies these two methods.
 

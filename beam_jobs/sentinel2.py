@@ -34,6 +34,7 @@ from transforms.sentinel2.mtlcc.plan import fold_or_all, has_tile_rasters, plan_
 from transforms.sentinel2.options import Bands
 from transforms.sentinel2.scenes import labelling, masks, patches
 from transforms.sentinel2.scenes.cutting import TileCutter, Window
+from transforms.sentinel2.scenes.headers import shift_warnings
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.values import from_plain
 
@@ -291,7 +292,7 @@ class Sentinel2(Placing, Job):
                 plan = plan_tiles(options, found, earlier)
             else:
                 self._refuse_all_but("a folder of scenes")
-                plan = plan_scenes(options, self.__bands, files, earlier)
+                plan = plan_scenes(options, self.__bands, files, earlier, self._reference_classes)
         except rasters.RasterError as error:
             raise JobError(str(error)) from None
         if plan is None:
@@ -335,7 +336,8 @@ class Sentinel2(Placing, Job):
                 raise JobError(str(error)) from None
 
     def check_decoded(self, seen: Mapping[str, Counter[str]]) -> Iterator[DataWarning]:
-        """Yields warnings about offsets and labels, from the counts that decoding has kept."""
+        """Yields warnings about grids, offsets and labels, from what decoding has counted."""
+        yield from shift_warnings(seen.get(patches.SHIFTED, ()))
         yield from reflectances.warnings(seen)
         yield from classes.warnings(seen)
 

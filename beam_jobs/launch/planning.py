@@ -44,8 +44,11 @@ def plan_input(
     keeps_rule = settings.append or not settings.overwrite
     suffixed_splits = earlier.suffixed_splits if earlier and keeps_rule else True
     object.__setattr__(job, "_suffixed_splits", suffixed_splits)
-    if earlier:
+    if earlier or taken_from:
         job = copy.copy(job)
+    if taken_from:
+        object.__setattr__(job, "_reference_classes", reference.classes_by_id(taken_from))
+    if earlier:
         object.__setattr__(job, "previous_schema", earlier)
         if settings.append or settings.overwrite:  # any other rerun writes nothing
             object.__setattr__(job, "_removed", removed)

@@ -37,6 +37,11 @@ def transform_file(reference: Manifest) -> Source:
     return listing.single_file(path, "--transform-from")
 
 
+def classes_by_id(reference: Manifest) -> dict[int, str]:
+    """Returns the reference's classes in the order of their labels, if it has ids for them."""
+    return dict(zip(reference.json.get("class_ids") or (), reference["classes"] or ()))
+
+
 def with_class_order(schema: Schema, reference: Manifest) -> tuple[Schema, list[str]]:
     """Makes classes that are found by name keep the reference's numbers.
 

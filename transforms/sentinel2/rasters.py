@@ -250,6 +250,11 @@ class Grid:
         corner = f"({x:.10g}, {y:.10g}) in EPSG:{self.srid}"
         return f"{self.width} x {self.height} px of {size:.6g} from {corner}"
 
+    def shift_of(self, other: "Grid") -> float:
+        """Returns by how many of its own pixels the corner of `other` is off this grid's corner."""
+        ours, theirs = np.reshape(self.terms, (2, 3)), np.reshape(other.terms, (2, 3))
+        return float(np.max(np.abs(theirs[:, 0] - ours[:, 0]) / np.abs(theirs[:, 1:]).max(axis=1)))
+
     def matches(self, other: "Grid", factor: int = 1) -> bool:
         """Returns whether `other` is this grid with pixels of `factor` times as long a side.
 
@@ -261,11 +266,10 @@ class Grid:
         ours, theirs = np.reshape(self.terms, (2, 3)), np.reshape(other.terms, (2, 3))
         pixel = np.abs(theirs[:, 1:]).max(axis=1)
         other_size = np.array([other.width, other.height])
-        # The three differences are measured in the other grid's pixels.
-        origin_shift = np.abs(theirs[:, 0] - ours[:, 0]) / pixel
+        # The differences are measured in the other grid's pixels.
         drift_to_far_corner = np.abs((theirs[:, 1:] - factor * ours[:, 1:]) @ other_size) / pixel
         size_difference = np.abs(other_size - np.array([self.width, self.height]) / factor)
-        largest = np.max([origin_shift, drift_to_far_corner, size_difference])
+        largest = np.max([self.shift_of(other), *drift_to_far_corner, *size_difference])
         tolerance = 0.01 if factor == 1 else 1
         same_crs = self.srid == other.srid if self.srid else self.crs == other.crs
         return same_crs and bool(largest <= tolerance)

@@ -78,3 +78,43 @@ def test_aoi_and_min_labelled_skip_tiles_and_count_them(tmp_path):
     )
     assert [record["tile_id"] for record in result.splits["train"]] == [0, 1, 4, 5]
     assert result.ledger.skipped == {"outside --aoi": 8, "below --min-labelled": 4}
+
+
+@pytest.mark.parametrize(
+    ("trained", "mapped", "classes", "ids"),
+    [
+        ([10, 20, 40000], [20, 30, 40000], ["10", "20", "40000", "30"], [10, 20, 40000, 30]),
+        (["a", "b", "d"], ["b", "c", "d"], ["a", "b", "d", "c"], [0, 1, 2, 3]),
+    ],
+)
+def test_a_data_set_for_mapping_keeps_the_labels_that_the_model_has_learned(
+    tmp_path, trained, mapped, classes, ids
+):
+    write_scene(tmp_path / "in/20200101", 0, size=24)
+    shapes = [box(8 * column, 0, 8 * column + 8, 24) for column in range(3)]
+
+    def run(name, values, **options):
+        if values:
+            path = tmp_path / f"{name}.gpkg"
+            if not path.exists():
+                write_polygons(
+                    path, shapes, np.array(values, object if str in map(type, values) else int)
+                )
+            options |= {"label_polygons": path, "label_field": "crop"}
+        Sentinel2(input=tmp_path / "in", output=tmp_path / name, workers=1, **options).run()
+        return list(shardmill.iter_examples(tmp_path / name, "train"))
+
+    run("trained", trained)
+    [tile] = run("labelled", mapped, transform_from=tmp_path / "trained")
+    assert tile["labels"][0, ::8].tolist() == [1, 3, 2]
+
+    [bare] = run("bare", None, transform_from=tmp_path / "trained", strict=True, offset=["0"])
+    predicted = {**bare, "probabilities": np.eye(3)[np.full((24, 24), 1)]}
+    shardmill.write_geotiff(tmp_path / "bare", predicted, tmp_path / "map.tif")
+    with rasterio.open(tmp_path / "map.tif") as found:
+        assert np.unique(found.read(1)).tolist() == [ids[1]]
+
+    write_scene(tmp_path / "in/elsewhere/20200101", 1, size=24, west=600000)
+    assert len(run("labelled", mapped, append=True)) == 2
+    manifest = shardmill.read_manifest(tmp_path / "labelled")
+    assert (manifest["classes"], manifest["class_ids"]) == (classes, ids)

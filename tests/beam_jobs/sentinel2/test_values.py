@@ -147,3 +147,22 @@ def test_a_tile_in_int16_gets_an_offset_only_if_it_needs_one(tmp_path, value, of
     write_raster(tmp_path / "7/y.tif", np.ones((6, 6)), TERMS)
     [[record]] = decoded(Sentinel2, tmp_path).splits.values()
     assert record["offset"].tolist() == [offset] and (values_of(record, "x20") == value).all()
+
+
+@pytest.mark.parametrize("patches", [False, True])
+@pytest.mark.parametrize(
+    ("meters", "is_shifted"), [(0, False), (25, False), (30, True), (60, True)]
+)
+@pytest.mark.parametrize("axis", [0, 3])
+def test_a_coarse_band_that_starts_elsewhere(tmp_path, patches, meters, is_shifted, axis):
+    folder, terms = tmp_path / "in/forest/20200101", [500000, 60, 0, 5000000, 0, -60]
+    terms[axis] -= meters
+    write_raster(folder / "B04.tif", np.full((24, 24), 1500), TERMS)
+    write_raster(folder / "B01.tif", np.full((4, 4), 1500), terms)
+    options = {"bands": ["B4", "B1"], "offset": ["0"], "patches": patches}
+    result = decoded(Sentinel2, tmp_path / "in", **options)
+    job = Sentinel2(input=tmp_path / "in", output=tmp_path / "out", **options)
+    found = [*result.plan.warnings, *job.check_decoded(result.ledger.seen)]
+    assert [(w.code, str(folder) in w.message) for w in found] == [
+        ("shifted_band", True)
+    ] * is_shifted

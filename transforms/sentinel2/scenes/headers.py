@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from schemas import limits, sentinel2
 from schemas.errors import JobError, UsageError, counted, first_few
+from schemas.warnings import DataWarning
 from transforms.io.sources import Source
 from transforms.io.units import digest
 from transforms.sentinel2 import reflectances
@@ -20,6 +21,8 @@ from transforms.staging.values import from_plain, to_plain
 _T = TypeVar("_T")
 _PIXEL_FACTORS = tuple(sentinel2.PIXEL_FACTORS.values())
 _WEB_MERCATOR = 3857  # This system stretches its meters, so they do not give a pixel's true size.
+# From half a pixel on, a coarse pixel no longer lies mostly on the 10 m pixels that go with it.
+_MAX_SHIFT = 0.49
 
 
 class BandInFile(NamedTuple):
@@ -47,12 +50,14 @@ class Header:
         covered: The height and width of the part of the grid that all the bands cover.
         bands: The wanted bands that the scene has, by name.
         offset: The offset of the scene's values.
+        has_shifted_band: Whether a coarse band starts half a pixel or more from the grid's corner.
     """
 
     grid: Grid
     covered: tuple[int, int]
     bands: dict[str, BandInFile]
     offset: reflectances.Offset
+    has_shifted_band: bool = False
 
 
 class NoBandsError(UsageError):
@@ -131,7 +136,20 @@ def read_header(
     )
     if any(band.scale not in (None, 1) for own in scene.stated.values() for band in own):
         offset = offset._replace(origin=offset.origin.replace("the rasters", DATE_SOURCE))
-    return Header(grid, (height, width), described, offset)
+    is_shifted = any(grid.shift_of(band.grid) > _MAX_SHIFT for band in first_by_factor.values())
+    return Header(grid, (height, width), described, offset, is_shifted)
+
+
+def shift_warnings(names: Collection[str]) -> Iterator[DataWarning]:
+    """Yields a warning that names the scenes or patches with a shifted band, if there are any."""
+    if names:
+        message = (
+            "a 20 or 60 m band starts half a pixel or more from the finest band in "
+            f"{first_few(sorted(names))}. The bands are stacked from their corners, so that band "
+            "is shifted against the others and the labels. Clip all bands to one box whose edges "
+            "are those of 60 m pixels, or convert the whole scenes with --aoi."
+        )
+        yield DataWarning("shifted_band", message, len(names))
 
 
 def _open_bands(scene: Scene, bands: Bands, needs_georeference: bool) -> dict[str, _OpenedBand]:

@@ -6,6 +6,7 @@ During decoding, each location's `LabelMaps` gives the class ids of a window.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -88,6 +89,9 @@ class Labelling:
         job: The job's options.
         rasters: The result of `label_rasters`.
         cache: Saves opening the label files again on a rerun.
+        reference_classes: The classes of the data set whose statistics the run takes, by their ids.
+            Without `--classes` they keep their labels, because a model that was trained on that
+            data set predicts those labels.
 
     Attributes:
         has_labels: Whether any label raster or polygons were given.
@@ -98,7 +102,13 @@ class Labelling:
         text_warning: Why the polygons' text may have been misread, or empty text if it was not.
     """
 
-    def __init__(self, job: SceneOptions, rasters: Sequence[Source], cache: HeaderCache) -> None:
+    def __init__(
+        self,
+        job: SceneOptions,
+        rasters: Sequence[Source],
+        cache: HeaderCache,
+        reference_classes: Mapping[int, str],
+    ) -> None:
         self._rasters = rasters
         self.side_files = polygon_files(job.label_polygons, "--label-polygons")
         self._polygons: Polygons | None = None
@@ -120,6 +130,8 @@ class Labelling:
         self._names: dict[str, int] | None = None
         self.unlisted: Sequence[str] = ()
         self.classes = declared_classes(class_file(job, self.side_files), job.encoding)
+        if reference_classes and not self.classes:
+            self.classes = _with_new_classes(reference_classes, values)
         if values and isinstance(values[0], str):
             self._name_classes([str(value) for value in values])
         elif values and not self.classes and (int(values[0]) < 0 or int(values[-1]) > MAX_LABEL):
@@ -175,6 +187,18 @@ class Labelling:
             self.classes = {"classes": list(names), "class_ids": list(range(len(names)))}
         self._names = dict(zip(self.classes["classes"], self.classes["class_ids"]))
         self.unlisted = [name for name in names if name not in self._names]
+
+
+def _with_new_classes(known: Mapping[int, str], values: Sequence[int | str]) -> dict[str, Any]:
+    """Returns the schema's `classes` and `class_ids`, with the polygons' new values at the end."""
+    classes, names = dict(known), set(known.values())
+    new_ids = itertools.count(max(known) + 1)
+    for value in values:
+        if not isinstance(value, str):
+            classes.setdefault(value, str(value))
+        elif value not in names:
+            classes[next(new_ids)] = value
+    return {"classes": list(classes.values()), "class_ids": list(classes)}
 
 
 def grid_of_labels(path: str, size: int | None = None) -> Grid:

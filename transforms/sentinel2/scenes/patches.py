@@ -30,6 +30,8 @@ from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
 # The schema's details have `--offset` under this key if it gives the whole name of a patch.
 OFFSETS = "offsets"
+SHIFTED = "patches with a shifted band"  # The ledger has the paths of such patches by this name.
+_MAX_SHIFTED = 100  # A ledger names no more of them than this.
 _SAMPLE_SIZE = 9  # Planning opens this many patches to find the size that most patches have.
 
 
@@ -141,6 +143,8 @@ def read_patch(
     except (RasterError, JobError) as error:
         raise BadRecord("unreadable patch", str(error)) from None
     reflectances.note_offset("", header.offset, ledger)
+    if header.has_shifted_band and len(ledger.seen.get(SHIFTED, ())) < _MAX_SHIFTED:
+        ledger.observe(SHIFTED, scene.path)
     images = {
         name: np.stack([planes[b] for b in own], -1)[None] for name, own in bands.images.items()
     }

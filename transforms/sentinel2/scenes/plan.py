@@ -21,7 +21,13 @@ from transforms.sentinel2.rasters import Grid
 from transforms.sentinel2.scenes import cutting, dates, labelling
 from transforms.sentinel2.scenes.cutting import Tiling, Window
 from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, find_scenes
-from transforms.sentinel2.scenes.headers import Header, HeaderCache, NoBandsError, read_header
+from transforms.sentinel2.scenes.headers import (
+    Header,
+    HeaderCache,
+    NoBandsError,
+    read_header,
+    shift_warnings,
+)
 from transforms.sentinel2.scenes.locations import (
     Location,
     find_locations,
@@ -35,7 +41,11 @@ _KnownLocations = dict[str, tuple[Grid, list[str]]]
 
 
 def plan_scenes(
-    job: SceneOptions, bands: Bands, files: Sequence[Source], earlier: Schema | None
+    job: SceneOptions,
+    bands: Bands,
+    files: Sequence[Source],
+    earlier: Schema | None,
+    reference_classes: Mapping[int, str],
 ) -> Plan | None:
     """Returns a plan with one source for each window, or None if the files hold no scenes.
 
@@ -46,6 +56,7 @@ def plan_scenes(
         bands: The bands to read.
         files: The input files.
         earlier: The schema of the data set that is already in the output folder, if there is one.
+        reference_classes: The classes of the data set whose statistics the run takes, by their ids.
     """
     rasters = labelling.label_rasters(job)
     not_scenes = {job.label_polygons, job.aoi, *(raster.path for raster in rasters)}
@@ -59,7 +70,7 @@ def plan_scenes(
     if not job.append:  # The input of an append need not contain the scenes that `--offset` names.
         reflectances.check_named_scenes_exist(given, paths)
     scenes = _with_headers(found, bands, given, cache)
-    labels = labelling.Labelling(job, rasters, cache)
+    labels = labelling.Labelling(job, rasters, cache, reference_classes)
     aoi = labelling.polygon_files(job.aoi, "--aoi")
     if aoi:
         cache.get(aoi, bool | None, functools.partial(polygons.check, aoi[0].path))
@@ -342,11 +353,13 @@ def _notices(
 
 
 def _warnings(locations: Sequence[Location], labels: labelling.Labelling) -> Iterator[DataWarning]:
-    """Yields warnings about STAC files, mixed levels, repeated acquisitions and the labels."""
+    """Yields warnings about STAC files, shifted bands, levels, acquisitions and the labels."""
     findings = Findings()
     for warning in {w for own in locations for scene, _ in own.scenes for w in scene.warnings}:
         findings.add(warning)
     yield from findings.warnings()
+    scenes = [pair for own in locations for pair in own.scenes]
+    yield from shift_warnings([scene.path for scene, header in scenes if header.has_shifted_band])
     mixed, repeated = [], list[str]()
     for location in locations:
         firsts = [parts[0][0] for parts in location.observations]
