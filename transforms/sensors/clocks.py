@@ -193,14 +193,21 @@ def _stray_rows(times: Ints, max_gap_ns: int) -> Mask:
     return np.repeat(stray, np.diff(starts, append=len(times)))
 
 
-def measured_rate(recordings: Recordings) -> float | None:
+def measured_rate(recordings: Recordings, left_out: Mask | None = None) -> float | None:
     """Returns how many different times a sensor has in a second, or None if it has no two.
 
     Pauses do not count. This is a mean, since the median step of rows that arrive in bursts
     is far too short.
+
+    Args:
+        left_out: Marks the rows that do not count, such as those of another sensor in a shared log.
     """
-    steps = np.diff(recordings.times)
-    steps[recordings.bounds[1:-1] - 1] = 0
+    times, starts = recordings.times, recordings.bounds[1:-1]
+    if left_out is not None and left_out.any():
+        kept = np.flatnonzero(~left_out)
+        times, starts = times[kept], np.searchsorted(kept, starts)
+    steps = np.diff(times)
+    steps[starts[(starts > 0) & (starts < len(times))] - 1] = 0
     steps = steps[(steps > 0) & (steps <= _jump_size(steps))]
     if not len(steps):
         return None

@@ -455,9 +455,19 @@ def _row_name_columns(
         are_quoted &= not any(table.lines[row.number - 1].count('"') == 2 * width for row in body)
         if are_quoted or names == [str(number + 1) for number in range(len(names))]:
             return 1
+    advice = "Give each column one title, or name the columns by number."
+    lines = [table.lines[row.number - 1] for row in body]
+    if width > len(titles) and all(
+        "," in line and not re.search(r"\d\.\d", line) for line in lines
+    ):
+        advice = (
+            "If the numbers have decimal commas, those cannot be told from the separators, so save "
+            "the log with decimal points or with semicolons between the cells. Otherwise give "
+            "each column one title."
+        )
     raise JobError(
         f"{table.place(header.number)}: the header has {len(titles)} titles, and the rows below it "
-        f"have {width} cells. Give each column one title, or name the columns by number."
+        f"have {width} cells. {advice}"
     )
 
 

@@ -164,8 +164,8 @@ class Account:
         out_of_order: Rows that were earlier than some row before them, and were sorted.
         largest_step_back_ns: The largest step back from one row to the next within a recording.
         recordings: How many recordings the sensor has.
-        measured_rate: The different times in a second, apart from pauses. It is None if no
-            recording has two times.
+        measured_rate: The different times with a sample in a second, apart from pauses. It is
+            None if no recording has two such times.
     """
 
     rows: int
@@ -525,5 +525,5 @@ def _account(
         out_of_order=sensor.out_of_order,
         largest_step_back_ns=sensor.largest_step_back_ns,
         recordings=len(sensor.bounds) - 1,
-        measured_rate=measured_rate(sensor),
+        measured_rate=measured_rate(sensor, left_out=no_values),
     )

@@ -165,6 +165,7 @@ def test_a_quoted_line_break_is_refused_wherever_the_pieces_end(piece_bytes):
         (BODY, replace(BY_NUMBER, label="0"), "numbered from 1"),
         (CLEAN, replace(BY_TITLE, channels=("gt",)), "column gt should hold a channel's numbers"),
         (HEADER + table(end=",9\n", rows=CELLS), BY_TITLE, "5 titles, and the rows .* 6 cells"),
+        (HEADER + "0,0,25,-1,5,a,b\n20,0,5,9,81,a,b\n", BY_TITLE, "7 cells. If .* decimal commas"),
         (CLEAN + "t,y,x,user,gt\n" + BODY, BY_TITLE, "line 6: this header has other columns"),
         (BODY + CLEAN, BY_TITLE, "line 1: this row of numbers is above the header"),
         (CLEAN, replace(BY_TITLE, time_unit=None), "Give their unit with --time-unit"),

@@ -127,6 +127,17 @@ def test_a_rate_that_is_no_whole_number_of_nanoseconds_does_not_drift():
     assert cut.accounts["a"].measured_rate == pytest.approx(30)
 
 
+def test_sensors_that_share_a_log_have_their_own_rates():
+    fast, slow = ticks(0, 3000, 20), ticks(5, 3000, 100)
+    times = np.tile(sorted(fast + slow), 2)  # The clock goes back, so there are two recordings.
+    own_times = {"fast": fast, "slow": slow, "dead": []}
+    cut = Cut(
+        {n: sensor(times, np.where(np.isin(times, t), 1, np.nan)) for n, t in own_times.items()}
+    )
+    rates = [account.measured_rate for account in cut.accounts.values()]
+    assert rates == [pytest.approx(50), pytest.approx(10), None]
+
+
 def test_a_window_must_have_whole_steps():
     with pytest.raises(UsageError, match=r"--window 0\.25 at --rate 10 is 2\.5 steps"):
         Cutting(10, 0.25, 1)
