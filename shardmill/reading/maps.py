@@ -97,10 +97,14 @@ class TileGrid:
     """The grid of pixels that all tiles share, with an extent that grows to hold each new tile.
 
     Rows and columns count from the corner of the first tile, so they can be negative.
+
+    Attributes:
+        locations: The names of the locations from which the tiles come, as far as they say so.
     """
 
     def __init__(self, first: Georeference) -> None:
         self.srid = first.srid
+        self.locations: set[str | None] = set()
         self.top = self.left = self._bottom = self._right = 0
         self._first = first.geotransform
         # The map's corner is copied from the outermost tiles, because computing it would round.
@@ -349,8 +353,9 @@ def write_geotiff(
     ):
         # An OSError in this step comes from the caller's batches, so it passes unchanged.
         grid = _spool_tiles(spool, tiles, scenes, _tile_sizes(manifest))
+        crs = _reference_system(manifest, grid)
         with explaining_failure(target), rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
-            _write_blocks(rasterio, draft, spool, grid)
+            _write_blocks(rasterio, draft, spool, grid, crs)
 
 
 def _import_rasterio() -> Any:
@@ -422,11 +427,31 @@ def _spool_tiles(
                 "would be drawn in the wrong places. Pad or resize them to the size of a tile."
             )
         grid = grid or TileGrid(tile.place)
+        grid.locations.add(tile.location)
         pixels = scenes.crop(tile, grid) if scenes else tile.pixels
         spool.add(*grid.add(tile.place, *pixels.shape[:2]), pixels)
     if grid is None:
         raise ValueError("There are no tiles to write, because the batches are empty.")
     return grid
+
+
+def _reference_system(manifest: Manifest, grid: TileGrid) -> str:
+    """Returns the map's reference system as text, which is empty if the scenes had none.
+
+    The tiles of a system without an EPSG code have the srid 0, and the manifest has its definition.
+    """
+    if grid.srid:
+        return f"EPSG:{grid.srid}"
+    locations = manifest.json.get("schema", {}).get("details", {}).get("locations", {})
+    systems = {name: own["crs"] for name, (own, _) in locations.items() if not own["srid"]}
+    if grid.locations <= systems.keys():
+        systems = {name: systems[name] for name in grid.locations}
+    if len(set(systems.values())) > 1:
+        raise ValueError(
+            "The data set has several reference systems without an EPSG code. Write a file for "
+            "each of them, and keep each tile's location as it was read."
+        )
+    return next(iter(systems.values()), "")
 
 
 def _dtype_for(values: Sequence[int]) -> str:
@@ -435,7 +460,7 @@ def _dtype_for(values: Sequence[int]) -> str:
     return next(name for name in _DTYPES if np.iinfo(name).min <= low <= high <= np.iinfo(name).max)
 
 
-def _write_blocks(rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid) -> None:
+def _write_blocks(rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid, crs: str) -> None:
     """Writes the spooled tiles to a GeoTIFF, and checks that the file reads back the same."""
 
     def blocks() -> Iterator[tuple[Any, np.ndarray]]:
@@ -451,7 +476,7 @@ def _write_blocks(rasterio: Any, path: Path, spool: TileSpool, grid: TileGrid) -
         count=1,
         dtype=spool.dtype,
         nodata=spool.nodata,
-        crs=rasterio.CRS.from_epsg(grid.srid) if grid.srid else None,
+        crs=rasterio.CRS.from_user_input(crs) if crs else None,
         transform=rasterio.Affine.from_gdal(*grid.geotransform),
         tiled=True,
         blockxsize=BLOCK,

@@ -124,3 +124,22 @@ def test_an_append_beside_a_divided_location_warns_and_maps_both_scenes(tmp_path
     unnamed = [{**tile, "location": None} for tile in tiles]
     with pytest.raises(ValueError, match="cannot be matched with one of the data set's scenes"):
         shardmill.write_geotiff(tmp_path / "out", unnamed, tmp_path / "map.tif")
+
+
+def test_a_reference_system_without_a_code_reaches_the_map(tmp_path):
+    out, path = tmp_path / "out", tmp_path / "map.tif"
+    systems = {
+        name: rasterio.CRS.from_proj4(f"+proj=laea +lat_0=47 +lon_0={longitude} +datum=WGS84")
+        for name, longitude in (("alps", 11), ("steppe", 70))
+    }
+    for seed, (name, crs) in enumerate(systems.items()):
+        write_scene(tmp_path / f"in/{name}/20200101", seed, size=24, crs=crs)
+    Sentinel2(input=tmp_path / "in", output=out, workers=1).run()
+    tiles = [t | {"labels": np.ones((24, 24), int)} for t in shardmill.iter_examples(out, "train")]
+    assert len(tiles) == 2
+    for tile in tiles:
+        shardmill.write_geotiff(out, tile, path)
+        with rasterio.open(path) as found:
+            assert found.crs == systems[np.asarray(tile["location"]).astype(str).item()]
+    with pytest.raises(ValueError, match="several reference systems without an EPSG code"):
+        shardmill.write_geotiff(out, tiles, path)
