@@ -34,6 +34,7 @@ from transforms.sentinel2.mtlcc.plan import fold_or_all, has_tile_rasters, plan_
 from transforms.sentinel2.options import Bands
 from transforms.sentinel2.scenes import labelling, masks, patches
 from transforms.sentinel2.scenes.cutting import TileCutter, Window
+from transforms.sentinel2.scenes.folders import advice_on_copies, is_raster
 from transforms.sentinel2.scenes.headers import shift_warnings
 from transforms.sentinel2.scenes.plan import plan_scenes
 from transforms.staging.values import from_plain
@@ -296,12 +297,13 @@ class Sentinel2(Placing, Job):
         except rasters.RasterError as error:
             raise JobError(str(error)) from None
         if plan is None:
+            not_rasters = (source for source in files if not is_raster(source))
             raise JobError(
                 f"{first_few(self.input)} has no dataset.ini, no folders of GeoTIFF tiles and no "
                 "dated scenes. A scene has band files such as B02.tif, or many bands in one file. "
                 "For images without dates, pass --patches. The files are: "
                 f"{first_few(source.name for source in files)}"
-                + advice_for(source.path for source in files)
+                + (advice_on_copies(files) or advice_for(s.path for s in not_rasters))
             )
         warnings = [*plan.warnings, *classes.encoding_warnings(options, plan.side_files)]
         return dataclasses.replace(plan, warnings=warnings)

@@ -166,3 +166,18 @@ def test_a_coarse_band_that_starts_elsewhere(tmp_path, patches, meters, is_shift
     assert [(w.code, str(folder) in w.message) for w in found] == [
         ("shifted_band", True)
     ] * is_shifted
+
+
+@pytest.mark.parametrize("bands", [["B03", "B04"], ["B03", "B04", "B05"]])
+def test_coarse_copies_of_bands_are_explained_and_the_advice_works(tmp_path, bands):
+    terms = (500000, 20, 0, 5000000, 0, -20)
+    paths = [
+        write_raster(tmp_path / f"20200101/T32_{band}_20m.tif", np.full((12, 12), 1500), terms)
+        for band in bands
+    ]
+    with pytest.raises(JobError, match=r"B03_20m.tif is not read.* take _20m out of its name"):
+        decoded(Sentinel2, tmp_path, bands=bands, resample=10)
+    for path in paths:
+        path.rename(path.with_name(path.name.replace("_20m", "")))
+    [tile] = decoded(Sentinel2, tmp_path, bands=bands, resample=10).splits["train"]
+    np.testing.assert_array_equal(tile["x"], np.full((1, 24, 24, len(bands)), 1500))

@@ -5,7 +5,7 @@ import datetime
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from schemas import sentinel2
 from schemas.errors import JobError, UsageError, first_few
@@ -40,6 +40,8 @@ class Scene:
         documents: The paths of the STAC files that led to the scene.
         item_offset: The offset that a STAC item beside the files states for the provider's copies.
         warnings: The warnings about the scene's STAC files.
+        copies: The files beside the scene that hold a band at another resolution than its own, by
+            band. They are not read.
     """
 
     path: str
@@ -52,6 +54,7 @@ class Scene:
     documents: Sequence[str] = ()
     item_offset: int | None = None
     warnings: Sequence[DataWarning] = ()
+    copies: Mapping[str, Source] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -186,6 +189,7 @@ def _item_of(
 def _scenes_by_name(files: Sequence[Source], needs_date: bool) -> list[Scene]:
     band_files: dict[str, list[Source]] = {}
     metadata: dict[str, list[Source]] = {}
+    copies: dict[str, dict[str, Source]] = {}
     others = []
     for source in files:
         folder = _product_of(source)
@@ -193,10 +197,12 @@ def _scenes_by_name(files: Sequence[Source], needs_date: bool) -> list[Scene]:
             band_files.setdefault(folder, []).append(source)
         elif _METADATA.fullmatch(source.file_name):
             metadata.setdefault(folder, []).append(source)
-        elif _RASTER.fullmatch(source.file_name) and not _BAND.fullmatch(source.file_name):
+        elif found := _BAND.fullmatch(source.file_name):
+            copies.setdefault(folder, {})[str(sentinel2.band_name(found[2]))] = source
+        elif is_raster(source):
             others.append((folder, source))
     scenes = [
-        scene
+        dataclasses.replace(scene, copies=copies.get(folder, {}))
         for folder, own in band_files.items()
         for scene in _scenes_in(folder, own, metadata.get(folder, []))
         if scene.files.keys() - {sentinel2.SCL}
@@ -214,6 +220,24 @@ def _scenes_by_name(files: Sequence[Source], needs_date: bool) -> list[Scene]:
         if acquisition.date or not needs_date:
             scenes.append(Scene(stem, *acquisition, {ALL_BANDS: source}, beside))
     return scenes
+
+
+def is_raster(source: Source) -> bool:
+    """Tells by its name whether a file is a GeoTIFF or JPEG 2000 image, and no quality mask."""
+    return bool(_RASTER.fullmatch(source.file_name))
+
+
+def advice_on_copies(files: Iterable[Source]) -> str:
+    """Returns a line about the first file that has a band at another resolution, or empty text."""
+    for source in files:
+        found = _BAND.fullmatch(source.file_name)
+        if found and found[3] and not _band_of(source):
+            return (
+                f"\n{source.path} is not read, because {found[3]} m is not that band's own "
+                "resolution. Add the band's original file. To use this copy instead, take "
+                f"_{found[3]}m out of its name, and pass --resample 10."
+            )
+    return ""
 
 
 def _band_of(source: Source) -> str | None:

@@ -14,7 +14,7 @@ from transforms.sentinel2 import reflectances
 from transforms.sentinel2.options import Bands
 from transforms.sentinel2.rasters import Grid, RasterError, open_raster
 from transforms.sentinel2.reflectances import Calibration, calibrations
-from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene
+from transforms.sentinel2.scenes.folders import ALL_BANDS, Scene, advice_on_copies
 from transforms.sentinel2.scenes.stac import DATE_SOURCE, StatedBand
 from transforms.staging.values import from_plain, to_plain
 
@@ -95,6 +95,7 @@ def read_header(
         has = "" if ALL_BANDS in scene.files else f" It has {', '.join(scene.files)}."
         raise JobError(
             f"{scene.path} lacks {', '.join(missing)}.{has} Choose the bands to read with --bands."
+            + advice_on_copies(scene.copies[band] for band in missing if band in scene.copies)
         )
 
     spectral = [band for band in bands.spectral if band in found]
