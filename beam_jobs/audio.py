@@ -276,7 +276,7 @@ class Audio(FileJob):
         schema = Schema.of(features, classes=self.classes or None, labels_are_names=True)
         count = None if any(source.is_archive for source in sources) else len(sources)
         warnings = list(listing.split_out_of_reach(self.input, sources))
-        notices = list(self._empty_band_notices())
+        notices = [*self._empty_band_notices(), *listing.same_id_notices(sources)]
         return Plan(
             sources, schema, unused=unused, max_records=count, warnings=warnings, notices=notices
         )

@@ -1,5 +1,6 @@
 """Defines `shardmill har`, the job for DeepSense HHAR and data sets of the same form."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,10 @@ from schemas import har, limits, splits
 from schemas.dataset import Schema
 from schemas.options import option
 from transforms import columns as cols
-from transforms.decode.decoder import Batch
+from transforms.decode.decoder import Batch, Plan
 from transforms.har.number_lines import has_line_of, read_numbers, split_cells
 from transforms.har.sensors import cut_sensors, find_faults
-from transforms.io import source_splits
+from transforms.io import listing, source_splits
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.text import decode_text
@@ -73,6 +74,11 @@ class Har(FileJob):
         return Schema.of(
             har.features(self.steps, self.step_size, self.layout), classes=self.classes
         )
+
+    def plan(self) -> Plan:
+        """Lists the input, and returns it with the schema."""
+        plan = super().plan()
+        return dataclasses.replace(plan, notices=list(listing.same_id_notices(plan.sources)))
 
     def takes(self, source: Source) -> bool:
         """Returns whether `source` is a CSV or TSV file whose split is known.

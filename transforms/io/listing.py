@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from schemas import splits
-from schemas.errors import JobError
+from schemas.errors import JobError, counted
 from schemas.warnings import DataWarning
 from shardmill import storage
 from shardmill.storage import is_local
@@ -249,6 +249,23 @@ def split_out_of_reach(inputs: Sequence[str], sources: Sequence[Source]) -> Iter
             "split. If it is a split, pass the folder, or the pattern in quotes, as --input."
         )
         yield DataWarning("split_above_input", message)
+
+
+def same_id_notices(sources: Sequence[Source]) -> Iterator[str]:
+    """Yields a notice if files in different inputs have one name, for a job whose ids are names.
+
+    The sources must be sorted by name.
+    """
+    files = (source for source in sources if not source.is_archive)
+    pairs = [(a, b) for a, b in itertools.pairwise(files) if a.name == b.name]
+    if pairs:
+        first, second = pairs[0]
+        yield (
+            f"{counted(len(pairs), 'file')} with the id of another, because an id is the path "
+            f"within --input: {first.path} and {second.path} are both {first.name}. `shardmill "
+            "remove --id` would take out both. For ids of their own, give the folder above them "
+            "as --input."
+        )
 
 
 # Symbolic links. A file that has several paths counts as one file.
