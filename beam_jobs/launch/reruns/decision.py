@@ -195,10 +195,11 @@ def decide(
         _check_indexes(previous, state)
         _check_may_append(previous, settings, state)
         schema = _schema_for_append(plan.schema, previous, settings.later_features)
-        run_number = len(previous.runs)
-        new = [dataclasses.replace(file, run=run_number) for file in _new_files(state, seen)]
+        run_number, emptied = len(previous.runs), _emptied_runs(previous)
+        found = _new_files(state, seen, emptied)
+        new = [dataclasses.replace(file, run=run_number) for file in found]
         _check_new_side_files(new, plan)
-        return _keep_and_add(new, plan, schema, state, seen)
+        return _keep_and_add(new, plan, schema, state, seen, emptied)
 
     changes = list(state.damage) or _changes(previous, settings, state, seen)
     if not changes:
@@ -213,6 +214,11 @@ def decide(
         )
     notices = list(_dropped_inputs(previous, state, seen))
     return dataclasses.replace(write_everything, notices=notices)
+
+
+def _emptied_runs(previous: Manifest) -> set[int]:
+    """Returns the runs, counted from 0, that have no records left."""
+    return {number for number, run in enumerate(previous.runs) if not num_records(run)}
 
 
 def _check_indexes(previous: Manifest, state: RerunState) -> None:
@@ -281,7 +287,7 @@ def _dropped_inputs(previous: Manifest, state: RerunState, seen: SeenInputs) -> 
     """Gives a notice if a rebuild leaves out files whose records the data set holds."""
     kept = {file.path for file in state.found}
     kept |= {known.first_path for file in state.found if (known := seen.same_as(file))}
-    emptied = {number for number, run in enumerate(previous.runs) if not num_records(run)}
+    emptied = _emptied_runs(previous)
     with_records = (old for old in state.seen if old.role == "data" and old.records != 0)
     if gone := [
         old.path for old in with_records if old.path not in kept and old.run not in emptied
@@ -345,7 +351,7 @@ def _side_files_gone_from_folders(
     ]
 
 
-def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
+def _new_files(state: RerunState, seen: SeenInputs, emptied: Collection[int]) -> list[InputFile]:
     """Returns the files to read. Raises `JobError` if one contradicts the written records."""
     new, changed = [], []
     # An untouched file is read again only if a change to the tables gives it another try.
@@ -361,6 +367,8 @@ def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
         elif earlier_here and file.is_archive and earlier_here.digest:
             # An archive may grow. Its members are compared one by one while it is read.
             new.append(dataclasses.replace(file, origin=earlier_here.first_path))
+        elif earlier_here and _is_loose_data(file) and earlier_here.run in emptied:
+            new.append(file)
         elif earlier_here and earlier_here.records != 0:
             changed.append(file.path)
         elif file.role == "side":
@@ -372,6 +380,11 @@ def _new_files(state: RerunState, seen: SeenInputs) -> list[InputFile]:
     if changed:
         raise changed_input(first_few(changed))
     return new
+
+
+def _is_loose_data(file: InputFile) -> bool:
+    """Tells whether all records of a file came in one run. Those of an archive need not have."""
+    return file.role == "data" and not file.is_archive
 
 
 def _check_new_side_files(new: Sequence[InputFile], plan: Plan) -> None:
@@ -392,9 +405,18 @@ def _check_new_side_files(new: Sequence[InputFile], plan: Plan) -> None:
 
 
 def _keep_and_add(
-    new: list[InputFile], plan: Plan, schema: Schema, state: RerunState, seen: SeenInputs
+    new: list[InputFile],
+    plan: Plan,
+    schema: Schema,
+    state: RerunState,
+    seen: SeenInputs,
+    emptied: Collection[int] = (),
 ) -> Decision:
-    """The data set stays. It gains the `new` files, and notes where known files have moved to."""
+    """The data set stays. It gains the `new` files, and notes where known files have moved to.
+
+    Args:
+        emptied: The runs that have no records left, so that a new file may replace one of theirs.
+    """
     new_paths, copies = {file.path for file in new}, []
     for file in seen.touched:
         if file.path not in new_paths and (known := seen.same_as(file)):
@@ -413,7 +435,10 @@ def _keep_and_add(
     def is_superseded(old: InputFile) -> bool:
         if old.role == "copy":
             return old.path in relisted_paths
-        return old.path in new_paths and (old.records == 0 or old.role == "table")
+        if old.path not in new_paths:
+            return False
+        was_removed = _is_loose_data(old) and old.run in emptied
+        return old.records == 0 or old.role == "table" or was_removed
 
     inputs = [*(old for old in state.seen if not is_superseded(old)), *copies, *new]
     notices = []
