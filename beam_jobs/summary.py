@@ -43,7 +43,8 @@ class Summary:
             differently, which says how.
         series: For `sensors`, a description of each series that the run read. It has the `group`,
             the name `series`, the `split`, the numbers of `rows` and `windows`, the times
-            `start_ns` and `end_ns`, and `rates`, which has each sensor's measured rate in Hz.
+            `start_ns` and `end_ns`, a `digest` of its rows, and `rates`, which has each sensor's
+            measured rate in Hz.
     """
 
     status: str
@@ -106,9 +107,8 @@ class Summary:
             lines.append("The scaling differs from that of the data set that was replaced:")
             lines += [printable(f"  {name}: {how}") for name, how in self.changed_scaling.items()]
             lines.append(
-                "A model that was trained on the old data set does not fit the new values, and the "
-                "old transform is gone. To keep the new scaling through later rebuilds, add "
-                f"--transform-from {output}."
+                "A model that was trained on the old data set does not fit the new values. To "
+                f"keep the new scaling through later rebuilds, add --transform-from {output}."
             )
         return "\n".join(lines)
 

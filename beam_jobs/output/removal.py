@@ -306,6 +306,17 @@ class _Edit:
         ids, groups = self._unwanted.ids, self._unwanted.groups
         return ids.isdisjoint(names.ids(columns)) and groups.isdisjoint(names.groups(columns))
 
+    def _series_keys(self) -> set[str]:
+        """Returns the keys of the series that go. A key that fits one which stays is left out."""
+        keys: dict[bool, set[str]] = {False: set(), True: set()}
+        for run in self._manifest.runs:
+            for series in run.get("series", ()):
+                if "digest" in series:
+                    keys[self._stays(series)].add(
+                        removed.series_key(series["group"], series["digest"])
+                    )
+        return keys[False] - keys[True]
+
     # The new manifest
 
     def content(self, staging: Staging, staged: dict[str, str]) -> dict[str, Any]:
@@ -323,6 +334,7 @@ class _Edit:
         current, unwanted = self._manifest.current, self._unwanted
         lists = self._fingerprints(staging, staged, taken)
         keys = removed_list.extended(self._manifest, unwanted.ids, unwanted.groups, unwanted.runs)
+        keys |= removed.Removed.of(self._series_keys())
         listed, files = removed_list.stage(keys, staging)
         staged |= {name: path for name, path in files.items() if name not in taken}
         contents = current["contents"] | {"fingerprints": lists, "removed": listed}

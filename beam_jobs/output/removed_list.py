@@ -60,6 +60,15 @@ def extended(
     return earlier | Removed.of(keys) | Removed.of(_file_keys(manifest, names, set(runs), earlier))
 
 
+def after_restoring(manifest: Manifest, kept: Manifest, num_runs: int) -> Removed:
+    """Returns the list for a data set that goes back to the first runs of a kept manifest.
+
+    The files whose records come back no longer stay out. All else that either list has still does.
+    """
+    restored = (file for file in _inputs(kept) if file.run < num_runs and file.gave_records)
+    return (read(manifest) - Removed.of(own for file in restored for own in file.keys)) | read(kept)
+
+
 def stage(removed: Removed, staging: Staging) -> tuple[dict[str, Any], dict[str, str]]:
     """Writes a list into staging. Returns its entry, and its staged path by its final name."""
     sha256 = hashlib.sha256(removed.data).hexdigest()

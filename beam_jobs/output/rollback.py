@@ -97,11 +97,12 @@ def restore(path: str, version: int) -> tuple[bool, Manifest]:
         folder.open_staging()
         staging = Staging(folder.staging)
         content, staged = _with_first_runs(later, later.current, entry["num_runs"], staging)
-        removed = removed_list.entry_of(manifest) or removed_list.entry_of(later)
-        if removed_list.entry_of(later) not in (None, removed):  # --force may lie between the two
-            both = removed_list.read(manifest) | removed_list.read(later)
-            removed, staged_list = removed_list.stage(both, staging)
-            staged |= staged_list
+        removed = removed_list.entry_of(later)
+        if removed_list.entry_of(manifest) not in (None, removed):
+            keys = removed_list.after_restoring(manifest, later, entry["num_runs"])
+            removed, staged_list = removed_list.stage(keys, staging)
+            taken = {*manifest.files(), *manifest.kept_files()}
+            staged |= {name: path for name, path in staged_list.items() if name not in taken}
         content |= {
             "contents": content["contents"] | {"removed": removed},
             "keep_versions": manifest.current["keep_versions"],

@@ -41,6 +41,11 @@ def undigested_keys(path: str, size: int, modified: float) -> list[str]:
     return [key("time", path.rpartition("/")[2], size, float(modified)), key("path", path, size)]
 
 
+def series_key(group: str, digest: str) -> str:
+    """Returns the key that finds a sensor's series by its rows, whatever its name is."""
+    return key("series", group, digest)
+
+
 @dataclasses.dataclass(frozen=True)
 class Removed:
     """A set of keys. `data` has the first 16 bytes of each key's SHA-256, in ascending order."""
@@ -52,6 +57,9 @@ class Removed:
 
     def __or__(self, other: "Removed") -> "Removed":
         return Removed(np.union1d(self._table, other._table).tobytes())
+
+    def __sub__(self, other: "Removed") -> "Removed":
+        return Removed(np.setdiff1d(self._table, other._table).tobytes())
 
     @classmethod
     def of(cls, keys: Iterable[str]) -> "Removed":

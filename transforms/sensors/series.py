@@ -5,15 +5,17 @@ were one sensor with all their channels. So each row is sorted once and is count
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.sensors import Sensor, Series
 from schemas.warnings import DataWarning
+from transforms.decode import removed
 from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -64,11 +66,18 @@ class PlannedSeries:
     taken: Sequence[Sequence[int]]
 
 
-def as_source(planned: Sequence[PlannedSeries], ranges: Sequence[Range]) -> Source:
-    """Returns the source that stands for some series, whose rows are in these staged ranges."""
+def as_source(
+    planned: Sequence[PlannedSeries], ranges: Sequence[Range], removed_path: str | None
+) -> Source:
+    """Returns the source that stands for some series, whose rows are in these staged ranges.
+
+    Args:
+        removed_path: The staged list of what was removed from the data set, if there is one.
+    """
     entries = [[own.number, own.series, own.place, own.taken] for own in planned]
     name, size = f"the series {planned[0].series}", sum(own.stop - own.start for own in ranges)
-    return Source(name, name, size, details={"series": entries, "ranges": ranges})
+    details = {"series": entries, "ranges": ranges, "removed": removed_path}
+    return Source(name, name, size, details=details)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,13 +101,26 @@ class SeriesCutter:
         parts: dict[Series, list[Part]] = {}
         for part in read_parts(Range(*entry) for entry in source.details["ranges"]):
             parts.setdefault(part.series, []).append(part)
+        left_out = removed.load(source.details["removed"])
         for number, key, place, taken in source.details["series"]:
             series = Series.from_json(key)
             planned = PlannedSeries(number, series, place and Place(*place), taken)
-            yield from self._batches_of(planned, *self._cut(parts.pop(series)), schema, ledger)
+            rows, names = self._rows_of(parts.pop(series))
+            # A series that is named by its path has another id once its log has moved.
+            digest = _digest_of(rows.values())
+            if left_out.has_any(removed.series_key(series.group, digest)):
+                count = sum(len(own.times) for own in rows.values())
+                ledger.read(count)
+                ledger.skip(removed.SKIPPED, count)
+                continue
+            dropped = tuple(code for code, name in enumerate(names) if name in self.drop_labels)
+            cut = cut_series(rows, dataclasses.replace(self.cutting, dropped=dropped))
+            del rows  # The cut has sorted copies, and a long series is large.
+            yield from self._batches_of(planned, digest, cut, names, schema, ledger)
+            del cut
 
-    def _cut(self, parts: list[Part]) -> tuple[CutSeries, list[str]]:
-        """Returns a series' windows and the name of each label code. It empties `parts`."""
+    def _rows_of(self, parts: list[Part]) -> tuple[dict[str, SensorRows], list[str]]:
+        """Returns the rows of each stream and the name of each label code. It empties `parts`."""
         parts.sort(key=lambda part: (part.file, part.position))
         names = sorted({name for part in parts for name in part.label_names})
         codes = {name: code for code, name in enumerate(names)}
@@ -107,8 +129,7 @@ class SeriesCutter:
             for number, sensors in enumerate(self.streams)
         }
         parts.clear()  # A long series should not be in memory twice while it is cut.
-        dropped = tuple(code for name, code in codes.items() if name in self.drop_labels)
-        return cut_series(rows, dataclasses.replace(self.cutting, dropped=dropped)), names
+        return rows, names
 
     def _joined(
         self, parts: Sequence[Part], sensors: Sequence[Sensor], codes: Mapping[str, int]
@@ -142,6 +163,7 @@ class SeriesCutter:
     def _batches_of(
         self,
         planned: PlannedSeries,
+        digest: str,
         cut: CutSeries,
         label_names: Sequence[str],
         schema: Schema,
@@ -152,7 +174,8 @@ class SeriesCutter:
             _count_rows(account, ledger)
         if any(self._has_coarse_times(account) for account in accounts):
             ledger.warn(_COARSE_TIMES, Source(str(series), str(series), 0))
-        description = self._described(series, accounts) | {"windows": cut.window_count}
+        description = self._described(series, accounts)
+        description |= {"digest": digest, "windows": cut.window_count}
         if cut.window_count:
             assert planned.place
             split, fold = planned.place
@@ -215,6 +238,15 @@ class SeriesCutter:
                     "rows, take them out. If they are another recording, give it a series name of "
                     "its own."
                 )
+
+
+def _digest_of(streams: Iterable[SensorRows]) -> str:
+    """Returns a hash of a series' times and values."""
+    digest = xxhash.xxh3_64()
+    for rows in streams:
+        digest.update(rows.times.data)
+        digest.update(rows.values.ravel().data)
+    return digest.hexdigest()
 
 
 def _count_rows(account: Account, ledger: Ledger) -> None:

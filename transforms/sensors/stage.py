@@ -271,7 +271,7 @@ class GatherSeries(Regroup):
         for number, series in enumerate(sorted(found)):
             own_size = _size_of(found[series].ranges)
             if planned and size + own_size > target:
-                yield as_source(planned, list(ranges.values()))
+                yield as_source(planned, list(ranges.values()), self.removed_path)
                 planned, ranges, size = [], {}, 0
             taken = self._taken.get(_key_of(series), [])
             planned.append(PlannedSeries(number, series, places.get(series), taken))
@@ -279,7 +279,7 @@ class GatherSeries(Regroup):
             for own in found[series].ranges:
                 ranges[own.path] = ranges.get(own.path, own)._replace(stop=own.stop)
         if planned:
-            yield as_source(planned, list(ranges.values()))
+            yield as_source(planned, list(ranges.values()), self.removed_path)
 
 
 def _key_of(series: Series) -> tuple[Any, ...]:

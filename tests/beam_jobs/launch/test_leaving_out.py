@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardmill
-from beam_jobs import Audio, Feature, JobError, Schema, Sensors, Sentinel2, UsageError
+from beam_jobs import Audio, Feature, Har, JobError, Schema, Sensors, Sentinel2, UsageError
 from beam_jobs.cli import main
 from beam_jobs.output import removed_list
 from beam_jobs.output.folder import OutputFolder, commit_edit, editing
@@ -111,6 +111,35 @@ def test_a_rebuild_does_not_warn_of_dropping_a_removed_runs_files(out, two_night
     assert "drops" not in notices()
 
 
+def test_a_removed_run_that_is_restored_no_longer_stays_out(out, two_nights):
+    def rebuilt():
+        both = [two_nights / "first", two_nights / "second.tar"]
+        return NamedWords(input=both, output=out, overwrite=True, seed=1, dry_run=True).run().read
+
+    NamedWords(input=two_nights / "second.tar", output=out, append=True, keep_versions=5).run()
+    assert main(["remove", str(out), "--run", "2"]) == 0
+    removal = shardmill.read_manifest(out).version
+    assert rebuilt() == 3
+    for version, count in ((removal - 1, 6), (removal, 3), (1, 3)):
+        assert main(["restore", str(out), str(version)]) == 0
+        assert rebuilt() == count
+    assert main(["verify", str(out)]) == 0
+
+
+def test_a_removed_runs_file_may_be_corrected_in_its_place(out, tmp_path):
+    def append(text):
+        write_files(tmp_path / "in", {"train/cat/today.txt": text})
+        return NamedWords(input=tmp_path / "in", output=out, append=True).run()
+
+    append("wrong\n")
+    assert main(["remove", str(out), "--run", "3"]) == 0
+    assert append("wrong\n").status == "unchanged"
+    append("right\n")
+    assert words(out) == ["a", "b", "c", "c", "d", "e", "right"]
+    with pytest.raises(JobError, match=r"today\.txt.*changed"):
+        append("later\n")
+
+
 def test_a_removed_group_gets_no_fold(out, two_nights):
     list_as_removed(out, groups=["group3"])  # that of b
     options = {"overwrite": True, "folds": "groups", "dry_run": True}
@@ -168,6 +197,18 @@ def test_a_removed_clip_stays_out_when_its_path_changes(tmp_path):
     assert (summary.written, summary.notes[FILES_LEFT_OUT]) == (1, 1)
 
 
+@pytest.mark.parametrize("job_class", [Audio, Har])
+def test_files_that_share_an_id_get_a_notice_whose_advice_works(tmp_path, job_class):
+    name, content = (
+        ("dog/1.wav", clip(tone(300, 0.2))) if job_class is Audio else ("train/1.csv", "1\n")
+    )
+    write_files(tmp_path, {f"in/{night}/{name}": content for night in "ab"})
+    nights = [tmp_path / "in/a", tmp_path / "in/b"]
+    [notice] = job_class(input=nights, output=tmp_path / "out").plan().notices
+    assert f"{nights[0] / name} and {nights[1] / name} are both {name}" in notice
+    assert not job_class(input=tmp_path / "in", output=tmp_path / "out").plan().notices
+
+
 def test_the_rows_of_removed_series_and_groups_count_as_skipped(tmp_path):
     lengths = {"ann_walk": 10, "ann_sit": 20, "bob_walk": 40, "eve_walk": 80}
     logs = {f"{name}.csv": "x\n" + "1\n2\n" * (count // 2) for name, count in lengths.items()}
@@ -179,6 +220,23 @@ def test_the_rows_of_removed_series_and_groups_count_as_skipped(tmp_path):
     summary = Sensors(overwrite=True, seed=1, dry_run=True, **options).run()
     assert (summary.read, summary.written, summary.notes[SKIPPED]) == (150, 100, 50)
     assert [(own["group"], own["windows"]) for own in summary.series] == [("ann", 2), ("eve", 8)]
+
+
+def test_a_removed_series_stays_out_when_its_path_changes(tmp_path):
+    logs = {
+        f"{name}.csv": "".join(f"{step},{step * factor}\n" for step in range(0, 2000, 100))
+        for name, factor in (("n1/gone", 1), ("n1/twin", 2), ("n1/kept", 2), ("n2/new", 3))
+    }
+    write_files(tmp_path, logs)
+    options = {"sensor": "a=2", "columns": "time=1", "time_unit": "ms", "rate": 10, "window": 1}
+    options |= {"output": tmp_path / "out"}
+    Sensors(input=tmp_path / "n1", **options).run()
+    assert main(["remove", str(tmp_path / "out"), "--id", "gone"]) == 0
+    assert main(["remove", str(tmp_path / "out"), "--id", "twin"]) == 0
+    summary = Sensors(input=[tmp_path / "n1", tmp_path / "n2"], overwrite=True, **options).run()
+    names = {series["series"] for series in summary.series}
+    assert names - {"n1/twin"} == {"n1/kept", "n2/new"}  # A copy of what stays is not recognized.
+    assert summary.notes[SKIPPED] == 20
 
 
 def test_the_location_of_a_removed_run_stays_out_of_a_rebuild(tmp_path):

@@ -130,12 +130,13 @@ class DataSet:
         versions: Every version that there has been, by number. Version 0 is the empty folder.
         kept: The numbers of the versions that must still open.
         removed: The words and the groups that must stay out.
+        removed_in: What `removed` was in each version, by number.
         purged: The words that no version and no shard on the disk may hold.
     """
 
     def __init__(self, out):
         self.out, self.versions, self.kept, self.keep = out, {0: Version()}, [], 1
-        self.removed, self.purged = set(), set()
+        self.removed, self.removed_in, self.purged = set(), {}, set()
 
     @property
     def number(self):
@@ -154,6 +155,7 @@ class DataSet:
 
     def commit(self, version):
         self.versions[self.number + 1] = version
+        self.removed_in[self.number] = set(self.removed)
         self.kept = [n for n in (*self.kept, self.number) if n > self.number - self.keep]
 
     def run(self, source, found, flag, keep, moment=None):
@@ -211,8 +213,8 @@ class DataSet:
             assert status != 0  # a data set is never empty
         elif status is not None or self.has_committed():
             assert not status
-            self.commit(self.current.without(gone))
             self.removed |= {word for word, _ in gone} if by == "run" else {name}
+            self.commit(self.current.without(gone))
             if by != "run":
                 self.kept = [self.number]
                 self.purged |= {word for word, _ in gone}
@@ -238,6 +240,7 @@ class DataSet:
         status = self.command("restore", number, moment=moment)
         if self.has_committed():
             assert not status
+            self.removed = self.removed - {*self.versions[number].words} | self.removed_in[number]
             self.commit(self.versions[number])
         elif status == 0:
             assert self.current is self.versions[number]
