@@ -54,7 +54,7 @@ def plan_input(
             object.__setattr__(job, "_removed", removed)
     with read_failures.checked():
         plan = job.final_plan()
-    notices = list(plan.notices)
+    notices, warnings = list(plan.notices), list(plan.warnings)
 
     sources, second_paths = listing.without_second_paths(plan.sources)
     if second_paths:
@@ -88,6 +88,7 @@ def plan_input(
         all_side_files.append(reference.transform_file(taken_from))
         schema, about_classes = reference.with_class_order(schema, taken_from)
         notices += about_classes
+        warnings += reference.other_label_warnings(schema, taken_from)
     elif settings.sample and schema.labels_are_names and not schema.classes:
         notices.append(
             "--sample: only the classes that it draws are numbered. To have the numbers of a full "
@@ -100,6 +101,7 @@ def plan_input(
         side_files=all_side_files,
         unused=unused,
         notices=notices,
+        warnings=warnings,
     )
 
 

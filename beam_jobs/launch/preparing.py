@@ -276,8 +276,9 @@ def _baseline(
             "preprocessing_fn are not known. A rebuild records them."
         )
     old_classes, classes = taken_from["classes"] or [], list(schema.classes or schema.first_classes)
-    if settings.job_name != taken_from["job"] or classes[: len(old_classes)] != old_classes:
-        return dataclasses.replace(baseline, label_shares={})  # its labels mean other classes
+    has_same_labels = reference.has_label(schema) and classes[: len(old_classes)] == old_classes
+    if settings.job_name != taken_from["job"] or not has_same_labels:
+        return dataclasses.replace(baseline, label_shares={})  # the labels cannot be compared
     return baseline
 
 

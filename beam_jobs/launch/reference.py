@@ -1,7 +1,7 @@
 """The reference: the data set whose statistics a run takes, by `--transform-from` or `--append`."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from beam_jobs.launch.settings import Settings
 from beam_jobs.output.folder import OutputFolder, transform_files
@@ -9,6 +9,7 @@ from schemas import step_outputs
 from schemas.dataset import Schema
 from schemas.errors import JobError, UsageError, first_few
 from schemas.shared_options import SharedOptions
+from schemas.warnings import DataWarning
 from shardmill.format.features import Feature
 from shardmill.format.manifest import Manifest
 from transforms.analyze.analysis import StagedTransform, Statistics, percentiles_to_find
@@ -55,6 +56,27 @@ def with_class_order(schema: Schema, reference: Manifest) -> tuple[Schema, list[
         difference = f"{first_few(schema.classes)}, not {first_few(old)}"
         return schema, [f"the labels are not those of {reference.folder}: {difference}"]
     return schema, []
+
+
+def has_label(schema: Schema) -> bool:
+    """Tells whether the records of any split have a label."""
+    return any(feature.label for group in schema.groups.values() for feature in group.values())
+
+
+def other_label_warnings(schema: Schema, reference: Manifest) -> Iterator[DataWarning]:
+    """Warns if a label stands for another class id than in the reference, which spoils a map."""
+    ids, old_ids = schema.class_ids or (), list(classes_by_id(reference))
+    if not reference["classes"] and has_label(Schema.from_json(reference["schema"])):
+        old_ids = list(range(len(ids)))  # Without a list of classes, each label is its own id.
+    for label, (new, old) in enumerate(zip(ids, old_ids)):
+        if new != old:
+            message = (
+                f"the label {label} stands for the class id {new} here, and for {old} in "
+                f"{reference.folder}. So the predictions of a model that was trained there would "
+                "be drawn as other classes. Give --classes a list in that data set's order."
+            )
+            yield DataWarning("other_labels", message)
+            return
 
 
 def transform_fits(settings: Settings, schema: Schema, reference: Manifest) -> bool:

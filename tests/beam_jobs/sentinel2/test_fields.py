@@ -118,3 +118,25 @@ def test_a_data_set_for_mapping_keeps_the_labels_that_the_model_has_learned(
     assert len(run("labelled", mapped, append=True)) == 2
     manifest = shardmill.read_manifest(tmp_path / "labelled")
     assert (manifest["classes"], manifest["class_ids"]) == (classes, ids)
+
+
+def test_other_labels_than_the_models_get_a_warning_and_no_labels_get_none(tmp_path):
+    write_scene(tmp_path / "in/20200101", 0)
+    shapes = [box(0, 0, 24, 48), box(24, 0, 48, 48)]
+    fields = write_polygons(tmp_path / "f.gpkg", shapes, [0, 1])
+    labelled = {"label_polygons": fields, "label_field": "crop"}
+    options = {"input": tmp_path / "in", "offset": ["0"], "tile_size": 6, "workers": 1}
+    Sentinel2(output=tmp_path / "trained", **labelled, **options).run()
+
+    def codes(name, classes=None, **more):
+        if classes:
+            (tmp_path / "classes.txt").write_text(classes)
+            more |= {"classes": tmp_path / "classes.txt", "dry_run": True, **labelled}
+        job = Sentinel2(
+            output=tmp_path / name, transform_from=tmp_path / "trained", **options, **more
+        )
+        return [warning["code"] for warning in job.run().warnings]
+
+    assert codes("bare") == []
+    assert codes("same", "0|rye\n1|oats\n") == []
+    assert codes("swapped", "1|oats\n0|rye\n") == ["other_labels"]
