@@ -43,8 +43,8 @@ class Summary:
             differently, which says how.
         series: For `sensors`, a description of each series that the run read. It has the `group`,
             the name `series`, the `split`, the numbers of `rows` and `windows`, the times
-            `start_ns` and `end_ns`, a `digest` of its rows, and `rates`, which has each sensor's
-            measured rate in Hz.
+            `start_ns` and `end_ns`, and `rates`, which has each sensor's measured rate in Hz. A
+            series that no column names also has the `digests` of its logs.
     """
 
     status: str

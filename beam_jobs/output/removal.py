@@ -311,10 +311,8 @@ class _Edit:
         keys: dict[bool, set[str]] = {False: set(), True: set()}
         for run in self._manifest.runs:
             for series in run.get("series", ()):
-                if "digest" in series:
-                    keys[self._stays(series)].add(
-                        removed.series_key(series["group"], series["digest"])
-                    )
+                own = removed.series_keys(series.get("group", ""), series.get("digests", ()))
+                keys[self._stays(series)].update(own)
         return keys[False] - keys[True]
 
     # The new manifest

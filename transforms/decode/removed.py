@@ -41,9 +41,9 @@ def undigested_keys(path: str, size: int, modified: float) -> list[str]:
     return [key("time", path.rpartition("/")[2], size, float(modified)), key("path", path, size)]
 
 
-def series_key(group: str, digest: str) -> str:
-    """Returns the key that finds a sensor's series by its rows, whatever its name is."""
-    return key("series", group, digest)
+def series_keys(group: str, digests: Iterable[str]) -> list[str]:
+    """Returns the keys that find a sensor's series by the digests of its logs, under any name."""
+    return [key("series", group, digest) for digest in digests]
 
 
 @dataclasses.dataclass(frozen=True)

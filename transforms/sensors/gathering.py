@@ -67,14 +67,17 @@ class FoundSeries:
         streams: The numbers of the streams that have rows of it.
         labels: How many of its rows have each class or dropped label.
         num_rows: How many rows it has.
+        paths: The logs that have rows of it.
     """
 
     ranges: list[Range] = dataclasses.field(default_factory=list)
     streams: set[int] = dataclasses.field(default_factory=set)
     labels: Counter[str] = dataclasses.field(default_factory=Counter)
     num_rows: int = 0
+    paths: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, later: "FoundSeries") -> None:
+        self.paths |= later.paths
         self.num_rows += later.num_rows
         self.ranges += later.ranges
         self.streams |= later.streams
@@ -257,6 +260,7 @@ class Gatherer:
     def _hold(self, part: Part) -> None:
         found = self._gathered.series.setdefault(part.series, FoundSeries())
         found.streams.add(part.stream)
+        found.paths.add(part.file[1])
         found.num_rows += len(part.times)
         if part.labels is not None:
             for name, count in zip(part.label_names, np.bincount(part.labels).tolist()):

@@ -5,17 +5,16 @@ were one sensor with all their channels. So each row is sorted once and is count
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from schemas.dataset import Schema
 from schemas.errors import JobError
 from schemas.sensors import Sensor, Series
 from schemas.warnings import DataWarning
-from transforms.decode import removed
 from transforms.decode.decoder import Batch
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
@@ -58,26 +57,21 @@ class PlannedSeries:
         number: The series' position among all series of the run.
         place: Where its windows go. It is None for a series that cannot have any.
         taken: The first and last times of the windows that earlier runs have cut from this series.
+        digests: The digests of its logs, if their paths give it its name.
     """
 
     number: int
     series: Series
     place: Place | None
     taken: Sequence[Sequence[int]]
+    digests: Sequence[str]
 
 
-def as_source(
-    planned: Sequence[PlannedSeries], ranges: Sequence[Range], removed_path: str | None
-) -> Source:
-    """Returns the source that stands for some series, whose rows are in these staged ranges.
-
-    Args:
-        removed_path: The staged list of what was removed from the data set, if there is one.
-    """
-    entries = [[own.number, own.series, own.place, own.taken] for own in planned]
+def as_source(planned: Sequence[PlannedSeries], ranges: Sequence[Range]) -> Source:
+    """Returns the source that stands for some series, whose rows are in these staged ranges."""
+    entries = [[own.number, own.series, own.place, own.taken, own.digests] for own in planned]
     name, size = f"the series {planned[0].series}", sum(own.stop - own.start for own in ranges)
-    details = {"series": entries, "ranges": ranges, "removed": removed_path}
-    return Source(name, name, size, details=details)
+    return Source(name, name, size, details={"series": entries, "ranges": ranges})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,26 +95,13 @@ class SeriesCutter:
         parts: dict[Series, list[Part]] = {}
         for part in read_parts(Range(*entry) for entry in source.details["ranges"]):
             parts.setdefault(part.series, []).append(part)
-        left_out = removed.load(source.details["removed"])
-        for number, key, place, taken in source.details["series"]:
+        for number, key, place, taken, digests in source.details["series"]:
             series = Series.from_json(key)
-            planned = PlannedSeries(number, series, place and Place(*place), taken)
-            rows, names = self._rows_of(parts.pop(series))
-            # A series that is named by its path has another id once its log has moved.
-            digest = _digest_of(rows.values())
-            if left_out.has_any(removed.series_key(series.group, digest)):
-                count = sum(len(own.times) for own in rows.values())
-                ledger.read(count)
-                ledger.skip(removed.SKIPPED, count)
-                continue
-            dropped = tuple(code for code, name in enumerate(names) if name in self.drop_labels)
-            cut = cut_series(rows, dataclasses.replace(self.cutting, dropped=dropped))
-            del rows  # The cut has sorted copies, and a long series is large.
-            yield from self._batches_of(planned, digest, cut, names, schema, ledger)
-            del cut
+            planned = PlannedSeries(number, series, place and Place(*place), taken, digests)
+            yield from self._batches_of(planned, *self._cut(parts.pop(series)), schema, ledger)
 
-    def _rows_of(self, parts: list[Part]) -> tuple[dict[str, SensorRows], list[str]]:
-        """Returns the rows of each stream and the name of each label code. It empties `parts`."""
+    def _cut(self, parts: list[Part]) -> tuple[CutSeries, list[str]]:
+        """Returns a series' windows and the name of each label code. It empties `parts`."""
         parts.sort(key=lambda part: (part.file, part.position))
         names = sorted({name for part in parts for name in part.label_names})
         codes = {name: code for code, name in enumerate(names)}
@@ -129,7 +110,8 @@ class SeriesCutter:
             for number, sensors in enumerate(self.streams)
         }
         parts.clear()  # A long series should not be in memory twice while it is cut.
-        return rows, names
+        dropped = tuple(code for name, code in codes.items() if name in self.drop_labels)
+        return cut_series(rows, dataclasses.replace(self.cutting, dropped=dropped)), names
 
     def _joined(
         self, parts: Sequence[Part], sensors: Sequence[Sensor], codes: Mapping[str, int]
@@ -163,7 +145,6 @@ class SeriesCutter:
     def _batches_of(
         self,
         planned: PlannedSeries,
-        digest: str,
         cut: CutSeries,
         label_names: Sequence[str],
         schema: Schema,
@@ -174,8 +155,7 @@ class SeriesCutter:
             _count_rows(account, ledger)
         if any(self._has_coarse_times(account) for account in accounts):
             ledger.warn(_COARSE_TIMES, Source(str(series), str(series), 0))
-        description = self._described(series, accounts)
-        description |= {"digest": digest, "windows": cut.window_count}
+        description = self._described(planned, cut)
         if cut.window_count:
             assert planned.place
             split, fold = planned.place
@@ -212,19 +192,21 @@ class SeriesCutter:
                 columns[sensor.name] = np.ascontiguousarray(own)
         return columns | {"start_ns": windows.start_ns}
 
-    def _described(self, series: Series, accounts: Sequence[Account]) -> dict[str, Any]:
-        rates = {
-            sensor.name: float(f"{account.measured_rate:.6g}")
-            for sensors, account in zip(self.streams, accounts, strict=True)
-            for sensor in sensors
-            if account.measured_rate
-        }
+    def _described(self, planned: PlannedSeries, cut: CutSeries) -> dict[str, Any]:
+        series, rates = planned.series, {}
+        for sensors, stream in zip(self.streams, cut.accounts, strict=True):
+            ends = itertools.accumulate(len(sensor.columns) for sensor in sensors)
+            for sensor, end in zip(sensors, ends, strict=True):
+                if rate := cut.measured_rate(stream, slice(end - len(sensor.columns), end)):
+                    rates[sensor.name] = float(f"{rate:.6g}")
         return {
             "group": series.group,
             "series": series.name,
             **({"fields": dict(series.fields)} if series.fields else {}),
-            "rows": sum(account.rows for account in accounts),
+            **({"digests": list(planned.digests)} if planned.digests else {}),
+            "rows": sum(account.rows for account in cut.accounts.values()),
             "rates": rates,
+            "windows": cut.window_count,
         }
 
     def _check_is_new(self, planned: PlannedSeries, starts: np.ndarray) -> None:
@@ -238,15 +220,6 @@ class SeriesCutter:
                     "rows, take them out. If they are another recording, give it a series name of "
                     "its own."
                 )
-
-
-def _digest_of(streams: Iterable[SensorRows]) -> str:
-    """Returns a hash of a series' times and values."""
-    digest = xxhash.xxh3_64()
-    for rows in streams:
-        digest.update(rows.times.data)
-        digest.update(rows.values.ravel().data)
-    return digest.hexdigest()
 
 
 def _count_rows(account: Account, ledger: Ledger) -> None:

@@ -24,7 +24,15 @@ from schemas.warnings import DataWarning
 from shardmill import storage
 from transforms.decode import removed, sampling
 from transforms.decode.regrouping import Regroup
-from transforms.decode.tally import MAX_EXAMPLES, FileParts, Planned, Tally, UnitFile
+from transforms.decode.tally import (
+    MAX_EXAMPLES,
+    FilePart,
+    FileParts,
+    Planned,
+    Tally,
+    UnitFile,
+    WholeFile,
+)
 from transforms.io.ledger import Ledger, Origin
 from transforms.io.sources import Source
 from transforms.io.units import Unit, unit_size
@@ -89,7 +97,8 @@ class GatherSeries(Regroup):
             for series, own in result.series.items():
                 found.setdefault(series, FoundSeries()).add(own)
         schema = state.schema.load()
-        for series in self._removed_among(list(found), schema):
+        digests = self._digests_of_logs(found, results)
+        for series in self._removed_among(digests, schema):
             num_rows = found.pop(series).num_rows
             tally.read += num_rows
             tally.skipped[removed.SKIPPED] += num_rows
@@ -104,7 +113,7 @@ class GatherSeries(Regroup):
         tally.seen[NOTICES] = Counter(notices)
         for warning in self._warnings(labels):
             tally.findings.add(warning)
-        return self.replanned(state, list(self._sources(found, places)), schema, tally)
+        return self.replanned(state, list(self._sources(found, places, digests)), schema, tally)
 
     def for_dry_run(self, units: Sequence[Unit]) -> tuple["GatherSeries", list[Unit]]:
         """Takes the start of each stream, because that is where their rows are sure to meet."""
@@ -144,13 +153,37 @@ class GatherSeries(Regroup):
         self.reject_limit.enforce(dataclasses.replace(tally, read=num_rows, stopped=stopped))
         return tally
 
-    def _removed_among(self, found: Sequence[Series], schema: Schema) -> list[Series]:
-        """Returns the series whose id or group was removed from the data set."""
-        names = RecordNames.of(schema, "train")
+    def _digests_of_logs(
+        self, found: Mapping[Series, FoundSeries], results: Sequence[Gathered]
+    ) -> dict[Series, list[str]]:
+        """Returns the digests of each series' logs, unless a column names the series.
+
+        A series that its path names has another id once its log has moved. The digests then still
+        show that it was removed.
+        """
+        parts: dict[str, list[FilePart]] = {}
+        if "series" not in self.options.columns:
+            for piece in (piece for result in results for piece in result.pieces):
+                parts.setdefault(piece.file.path, []).append(piece.file)
+        of_log = {path: WholeFile.of(own).digest for path, own in parts.items()}
+        return {
+            series: sorted(filter(None, map(of_log.get, own.paths)))
+            for series, own in found.items()
+        }
+
+    def _removed_among(self, digests: Mapping[Series, list[str]], schema: Schema) -> list[Series]:
+        """Returns the series that were removed from the data set, by id, by group or by log."""
+        found, names = list(digests), RecordNames.of(schema, "train")
         texts = [dict(own.fields) | {"series": own.name, "group": own.group} for own in found]
         features = (*names.id_features, *names.group_features)
         columns = {name: [own[name] for own in texts] for name in features}
-        return [found[row] for row in removed.load(self.removed_path).rows_among(columns, names)]
+        left_out = removed.load(self.removed_path)
+        rows = left_out.rows_among(columns, names)
+        return [
+            series
+            for row, series in enumerate(found)
+            if row in rows or left_out.has_any(*removed.series_keys(series.group, digests[series]))
+        ]
 
     # The checks of the whole input
 
@@ -261,7 +294,10 @@ class GatherSeries(Regroup):
         return taken
 
     def _sources(
-        self, found: Mapping[Series, FoundSeries], places: Mapping[Series, Place]
+        self,
+        found: Mapping[Series, FoundSeries],
+        places: Mapping[Series, Place],
+        digests: Mapping[Series, list[str]],
     ) -> Iterator[Source]:
         """Yields sources of neighbouring series, each of which needs one range of a staged file."""
         target = unit_size(sum(_size_of(own.ranges) for own in found.values()))
@@ -271,15 +307,17 @@ class GatherSeries(Regroup):
         for number, series in enumerate(sorted(found)):
             own_size = _size_of(found[series].ranges)
             if planned and size + own_size > target:
-                yield as_source(planned, list(ranges.values()), self.removed_path)
+                yield as_source(planned, list(ranges.values()))
                 planned, ranges, size = [], {}, 0
             taken = self._taken.get(_key_of(series), [])
-            planned.append(PlannedSeries(number, series, places.get(series), taken))
+            planned.append(
+                PlannedSeries(number, series, places.get(series), taken, digests[series])
+            )
             size += own_size
             for own in found[series].ranges:
                 ranges[own.path] = ranges.get(own.path, own)._replace(stop=own.stop)
         if planned:
-            yield as_source(planned, list(ranges.values()), self.removed_path)
+            yield as_source(planned, list(ranges.values()))
 
 
 def _key_of(series: Series) -> tuple[Any, ...]:

@@ -235,6 +235,14 @@ class CutSeries:
         """How many windows `batches` yields in all."""
         return sum(int(pair.window_counts.sum()) for pair in self._pairs)
 
+    def measured_rate(self, name: str, channels: slice) -> float | None:
+        """Returns the rate of the rows that have a sample in some of a sensor's channels."""
+        sensor = self._sensors[name]
+        values = sensor.values[:, channels]
+        if values.shape == sensor.values.shape:
+            return self.accounts[name].measured_rate
+        return measured_rate(sensor, left_out=_without_samples(values))
+
     def batches(self, batch_values: int = _BATCH_VALUES) -> Iterator[Windows]:
         """Yields the windows by recording and then by time, about `batch_values` values at once."""
         channels = sum(sensor.values.shape[1] for sensor in self._sensors.values())
@@ -489,6 +497,14 @@ def _rows_of_pair(times: Ints, pair: _Pair, cutting: Cutting) -> tuple[Mask, Mas
     return in_stretches, before_tails, in_windows
 
 
+def _without_samples(values: Values) -> Mask:
+    """Marks the rows in which all channels are missing."""
+    is_empty = np.ones(len(values), bool)
+    for channel in values.T:
+        is_empty &= ~np.isfinite(channel)
+    return is_empty
+
+
 def _account(
     name: str, sensor: Recordings, own: _Ranges, paired: Ints, pairs: list[_Pair], cutting: Cutting
 ) -> Account:
@@ -501,9 +517,7 @@ def _account(
         in_stretches[rows], before_tails[rows], in_windows[rows] = marks
     unpaired = ~_within(count, sensor.bounds[paired], sensor.bounds[paired + 1])
     uncovered = _within(count, own.first, own.last + 1) & ~in_stretches
-    no_values = np.ones(count, bool)
-    for channel in sensor.values.T:
-        no_values &= ~np.isfinite(channel)
+    no_values = _without_samples(sensor.values)
 
     undecided = np.ones(count, bool)
 

@@ -233,6 +233,7 @@ def test_a_removed_series_stays_out_when_its_path_changes(tmp_path):
     Sensors(input=tmp_path / "n1", **options).run()
     assert main(["remove", str(tmp_path / "out"), "--id", "gone"]) == 0
     assert main(["remove", str(tmp_path / "out"), "--id", "twin"]) == 0
+    options["sensor"] = "both=2,1"
     summary = Sensors(input=[tmp_path / "n1", tmp_path / "n2"], overwrite=True, **options).run()
     names = {series["series"] for series in summary.series}
     assert names - {"n1/twin"} == {"n1/kept", "n2/new"}  # A copy of what stays is not recognized.

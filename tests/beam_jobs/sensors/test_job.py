@@ -246,6 +246,18 @@ def test_every_row_is_counted_once_although_two_sensors_share_it(tmp_path):
     assert "ann/d: a 10 Hz, b 10 Hz; 7 windows" in str(summary)
 
 
+@pytest.mark.parametrize("slow", [range(5, 4000, 100), range(0, 4000, 100)])
+def test_sensors_that_were_merged_into_one_log_have_their_own_rates(tmp_path, slow):
+    fast = range(0, 4000, 20)
+    lines = [
+        f"{t},{'1,2' if t in fast else ','},{3 if t in slow else ''}\n"
+        for t in sorted({*fast, *slow})
+    ]
+    (tmp_path / "log.csv").write_text("".join(["t,x,y,g\n", *lines]))
+    [series] = dry_run(tmp_path, "time=t", sensor=["acc=x,y", "gyro=g"]).series
+    assert series["rates"] == {"acc": 50, "gyro": 10}
+
+
 def test_the_printed_summary_of_many_series_is_short():
     series = [{"series": str(n), "rates": {"acc": 50 + n}, "windows": 1} for n in range(5000)]
     lines = str(Summary("written", "sensors", "out", series=series)).splitlines()

@@ -127,7 +127,7 @@ def test_a_rate_that_is_no_whole_number_of_nanoseconds_does_not_drift():
     assert cut.accounts["a"].measured_rate == pytest.approx(30)
 
 
-def test_sensors_that_share_a_log_have_their_own_rates():
+def test_rows_without_samples_do_not_count_for_the_rate():
     fast, slow = ticks(0, 3000, 20), ticks(5, 3000, 100)
     times = np.tile(sorted(fast + slow), 2)  # The clock goes back, so there are two recordings.
     own_times = {"fast": fast, "slow": slow, "dead": []}
