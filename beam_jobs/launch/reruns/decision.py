@@ -217,8 +217,9 @@ def decide(
 
 
 def _emptied_runs(previous: Manifest) -> set[int]:
-    """Returns the runs, counted from 0, that have no records left."""
-    return {number for number, run in enumerate(previous.runs) if not num_records(run)}
+    """Returns the runs, counted from 0, from which `remove` has taken all records."""
+    runs = enumerate(previous.runs)
+    return {number for number, run in runs if run.get("removed") and not num_records(run)}
 
 
 def _check_indexes(previous: Manifest, state: RerunState) -> None:
