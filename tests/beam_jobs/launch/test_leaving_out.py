@@ -231,9 +231,8 @@ def test_a_removed_series_stays_out_when_its_path_changes(tmp_path):
     options = {"sensor": "a=2", "columns": "time=1", "time_unit": "ms", "rate": 10, "window": 1}
     options |= {"output": tmp_path / "out"}
     Sensors(input=tmp_path / "n1", **options).run()
-    assert main(["remove", str(tmp_path / "out"), "--id", "gone"]) == 0
-    assert main(["remove", str(tmp_path / "out"), "--id", "twin"]) == 0
-    options["sensor"] = "both=2,1"
+    assert main(["remove", str(tmp_path / "out"), "--id", "gone", "twin"]) == 0
+    options |= {"sensor": "both=2,1", "dry_run": True}
     summary = Sensors(input=[tmp_path / "n1", tmp_path / "n2"], overwrite=True, **options).run()
     names = {series["series"] for series in summary.series}
     assert names - {"n1/twin"} == {"n1/kept", "n2/new"}  # A copy of what stays is not recognized.
