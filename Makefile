@@ -14,7 +14,8 @@ COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 \
 SIZE ?= quick
 CASES ?=
 CLUSTER_TESTS := $(addprefix tests/beam_jobs/runners/,test_dask_faults.py test_portable.py test_dataflow.py \
-	test_object_stores.py) tests/beam_jobs/stores
+	test_object_stores.py test_dask_trouble.py test_no_shared_disk.py remote) tests/beam_jobs/stores
+CRASH_TESTS := tests/beam_jobs/output/test_faults.py
 BEAM := $(shell sed -n 's/^apache-beam==//p' requirements.txt)
 PRISM := .prism/$(BEAM)/prism
 CONDA ?= micromamba
@@ -30,8 +31,8 @@ NO_PYTHON = shardmill needs Python 3.11, 3.12 or 3.13 with its venv module (on D
 	the package python3-venv). These commands were tried: $(PYTHON). Install such a Python, or \
 	name one with PYTHON=/path/to/python
 
-.PHONY: check demo docs prism test test-cluster test-docs test-faults test-flink test-full-install test-hosts \
-	test-install test-interop test-loaders test-prism lint bench requirements
+.PHONY: check demo docs prism test test-cluster test-crashes test-docs test-faults test-flink test-full-install \
+	test-hosts test-install test-interop test-loaders test-prism lint bench requirements
 
 demo: $(VENV)/.installed
 	$(BIN)/shardmill demo
@@ -40,10 +41,13 @@ check: lint
 	$(BIN)/pytest -n 2 --dist loadfile --quick -rfE $(addprefix --ignore ,$(CLUSTER_TESTS))
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore ,$(CLUSTER_TESTS))
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore ,$(CLUSTER_TESTS) $(CRASH_TESTS))
 
 test-cluster: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile $(CLUSTER_TESTS)
+
+test-crashes: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 $(CRASH_TESTS)
 
 docs: $(VENV)/.dev-installed
 	$(BIN)/python docs/generate.py
@@ -55,7 +59,7 @@ test-docs: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 tests/docs
 
 test-faults: $(VENV)/.dev-installed
-	$(BIN)/pytest tests/beam_jobs/output/test_faults.py --kills 50
+	$(BIN)/pytest $(CRASH_TESTS) --kills 50
 	$(BIN)/pytest -n 2 tests/beam_jobs/launch/test_model.py --steps 1000
 	$(BIN)/pytest -n 2 tests/beam_jobs/stores/test_sweep.py --requests all
 

@@ -19,7 +19,7 @@ _POPEN = subprocess.Popen.__init__
 
 
 def skip():
-    pytest.skip("slow: `make test` runs it")
+    pytest.skip("slow: `make test` or `make test-crashes` runs it")
 
 
 def skipping(function):
