@@ -18,7 +18,7 @@ from beam_jobs.review.quality_checks import with_warnings
 from schemas.errors import JobError, UsageError
 from shardmill import storage
 from shardmill.commands import process
-from shardmill.commands.runs import num_records
+from shardmill.commands.runs import is_emptied, num_records
 from shardmill.errors import VersionError
 from shardmill.format import provenance, versions
 from shardmill.format.manifest import Manifest
@@ -158,7 +158,7 @@ def _why_no_rollback(manifest: Manifest) -> str | None:
         return (
             "format 1 does not tell its runs apart" if is_unknown else "it has only its first run"
         )
-    if last.get("removed") and not num_records(last):
+    if is_emptied(last):
         return (
             f"the last one, run {number}, is removed already. To take out an earlier run, use "
             "`shardmill remove --run N`"

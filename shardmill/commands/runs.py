@@ -20,6 +20,11 @@ def num_records(run: Run) -> int:
     return sum(split["num_records"] for split in run["splits"].values())
 
 
+def is_emptied(run: Run) -> bool:
+    """Tells whether `shardmill remove` has taken all of the run's records."""
+    return bool(run.get("removed")) and not num_records(run)
+
+
 def time_text(run: Run) -> str:
     """Returns the run's time, such as `2026-01-01 02:00:00 UTC`, or `unknown`."""
     if not run["time"]:

@@ -187,18 +187,16 @@ class SeriesCutter:
         if windows.labels is not None:
             columns["label"] = [names[code] for code in windows.labels.tolist()]
         for sensors, values in zip(self.streams, windows.values.values(), strict=True):
-            ends = np.cumsum([len(sensor.columns) for sensor in sensors])
-            for sensor, own in zip(sensors, np.split(values, ends[:-1], axis=2), strict=True):
-                columns[sensor.name] = np.ascontiguousarray(own)
+            for name, channels in _channels_by_sensor(sensors).items():
+                columns[name] = np.ascontiguousarray(values[:, :, channels])
         return columns | {"start_ns": windows.start_ns}
 
     def _described(self, planned: PlannedSeries, cut: CutSeries) -> dict[str, Any]:
         series, rates = planned.series, {}
         for sensors, stream in zip(self.streams, cut.accounts, strict=True):
-            ends = itertools.accumulate(len(sensor.columns) for sensor in sensors)
-            for sensor, end in zip(sensors, ends, strict=True):
-                if rate := cut.measured_rate(stream, slice(end - len(sensor.columns), end)):
-                    rates[sensor.name] = float(f"{rate:.6g}")
+            for name, channels in _channels_by_sensor(sensors).items():
+                if rate := cut.measured_rate(stream, channels):
+                    rates[name] = float(f"{rate:.6g}")
         return {
             "group": series.group,
             "series": series.name,
@@ -220,6 +218,12 @@ class SeriesCutter:
                     "rows, take them out. If they are another recording, give it a series name of "
                     "its own."
                 )
+
+
+def _channels_by_sensor(stream: Sequence[Sensor]) -> dict[str, slice]:
+    """Returns which of a stream's channels belong to each of its sensors, by the sensor's name."""
+    bounds = [0, *itertools.accumulate(len(sensor.columns) for sensor in stream)]
+    return {sensor.name: slice(*bounds[at : at + 2]) for at, sensor in enumerate(stream)}
 
 
 def _count_rows(account: Account, ledger: Ledger) -> None:

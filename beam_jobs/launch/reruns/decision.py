@@ -17,7 +17,7 @@ from beam_jobs.output.input_lists import InputFile
 from schemas.dataset import Schema
 from schemas.errors import REBUILD_CAUTION, JobError, UsageError, counted, first_few
 from schemas.options import flag, split_and_path
-from shardmill.commands.runs import num_records
+from shardmill.commands.runs import is_emptied
 from shardmill.format.manifest import Manifest
 from transforms.decode.decoder import Plan
 from transforms.io.packed.known_members import Member, changed_input, content_key, look_alike
@@ -218,8 +218,7 @@ def decide(
 
 def _emptied_runs(previous: Manifest) -> set[int]:
     """Returns the runs, counted from 0, from which `remove` has taken all records."""
-    runs = enumerate(previous.runs)
-    return {number for number, run in runs if run.get("removed") and not num_records(run)}
+    return {number for number, run in enumerate(previous.runs) if is_emptied(run)}
 
 
 def _check_indexes(previous: Manifest, state: RerunState) -> None:
