@@ -76,7 +76,7 @@ class Har(FileJob):
         )
 
     def plan(self) -> Plan:
-        """Lists the input, and returns it with the schema."""
+        """Lists the input, and adds a notice if files in several inputs would share an id."""
         plan = super().plan()
         return dataclasses.replace(plan, notices=list(listing.same_id_notices(plan.sources)))
 

@@ -307,13 +307,16 @@ class _Edit:
         return ids.isdisjoint(names.ids(columns)) and groups.isdisjoint(names.groups(columns))
 
     def _series_keys(self) -> set[str]:
-        """Returns the keys of the series that go. A key that fits one which stays is left out."""
-        keys: dict[bool, set[str]] = {False: set(), True: set()}
+        """Returns the keys by which later runs recognize the logs of the removed series.
+
+        If a series that stays has an identical log, its key is left out, or it would be lost too.
+        """
+        of_removed, of_staying = set[str](), set[str]()
         for run in self._manifest.runs:
             for series in run.get("series", ()):
                 own = removed.series_keys(series.get("group", ""), series.get("digests", ()))
-                keys[self._stays(series)].update(own)
-        return keys[False] - keys[True]
+                (of_staying if self._stays(series) else of_removed).update(own)
+        return of_removed - of_staying
 
     # The new manifest
 

@@ -63,10 +63,18 @@ def extended(
 def after_restoring(manifest: Manifest, kept: Manifest, num_runs: int) -> Removed:
     """Returns the list for a data set that goes back to the first runs of a kept manifest.
 
-    The files whose records come back no longer stay out. All else that either list has still does.
+    The files whose records come back are taken off today's list. The kept manifest's own list is
+    then added, because those files were removed in that version too, and because a later `--force`
+    may have dropped them from today's list.
+
+    Args:
+        manifest: The data set as it is today.
+        kept: The manifest from which the restored version is taken.
+        num_runs: How many of that manifest's runs the restored version has.
     """
     restored = (file for file in _inputs(kept) if file.run < num_runs and file.gave_records)
-    return (read(manifest) - Removed.of(own for file in restored for own in file.keys)) | read(kept)
+    coming_back = Removed.of(own for file in restored for own in file.keys)
+    return (read(manifest) - coming_back) | read(kept)
 
 
 def stage(removed: Removed, staging: Staging) -> tuple[dict[str, Any], dict[str, str]]:

@@ -25,7 +25,10 @@ def is_hidden(name: str) -> bool:
 
 
 def is_hidden_input(name: str) -> bool:
-    """Returns whether an input file is hidden. A key or a member may have `.` and `..` as parts."""
+    """Returns whether an input file is hidden, as `is_hidden` does, but for `.` and `..`.
+
+    An object's key or an archive's member may have those two as folders, and they hide nothing.
+    """
     return is_hidden(name) and any(is_hidden(part) for part in {*name.split("/")} - {".", ".."})
 
 

@@ -457,9 +457,8 @@ def _row_name_columns(
             return 1
     advice = "Give each column one title, or name the columns by number."
     lines = [table.lines[row.number - 1] for row in body]
-    if width > len(titles) and all(
-        "," in line and not re.search(r"\d\.\d", line) for line in lines
-    ):
+    has_commas_and_no_points = all("," in line and not re.search(r"\d\.\d", line) for line in lines)
+    if width > len(titles) and has_commas_and_no_points:
         advice = (
             "If the numbers have decimal commas, those cannot be told from the separators, so save "
             "the log with decimal points or with semicolons between the cells. Otherwise give "

@@ -161,9 +161,11 @@ class GatherSeries(Regroup):
         A series that its path names has another id once its log has moved. The digests then still
         show that it was removed.
         """
+        if "series" in self.options.columns:
+            return {series: [] for series in found}
         parts: dict[str, list[FilePart]] = {}
-        if "series" not in self.options.columns:
-            for piece in (piece for result in results for piece in result.pieces):
+        for result in results:
+            for piece in result.pieces:
                 parts.setdefault(piece.file.path, []).append(piece.file)
         of_log = {path: WholeFile.of(own).digest for path, own in parts.items()}
         return {
@@ -172,7 +174,11 @@ class GatherSeries(Regroup):
         }
 
     def _removed_among(self, digests: Mapping[Series, list[str]], schema: Schema) -> list[Series]:
-        """Returns the series that were removed from the data set, by id, by group or by log."""
+        """Returns the series that were removed from the data set, by id, by group or by log.
+
+        Args:
+            digests: Every series of this run, with the digests of its logs.
+        """
         found, names = list(digests), RecordNames.of(schema, "train")
         texts = [dict(own.fields) | {"series": own.name, "group": own.group} for own in found]
         features = (*names.id_features, *names.group_features)

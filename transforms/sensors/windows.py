@@ -236,7 +236,10 @@ class CutSeries:
         return sum(int(pair.window_counts.sum()) for pair in self._pairs)
 
     def measured_rate(self, name: str, channels: slice) -> float | None:
-        """Returns the rate of the rows that have a sample in some of a sensor's channels."""
+        """Returns the rate in Hz of the rows that have a sample in at least one of `channels`.
+
+        Sensors that share a log are cut together under one `name`, and each has its own channels.
+        """
         sensor = self._sensors[name]
         values = sensor.values[:, channels]
         if values.shape == sensor.values.shape:

@@ -251,7 +251,10 @@ class Grid:
         return f"{self.width} x {self.height} px of {size:.6g} from {corner}"
 
     def shift_of(self, other: "Grid") -> float:
-        """Returns by how many of its own pixels the corner of `other` is off this grid's corner."""
+        """Returns how far apart the two grids' top left corners are, in the pixels of `other`.
+
+        The result is the larger of the distances along x and along y.
+        """
         ours, theirs = np.reshape(self.terms, (2, 3)), np.reshape(other.terms, (2, 3))
         return float(np.max(np.abs(theirs[:, 0] - ours[:, 0]) / np.abs(theirs[:, 1:]).max(axis=1)))
 

@@ -368,7 +368,7 @@ def _new_files(state: RerunState, seen: SeenInputs, emptied: Collection[int]) ->
             # An archive may grow. Its members are compared one by one while it is read.
             new.append(dataclasses.replace(file, origin=earlier_here.first_path))
         elif earlier_here and _is_loose_data(file) and earlier_here.run in emptied:
-            new.append(file)
+            new.append(file)  # It was edited, but none of its earlier records are left.
         elif earlier_here and earlier_here.records != 0:
             changed.append(file.path)
         elif file.role == "side":
@@ -383,7 +383,10 @@ def _new_files(state: RerunState, seen: SeenInputs, emptied: Collection[int]) ->
 
 
 def _is_loose_data(file: InputFile) -> bool:
-    """Tells whether all records of a file came in one run. Those of an archive need not have."""
+    """Tells whether a file is a data file, and neither an archive nor a side file or a table.
+
+    All records of such a file came in one run. An archive may grow, and so belong to several runs.
+    """
     return file.role == "data" and not file.is_archive
 
 

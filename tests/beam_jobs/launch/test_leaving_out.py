@@ -235,7 +235,8 @@ def test_a_removed_series_stays_out_when_its_path_changes(tmp_path):
     options |= {"sensor": "both=2,1", "dry_run": True}
     summary = Sensors(input=[tmp_path / "n1", tmp_path / "n2"], overwrite=True, **options).run()
     names = {series["series"] for series in summary.series}
-    assert names - {"n1/twin"} == {"n1/kept", "n2/new"}  # A copy of what stays is not recognized.
+    # The twin's log equals that of a series which stays, so it is not recognized under a new name.
+    assert names == {"n1/twin", "n1/kept", "n2/new"}
     assert summary.notes[SKIPPED] == 20
 
 

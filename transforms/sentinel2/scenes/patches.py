@@ -30,8 +30,10 @@ from transforms.sentinel2.scenes.headers import HeaderCache, read_header
 
 # The schema's details have `--offset` under this key if it gives the whole name of a patch.
 OFFSETS = "offsets"
-SHIFTED = "patches with a shifted band"  # The ledger has the paths of such patches by this name.
-_MAX_SHIFTED = 100  # A ledger names no more of them than this.
+# The ledger keeps the paths of the patches that have a shifted band under this key. It keeps only
+# the first `_MAX_SHIFTED` of them, so that it does not grow with the input.
+SHIFTED = "patches with a shifted band"
+_MAX_SHIFTED = 100
 _SAMPLE_SIZE = 9  # Planning opens this many patches to find the size that most patches have.
 
 
